@@ -1,0 +1,22 @@
+set(CMAKE_C_STANDARD 17)
+set(CMAKE_C_STANDARD_REQUIRED ON)
+set(CMAKE_C_FLAGS_RELEASE "-O2")
+
+add_compile_definitions(_GNU_SOURCE)
+include_directories(${PROJECT_SOURCE_DIR}/src)
+
+# Exactness: the compiler may not fuse a multiply and an add that the source keeps apart.
+set(c_flags -ffp-contract=off -fno-math-errno)
+list(APPEND c_flags -Wall -Wextra -Wshadow -Wvla -Wformat=2 -Wstrict-prototypes -Wmissing-prototypes)
+if(HEARTH_WERROR)
+    list(APPEND c_flags -Werror)
+endif()
+if(HEARTH_SANITIZE)
+    list(APPEND c_flags -g -fno-omit-frame-pointer -fsanitize=${HEARTH_SANITIZE} -fno-sanitize-recover=all)
+    add_link_options(-fsanitize=${HEARTH_SANITIZE})
+endif()
+if(HEARTH_FUZZ)
+    list(APPEND c_flags -fsanitize=fuzzer-no-link)
+    add_link_options(-fsanitize=fuzzer-no-link)
+endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:C>:${c_flags}>")

@@ -1,0 +1,24 @@
+find_package(Threads REQUIRED)
+
+# Defines the target dependency::NAME. Archives come first, so that the binary travels with only libc.
+function(hearth_find_dependency name header package)
+    find_path(${name}_INCLUDE ${header})
+    set(names)
+    foreach(library ${ARGN})
+        list(APPEND names lib${library}.a)
+    endforeach()
+    find_library(${name}_LIBRARY NAMES ${names} ${ARGN})
+    if(NOT ${name}_INCLUDE OR NOT ${name}_LIBRARY)
+        message(FATAL_ERROR "${name} was not found. On Debian and Ubuntu it is in ${package}.")
+    endif()
+    add_library(dependency::${name} UNKNOWN IMPORTED GLOBAL)
+    set_target_properties(dependency::${name} PROPERTIES
+        IMPORTED_LOCATION ${${name}_LIBRARY}
+        INTERFACE_INCLUDE_DIRECTORIES ${${name}_INCLUDE})
+endfunction()
+
+hearth_find_dependency(json json-c/json.h libjson-c-dev json-c)
+hearth_find_dependency(pcre2 pcre2.h libpcre2-dev pcre2-8)
+hearth_find_dependency(utf8proc utf8proc.h libutf8proc-dev utf8proc)
+hearth_find_dependency(sodium sodium.h libsodium-dev sodium)
+hearth_find_dependency(uv uv.h libuv1-dev uv_a uv)

@@ -1,0 +1,70 @@
+// A place to compute: it owns weights, activations and sequences' memory, and runs steps.
+// One thread uses a back end at a time. Order of use: open, create weights and rows, prepare, then slabs and steps.
+#pragma once
+
+#include "backend/operations.h"
+#include "formats/tensor.h"
+
+typedef struct Backend Backend;
+
+// What a model keeps for each sequence, and the largest step that it will be given.
+typedef struct {
+    int attention_layers, kv_heads, head_size;
+    int delta_layers, delta_key_heads, delta_value_heads;
+    int max_rows, max_spans, max_draws; // of one step
+    int max_positions;
+    Forward *forward;
+    const void *model;
+} Workload;
+
+typedef struct {
+    size_t weights, scratch, slabs; // bytes in use
+    size_t available;               // bytes that further slabs could take
+} BackendMemory;
+
+typedef struct {
+    // Weights, vectors and rows live until the back end is destroyed.
+    Matrix *(*matrix_create)(Backend *backend, const Tensor *tensor, Error *error);
+    Vector *(*vector_create)(Backend *backend, const float *values, size_t count, Error *error);
+    Rows *(*rows_create)(Backend *backend, RowsRole role, int width, Error *error);
+
+    // Checks that the kernels cover the forward pass, and allocates the rows and all else that a step needs.
+    bool (*prepare)(Backend *backend, const Workload *workload, Error *error);
+
+    // Returns once `step->drawn` is filled. Allocates nothing. After a failure the spans' states are lost.
+    bool (*run)(Backend *backend, const Step *step, Error *error);
+
+    size_t (*slab_bytes)(const Backend *backend, SlabKind kind);
+    Slab *(*slab_create)(Backend *backend, SlabKind kind, Error *error); // holds any bytes
+    void (*slab_destroy)(Backend *backend, Slab *slab);
+    bool (*slab_copy)(Backend *backend, Slab *to, const Slab *from, Error *error); // in order with the steps
+
+    // Transfers of whole slabs to and from host memory, which is fastest if it comes from host_create. They start
+    // after the steps and copies already made, and may overlap later ones. Until transfers_wait returns, neither the
+    // slab nor the host bytes may be changed or freed, and the destination may not be read.
+    void *(*host_create)(Backend *backend, size_t size, Error *error);
+    void (*host_destroy)(Backend *backend, void *host, size_t size);
+    bool (*slab_save)(Backend *backend, const Slab *slab, void *host, Error *error);
+    bool (*slab_load)(Backend *backend, Slab *slab, const void *host, Error *error);
+    bool (*transfers_wait)(Backend *backend, Error *error);
+
+    BackendMemory (*memory)(const Backend *backend);
+    void (*destroy)(Backend *backend); // after every slab
+} BackendTable;
+
+// A back end's own type begins with this one.
+struct Backend {
+    const BackendTable *table;
+    char description[128];  // for people: "CPU, AVX2, 8 threads"
+    char arithmetic_id[64]; // names all that decides the bits
+    bool is_device;         // its memory is not the host's
+    int preferred_rows;     // the prefill chunk that it is fastest with
+};
+
+typedef struct {
+    const char *device;  // "auto" or NULL, "cpu", "cuda" or "cuda:N"
+    const char *kernels; // "auto" or NULL; on the CPU "scalar", "avx2", "avx512" or "neon"; on a GPU "portable"
+    int threads;         // 0 for the host's cores
+} BackendOptions;
+
+Backend *backend_open(const BackendOptions *options, Error *error);

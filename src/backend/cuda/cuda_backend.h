@@ -1,0 +1,7 @@
+// The CUDA back end.
+#pragma once
+
+#include "backend/backend.h"
+
+// Fails with STATUS_NOT_FOUND where there is no driver, or no such GPU that the kernels can use.
+Backend *cuda_backend_open(int device_index, const BackendOptions *options, Error *error);

@@ -1,0 +1,111 @@
+// The batch operations that a forward pass is written in. Each covers all rows of the step, and each is as wide as a
+// back end may want to fuse. A row's result depends only on its own sequence, never on the rest of the step.
+//
+// The descriptions are built once, at load, and stay in place and unchanged while the back end lives.
+#pragma once
+
+#include "backend/step.h"
+
+typedef struct Matrix Matrix; // weights [outputs][inputs], repacked
+typedef struct Vector Vector; // f32 constants
+typedef struct Rows Rows;     // activations [row of the step][width]
+
+typedef enum {
+    ROWS_RESIDUAL,  // the f32 stream between layers: written by embed and project_add, read through a Norm
+    ROWS_PROJECTED, // written by project; read once, and perhaps overwritten, by attend or delta_rule
+    ROWS_OPERAND,   // written by attend, delta_rule or project_gated; read by project_add
+} RowsRole;
+
+// x / sqrt(mean(x^2) + epsilon) * weight. No norm is applied where `weight` is NULL.
+typedef struct {
+    const Vector *weight;
+    float epsilon;
+} Norm;
+
+enum { PROJECTION_PARTS_MAX = 4 };
+
+// output = matrix * norm(input) + bias, for each part. The parts may differ in layout.
+typedef struct {
+    Norm norm;
+    int part_count;
+    struct {
+        const Matrix *matrix;
+        const Vector *bias; // may be NULL
+        Rows *output;
+    } parts[PROJECTION_PARTS_MAX];
+} Projection;
+
+// output = silu(gate * norm(input)) * (up * norm(input)). The two matrices may differ in layout.
+typedef struct {
+    Norm norm;
+    const Matrix *gate, *up;
+    Rows *output;
+} GatedProjection;
+
+// Turns pair i of a head by the f32 product position * frequencies[i], and multiplies it by `magnitude`.
+typedef struct {
+    const Vector *frequencies;
+    int pair_count;      // dimensions from 2 * pair_count on are left alone
+    bool adjacent_pairs; // (2i, 2i + 1) rather than (i, i + pair_count)
+    float magnitude;
+} Rope;
+
+// Norms and rotates each query and key head, stores keys and values in the pages as 16-bit floats, and attends
+// causally. Query head h reads KV head h / (query_heads / kv_heads).
+typedef struct {
+    int layer; // among the attention layers
+    int query_heads, kv_heads, head_size;
+    float scale;
+    bool gated; // each query head is followed by head_size gate values, and its result is times sigmoid(gate)
+    Norm query_norm, key_norm;
+    Rope rope;
+    Rows *queries, *keys, *values;
+    Rows *output; // [query_heads * head_size]
+} Attention;
+
+enum { DELTA_HEAD_SIZE = 128, DELTA_CONV_WIDTH = 4 };
+
+// Gated DeltaNet. qkv passes a depthwise causal convolution and SiLU; q and k heads are divided by
+// sqrt(sum(x^2) + 1e-6), and q by sqrt(DELTA_HEAD_SIZE) too. Then, token by token, for each value head:
+//
+//     S *= exp(decay_rate * softplus(a + decay_bias))
+//     S += sigmoid(b) * (v - S k) k^T
+//     output = output_norm(S q) * silu(z)
+typedef struct {
+    int layer; // among the delta layers
+    int key_heads, value_heads;
+    bool tiled_heads;          // value head h uses key head h % key_heads, not h / (value_heads / key_heads)
+    const Vector *convolution; // [channel][DELTA_CONV_WIDTH], oldest tap first
+    const Vector *decay_rate;  // [value_heads], negative
+    const Vector *decay_bias;  // [value_heads]
+    Norm output_norm;          // [DELTA_HEAD_SIZE]
+    Rows *qkv;                 // [q: key_heads | k: key_heads | v: value_heads] heads
+    Rows *z;                   // [value_heads * DELTA_HEAD_SIZE]
+    Rows *a, *b;               // [value_heads]
+    Rows *output;              // [value_heads * DELTA_HEAD_SIZE]
+} DeltaRule;
+
+// logits = matrix * norm(input), for the rows that draw; then the draws.
+typedef struct {
+    Norm norm;
+    const Matrix *matrix;
+} Head;
+
+// A step in progress. A back end's own type begins with this one, and holds the step and any failure.
+typedef struct Pass {
+    const struct Operations *operations;
+} Pass;
+
+typedef struct Operations {
+    void (*embed)(Pass *pass, const Matrix *table, Rows *residual);
+    void (*project)(Pass *pass, const Rows *residual, const Projection *projection);
+    void (*project_gated)(Pass *pass, const Rows *residual, const GatedProjection *projection);
+    void (*project_add)(Pass *pass, const Rows *operand, const Matrix *matrix, Rows *residual);
+    void (*attend)(Pass *pass, const Attention *attention);
+    void (*delta_rule)(Pass *pass, const DeltaRule *rule);
+    void (*draw)(Pass *pass, const Rows *residual, const Head *head);
+} Operations;
+
+// A model's forward pass. It makes the same calls for every step and has no other effect, so a back end may record it
+// once and replay it, run it on every thread, or look ahead in it.
+typedef void Forward(const void *model, Pass *pass);

@@ -1,0 +1,78 @@
+// One step: a ragged batch of rows (sequence, position, token), and the tokens to draw from their logits.
+// Prefill and decode are the same step with other row counts.
+#pragma once
+
+#include "base/common.h"
+
+enum {
+    PAGE_TOKENS = 64, // positions in a page of KV
+    TOP_TOKENS_MAX = 20,
+};
+
+// Back-end memory that belongs to a sequence. Its layout is the back end's own.
+typedef struct Slab Slab;
+
+typedef enum {
+    SLAB_PAGE,  // the keys and values of PAGE_TOKENS positions, for every attention layer
+    SLAB_STATE, // what cannot rewind: the recurrent and convolution state of every delta layer
+} SlabKind;
+
+// Consecutive rows of one sequence. A sequence appears at most once in a step.
+typedef struct {
+    const int32_t *tokens;
+    int row_count;
+    int first_position;
+    // pages[p / PAGE_TOKENS] holds position p, up to the last row's. A step writes only its rows' positions, and what
+    // lies past the last row may be any bytes. Spans may share the pages that they only read.
+    Slab *const *pages;
+    // Stands before the first row, and is advanced past the last. At position 0 it counts as zero, whatever it holds.
+    // NULL if the model has no delta layers.
+    Slab *state;
+    int draw_count; // how many of the last rows draw a token
+} Span;
+
+// logit = (logit > 0 ? logit / penalty : logit * penalty) + bias
+typedef struct {
+    int32_t token;
+    float penalty, bias;
+} LogitEdit;
+
+// How one row's token is drawn. In order: edits, mask, temperature, top-k, top-p, min-p, and then the greatest
+// logit + gumbel_noise(seed, position of the drawn token, token id). Wherever logits tie, the lower id comes first.
+typedef struct {
+    const LogitEdit *edits; // of distinct tokens; bias may be -INFINITY
+    int edit_count;
+    const uint32_t *allowed; // bit t % 32 of word t / 32 allows token t; NULL allows all
+    float temperature;       // 0 takes the greatest logit
+    int top_k;               // 0 keeps all
+    float top_p;             // keeps the fewest likeliest tokens whose share reaches this; 1 keeps all
+    float min_p;             // keeps tokens at least this share as likely as the likeliest; 0 keeps all
+    uint64_t seed;
+    bool wants_logprobs;
+    int top_count;     // with wants_logprobs, up to TOP_TOKENS_MAX
+    float *raw_logits; // NULL, or where to copy the row's logits
+} Draw;
+
+typedef struct {
+    int32_t token;
+    float logprob; // of the raw logits, before any edit or temperature
+} ScoredToken;
+
+enum {
+    DRAWN_NOT_FINITE = -1,      // a raw logit was NaN or infinite
+    DRAWN_NOTHING_ALLOWED = -2, // edits and mask left no token
+};
+
+typedef struct {
+    ScoredToken chosen;              // the token may be a DRAWN_ code; logprobs are set only if wanted
+    ScoredToken top[TOP_TOKENS_MAX]; // likeliest first
+} Drawn;
+
+typedef struct {
+    const Span *spans;
+    int span_count;
+    int row_count;     // over all spans
+    const Draw *draws; // in row order
+    Drawn *drawn;      // receives one result a draw
+    int draw_count;
+} Step;

@@ -1,0 +1,1 @@
+hearth_library(base dependency::json Threads::Threads m)

@@ -1,0 +1,16 @@
+// Plain file access. Errors name the path.
+#pragma once
+
+#include "base/buffer.h"
+
+bool file_exists(const char *path);
+bool file_is_folder(const char *path);
+
+// Appends the whole file to `out`; refuses one over `size_limit` bytes.
+bool file_read_all(const char *path, size_t size_limit, Buffer *out, Error *error);
+
+// Reads exactly `size` bytes. Safe from several threads on one descriptor.
+bool file_read_at(int descriptor, const char *path, uint64_t offset, void *out, size_t size, Error *error);
+
+// Makes the folder and any missing parents.
+bool file_make_folders(const char *path, unsigned mode, Error *error);

@@ -1,0 +1,9 @@
+// What this process may use of the machine: affinity and cgroup limits count.
+#pragma once
+
+#include <stddef.h>
+
+// Threads that can compute at once: physical cores in the affinity mask, or the cgroup's quota if that is less.
+int host_core_count(void);
+
+size_t host_memory_bytes(void);

@@ -1,0 +1,14 @@
+// One line an event, on standard error, from any thread. Control characters are escaped, so that quoted input can
+// neither forge a line nor drive the terminal.
+#pragma once
+
+#include "base/error.h"
+
+typedef enum { LOG_INFO, LOG_WARNING, LOG_ERROR } LogLevel;
+
+void log_set_level(LogLevel lowest_shown);
+PRINTF_LIKE(2) void log_line(LogLevel level, const char *format, ...);
+
+#define log_info(...) log_line(LOG_INFO, __VA_ARGS__)
+#define log_warning(...) log_line(LOG_WARNING, __VA_ARGS__)
+#define log_error(...) log_line(LOG_ERROR, __VA_ARGS__)

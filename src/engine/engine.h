@@ -1,0 +1,102 @@
+// Turns prompts into tokens. The engine has a thread of its own, on which it batches all running jobs into steps.
+#pragma once
+
+#include "model/model.h"
+
+typedef struct Engine Engine;
+
+typedef struct {
+    BackendOptions backend;
+    int context;       // 0 for the model's own
+    int prefill_chunk; // rows in a step; 0 for the back end's choice
+    int parallel;      // jobs that run at once; 0 for the default
+} EngineOptions;
+
+typedef struct {
+    int32_t token;
+    float bias; // may be -INFINITY
+} LogitBias;
+
+typedef struct {
+    float temperature, top_p, min_p; // as in Draw
+    int top_k;
+    float repeat_penalty; // 1 for none; on tokens among the last `repeat_window` of prompt and reply
+    int repeat_window;    // -1 for all of them
+    float presence_penalty, frequency_penalty; // on the reply's tokens, as OpenAI defines them
+    const LogitBias *biases;
+    size_t bias_count;
+    uint64_t seed;
+} Sampling;
+
+typedef enum {
+    JOB_STOP_TOKEN,
+    JOB_STOPPED, // by on_token
+    JOB_LENGTH,  // max_tokens, or the end of the context
+    JOB_CANCELLED,
+    JOB_FAILED,
+} JobEnd;
+
+typedef struct {
+    JobEnd end;
+    Error error; // of JOB_FAILED
+    int prompt_tokens;
+    int cached_tokens; // of the prompt, that were not computed
+    int reply_tokens;  // with the stop token
+    double queue_seconds;
+    double prefill_seconds; // until the first token
+    double decode_seconds;  // from the first token to the last
+} JobResult;
+
+// Called on the engine's thread, so they must not block. Only on_end is required.
+typedef struct {
+    void *context;
+    void (*on_prefill)(void *context, int done_tokens, int prompt_tokens); // after each step that leaves some to do
+    // The tokens that may come next, as in Draw, or NULL for all. Must stay valid until the job's next call.
+    const uint32_t *(*allowed_tokens)(void *context);
+    bool (*on_token)(void *context, const Drawn *drawn);    // stop tokens too; false ends the job
+    void (*on_end)(void *context, const JobResult *result); // the last call, made exactly once
+} JobListener;
+
+typedef struct {
+    const int32_t *prompt;
+    size_t prompt_count;
+    int max_tokens; // a ceiling, clamped to the context left; -1 for none
+    const int32_t *stop_tokens;
+    size_t stop_token_count;
+    Sampling sampling;
+    bool wants_logprobs;
+    int top_count;
+    JobListener listener;
+} JobRequest;
+
+typedef uint64_t JobId; // never 0, and never used twice
+
+enum { ENGINE_QUEUE_MAX = 256 }; // jobs that wait
+
+typedef struct {
+    ModelInfo model;
+    int context, prefill_chunk, parallel;
+    const char *backend_description, *arithmetic_id;
+    BackendMemory memory; // once loaded
+} EngineInfo;
+
+// Opens the back end and loads the model, which can take long. Keeps nothing of the checkpoint.
+Engine *engine_start(const Checkpoint *checkpoint, const EngineOptions *options, Error *error);
+
+// Ends every job as cancelled, and frees the engine.
+void engine_stop(Engine *engine);
+
+// The rest is safe from any thread.
+
+const EngineInfo *engine_info(const Engine *engine);
+
+// Copies the request. Returns 0, and calls no listener, for a prompt that is empty or has an unknown id
+// (STATUS_INVALID), one that leaves no room for a reply (STATUS_TOO_LARGE, in the words that clients recognise), or a
+// full queue (STATUS_BUSY).
+JobId engine_submit(Engine *engine, const JobRequest *request, Error *error);
+
+// The job ends within a step, unless it has ended already.
+void engine_cancel(Engine *engine, JobId id);
+
+// False, with the cause, once the device is lost. Every job then fails.
+bool engine_healthy(Engine *engine, Error *error);

@@ -1,0 +1,25 @@
+// A model's files, whatever their format: tensors by name, and the settings stored with them.
+// Opening reads and checks every header; weights stay on disk until they are asked for.
+#pragma once
+
+#include "base/json.h"
+#include "formats/gguf.h"
+#include "formats/tensor.h"
+
+typedef struct Checkpoint Checkpoint;
+
+// `path` is a GGUF file, a folder of safetensors (sharded or not, MLX too), a file in such a folder, or a folder
+// with one GGUF model.
+Checkpoint *checkpoint_open(const char *path, Error *error);
+void checkpoint_close(Checkpoint *checkpoint);
+
+const char *checkpoint_path(const Checkpoint *checkpoint); // the GGUF file, or the folder
+
+// An MLX matrix is one tensor, named X.weight, that includes X.scales and X.biases.
+const Tensor *checkpoint_tensor(const Checkpoint *checkpoint, const char *name); // NULL if absent
+size_t checkpoint_tensor_count(const Checkpoint *checkpoint);
+const Tensor *checkpoint_tensor_at(const Checkpoint *checkpoint, size_t index);
+
+const Gguf *checkpoint_gguf(const Checkpoint *checkpoint);              // NULL for a folder of safetensors
+const Json *checkpoint_config(const Checkpoint *checkpoint);            // config.json; NULL for GGUF
+const Json *checkpoint_generation_config(const Checkpoint *checkpoint); // generation_config.json; NULL if absent

@@ -1,0 +1,48 @@
+// One stored matrix, and reading its rows in the plain form that back ends repack from.
+#pragma once
+
+#include "base/error.h"
+#include "formats/weight_type.h"
+
+// Where bytes are: in an open file, or at `memory` if that is set.
+typedef struct {
+    const void *memory;
+    const char *path;
+    int descriptor;
+    uint64_t offset;
+} TensorBytes;
+
+enum { TENSOR_RANK_MAX = 5 };
+
+typedef struct {
+    const char *name;
+    WeightType type;
+    WeightLayout layout;
+    int rank;
+    int64_t shape[TENSOR_RANK_MAX]; // in weights, outermost first, whatever the file's convention
+    int64_t rows, columns;          // the last dimension is the columns; the others multiply to the rows
+    size_t stored_bytes;            // with scales and offsets
+    TensorBytes data;
+    TensorBytes scales, offsets; // MLX keeps these apart
+} Tensor;
+
+// Rows of a tensor, one plain array for each term of WeightLayout. Arrays that the layout lacks are NULL.
+typedef struct {
+    int64_t row_capacity;
+    void *floats;        // [row][column], in the layout's float format
+    uint8_t *codes;      // [row][column]
+    uint16_t *scales;    // [row][column / block]
+    uint16_t *offsets;   // [row][column / block]
+    int8_t *subscales;   // [row][column / group]
+    uint8_t *suboffsets; // [row][column / group]
+    void *staging;       // the stored bytes on their way
+} TensorRows;
+
+bool tensor_rows_create(TensorRows *rows, const Tensor *tensor, int64_t row_capacity, Error *error);
+void tensor_rows_destroy(TensorRows *rows);
+
+// Safe from several threads, each with its own TensorRows.
+bool tensor_read_rows(const Tensor *tensor, int64_t first_row, int64_t row_count, TensorRows *rows, Error *error);
+
+// The weights' values, as [row][column].
+bool tensor_read_floats(const Tensor *tensor, int64_t first_row, int64_t row_count, float *out, Error *error);

@@ -1,0 +1,39 @@
+// A model on a back end: its description, read from a checkpoint, and its loaded weights.
+#pragma once
+
+#include "backend/backend.h"
+#include "formats/checkpoint.h"
+
+typedef struct Model Model;
+
+// The sampling that a model's makers recommend.
+typedef struct {
+    float temperature, top_p, min_p, repeat_penalty;
+    int top_k;
+} ModelSampling;
+
+typedef struct {
+    const char *family; // "qwen3.5", "llama", "qwen2" or "qwen3"
+    int vocabulary, hidden_size, context;
+    int attention_layers, query_heads, kv_heads, head_size;
+    int delta_layers, delta_key_heads, delta_value_heads;
+    uint64_t parameters;
+    size_t weight_bytes;                  // as stored, of the tensors that are loaded
+    size_t type_bytes[WEIGHT_TYPE_COUNT]; // the same, by type
+    size_t kv_bytes_per_token, state_bytes;
+    ModelSampling sampling;
+} ModelInfo;
+
+// Checks the settings, and every tensor's presence and shape, without reading weights.
+bool model_describe(const Checkpoint *checkpoint, ModelInfo *info, Error *error);
+
+typedef struct {
+    int max_rows, max_spans, max_draws; // of one step
+    int max_positions;
+} ModelLimits;
+
+// Loads the weights and prepares the back end, whose steps then run this model. Keeps nothing of the checkpoint.
+Model *model_load(const Checkpoint *checkpoint, Backend *backend, const ModelLimits *limits, Error *error);
+void model_destroy(Model *model); // after the back end's last step
+
+const ModelInfo *model_info(const Model *model);

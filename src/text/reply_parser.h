@@ -1,0 +1,60 @@
+// Splits a reply into reasoning, answer and tool calls as its tokens arrive. It cannot fail: what is not a call is
+// text. The joined events do not depend on how the input was cut, and every event's text is valid UTF-8.
+#pragma once
+
+#include "base/json.h"
+
+typedef struct ReplyParser ReplyParser;
+
+typedef enum {
+    CALLS_NONE,
+    CALLS_XML,  // <tool_call><function=NAME><parameter=KEY>VALUE</parameter></function></tool_call>
+    CALLS_JSON, // <tool_call>{"name": NAME, "arguments": {...}}</tool_call>
+} CallFormat;
+
+typedef struct {
+    Str name;
+    const Json *parameters; // a JSON Schema, which types the XML form's values; may be NULL
+} ToolSchema;
+
+typedef enum {
+    REPLY_REASONING,      // more of it, without its tags and outer white space
+    REPLY_TEXT,           // more of the answer, without the blank lines after reasoning or around calls
+    REPLY_CALL_BEGIN,     // the tool's name
+    REPLY_CALL_ARGUMENTS, // more of the open call's arguments, which join to a JSON object
+    REPLY_CALL_END,       // never sent for a call that was cut
+} ReplyEventKind;
+
+typedef enum {
+    REASONING_NONE,     // tags are plain text
+    REASONING_POSSIBLE, // the reply may open with <think>
+    REASONING_OPEN,     // the prompt ended inside <think>
+} ReasoningStart;
+
+// What it points to must outlive the parser.
+typedef struct {
+    ReasoningStart reasoning;
+    CallFormat calls;
+    const ToolSchema *tools;
+    size_t tool_count;
+    const Str *stops; // end the answer, never the reasoning; the earliest wins
+    size_t stop_count;
+    void (*on_event)(void *context, ReplyEventKind kind, Str text);
+    void *context;
+} ReplyParserOptions;
+
+typedef struct {
+    int stop_index; // of the stop that ended the answer, or -1
+    int call_count; // of whole calls
+    bool call_was_cut;
+    bool out_of_memory; // events were lost
+} ReplyOutcome;
+
+ReplyParser *reply_parser_create(const ReplyParserOptions *options); // NULL without memory
+void reply_parser_destroy(ReplyParser *parser);
+
+bool reply_parser_feed(ReplyParser *parser, Str bytes); // false once a stop has ended the answer
+bool reply_parser_in_reasoning(const ReplyParser *parser);
+
+// Sends what was held back. `complete` says that the model ended the reply itself.
+ReplyOutcome reply_parser_finish(ReplyParser *parser, bool complete);
