@@ -1,0 +1,65 @@
+// What the host's C and the kernels' launchers share: a step as the device sees it, and the activations' layouts.
+#pragma once
+
+#include "backend/operations.h"
+
+#include <cuda_runtime_api.h>
+
+#ifdef __cplusplus
+#define LAUNCHER extern "C" cudaError_t
+#else
+#define LAUNCHER cudaError_t
+#endif
+
+// On this back end a `Slab *` is the slab's device address, aligned to 256 bytes.
+
+struct Vector {
+    float *values; // on the device
+    size_t count;
+};
+
+// ROWS_RESIDUAL and ROWS_PROJECTED are f32 [row][width].
+// ROWS_OPERAND is f16, scaled and tiled for the tensor cores: write it only through operand.cuh.
+struct Rows {
+    void *data; // on the device, aligned to 256 bytes
+    RowsRole role;
+    int width;
+    int capacity; // rows: at least the workload's max_rows
+};
+
+typedef struct {
+    int32_t token, position;
+    int32_t span;
+    int32_t draw; // index among the step's draws, or -1
+} DeviceRow;
+
+typedef struct {
+    void *const *pages; // device table of device addresses, up to the last row's page
+    void *state;
+    int32_t first_row, row_count, first_position;
+    int32_t draw_count;
+} DeviceSpan;
+
+// All that a launch's choice of kernel, grid and arguments may depend on. Steps of one shape replay one graph, so
+// positions and draws' settings are known only to the kernels, through the tables.
+typedef struct {
+    int row_count, span_count, draw_count;
+    int longest_span, shortest_span; // in rows
+} StepShape;
+
+// Passed to kernels by value. The tables are on the device before the step's first kernel starts.
+typedef struct {
+    StepShape shape;
+    const DeviceRow *rows;
+    const DeviceSpan *spans;
+    const Draw *draws; // `edits` and `allowed` are device addresses; the host sees to `raw_logits`
+    Drawn *drawn;      // mapped host memory: write each field once, and do not read it
+} DeviceStep;
+
+typedef struct {
+    cudaStream_t stream;   // may be capturing: launch kernels and nothing else
+    int multiprocessors;   // must not affect any bits
+    int shared_bytes_max;  // of a block; 99 KiB with the portable kernels
+    bool hopper;           // sm_90a instructions may be used
+    bool dependent_launch; // a kernel may start before the one before it ends
+} Launch;
