@@ -4,7 +4,7 @@
 #include "base/error.h"
 #include "formats/weight_type.h"
 
-// Where bytes are: in an open file, or at `memory` if that is set.
+// Where bytes are: `offset` into an open file, or into `memory` if that is set.
 typedef struct {
     const void *memory;
     const char *path;
@@ -26,6 +26,14 @@ typedef struct {
     TensorBytes scales, offsets; // MLX keeps these apart
 } Tensor;
 
+// What `count` weights take in a file, with their scales and offsets.
+size_t tensor_stored_bytes(WeightType type, WeightLayout layout, size_t count);
+
+// Describes a matrix whose stored bytes are in memory, and borrows them and the name. `columns` is a whole number of
+// blocks. MLX's bytes are all the codes, then all the scales, then all the offsets.
+Tensor tensor_in_memory(const char *name, WeightType type, WeightLayout layout, int64_t rows, int64_t columns,
+                        const void *bytes);
+
 // Rows of a tensor, one plain array for each term of WeightLayout. Arrays that the layout lacks are NULL.
 typedef struct {
     int64_t row_capacity;
@@ -44,5 +52,5 @@ void tensor_rows_destroy(TensorRows *rows);
 // Safe from several threads, each with its own TensorRows.
 bool tensor_read_rows(const Tensor *tensor, int64_t first_row, int64_t row_count, TensorRows *rows, Error *error);
 
-// The weights' values, as [row][column].
+// The weights' values, as [row][column]. Allocates nothing.
 bool tensor_read_floats(const Tensor *tensor, int64_t first_row, int64_t row_count, float *out, Error *error);

@@ -42,4 +42,29 @@ typedef enum {
     WEIGHT_TYPE_COUNT,
 } WeightType;
 
+// Where a type's unpack function writes: one plain array for each term of its layout.
+typedef struct {
+    uint8_t *codes;
+    uint16_t *scales, *offsets;
+    int8_t *subscales;
+    uint8_t *suboffsets;
+} WeightArrays;
+
+enum { WEIGHT_BLOCK_MAX = 256 }; // every layout's block divides it
+
 const char *weight_type_name(WeightType type);
+bool weight_type_from_gguf(uint32_t id, WeightType *type);
+
+// For MLX, whose layout varies by tensor, this is its usual one: 4 bits, groups of 64, bf16.
+WeightLayout weight_type_layout(WeightType type);
+WeightLayout weight_mlx_layout(int code_bits, int group, FloatFormat floats);
+
+static inline size_t float_format_size(FloatFormat format) {
+    return format == FLOAT_F32 ? 4 : 2;
+}
+
+// The stored size of `count` weights, a whole number of blocks. MLX's scales and offsets, kept apart, do not count.
+size_t weight_packed_bytes(WeightType type, WeightLayout layout, size_t count);
+
+// Spreads `count` stored weights of a quantized type over the arrays. For MLX it writes only the codes.
+void weight_unpack(WeightType type, WeightLayout layout, const void *packed, size_t count, const WeightArrays *out);

@@ -1,0 +1,4 @@
+hearth_library(formats hearth_base)
+
+# Every weight passes through these loops while a model loads.
+set_source_files_properties(weight_type.c tensor.c PROPERTIES COMPILE_OPTIONS -O3)

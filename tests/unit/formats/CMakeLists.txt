@@ -1,0 +1,2 @@
+hearth_unit_tests(hearth_formats)
+hearth_fuzzers(hearth_formats)

@@ -1,0 +1,88 @@
+#include "support/random_tensor.h"
+
+#include <math.h>
+
+enum { ROWS = 23, COLUMNS = 768 };
+
+static float widen(FloatFormat format, uint16_t bits) {
+    return format == FLOAT_BF16 ? float_from_bf16(bits) : float_from_f16(bits);
+}
+
+// The formula of WeightLayout, a weight at a time.
+static float weight_at(WeightLayout layout, const TensorRows *rows, int index) {
+    if (layout.floats == FLOAT_F32) return ((const float *)rows->floats)[index];
+    if (!layout.code_bits) return widen(layout.floats, ((const uint16_t *)rows->floats)[index]);
+    assert_true(rows->codes[index] < 1 << layout.code_bits);
+    int block = index / layout.block, group = index / layout.group;
+    float scale = widen(layout.floats, rows->scales[block]) * (float)(rows->subscales ? rows->subscales[group] : 1);
+    float weight = scale * (float)(rows->codes[index] - layout.code_zero);
+    if (!rows->offsets) return weight;
+    return weight +
+           widen(layout.floats, rows->offsets[block]) * (float)(rows->suboffsets ? rows->suboffsets[group] : 1);
+}
+
+static void check_type(WeightType type, WeightLayout layout) {
+    static float values[ROWS * COLUMNS];
+    Random random = {type};
+    Error error;
+    Tensor tensor = random_tensor_with_layout(&random, type, layout, ROWS, COLUMNS, 0.05F);
+    assert_ok(tensor_read_floats(&tensor, 0, ROWS, values, &error), error);
+    double squares = 0;
+    for (int i = 0; i < ROWS * COLUMNS; i++) squares += values[i] * values[i];
+    assert_float_equal(sqrt(squares / (ROWS * COLUMNS)), 0.05, 0.01);
+
+    TensorRows rows;
+    assert_ok(tensor_rows_create(&rows, &tensor, 5, &error), error);
+    for (int first = 0; first < ROWS; first += 5) {
+        int count = MIN(5, ROWS - first);
+        assert_ok(tensor_read_rows(&tensor, first, count, &rows, &error), error);
+        for (int i = 0; i < count * COLUMNS; i++)
+            assert_int_equal(float_bits(weight_at(layout, &rows, i)), float_bits(values[first * COLUMNS + i]));
+    }
+    tensor_rows_destroy(&rows);
+    random_tensor_free(&tensor);
+}
+
+TEST(plain_rows_and_floats_agree_for_every_type) {
+    for (WeightType type = 0; type < WEIGHT_TYPE_COUNT; type++) check_type(type, weight_type_layout(type));
+    for (int bits = 4; bits <= 8; bits += 4) {
+        for (int group = 32; group <= 128; group *= 2) {
+            check_type(WEIGHT_MLX_AFFINE, weight_mlx_layout(bits, group, FLOAT_F16));
+            check_type(WEIGHT_MLX_AFFINE, weight_mlx_layout(bits, group, FLOAT_BF16));
+        }
+    }
+}
+
+TEST(a_q5_0_block_has_its_known_values) {
+    // A scale of 2; the fifth bit set in weights 0 and 31; nibbles 3 and 10 in weights 0 and 16.
+    const uint8_t block[22] = {0x00, 0x40, 0x01, 0, 0, 0x80, 0xa3};
+    Tensor tensor = tensor_in_memory("block", WEIGHT_Q5_0, weight_type_layout(WEIGHT_Q5_0), 1, 32, block);
+    float values[32];
+    Error error;
+    assert_ok(tensor_read_floats(&tensor, 0, 1, values, &error), error);
+    assert_true(values[0] == 6 && values[1] == -32 && values[16] == -12 && values[31] == 0);
+}
+
+TEST(rows_outside_the_tensor_or_the_arrays_are_refused) {
+    Random random = {0};
+    Error error;
+    Tensor tensor = random_tensor(&random, WEIGHT_Q4_0, 4, 32, 1);
+    TensorRows rows;
+    float values[64];
+    assert_ok(tensor_rows_create(&rows, &tensor, 2, &error), error);
+    assert_false(tensor_read_rows(&tensor, 0, 3, &rows, &error));
+    assert_false(tensor_read_rows(&tensor, -1, 1, &rows, &error));
+    assert_false(tensor_read_floats(&tensor, 3, 2, values, &error));
+    assert_contains(error.message, "2 rows from row 3 of 4");
+    tensor_rows_destroy(&rows);
+    random_tensor_free(&tensor);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(plain_rows_and_floats_agree_for_every_type),
+        cmocka_unit_test(a_q5_0_block_has_its_known_values),
+        cmocka_unit_test(rows_outside_the_tensor_or_the_arrays_are_refused),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
