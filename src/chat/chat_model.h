@@ -1,0 +1,26 @@
+// A model that is ready to talk: tokenizer, template and running engine.
+#pragma once
+
+#include "chat/chat_template.h"
+#include "engine/engine.h"
+#include "text/tokenizer.h"
+
+typedef struct {
+    EngineOptions engine;
+    const char *name;          // NULL for the last part of the path
+    const char *template_path; // a Jinja file that replaces the model's template; may be NULL
+} ChatModelOptions;
+
+// Safe to use from several threads.
+typedef struct {
+    char name[256];
+    Tokenizer *tokenizer;
+    ChatTemplate *template; // NULL if the model has none that works: it then only continues plain text
+    Error template_error;   // why
+    Engine *engine;
+    Sampling sampling; // the defaults: the model's own, which the owner may replace before the first generation
+} ChatModel;
+
+// `path` is as for checkpoint_open. Can take long.
+ChatModel *chat_model_load(const char *path, const ChatModelOptions *options, Error *error);
+void chat_model_destroy(ChatModel *model); // stops the engine; takes NULL

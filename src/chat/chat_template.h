@@ -1,0 +1,30 @@
+// Renders conversations with a model's Jinja template. Immutable once made, and safe to use from several threads.
+#pragma once
+
+#include "chat/conversation.h"
+#include "text/marked_text.h"
+#include "text/reply_parser.h"
+
+typedef struct ChatTemplate ChatTemplate;
+
+// What a template can do, found by rendering sample conversations.
+typedef struct {
+    CallFormat calls; // CALLS_NONE if it shows no tools, or writes calls in a form that the reply parser lacks
+    bool reasons;     // it knows <think>
+    // It shows a system message after the first. Otherwise those that open the conversation are joined, and later ones
+    // are rendered in place as the user's.
+    bool takes_late_system;
+} TemplateTraits;
+
+// `bos` and `eos` are the spellings of those tokens, or empty. Keeps none of its arguments.
+ChatTemplate *chat_template_create(Str source, Str bos, Str eos, Error *error);
+void chat_template_destroy(ChatTemplate *template);
+
+const TemplateTraits *chat_template_traits(const ChatTemplate *template);
+
+// Appends to `out`, with all of the conversation's text marked as literal.
+bool chat_template_render(const ChatTemplate *template, const Conversation *conversation, MarkedText *out,
+                          Error *error);
+
+// Where a reply to the rendered text begins.
+ReasoningStart chat_template_reasoning_start(const ChatTemplate *template, const MarkedText *rendered);

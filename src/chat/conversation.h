@@ -1,0 +1,59 @@
+// The one form of a conversation, which every API's request is read into. It borrows all that it points to, and all
+// its text is valid UTF-8.
+#pragma once
+
+#include "base/json.h"
+
+typedef enum { ROLE_SYSTEM, ROLE_USER, ROLE_ASSISTANT, ROLE_TOOL } Role;
+
+typedef struct {
+    Str id, name;
+    Str arguments; // as sent: normally the text of a JSON object
+} ToolCall;
+
+typedef struct {
+    Role role;
+    Str text;
+    Str reasoning; // of an assistant; `data` is NULL if none was sent
+    const ToolCall *calls;
+    size_t call_count;
+    Str call_id;         // of the call that a tool message answers
+    Str name;            // of the speaker or the tool; often empty
+    size_t source_index; // in the request's own list, for errors and logs
+} Message;
+
+typedef struct {
+    Str name, description;
+    const Json *parameters; // a JSON Schema; may be NULL
+    // What the template sees: {"type": "function", "function": {...}}. NULL builds that from the members above.
+    const Json *definition;
+} Tool;
+
+typedef enum { THINKING_DEFAULT, THINKING_ON, THINKING_OFF } Thinking;
+
+typedef enum {
+    EFFORT_DEFAULT,
+    EFFORT_MINIMAL,
+    EFFORT_LOW,
+    EFFORT_MEDIUM,
+    EFFORT_HIGH,
+    EFFORT_XHIGH,
+    EFFORT_MAX,
+    EFFORT_COUNT,
+} Effort;
+
+extern const char *const EFFORT_NAMES[EFFORT_COUNT]; // as APIs and templates spell them; NULL for the default
+
+typedef struct {
+    const Message *messages;
+    size_t message_count;
+    const Tool *tools;
+    size_t tool_count;
+    Thinking thinking;
+    Effort effort;                  // the template gets the nearest level that it accepts
+    const Json *template_arguments; // NULL, or an object of variables, which win over `thinking` and `effort`
+    bool omits_reply_opener;        // render the history alone
+} Conversation;
+
+// Stands in a message's text for an attachment that the model cannot read, so that an agent can go on.
+#define ATTACHMENT_NOTE "[An attachment was left out here: this model reads only text.]"

@@ -1,0 +1,38 @@
+// What a generation has made.
+#pragma once
+
+#include "base/buffer.h"
+#include "engine/engine.h"
+
+typedef enum {
+    FINISH_END_TOKEN,
+    FINISH_STOP, // one of the request's stops
+    FINISH_CALLS,
+    FINISH_LENGTH, // max_tokens, the end of the context, or a call that was cut
+    FINISH_CANCELLED,
+    FINISH_FAILED, // job.error has the cause
+} Finish;
+
+typedef struct {
+    char id[32];
+    Buffer name, arguments;
+    bool is_whole;
+} ReplyCall;
+
+typedef struct {
+    Buffer reasoning, text;
+    Buffer calls;  // ReplyCall items
+    Buffer tokens; // int32_t items, as drawn
+    // Once it has ended:
+    Finish finish;
+    int stop_index; // of FINISH_STOP
+    JobResult job;  // token counts and times
+} Reply;
+
+static inline size_t reply_call_count(const Reply *reply) {
+    return BUFFER_COUNT(&reply->calls, ReplyCall);
+}
+
+static inline const ReplyCall *reply_call(const Reply *reply, size_t index) {
+    return &BUFFER_ITEMS(&reply->calls, ReplyCall)[index];
+}
