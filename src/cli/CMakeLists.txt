@@ -1,0 +1,13 @@
+# All but main() is a library, so that unit tests can link it.
+file(GLOB sources CONFIGURE_DEPENDS *.c)
+list(FILTER sources EXCLUDE REGEX "/main\\.c$")
+add_library(hearth_cli STATIC ${sources})
+foreach(folder server chat engine model backend text formats base)
+    if(TARGET hearth_${folder})
+        target_link_libraries(hearth_cli PUBLIC hearth_${folder})
+    endif()
+endforeach()
+
+add_executable(hearth main.c)
+target_compile_definitions(hearth PRIVATE HEARTH_VERSION="${PROJECT_VERSION}")
+target_link_libraries(hearth PRIVATE hearth_cli)

@@ -1,0 +1,64 @@
+// A verb's command line, described by tables from which both the parser and --help work.
+#pragma once
+
+#include "base/buffer.h"
+
+enum { FLAG_LIST_MAX = 32 };
+
+typedef struct {
+    const char *items[FLAG_LIST_MAX];
+    size_t count;
+} TextList;
+
+typedef struct {
+    int items[FLAG_LIST_MAX];
+    size_t count;
+} CountList;
+
+// Each kind names the type of the field that it fills.
+typedef enum {
+    FLAG_SWITCH,     // bool; takes no value
+    FLAG_TEXT,       // const char *
+    FLAG_TEXT_LIST,  // TextList; the flag may be repeated
+    FLAG_COUNT,      // int, such as 512 or 32k
+    FLAG_COUNT_LIST, // CountList; repeated, or with commas
+    FLAG_LONG,       // int64_t
+    FLAG_SIZE,       // size_t, such as 8G
+    FLAG_NUMBER,     // float
+} FlagKind;
+
+typedef struct {
+    const char *name;       // without the dashes
+    const char *value_name; // "N", "FILE"; NULL for a switch
+    FlagKind kind;
+    size_t offset;           // of the field in its group's values; an absent flag leaves the field as it is
+    double minimum, maximum; // of numeric kinds; both 0 for any value of the type
+    const char *help;
+} Flag;
+
+typedef struct {
+    const char *title;
+    const Flag *flags;
+    size_t flag_count;
+    void *values;
+} FlagGroup;
+
+#define FLAG_GROUP(title, table, values) ((FlagGroup){title, table, COUNT_OF(table), values})
+
+typedef struct {
+    const char *verb;
+    const char *operands; // "MODEL [PROMPT]": those in brackets are optional, and a last one with "..." may repeat
+    const char *description;
+    const FlagGroup *groups;
+    size_t group_count;
+} Command;
+
+typedef struct {
+    TextList operands;
+    bool wants_help; // if so, nothing else was read
+} Arguments;
+
+// Takes `--flag value` and `--flag=value` anywhere among the operands, until `--`. `argv` begins after the verb.
+bool flags_parse(const Command *command, int argc, char **argv, Arguments *arguments, Error *error);
+
+void flags_append_help(const Command *command, Buffer *out);

@@ -1,0 +1,50 @@
+#include "cli/suggest.h"
+#include "cli/verb.h"
+
+#include <stdio.h>
+
+static const struct {
+    const char *name, *summary;
+    int (*main)(int argc, char **argv);
+} verbs[] = {
+    {"pull", "download a model from the Hugging Face hub", pull_main},
+};
+
+static void print_usage(FILE *stream) {
+    fputs("Hearth is a local LLM server for coding agents.\n\nUsage: hearth VERB [ARGUMENTS]\n\n", stream);
+    for (size_t i = 0; i < COUNT_OF(verbs); i++) fprintf(stream, "  %-7s %s\n", verbs[i].name, verbs[i].summary);
+    fputs("\n`hearth VERB --help` describes a verb, and `hearth --version` prints the version.\n", stream);
+}
+
+static int run_verb(const char *name, int argc, char **argv) {
+    Suggestion suggestion = {.typed = str_from(name)};
+    for (size_t i = 0; i < COUNT_OF(verbs); i++) {
+        if (strcmp(name, verbs[i].name) == 0) return verbs[i].main(argc, argv);
+        suggestion_offer(&suggestion, verbs[i].name);
+    }
+    Error error;
+    if (suggestion.best)
+        error_set(&error, STATUS_INVALID, "unknown verb \"%s\"; did you mean %s?", name, suggestion.best);
+    else
+        error_set(&error, STATUS_INVALID, "unknown verb \"%s\"; `hearth --help` lists them", name);
+    verb_fail(&error);
+    return EXIT_USAGE;
+}
+
+int main(int argc, char **argv) {
+    if (argc < 2) {
+        print_usage(stderr);
+        return EXIT_USAGE;
+    }
+    Str first = str_from(argv[1]);
+    if (str_is(first, "--version") || str_is(first, "version")) {
+        puts("hearth " HEARTH_VERSION);
+        return 0;
+    }
+    if (str_is(first, "--help") || str_is(first, "-h") || str_is(first, "help")) {
+        if (argc > 2) return run_verb(argv[2], 1, (char *[]){"--help"});
+        print_usage(stdout);
+        return 0;
+    }
+    return run_verb(argv[1], argc - 2, argv + 2);
+}

@@ -1,0 +1,66 @@
+#include "cli/model_flags.h"
+
+#include <math.h>
+
+enum { REPEAT_WINDOW = 64 };
+
+#define FIELD(name) offsetof(ModelFlags, name)
+
+static const Flag engine_flags[] = {
+    {"device", "NAME", FLAG_TEXT, FIELD(engine.backend.device),
+     .help = "auto, cpu, cuda or cuda:N (default: auto, a GPU if there is one)"},
+    {"kernels", "NAME", FLAG_TEXT, FIELD(engine.backend.kernels),
+     .help = "auto; on the CPU scalar, avx2, avx512 or neon; on a GPU portable (default: auto)"},
+    {"threads", "N", FLAG_COUNT, FIELD(engine.backend.threads), 1, 1024,
+     "CPU threads (default: the physical cores that this process may use)"},
+    {"context", "N", FLAG_COUNT, FIELD(engine.context), 2, 1 << 24,
+     "tokens of prompt and reply together, such as 32k (default: the model's own)"},
+    {"prefill-chunk", "N", FLAG_COUNT, FIELD(engine.prefill_chunk), 1, 1 << 16,
+     "prompt tokens computed in one step (default: the device's fastest)"},
+    {"parallel", "N", FLAG_COUNT, FIELD(engine.parallel), 1, 256, "requests that run at once; the others wait"},
+    {"chat-template", "FILE", FLAG_TEXT, FIELD(chat_template_path),
+     .help = "a Jinja template to use instead of the model's own"},
+};
+
+static const Flag sampling_flags[] = {
+    {"temperature", "X", FLAG_NUMBER, FIELD(sampling.temperature), 0, 100, "0 always takes the likeliest token"},
+    {"top-k", "N", FLAG_COUNT, FIELD(sampling.top_k), 0, 1 << 24, "keep the N likeliest tokens; 0 keeps all"},
+    {"top-p", "X", FLAG_NUMBER, FIELD(sampling.top_p), 0, 1, "keep the likeliest tokens whose share reaches X"},
+    {"min-p", "X", FLAG_NUMBER, FIELD(sampling.min_p), 0, 1, "keep tokens at least X times as likely as the likeliest"},
+    {"repeat-penalty", "X", FLAG_NUMBER, FIELD(sampling.repeat_penalty), 0.01, 100,
+     "scale down the logits of recent tokens; 1 is off"},
+    {"presence-penalty", "X", FLAG_NUMBER, FIELD(sampling.presence_penalty), -2, 2,
+     "subtract X from the logit of each token that is in the reply"},
+    {"frequency-penalty", "X", FLAG_NUMBER, FIELD(sampling.frequency_penalty), -2, 2,
+     "subtract X for each time that a token is in the reply"},
+};
+
+ModelFlags model_flags_default(void) {
+    return (ModelFlags){.sampling = {NAN, NAN, NAN, NAN, NAN, NAN, .top_k = -1}};
+}
+
+FlagGroup model_flags_engine_group(ModelFlags *flags) {
+    return FLAG_GROUP("Model", engine_flags, flags);
+}
+
+FlagGroup model_flags_sampling_group(ModelFlags *flags) {
+    return FLAG_GROUP("Sampling (default: the model's own)", sampling_flags, flags);
+}
+
+static float given_or(float given, float fallback) {
+    return isnan(given) ? fallback : given;
+}
+
+Sampling model_flags_sampling(const ModelFlags *flags, const ModelSampling *recommended) {
+    const SamplingFlags *given = &flags->sampling;
+    return (Sampling){
+        .temperature = given_or(given->temperature, recommended->temperature),
+        .top_p = given_or(given->top_p, recommended->top_p),
+        .min_p = given_or(given->min_p, recommended->min_p),
+        .top_k = given->top_k < 0 ? recommended->top_k : given->top_k,
+        .repeat_penalty = given_or(given->repeat_penalty, recommended->repeat_penalty),
+        .repeat_window = REPEAT_WINDOW,
+        .presence_penalty = given_or(given->presence_penalty, 0),
+        .frequency_penalty = given_or(given->frequency_penalty, 0),
+    };
+}

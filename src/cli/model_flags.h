@@ -1,0 +1,26 @@
+// The flags of every verb that loads a model.
+#pragma once
+
+#include "cli/flags.h"
+#include "engine/engine.h"
+
+#define MODEL_HELP "MODEL is a GGUF file, a folder of safetensors, or owner/name[:quant] on the Hugging Face hub."
+
+// Replacements for the model's own defaults: NAN, or for top_k -1, where there is none.
+typedef struct {
+    float temperature, top_p, min_p, repeat_penalty, presence_penalty, frequency_penalty;
+    int top_k;
+} SamplingFlags;
+
+typedef struct {
+    EngineOptions engine;
+    const char *chat_template_path; // NULL for the model's own
+    SamplingFlags sampling;
+} ModelFlags;
+
+ModelFlags model_flags_default(void);
+FlagGroup model_flags_engine_group(ModelFlags *flags);
+FlagGroup model_flags_sampling_group(ModelFlags *flags);
+
+// The model's recommended sampling with the flags put over it. The seed is left 0.
+Sampling model_flags_sampling(const ModelFlags *flags, const ModelSampling *recommended);

@@ -1,0 +1,33 @@
+#include "cli/suggest.h"
+
+enum { WORD_SIZE_MAX = 40 };
+
+// Insertions, deletions, changes and swaps of neighbours.
+static size_t edit_distance(Str a, Str b) {
+    size_t table[WORD_SIZE_MAX + 1][WORD_SIZE_MAX + 1] = {0};
+    for (size_t i = 0; i <= a.size; i++) {
+        for (size_t j = 0; j <= b.size; j++) {
+            if (i == 0 || j == 0) {
+                table[i][j] = i + j;
+                continue;
+            }
+            size_t best = table[i - 1][j - 1] + (a.data[i - 1] != b.data[j - 1]);
+            best = MIN(best, MIN(table[i - 1][j], table[i][j - 1]) + 1);
+            if (i > 1 && j > 1 && a.data[i - 1] == b.data[j - 2] && a.data[i - 2] == b.data[j - 1])
+                best = MIN(best, table[i - 2][j - 2] + 1);
+            table[i][j] = best;
+        }
+    }
+    return table[a.size][b.size];
+}
+
+void suggestion_offer(Suggestion *suggestion, const char *name) {
+    Str typed = suggestion->typed, candidate = str_from(name);
+    if (typed.size > WORD_SIZE_MAX || candidate.size > WORD_SIZE_MAX) return;
+    bool is_part = typed.size >= 3 && str_find(candidate, typed) != STR_NOT_FOUND;
+    size_t distance = is_part ? typed.size != candidate.size : edit_distance(typed, candidate);
+    if (distance > (typed.size + 2) / 3) return;
+    if (suggestion->best && suggestion->distance <= distance) return;
+    suggestion->best = name;
+    suggestion->distance = distance;
+}
