@@ -15,8 +15,8 @@ typedef struct {
 typedef struct {
     char name[256];
     Tokenizer *tokenizer;
-    ChatTemplate *template; // NULL if the model has none that works: it then only continues plain text
-    Error template_error;   // why
+    ChatTemplate *chat_template; // NULL if the model has none that works: it then only continues plain text
+    Error template_error;        // why
     Engine *engine;
     Sampling sampling; // the defaults: the model's own, which the owner may replace before the first generation
 } ChatModel;

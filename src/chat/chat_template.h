@@ -18,13 +18,13 @@ typedef struct {
 
 // `bos` and `eos` are the spellings of those tokens, or empty. Keeps none of its arguments.
 ChatTemplate *chat_template_create(Str source, Str bos, Str eos, Error *error);
-void chat_template_destroy(ChatTemplate *template);
+void chat_template_destroy(ChatTemplate *chat_template);
 
-const TemplateTraits *chat_template_traits(const ChatTemplate *template);
+const TemplateTraits *chat_template_traits(const ChatTemplate *chat_template);
 
 // Appends to `out`, with all of the conversation's text marked as literal.
-bool chat_template_render(const ChatTemplate *template, const Conversation *conversation, MarkedText *out,
+bool chat_template_render(const ChatTemplate *chat_template, const Conversation *conversation, MarkedText *out,
                           Error *error);
 
 // Where a reply to the rendered text begins.
-ReasoningStart chat_template_reasoning_start(const ChatTemplate *template, const MarkedText *rendered);
+ReasoningStart chat_template_reasoning_start(const ChatTemplate *chat_template, const MarkedText *rendered);

@@ -36,3 +36,9 @@ static inline size_t reply_call_count(const Reply *reply) {
 static inline const ReplyCall *reply_call(const Reply *reply, size_t index) {
     return &BUFFER_ITEMS(&reply->calls, ReplyCall)[index];
 }
+
+void reply_begin_call(Reply *reply, Str name); // gives it a fresh id
+void reply_extend_call(Reply *reply, Str arguments);
+void reply_end_call(Reply *reply);
+bool reply_is_intact(const Reply *reply); // no allocation failed
+void reply_free(Reply *reply);

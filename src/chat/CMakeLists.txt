@@ -1,0 +1,1 @@
+hearth_library(chat hearth_engine hearth_text dependency::sodium)

@@ -1,0 +1,91 @@
+#include "chat/chat_model.h"
+
+#include "base/file.h"
+#include "base/log.h"
+
+#include <sodium.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#define TEMPLATE_BYTES_MAX MIB
+enum { DEFAULT_REPEAT_WINDOW = 64 };
+
+static Str last_path_part(const char *path) {
+    size_t end = strlen(path);
+    while (end > 1 && path[end - 1] == '/') end--;
+    size_t begin = end;
+    while (begin > 0 && path[begin - 1] != '/') begin--;
+    return (Str){path + begin, end - begin};
+}
+
+static ChatTemplate *compile_template(const Tokenizer *tokenizer, Str source, Error *error) {
+    const TokenizerSettings *settings = tokenizer_settings(tokenizer);
+    Str bos = settings->bos < 0 ? STR("") : tokenizer_bytes(tokenizer, settings->bos);
+    Str eos = settings->eos < 0 ? STR("") : tokenizer_bytes(tokenizer, settings->eos);
+    return chat_template_create(source, bos, eos, error);
+}
+
+static bool load_template_file(ChatModel *model, const char *path, Error *error) {
+    Buffer source = {0};
+    if (file_read_all(path, TEMPLATE_BYTES_MAX, &source, error)) {
+        model->chat_template = compile_template(model->tokenizer, buffer_str(&source), error);
+        if (!model->chat_template) error_prefix(error, "%s", path);
+    }
+    buffer_free(&source);
+    return model->chat_template != NULL;
+}
+
+// A model without a template that works is still good for plain text.
+static void load_own_template(ChatModel *model) {
+    Str source = tokenizer_settings(model->tokenizer)->chat_template;
+    Error cause = {.message = "its files have none"};
+    if (source.size) model->chat_template = compile_template(model->tokenizer, source, &cause);
+    if (model->chat_template) return;
+    error_set(&model->template_error, STATUS_UNSUPPORTED,
+              "the model has no usable chat template (%s); give one with --chat-template", cause.message);
+    log_warning("%s", model->template_error.message);
+}
+
+static bool load_parts(ChatModel *model, const Checkpoint *checkpoint, const ChatModelOptions *options, Error *error) {
+    // The quick checks come first, and an unknown family is a better message than its unknown tokenizer.
+    ModelInfo info;
+    if (!model_describe(checkpoint, &info, error)) return false;
+    model->tokenizer = tokenizer_load(checkpoint, error);
+    if (!model->tokenizer) return false;
+    if (!options->template_path)
+        load_own_template(model);
+    else if (!load_template_file(model, options->template_path, error))
+        return false;
+
+    model->sampling = (Sampling){.temperature = info.sampling.temperature,
+                                 .top_p = info.sampling.top_p,
+                                 .min_p = info.sampling.min_p,
+                                 .top_k = info.sampling.top_k,
+                                 .repeat_penalty = info.sampling.repeat_penalty,
+                                 .repeat_window = DEFAULT_REPEAT_WINDOW};
+    model->engine = engine_start(checkpoint, &options->engine, error);
+    return model->engine != NULL;
+}
+
+ChatModel *chat_model_load(const char *path, const ChatModelOptions *options, Error *error) {
+    if (sodium_init() < 0) return FAIL_NULL(error, STATUS_IO, "the system gives no random numbers");
+    ChatModel *model = calloc(1, sizeof *model);
+    if (!model) return FAIL_NULL(error, STATUS_NO_MEMORY, "out of memory");
+    Str name = options->name ? str_from(options->name) : last_path_part(path);
+    snprintf(model->name, sizeof model->name, "%.*s", STR_ARGS(name));
+
+    Checkpoint *checkpoint = checkpoint_open(path, error);
+    bool loaded = checkpoint && load_parts(model, checkpoint, options, error);
+    if (checkpoint) checkpoint_close(checkpoint);
+    if (loaded) return model;
+    chat_model_destroy(model);
+    return NULL;
+}
+
+void chat_model_destroy(ChatModel *model) {
+    if (!model) return;
+    if (model->engine) engine_stop(model->engine);
+    chat_template_destroy(model->chat_template);
+    if (model->tokenizer) tokenizer_destroy(model->tokenizer);
+    free(model);
+}

@@ -1,0 +1,269 @@
+// The reply parser runs on the engine's thread, so that a stop ends the job at the very token that completes it.
+#include "chat/generation.h"
+
+#include <math.h>
+#include <pthread.h>
+#include <sodium.h>
+#include <stdlib.h>
+
+struct Generation {
+    const ChatModel *model;
+    GenerationOptions options;
+    Arena arena;
+    JobId job;
+
+    // The engine's thread holds the lock for the whole of each of its calls, so once `job_ended` has been seen it is
+    // done with the generation.
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    ReplyParser *parser;
+    Buffer queued; // each event is followed by its text
+    bool call_limit_reached, job_ended;
+    JobResult result;
+    ReplyOutcome outcome;
+
+    // The taker's own.
+    Buffer taken;
+    size_t taken_offset;
+    bool end_was_taken;
+    Reply reply;
+};
+
+static void enqueue(Generation *self, const GenerationEvent *event) {
+    if (!buffer_reserve(&self->queued, sizeof *event + event->text.size)) return;
+    buffer_append(&self->queued, event, sizeof *event);
+    buffer_append_str(&self->queued, event->text);
+}
+
+static void publish_and_unlock(Generation *self) {
+    pthread_cond_signal(&self->changed);
+    if (self->options.wake) self->options.wake(self->options.wake_context);
+    pthread_mutex_unlock(&self->lock);
+}
+
+static void on_reply_event(void *context, ReplyEventKind kind, Str text) {
+    static const GenerationEventKind kinds[] = {
+        [REPLY_REASONING] = GENERATION_REASONING,   [REPLY_TEXT] = GENERATION_TEXT,
+        [REPLY_CALL_BEGIN] = GENERATION_CALL_BEGIN, [REPLY_CALL_ARGUMENTS] = GENERATION_CALL_ARGUMENTS,
+        [REPLY_CALL_END] = GENERATION_CALL_END,
+    };
+    Generation *self = context;
+    if (self->call_limit_reached) return;
+    enqueue(self, &(GenerationEvent){.kind = kinds[kind], .text = text});
+    self->call_limit_reached = kind == REPLY_CALL_END && self->options.single_call;
+}
+
+static void on_prefill(void *context, int done_tokens, int prompt_tokens) {
+    Generation *self = context;
+    pthread_mutex_lock(&self->lock);
+    enqueue(self, &(GenerationEvent){
+                      .kind = GENERATION_PROGRESS, .done_tokens = done_tokens, .prompt_tokens = prompt_tokens});
+    publish_and_unlock(self);
+}
+
+static bool is_shown(const Tokenizer *tokenizer, int32_t token) {
+    const TokenizerSettings *settings = tokenizer_settings(tokenizer);
+    for (size_t i = 0; i < settings->stop_token_count; i++)
+        if (settings->stop_tokens[i] == token) return false;
+    TokenKind kind = tokenizer_kind(tokenizer, token);
+    return kind == TOKEN_ORDINARY || kind == TOKEN_ADDED;
+}
+
+static bool on_token(void *context, const Drawn *drawn) {
+    Generation *self = context;
+    const Tokenizer *tokenizer = self->model->tokenizer;
+    int32_t token = drawn->chosen.token;
+    pthread_mutex_lock(&self->lock);
+    enqueue(self, &(GenerationEvent){.kind = GENERATION_TOKEN, .drawn = *drawn});
+    bool goes_on = !is_shown(tokenizer, token) || reply_parser_feed(self->parser, tokenizer_bytes(tokenizer, token));
+    goes_on = goes_on && !self->call_limit_reached && !self->queued.failed;
+    publish_and_unlock(self);
+    return goes_on;
+}
+
+static void on_end(void *context, const JobResult *result) {
+    Generation *self = context;
+    pthread_mutex_lock(&self->lock);
+    self->outcome = reply_parser_finish(self->parser, result->end == JOB_STOP_TOKEN);
+    self->result = *result;
+    self->job_ended = true;
+    publish_and_unlock(self);
+}
+
+GenerationOptions generation_defaults(const ChatModel *model) {
+    GenerationOptions options = {.sampling = model->sampling, .max_tokens = -1};
+    randombytes_buf(&options.sampling.seed, sizeof options.sampling.seed);
+    return options;
+}
+
+static bool create_parser(Generation *self, const Prompt *prompt, Error *error) {
+    bool may_call = prompt->tool_count && self->options.tool_choice != TOOLS_NONE;
+    if (may_call && prompt->calls == CALLS_NONE)
+        return FAIL(
+            error, STATUS_UNSUPPORTED,
+            "tools cannot be used: this model's chat template writes no tool calls in a form that Hearth reads");
+    ToolSchema *tools = ARENA_NEW(&self->arena, ToolSchema, prompt->tool_count);
+    if (!tools) return FAIL_NO_MEMORY(error);
+    for (size_t i = 0; i < prompt->tool_count; i++)
+        tools[i] = (ToolSchema){prompt->tools[i].name, prompt->tools[i].parameters};
+    self->parser = reply_parser_create(&(ReplyParserOptions){.reasoning = prompt->reasoning,
+                                                             .calls = may_call ? prompt->calls : CALLS_NONE,
+                                                             .tools = tools,
+                                                             .tool_count = prompt->tool_count,
+                                                             .stops = self->options.stops,
+                                                             .stop_count = self->options.stop_count,
+                                                             .on_event = on_reply_event,
+                                                             .context = self});
+    return self->parser || FAIL_NO_MEMORY(error);
+}
+
+static void ban_token(Buffer *biases, int32_t token) {
+    for (size_t i = 0; i < BUFFER_COUNT(biases, LogitBias); i++) {
+        if (BUFFER_ITEMS(biases, LogitBias)[i].token != token) continue;
+        BUFFER_ITEMS(biases, LogitBias)[i].bias = -INFINITY;
+        return;
+    }
+    if (token >= 0) buffer_append(biases, &(LogitBias){token, -INFINITY}, sizeof(LogitBias));
+}
+
+static bool submit(Generation *self, const Prompt *prompt, Error *error) {
+    const GenerationOptions *options = &self->options;
+    const TokenizerSettings *settings = tokenizer_settings(self->model->tokenizer);
+    Buffer biases = {0};
+    buffer_append(&biases, options->sampling.biases, options->sampling.bias_count * sizeof(LogitBias));
+    for (size_t i = 0; options->ignore_eos && i < settings->stop_token_count; i++)
+        ban_token(&biases, settings->stop_tokens[i]);
+    if (prompt->tool_count && options->tool_choice == TOOLS_NONE)
+        ban_token(&biases, tokenizer_find_added(self->model->tokenizer, STR("<tool_call>")));
+
+    JobRequest request = {
+        .prompt = BUFFER_ITEMS(&prompt->tokens, int32_t),
+        .prompt_count = BUFFER_COUNT(&prompt->tokens, int32_t),
+        .max_tokens = options->max_tokens,
+        .stop_tokens = settings->stop_tokens,
+        .stop_token_count = settings->stop_token_count,
+        .sampling = options->sampling,
+        .wants_logprobs = options->wants_logprobs,
+        .top_count = options->top_count,
+        .listener = {.context = self, .on_prefill = on_prefill, .on_token = on_token, .on_end = on_end}};
+    request.sampling.biases = BUFFER_ITEMS(&biases, LogitBias);
+    request.sampling.bias_count = BUFFER_COUNT(&biases, LogitBias);
+    self->job = biases.failed ? FAIL_NO_MEMORY(error) : engine_submit(self->model->engine, &request, error);
+    buffer_free(&biases);
+    return self->job != 0;
+}
+
+Generation *generation_start(const ChatModel *model, const Prompt *prompt, const GenerationOptions *options,
+                             Error *error) {
+    Generation *self = calloc(1, sizeof *self);
+    if (!self) return FAIL_NULL(error, STATUS_NO_MEMORY, "out of memory");
+    self->model = model;
+    self->options = *options;
+    pthread_mutex_init(&self->lock, NULL);
+    pthread_cond_init(&self->changed, NULL);
+    if (create_parser(self, prompt, error) && submit(self, prompt, error)) return self;
+    generation_destroy(self);
+    return NULL;
+}
+
+static void add_to_reply(Reply *reply, const GenerationEvent *event) {
+    switch (event->kind) {
+    case GENERATION_TOKEN: buffer_append(&reply->tokens, &event->drawn.chosen.token, sizeof(int32_t)); break;
+    case GENERATION_REASONING: buffer_append_str(&reply->reasoning, event->text); break;
+    case GENERATION_TEXT: buffer_append_str(&reply->text, event->text); break;
+    case GENERATION_CALL_BEGIN: reply_begin_call(reply, event->text); break;
+    case GENERATION_CALL_ARGUMENTS: reply_extend_call(reply, event->text); break;
+    case GENERATION_CALL_END: reply_end_call(reply); break;
+    case GENERATION_PROGRESS:
+    case GENERATION_END: break;
+    }
+}
+
+static Finish finish_of(const Generation *self) {
+    if (self->result.end == JOB_FAILED) return FINISH_FAILED;
+    if (self->result.end == JOB_CANCELLED) return FINISH_CANCELLED;
+    if (self->call_limit_reached) return FINISH_CALLS;
+    if (self->outcome.call_was_cut) return FINISH_LENGTH;
+    if (self->outcome.stop_index < 0 && self->result.end == JOB_LENGTH) return FINISH_LENGTH;
+    if (self->outcome.call_count) return FINISH_CALLS;
+    return self->outcome.stop_index < 0 ? FINISH_END_TOKEN : FINISH_STOP;
+}
+
+static void end_reply(Generation *self) {
+    if (self->outcome.out_of_memory || self->queued.failed || !reply_is_intact(&self->reply)) {
+        self->result.end = JOB_FAILED;
+        error_set(&self->result.error, STATUS_NO_MEMORY, "out of memory");
+    }
+    self->reply.finish = finish_of(self);
+    self->reply.stop_index = self->outcome.stop_index;
+    self->reply.job = self->result;
+    self->end_was_taken = true;
+}
+
+// Swaps the used-up buffer for the queue. Returns whether the job has ended.
+static bool refill(Generation *self, bool blocks) {
+    buffer_truncate(&self->taken, 0);
+    self->taken_offset = 0;
+    pthread_mutex_lock(&self->lock);
+    while (blocks && self->queued.size == 0 && !self->job_ended) pthread_cond_wait(&self->changed, &self->lock);
+    Buffer empty = self->taken;
+    self->taken = self->queued;
+    self->queued = empty;
+    self->queued.failed = self->taken.failed;
+    bool job_ended = self->job_ended;
+    pthread_mutex_unlock(&self->lock);
+    return job_ended;
+}
+
+static bool take_event(Generation *self, bool blocks, GenerationEvent *event) {
+    while (!self->end_was_taken) {
+        if (self->taken_offset == self->taken.size) {
+            bool job_ended = refill(self, blocks);
+            if (self->taken.size == 0 && !job_ended) return false;
+            if (self->taken.size == 0) {
+                end_reply(self);
+                *event = (GenerationEvent){.kind = GENERATION_END};
+                return true;
+            }
+        }
+        memcpy(event, self->taken.data + self->taken_offset, sizeof *event);
+        event->text.data = self->taken.data + self->taken_offset + sizeof *event;
+        self->taken_offset += sizeof *event + event->text.size;
+        add_to_reply(&self->reply, event);
+        if (reply_is_intact(&self->reply)) return true;
+        generation_cancel(self); // events would point at parts of the reply that it lacks
+    }
+    return false;
+}
+
+bool generation_poll(Generation *generation, GenerationEvent *event) {
+    return take_event(generation, false, event);
+}
+
+bool generation_wait(Generation *generation, GenerationEvent *event) {
+    return take_event(generation, true, event);
+}
+
+const Reply *generation_reply(const Generation *generation) {
+    return &generation->reply;
+}
+
+void generation_cancel(Generation *generation) {
+    engine_cancel(generation->model->engine, generation->job);
+}
+
+void generation_destroy(Generation *generation) {
+    if (!generation) return;
+    if (generation->job && !generation->end_was_taken) {
+        generation_cancel(generation);
+        for (GenerationEvent event; generation_wait(generation, &event);) continue;
+    }
+    if (generation->parser) reply_parser_destroy(generation->parser);
+    pthread_mutex_destroy(&generation->lock);
+    pthread_cond_destroy(&generation->changed);
+    buffer_free(&generation->queued);
+    buffer_free(&generation->taken);
+    reply_free(&generation->reply);
+    arena_free(&generation->arena);
+    free(generation);
+}
