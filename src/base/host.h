@@ -7,3 +7,10 @@
 int host_core_count(void);
 
 size_t host_memory_bytes(void);
+
+typedef struct {
+    double cores, memory_bytes; // INFINITY for no limit
+} HostLimits;
+
+// Reads /proc and /sys below `root`, which is "" for this machine's.
+HostLimits host_cgroup_limits(const char *root);

@@ -3,7 +3,11 @@
 
 #include "base/arena.h"
 
-enum { JSON_DEPTH_MAX = 256 };
+enum {
+    JSON_DEPTH_MAX = 256,
+    JSON_VALUES_MAX = 4000000,
+    JSON_OBJECTS_MAX = 400000,
+};
 
 typedef enum { JSON_NULL, JSON_BOOL, JSON_NUMBER, JSON_STRING, JSON_ARRAY, JSON_OBJECT } JsonType;
 
@@ -31,11 +35,14 @@ const Json *json_parse(Arena *arena, Str text, Error *error);
 const Json *json_parse_file(Arena *arena, const char *path, size_t size_limit, Error *error);
 
 // The accessors take NULL, or a value of the wrong type, as absent, so that they chain.
+static inline bool json_is(const Json *value, JsonType type) {
+    return value && value->type == type;
+}
+
 const Json *json_member(const Json *object, Str key);
 const Json *json_get(const Json *object, const char *key); // a null member is absent too
 const Json *json_at(const Json *array, size_t index);
 size_t json_count(const Json *array_or_object);
-bool json_is(const Json *value, JsonType type);
 bool json_is_text(const Json *value, const char *text);
 Str json_string_or(const Json *value, Str fallback);
 double json_number_or(const Json *value, double fallback);

@@ -1,0 +1,84 @@
+#include "base/json_writer.h"
+#include "support/testing.h"
+
+static void assert_rewritten(const char *text, const char *expected) {
+    Arena arena = {0};
+    Buffer out = {0};
+    Error error;
+    const Json *value = json_parse(&arena, str_from(text), &error);
+    assert_ok(value, error);
+    json_put_value(&(JsonWriter){.out = &out}, NULL, value);
+    assert_str(buffer_str(&out), expected);
+    buffer_free(&out);
+    arena_free(&arena);
+}
+
+static Error refusal(Str text) {
+    Arena arena = {0};
+    Error error = {0};
+    if (json_parse(&arena, text, &error)) fail_msg("accepted %.*s", STR_ARGS(text));
+    arena_free(&arena);
+    return error;
+}
+
+TEST(keeps_order_and_spelling) {
+    const char *text = "{\"z\":[1.10,1e3,-7,123456789012345678901234567890],\"a\":\"\\u0000\\n\\\"é\",\"\":null}";
+    assert_rewritten(text, text);
+    assert_rewritten("\xef\xbb\xbf 5\r\n", "5");
+    assert_rewritten("null", "null");
+    assert_rewritten("\"\\ud83d\\ude00\\ud83d\\/\"", "\"😀\xef\xbf\xbd/\"");
+    assert_rewritten("{\"a\":1,\"a\":2}", "{\"a\":2}");
+}
+
+TEST(refuses_what_is_not_json) {
+    const char *const texts[] = {"",     "NaN",  "[1,]",  "{'a':1}",  "01",       "1.",        "[1] 2",
+                                 "\"a",  "\"\\", "1e999", "\"\xff\"", "\"a\nb\"", "/* */ 1",   "{\"a\\u0000\":1}",
+                                 "True", "[",    "]",     "{\"a\"}",  "[1 2]",    "{\"a\":1,}"};
+    for (size_t i = 0; i < COUNT_OF(texts); i++) assert_int_equal(refusal(str_from(texts[i])).status, STATUS_INVALID);
+}
+
+TEST(limits_nesting) {
+    char text[2 * JSON_DEPTH_MAX + 2] = "";
+    memset(text, '[', JSON_DEPTH_MAX + 1);
+    Error error = refusal(str_from(text));
+    assert_contains(error.message, "nested more than 256");
+    text[JSON_DEPTH_MAX] = '1';
+    memset(text + JSON_DEPTH_MAX + 1, ']', JSON_DEPTH_MAX);
+    assert_rewritten(text, text);
+}
+
+TEST(compares_values) {
+    Arena arena = {0};
+    Error error;
+    const Json *list = json_parse(
+        &arena, STR("[{\"a\":5e3,\"b\":[]},{\"b\":[],\"a\":5000},{\"a\":5000,\"c\":[]},9223372036854775807]"), &error);
+    assert_true(json_equal(json_at(list, 0), json_at(list, 1)));
+    assert_false(json_equal(json_at(list, 1), json_at(list, 2)));
+    assert_int_equal(json_integer_or(json_get(json_at(list, 0), "a"), 0), 5000);
+    assert_int_equal(json_integer_or(json_at(list, 3), 0), INT64_MAX);
+    arena_free(&arena);
+}
+
+TEST(writes_valid_text_and_exact_numbers) {
+    Buffer out = {0};
+    JsonWriter writer = {.out = &out};
+    json_begin_array(&writer, NULL);
+    json_put_string(&writer, NULL, STR("a\xe2\x82\x1b\xc0"));
+    json_put_number(&writer, NULL, 0.1F);
+    json_put_number(&writer, NULL, 0.1);
+    json_put_number(&writer, NULL, __builtin_inf());
+    json_end_array(&writer);
+    assert_str(buffer_str(&out), "[\"a\xef\xbf\xbd\\u001b\xef\xbf\xbd\",0.10000000149011612,0.1,null]");
+    buffer_free(&out);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(keeps_order_and_spelling),
+        cmocka_unit_test(refuses_what_is_not_json),
+        cmocka_unit_test(limits_nesting),
+        cmocka_unit_test(compares_values),
+        cmocka_unit_test(writes_valid_text_and_exact_numbers),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
