@@ -1,0 +1,21 @@
+// The gated delta rule, token by token, with the same bits for any chunking.
+#pragma once
+
+#include "backend/backend.h"
+#include "backend/cuda/launch.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+bool delta_rule_check(const DeltaRule *rule, Error *error);
+size_t delta_rule_state_bytes(const Workload *workload);
+size_t delta_rule_scratch_bytes(const Workload *workload);
+
+// A step's layers share one scratch buffer, zeroed once.
+cudaError_t delta_rule_launch(const Launch *launch, const DeviceStep *step, const Workload *workload,
+                              const DeltaRule *rule, void *scratch);
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,19 @@
+// Drawing tokens from logits, for all of a step's draws at once.
+#pragma once
+
+#include "backend/backend.h"
+#include "backend/cuda/launch.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+size_t draw_scratch_bytes(const Workload *workload, int vocabulary);
+
+// Fills `step->drawn` from `logits`, which is [draw][vocabulary] and is left unchanged. The step has a draw at least.
+cudaError_t draw_launch(const Launch *launch, const DeviceStep *step, const float *logits, int vocabulary,
+                        void *scratch);
+
+#ifdef __cplusplus
+}
+#endif
