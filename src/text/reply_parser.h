@@ -4,6 +4,11 @@
 
 #include "base/json.h"
 
+#define THOUGHT_OPEN_TAG "<think>"
+#define THOUGHT_CLOSE_TAG "</think>"
+#define CALL_OPEN_TAG "<tool_call>"
+#define CALL_CLOSE_TAG "</tool_call>"
+
 typedef struct ReplyParser ReplyParser;
 
 typedef enum {
@@ -44,9 +49,9 @@ typedef struct {
 } ReplyParserOptions;
 
 typedef struct {
-    int stop_index; // of the stop that ended the answer, or -1
-    int call_count; // of whole calls
-    bool call_was_cut;
+    int stop_index;     // of the stop that ended the answer, or -1
+    int call_count;     // of whole calls
+    bool call_was_cut;  // by the reply's end, or by JSON broken past mending; no call follows it
     bool out_of_memory; // events were lost
 } ReplyOutcome;
 
@@ -56,5 +61,6 @@ void reply_parser_destroy(ReplyParser *parser);
 bool reply_parser_feed(ReplyParser *parser, Str bytes); // false once a stop has ended the answer
 bool reply_parser_in_reasoning(const ReplyParser *parser);
 
-// Sends what was held back. `complete` says that the model ended the reply itself.
+// Sends what was held back; call it once. `complete` says that the model ended the reply itself. Only then do
+// well-formed calls of known tools at the end of unclosed reasoning count as calls.
 ReplyOutcome reply_parser_finish(ReplyParser *parser, bool complete);

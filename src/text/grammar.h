@@ -1,0 +1,59 @@
+// Token masks that hold a reply to a form: JSON, a JSON Schema, a regex, tool calls. docs/structured-output.md gives
+// the keywords and limits. A grammar covers the whole reply, reasoning included, and reads it as the reply parser does.
+#pragma once
+
+#include "text/reply_parser.h"
+#include "text/tokenizer.h"
+
+// A tokenizer's tokens, arranged for masks. Build it once for a model; it is safe to share between threads.
+typedef struct GrammarVocabulary GrammarVocabulary;
+
+// One reply's constraint and its place in it. For one thread at a time.
+typedef struct Grammar Grammar;
+
+typedef enum {
+    ANSWER_TEXT, // any; with a call format, any in which every call that begins is valid
+    ANSWER_JSON_OBJECT,
+    ANSWER_JSON_SCHEMA,
+    ANSWER_REGEX,
+    ANSWER_CALLS, // nothing but calls, at least one
+} AnswerForm;
+
+typedef struct {
+    Str name;
+    const Json *parameters; // a JSON Schema; NULL for no arguments
+    bool strict;            // an unsupported keyword is an error; otherwise it is passed over
+} GrammarTool;
+
+typedef struct {
+    ReasoningStart reasoning; // the reasoning is free, but the reply cannot end inside it
+    AnswerForm answer;
+    const Json *schema; // of ANSWER_JSON_SCHEMA
+    bool strict;        // as in GrammarTool, for `schema`
+    Str regex;          // of ANSWER_REGEX; must match the whole answer
+
+    // Only the listed tools can be called: list one to name it, or none to forbid calls. With a JSON or regex answer,
+    // the reply is either that answer or calls.
+    CallFormat calls;
+    const GrammarTool *tools;
+    size_t tool_count;
+    bool single_call;
+} GrammarOptions;
+
+// Masks have a bit for each of `head_size` ids. The tokenizer must outlive the result.
+GrammarVocabulary *grammar_vocabulary_create(const Tokenizer *tokenizer, int32_t head_size, Error *error);
+void grammar_vocabulary_destroy(GrammarVocabulary *vocabulary);
+
+// Keeps nothing of the options. Fails with STATUS_INVALID, STATUS_UNSUPPORTED or STATUS_TOO_LARGE for a bad request.
+Grammar *grammar_create(const GrammarVocabulary *vocabulary, const GrammarOptions *options, Error *error);
+void grammar_destroy(Grammar *grammar);
+
+// The tokens that may come next, as in Draw.allowed; valid until the next call on this grammar. Stop tokens are allowed
+// only where the reply is complete. Allows nothing once the grammar has failed.
+const uint32_t *grammar_allowed(Grammar *grammar);
+
+// False, and nothing changes, for a token that is not allowed.
+bool grammar_accept(Grammar *grammar, int32_t token);
+
+// True, with the cause, if following the reply passed a limit or ran out of memory.
+bool grammar_failed(const Grammar *grammar, Error *error);

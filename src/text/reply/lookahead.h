@@ -1,0 +1,57 @@
+// Decisions about text that is still arriving. Each looks a bounded way ahead and waits until it can be sure, which
+// makes parsing linear and independent of how the text was cut.
+#pragma once
+
+#include "base/str.h"
+
+typedef struct {
+    Str rest;     // unread; ends at a whole character
+    bool is_last; // no more will come
+} Input;
+
+typedef enum { MATCH_NO, MATCH_UNDECIDED, MATCH_YES } Match;
+
+enum { PATTERN_SPACE_MAX = 64 };
+
+static inline bool is_blank(char c) {
+    return c == ' ' || c == '\n' || c == '\t' || c == '\r';
+}
+
+static inline Str input_take(Input *input, size_t size) {
+    Str taken = str_slice(input->rest, 0, size);
+    input->rest = str_slice(input->rest, size, input->rest.size);
+    return taken;
+}
+
+static inline Str input_take_blanks(Input *input) {
+    size_t size = 0;
+    while (size < input->rest.size && is_blank(input->rest.data[size])) size++;
+    return input_take(input, size);
+}
+
+static inline Match input_ran_out(const Input *input) {
+    return input->is_last ? MATCH_NO : MATCH_UNDECIDED;
+}
+
+// Whether the input starts with `pattern`, in which a space stands for up to PATTERN_SPACE_MAX blanks.
+static inline Match input_match(const Input *input, const char *pattern) {
+    Str text = input->rest;
+    for (size_t at = 0; *pattern; pattern++) {
+        if (*pattern == ' ') {
+            size_t end = MIN(text.size, at + PATTERN_SPACE_MAX);
+            while (at < end && is_blank(text.data[at])) at++;
+        } else if (at == text.size) {
+            return input_ran_out(input);
+        } else if (text.data[at++] != *pattern) {
+            return MATCH_NO;
+        }
+    }
+    return MATCH_YES;
+}
+
+// The same for a pattern without spaces, which it takes if it is there.
+static inline Match input_accept(Input *input, const char *tag) {
+    Match match = input_match(input, tag);
+    if (match == MATCH_YES) input_take(input, strlen(tag));
+    return match;
+}

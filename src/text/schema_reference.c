@@ -1,0 +1,39 @@
+#include "text/schema_reference.h"
+
+#include <ctype.h>
+#include <stdlib.h>
+
+enum { SEGMENT_MAX = 1024 };
+
+// Reads one byte of a URI fragment, undoing a percent escape.
+static char next_byte(Str text, size_t *at) {
+    const char *c = text.data + (*at)++;
+    if (*c != '%' || text.size - *at < 2 || !isxdigit((uint8_t)c[1]) || !isxdigit((uint8_t)c[2])) return *c;
+    *at += 2;
+    return (char)strtol((char[]){c[1], c[2], '\0'}, NULL, 16);
+}
+
+static const Json *child(const Json *parent, Str segment) {
+    if (!json_is(parent, JSON_ARRAY)) return json_member(parent, segment);
+    char *end;
+    size_t index = strtoul(segment.data, &end, 10);
+    return segment.size && *end == '\0' ? json_at(parent, index) : NULL;
+}
+
+const Json *schema_reference_target(const Json *root, Str reference) {
+    if (!str_is(reference, "#") && !str_starts_with(reference, STR("#/"))) return NULL;
+    const Json *target = root;
+    for (size_t at = 1; target && at < reference.size;) {
+        char segment[SEGMENT_MAX + 1];
+        size_t size = 0;
+        for (at++; at < reference.size && reference.data[at] != '/';) {
+            if (size == SEGMENT_MAX) return NULL;
+            char c = next_byte(reference, &at);
+            if (c == '~' && at < reference.size) c = next_byte(reference, &at) == '1' ? '/' : '~';
+            segment[size++] = c;
+        }
+        segment[size] = '\0';
+        target = child(target, (Str){segment, size});
+    }
+    return target;
+}
