@@ -15,11 +15,17 @@ void checkpoint_close(Checkpoint *checkpoint);
 
 const char *checkpoint_path(const Checkpoint *checkpoint); // the GGUF file, or the folder
 
-// An MLX matrix is one tensor, named X.weight, that includes X.scales and X.biases.
+// An MLX matrix is one tensor, named X.weight, that includes X.scales and X.biases. Tensors that Hearth cannot
+// read and the text model does not use, such as integer buffers, count as absent.
 const Tensor *checkpoint_tensor(const Checkpoint *checkpoint, const char *name); // NULL if absent
+const Tensor *checkpoint_require_tensor(const Checkpoint *checkpoint, const char *name, Error *error);
 size_t checkpoint_tensor_count(const Checkpoint *checkpoint);
-const Tensor *checkpoint_tensor_at(const Checkpoint *checkpoint, size_t index);
+const Tensor *checkpoint_tensor_at(const Checkpoint *checkpoint, size_t index); // in the order of their names
 
 const Gguf *checkpoint_gguf(const Checkpoint *checkpoint);              // NULL for a folder of safetensors
 const Json *checkpoint_config(const Checkpoint *checkpoint);            // config.json; NULL for GGUF
 const Json *checkpoint_generation_config(const Checkpoint *checkpoint); // generation_config.json; NULL if absent
+
+// Parses another JSON object in a folder of safetensors. `*settings` is NULL if there is no such file.
+bool checkpoint_read_settings(const Checkpoint *checkpoint, const char *name, Arena *arena, const Json **settings,
+                              Error *error);

@@ -1,0 +1,9 @@
+// Which files of a folder make up its model.
+#pragma once
+
+#include "base/arena.h"
+#include "base/buffer.h"
+
+// Each appends paths (const char * items, held in `arena`), and none if the folder has no such model.
+bool model_folder_safetensors(Arena *arena, const char *folder, Buffer *paths, Error *error); // every shard
+bool model_folder_ggufs(Arena *arena, const char *folder, Buffer *paths, Error *error);       // one file a model

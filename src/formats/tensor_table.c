@@ -1,0 +1,141 @@
+#include "formats/tensor_table.h"
+
+#include "base/file.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <strings.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define WEIGHTS_MAX ((int64_t)1 << 48)
+
+// Names what failed downloads and other programs leave where a model should be.
+static const char *foreign_content(const ModelFile *file) {
+    static const struct {
+        const char *start, *what;
+    } kinds[] = {
+        {"version https://git-lfs", "a Git LFS pointer, not the file itself; run `git lfs pull`"},
+        {"<!doctype", "an HTML page, not a model; download it again"},
+        {"<html", "an HTML page, not a model; download it again"},
+        {"<?xml", "an XML page, not a model; download it again"},
+        {"PK\3\4", "a ZIP archive or a PyTorch checkpoint; Hearth reads GGUF and safetensors"},
+    };
+    const char *start = file->start + strspn(file->start, " \t\r\n");
+    for (size_t i = 0; i < COUNT_OF(kinds); i++)
+        if (strncasecmp(start, kinds[i].start, strlen(kinds[i].start)) == 0) return kinds[i].what;
+    return NULL;
+}
+
+bool tensor_table_open_file(TensorTable *table, const char *path, ModelFile *file, Error *error) {
+    if (BUFFER_COUNT(&table->descriptors, int) == MODEL_FILES_MAX)
+        return FAIL(error, STATUS_TOO_LARGE, "%s: the model has more than %d files", path, MODEL_FILES_MAX);
+    *file = (ModelFile){.path = arena_str(&table->arena, str_from(path)).data};
+    if (!file->path || !buffer_reserve(&table->descriptors, sizeof(int))) return FAIL_NO_MEMORY(error);
+
+    file->descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); // a pipe must not make it wait
+    if (file->descriptor < 0)
+        return FAIL(error, errno == ENOENT ? STATUS_NOT_FOUND : STATUS_IO, "%s: %s", path, strerror(errno));
+    buffer_append(&table->descriptors, &file->descriptor, sizeof(int));
+
+    struct stat info;
+    if (fstat(file->descriptor, &info) != 0) return FAIL(error, STATUS_IO, "%s: %s", path, strerror(errno));
+    if (!S_ISREG(info.st_mode)) return FAIL(error, STATUS_INVALID, "%s: not a regular file", path);
+    if (info.st_size == 0) return FAIL(error, STATUS_INVALID, "%s: the file is empty", path);
+    file->size = (uint64_t)info.st_size;
+    if (!file_read_at(file->descriptor, path, 0, file->start, MIN(file->size, sizeof file->start - 1), error))
+        return false;
+    const char *foreign = foreign_content(file);
+    return !foreign || FAIL(error, STATUS_INVALID, "%s: this is %s", path, foreign);
+}
+
+bool tensor_count_rows(Tensor *tensor) {
+    int64_t extent = 1; // empty dimensions do not count, so that they cannot hide a huge one
+    tensor->rows = tensor->columns = 1;
+    for (int i = 0; i < tensor->rank; i++) {
+        int64_t size = tensor->shape[i];
+        if (size < 0 || size > WEIGHTS_MAX / extent) return false;
+        extent *= MAX(size, 1);
+        tensor->rows *= tensor->columns;
+        tensor->columns = size;
+    }
+    return true;
+}
+
+bool tensor_table_add(TensorTable *table, const ModelFile *file, const TensorEntry *entry, Error *error) {
+    const Tensor *tensor = &entry->tensor;
+    if (tensor->data.offset > file->size || tensor->stored_bytes > file->size - tensor->data.offset)
+        return FAIL(error, STATUS_INVALID, "%s: the file is cut short: tensor %s lies past its %" PRIu64 " bytes",
+                    file->path, tensor->name, file->size);
+    if (BUFFER_COUNT(&table->entries, TensorEntry) == MODEL_TENSORS_MAX)
+        return FAIL(error, STATUS_TOO_LARGE, "%s: more than %d tensors", file->path, MODEL_TENSORS_MAX);
+    TensorEntry placed = *entry;
+    placed.tensor.data.path = file->path;
+    placed.tensor.data.descriptor = file->descriptor;
+    buffer_append(&table->entries, &placed, sizeof placed);
+    return !table->entries.failed || FAIL_NO_MEMORY(error);
+}
+
+static int compare_places(const void *left, const void *right) {
+    const Tensor *a = &((const TensorEntry *)left)->tensor, *b = &((const TensorEntry *)right)->tensor;
+    if (a->data.descriptor != b->data.descriptor) return a->data.descriptor < b->data.descriptor ? -1 : 1;
+    if (a->data.offset != b->data.offset) return a->data.offset < b->data.offset ? -1 : 1;
+    return (a->stored_bytes > b->stored_bytes) - (a->stored_bytes < b->stored_bytes);
+}
+
+static int compare_names(const void *left, const void *right) {
+    return strcmp(((const TensorEntry *)left)->tensor.name, ((const TensorEntry *)right)->tensor.name);
+}
+
+bool tensor_table_sort(TensorTable *table, Error *error) {
+    TensorEntry *entries = BUFFER_ITEMS(&table->entries, TensorEntry);
+    size_t count = BUFFER_COUNT(&table->entries, TensorEntry);
+    if (count == 0) return true;
+    qsort(entries, count, sizeof *entries, compare_places);
+    for (size_t i = 1; i < count; i++) {
+        const Tensor *a = &entries[i - 1].tensor, *b = &entries[i].tensor;
+        if (a->data.descriptor == b->data.descriptor && a->data.offset + a->stored_bytes > b->data.offset)
+            return FAIL(error, STATUS_INVALID, "%s: tensors %s and %s overlap", a->data.path, a->name, b->name);
+    }
+    qsort(entries, count, sizeof *entries, compare_names);
+    for (size_t i = 1; i < count; i++) {
+        const Tensor *tensor = &entries[i].tensor;
+        if (compare_names(&entries[i - 1], &entries[i]) == 0)
+            return FAIL(error, STATUS_INVALID, "%s: the model has two tensors named %s", tensor->data.path,
+                        tensor->name);
+    }
+    return true;
+}
+
+TensorEntry *tensor_table_find(const TensorTable *table, const char *name) {
+    TensorEntry key = {.tensor.name = name};
+    size_t count = BUFFER_COUNT(&table->entries, TensorEntry);
+    return count ? bsearch(&key, table->entries.data, count, sizeof key, compare_names) : NULL;
+}
+
+void tensor_table_free(TensorTable *table) {
+    for (size_t i = 0; i < BUFFER_COUNT(&table->descriptors, int); i++)
+        close(BUFFER_ITEMS(&table->descriptors, int)[i]);
+    buffer_free(&table->descriptors);
+    buffer_free(&table->entries);
+    arena_free(&table->arena);
+}
+
+bool shard_name_parse(const char *path, const char *extension, ShardName *shard) {
+    static const char form[] = "-#####-of-#####";
+    Str whole = str_from(path);
+    size_t ending = strlen(form) + strlen(extension);
+    if (whole.size < ending || !str_ends_with(whole, str_from(extension))) return false;
+    const char *numbers = path + whole.size - ending;
+    for (size_t i = 0; form[i]; i++)
+        if (form[i] == '#' ? numbers[i] < '0' || numbers[i] > '9' : numbers[i] != form[i]) return false;
+    *shard = (ShardName){str_slice(whole, 0, whole.size - ending), (int)strtol(numbers + 1, NULL, 10),
+                         (int)strtol(numbers + 10, NULL, 10)};
+    return true;
+}
+
+const char *shard_path(Arena *arena, ShardName shard, int number, const char *extension) {
+    return arena_printf(arena, "%.*s-%05d-of-%05d%s", STR_ARGS(shard.stem), number, shard.count, extension);
+}

@@ -1,0 +1,50 @@
+// What the readers of model files share: the open files, and the tensors found in them.
+#pragma once
+
+#include "base/arena.h"
+#include "base/buffer.h"
+#include "formats/tensor.h"
+
+enum { MODEL_FILES_MAX = 1000, MODEL_TENSORS_MAX = 1 << 20 };
+
+typedef struct {
+    const char *path;
+    int descriptor;
+    uint64_t size;
+    char start[64]; // the first bytes, padded with NULs
+} ModelFile;
+
+typedef struct {
+    Tensor tensor;
+    const char *problem; // NULL, or why Hearth cannot read it: "has the type I64, which ..."
+} TensorEntry;
+
+typedef struct {
+    Arena arena;        // names and paths
+    Buffer entries;     // TensorEntry items
+    Buffer descriptors; // int items
+} TensorTable;
+
+// The file stays open until the table is freed. Refuses what no reader could take, such as an empty file or a web page.
+bool tensor_table_open_file(TensorTable *table, const char *path, ModelFile *file, Error *error);
+
+// Sets `rows` and `columns` from the shape. False if a dimension is negative, or the size is beyond any file.
+bool tensor_count_rows(Tensor *tensor);
+
+// Refuses an entry whose stored bytes do not all lie in `file`.
+bool tensor_table_add(TensorTable *table, const ModelFile *file, const TensorEntry *entry, Error *error);
+
+// Sorts the entries by name, for tensor_table_find. Refuses two with one name, or with bytes in common.
+bool tensor_table_sort(TensorTable *table, Error *error);
+TensorEntry *tensor_table_find(const TensorTable *table, const char *name);
+
+void tensor_table_free(TensorTable *table);
+
+// Recognises a path that ends in "-00002-of-00005" and then `extension`.
+typedef struct {
+    Str stem;
+    int number, count;
+} ShardName;
+
+bool shard_name_parse(const char *path, const char *extension, ShardName *shard);
+const char *shard_path(Arena *arena, ShardName shard, int number, const char *extension);
