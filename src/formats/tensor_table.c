@@ -78,13 +78,6 @@ bool tensor_table_add(TensorTable *table, const ModelFile *file, const TensorEnt
     return !table->entries.failed || FAIL_NO_MEMORY(error);
 }
 
-static int compare_places(const void *left, const void *right) {
-    const Tensor *a = &((const TensorEntry *)left)->tensor, *b = &((const TensorEntry *)right)->tensor;
-    if (a->data.descriptor != b->data.descriptor) return a->data.descriptor < b->data.descriptor ? -1 : 1;
-    if (a->data.offset != b->data.offset) return a->data.offset < b->data.offset ? -1 : 1;
-    return (a->stored_bytes > b->stored_bytes) - (a->stored_bytes < b->stored_bytes);
-}
-
 static int compare_names(const void *left, const void *right) {
     return strcmp(((const TensorEntry *)left)->tensor.name, ((const TensorEntry *)right)->tensor.name);
 }
@@ -93,12 +86,6 @@ bool tensor_table_sort(TensorTable *table, Error *error) {
     TensorEntry *entries = BUFFER_ITEMS(&table->entries, TensorEntry);
     size_t count = BUFFER_COUNT(&table->entries, TensorEntry);
     if (count == 0) return true;
-    qsort(entries, count, sizeof *entries, compare_places);
-    for (size_t i = 1; i < count; i++) {
-        const Tensor *a = &entries[i - 1].tensor, *b = &entries[i].tensor;
-        if (a->data.descriptor == b->data.descriptor && a->data.offset + a->stored_bytes > b->data.offset)
-            return FAIL(error, STATUS_INVALID, "%s: tensors %s and %s overlap", a->data.path, a->name, b->name);
-    }
     qsort(entries, count, sizeof *entries, compare_names);
     for (size_t i = 1; i < count; i++) {
         const Tensor *tensor = &entries[i].tensor;

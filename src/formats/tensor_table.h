@@ -34,7 +34,7 @@ bool tensor_count_rows(Tensor *tensor);
 // Refuses an entry whose stored bytes do not all lie in `file`.
 bool tensor_table_add(TensorTable *table, const ModelFile *file, const TensorEntry *entry, Error *error);
 
-// Sorts the entries by name, for tensor_table_find. Refuses two with one name, or with bytes in common.
+// Sorts the entries by name, for tensor_table_find. Refuses two with one name; sharing bytes is allowed.
 bool tensor_table_sort(TensorTable *table, Error *error);
 TensorEntry *tensor_table_find(const TensorTable *table, const char *name);
 
