@@ -1,0 +1,1 @@
+hearth_library(model hearth_backend hearth_formats)

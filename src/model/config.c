@@ -1,0 +1,91 @@
+#include "model/config.h"
+
+#include "model/family.h"
+
+#include <math.h>
+
+enum { WIDTH_MAX = 1 << 20, HEADS_MAX = 1024, CONTEXT_MAX = 1 << 24, VOCABULARY_MAX = 1 << 22 };
+
+int config_count(int64_t value) {
+    return value >= 0 && value <= INT32_MAX ? (int)value : -1;
+}
+
+void config_set_attention_interval(Config *config, int64_t interval) {
+    for (int i = 0; i < LAYERS_MAX; i++) config->is_delta_layer[i] = interval <= 0 || (i + 1) % interval != 0;
+}
+
+bool config_check_delta_shape(int64_t key_size, int64_t value_size, int64_t convolution_width, Error *error) {
+    if (key_size == DELTA_HEAD_SIZE && value_size == DELTA_HEAD_SIZE && convolution_width == DELTA_CONV_WIDTH)
+        return true;
+    return FAIL(error, STATUS_UNSUPPORTED,
+                "delta-rule layers need heads of %d and a convolution of %d, not heads of %d and %d and one of %d",
+                DELTA_HEAD_SIZE, DELTA_CONV_WIDTH, config_count(key_size), config_count(value_size),
+                config_count(convolution_width));
+}
+
+bool config_set_rope_scaling(Config *config, Str name, Error *error) {
+    static const struct {
+        const char *name;
+        RopeScaling scaling;
+    } known[] = {{"default", ROPE_PLAIN}, {"none", ROPE_PLAIN},    {"mrope", ROPE_PLAIN},
+                 {"linear", ROPE_LINEAR}, {"llama3", ROPE_LLAMA3}, {"yarn", ROPE_YARN}};
+    for (size_t i = 0; i < COUNT_OF(known); i++) {
+        if (!str_is(name, known[i].name)) continue;
+        config->rope.scaling = known[i].scaling;
+        return true;
+    }
+    return FAIL(error, STATUS_UNSUPPORTED, "position scaling \"%.*s\" is not supported (linear, llama3 and yarn are)",
+                STR_ARGS(name));
+}
+
+static bool check_range(const char *name, double value, double low, double high, Error *error) {
+    if (value >= low && value <= high) return true;
+    return FAIL(error, STATUS_INVALID, "the %s is missing, or not between %.10g and %.10g", name, low, high);
+}
+
+static bool check_grouping(const char *name, int heads, int shared_heads, Error *error) {
+    if (!check_range(name, heads, 1, HEADS_MAX, error)) return false;
+    if (shared_heads >= 1 && heads % shared_heads == 0) return true;
+    return FAIL(error, STATUS_INVALID, "the %s, %d, is not a multiple of the key heads, %d", name, heads, shared_heads);
+}
+
+static bool check_rope(const RopeConfig *rope, int head_size, Error *error) {
+    if (!check_range("number of rotated dimensions", rope->dimensions, 2, head_size, error) ||
+        !check_range("RoPE base", rope->base, 2, 1e30, error))
+        return false;
+    if (rope->dimensions % 2) return FAIL(error, STATUS_INVALID, "the number of rotated dimensions is odd");
+    if (rope->scaling == ROPE_PLAIN) return true;
+    return check_range("position scaling factor", rope->factor, 1e-3, 1e6, error) &&
+           check_range("original context length", rope->original_context, 1, CONTEXT_MAX, error);
+}
+
+// Recommended settings that make no sense must not stop a model from loading.
+static void drop_bad_sampling(ModelSampling *sampling) {
+    if (!(sampling->temperature >= 0 && isfinite(sampling->temperature))) sampling->temperature = 1;
+    if (!(sampling->top_p > 0 && sampling->top_p <= 1)) sampling->top_p = 1;
+    if (!(sampling->min_p >= 0 && sampling->min_p <= 1)) sampling->min_p = 0;
+    if (!(sampling->repeat_penalty > 0 && isfinite(sampling->repeat_penalty))) sampling->repeat_penalty = 1;
+    sampling->top_k = MAX(sampling->top_k, 0);
+}
+
+bool config_read(const Checkpoint *checkpoint, Config *config, Error *error) {
+    *config = (Config){0};
+    if (!(checkpoint_gguf(checkpoint) ? config_from_gguf : config_from_json)(checkpoint, config, error)) return false;
+    drop_bad_sampling(&config->sampling);
+    bool ok = check_range("layer count", config->layers, 1, LAYERS_MAX, error) &&
+              check_range("hidden size", config->hidden_size, 1, WIDTH_MAX, error) &&
+              check_range("feed-forward size", config->ffn_size, 1, WIDTH_MAX, error) &&
+              check_range("vocabulary size", config->vocabulary, 1, VOCABULARY_MAX, error) &&
+              check_range("context length", config->context, 2, CONTEXT_MAX, error) &&
+              check_range("norm epsilon", config->epsilon, 1e-20, 1, error) &&
+              check_grouping("query head count", config->query_heads, config->kv_heads, error) &&
+              check_range("head size", config->head_size, 2, HEAD_SIZE_MAX, error) &&
+              check_rope(&config->rope, config->head_size, error) &&
+              (!config->family->is_hybrid ||
+               check_grouping("delta value head count", config->delta_value_heads, config->delta_key_heads, error));
+    // Model cards have users add YaRN to a config and leave its context length alone.
+    if (ok && config->rope.scaling == ROPE_YARN)
+        config->context =
+            (int)fmin(fmax(config->context, config->rope.factor * config->rope.original_context), CONTEXT_MAX);
+    return ok;
+}

@@ -1,0 +1,89 @@
+// Settings from a GGUF file's metadata.
+#include "model/config.h"
+#include "model/family.h"
+
+#include <stdio.h>
+
+typedef struct {
+    const Gguf *gguf;
+    const char *prefix;
+} Section;
+
+static const GgufValue *find(Section section, const char *key) {
+    char name[128];
+    snprintf(name, sizeof name, "%s.%s", section.prefix, key);
+    return gguf_find(section.gguf, name);
+}
+
+static int count_or(Section section, const char *key, int64_t fallback) {
+    const GgufValue *value = find(section, key);
+    return config_count(value ? gguf_integer_or(value, -1) : fallback);
+}
+
+static double number_or(Section section, const char *key, double fallback) {
+    return gguf_number_or(find(section, key), fallback);
+}
+
+static bool read_rope(Section model, Config *config, Error *error) {
+    config->rope = (RopeConfig){
+        .dimensions = count_or(model, "rope.dimension_count", config->head_size),
+        .base = number_or(model, "rope.freq_base", 10000),
+        .adjacent_pairs = config->family->gguf_pairs_adjacent,
+        .factor = number_or(model, "rope.scaling.factor", number_or(model, "rope.scale_linear", 0)),
+        .original_context = number_or(model, "rope.scaling.original_context_length", config->context),
+        .beta_fast = number_or(model, "rope.scaling.yarn_beta_fast", 32),
+        .beta_slow = number_or(model, "rope.scaling.yarn_beta_slow", 1),
+        .magnitude = number_or(model, "rope.scaling.yarn_attn_factor", 0),
+        .truncate = true,
+    };
+    Str implied = config->rope.factor == 0 ? STR("none") : STR("linear");
+    return config_set_rope_scaling(config, gguf_string_or(find(model, "rope.scaling.type"), implied), error);
+}
+
+static bool read_delta_layers(Section model, Config *config, Error *error) {
+    config_set_attention_interval(config, count_or(model, "full_attention_interval", 4));
+    const GgufValue *recurrent = find(model, "attention.recurrent_layers");
+    for (size_t i = 0; i < MIN(gguf_array_count(recurrent), LAYERS_MAX); i++)
+        config->is_delta_layer[i] = gguf_integer_at(recurrent, i, 0) != 0;
+    config->delta_key_heads = count_or(model, "ssm.group_count", -1);
+    config->delta_value_heads = count_or(model, "ssm.time_step_rank", -1);
+    return config_check_delta_shape(count_or(model, "ssm.state_size", -1),
+                                    count_or(model, "ssm.inner_size", -1) / MAX(config->delta_value_heads, 1),
+                                    count_or(model, "ssm.conv_kernel", -1), error);
+}
+
+static ModelSampling read_sampling(Section sampling) {
+    return (ModelSampling){
+        .temperature = (float)number_or(sampling, "temp", 1),
+        .top_p = (float)number_or(sampling, "top_p", 1),
+        .min_p = (float)number_or(sampling, "min_p", 0),
+        .repeat_penalty = (float)number_or(sampling, "penalty_repeat", 1),
+        .top_k = count_or(sampling, "top_k", 0),
+    };
+}
+
+bool config_from_gguf(const Checkpoint *checkpoint, Config *config, Error *error) {
+    const Gguf *gguf = checkpoint_gguf(checkpoint);
+    config->family = family_find(gguf_string_or(gguf_find(gguf, "general.architecture"), STR("")), error);
+    if (!config->family) return false;
+    Section model = {gguf, config->family->gguf_architecture};
+    if (count_or(model, "expert_count", 0) > 0)
+        return FAIL(error, STATUS_UNSUPPORTED, "mixtures of experts are not supported");
+    const Tensor *embedding = checkpoint_tensor(checkpoint, "token_embd.weight");
+    if (!embedding) return FAIL(error, STATUS_INVALID, "the tensor token_embd.weight is missing");
+
+    // The block count includes the draft layers that follow the trunk.
+    config->layers =
+        config_count((int64_t)count_or(model, "block_count", -1) - MAX(count_or(model, "nextn_predict_layers", 0), 0));
+    config->hidden_size = count_or(model, "embedding_length", -1);
+    config->ffn_size = count_or(model, "feed_forward_length", -1);
+    config->vocabulary = config_count(embedding->rows);
+    config->context = count_or(model, "context_length", -1);
+    config->query_heads = count_or(model, "attention.head_count", -1);
+    config->kv_heads = count_or(model, "attention.head_count_kv", config->query_heads);
+    config->head_size = count_or(model, "attention.key_length", config->hidden_size / MAX(config->query_heads, 1));
+    config->epsilon = (float)number_or(model, "attention.layer_norm_rms_epsilon", 0);
+    config->tied_head = !checkpoint_tensor(checkpoint, "output.weight");
+    config->sampling = read_sampling((Section){gguf, "general.sampling"});
+    return (!config->family->is_hybrid || read_delta_layers(model, config, error)) && read_rope(model, config, error);
+}

@@ -1,0 +1,15 @@
+#include "model/family.h"
+
+static const Family *const families[] = {&family_qwen35, &family_qwen3, &family_qwen2, &family_llama};
+
+const Family *family_find(Str name, Error *error) {
+    for (size_t i = 0; i < COUNT_OF(families); i++) {
+        const Family *family = families[i];
+        if (str_is(name, family->gguf_architecture)) return family;
+        for (size_t j = 0; j < COUNT_OF(family->model_types); j++)
+            if (family->model_types[j] && str_is(name, family->model_types[j])) return family;
+    }
+    return FAIL_NULL(error, STATUS_UNSUPPORTED,
+                     "the model family \"%.*s\" is not supported (dense Qwen3.5 to 3.8, Qwen3, Qwen2 and Llama are)",
+                     STR_ARGS(name));
+}

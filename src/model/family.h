@@ -1,0 +1,21 @@
+// A family is one forward pass, and the loading of what it needs.
+#pragma once
+
+#include "model/loader.h"
+
+typedef struct Family {
+    const char *name;
+    const char *model_types[2]; // in config.json, where they differ from the architecture
+    const char *gguf_architecture;
+    bool is_hybrid;           // has delta-rule layers
+    bool gguf_pairs_adjacent; // GGUF files reorder query and key rows, so that RoPE pairs lie side by side
+
+    // Returns what `forward` takes as its model, in the loader's arena. A failure is left in the loader.
+    const void *(*load)(Loader *loader);
+    Forward *forward;
+} Family;
+
+extern const Family family_qwen35, family_llama, family_qwen2, family_qwen3;
+
+// By model type or GGUF architecture.
+const Family *family_find(Str name, Error *error);

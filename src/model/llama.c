@@ -1,0 +1,58 @@
+// Llama, and the Qwen models that differ from it only by biases (Qwen2) or by norms on the heads (Qwen3).
+#include "model/blocks.h"
+#include "model/family.h"
+
+typedef struct {
+    AttentionBlock attention;
+    FeedForwardBlock ffn;
+} Layer;
+
+typedef struct {
+    Trunk trunk;
+    int layer_count;
+    Layer layers[];
+} Llama;
+
+static void forward(const void *model, Pass *pass) {
+    const Llama *llama = model;
+    const Operations *ops = pass->operations;
+    Rows *residual = llama->trunk.residual;
+
+    ops->embed(pass, llama->trunk.embedding, residual);
+    for (const Layer *layer = llama->layers; layer < llama->layers + llama->layer_count; layer++) {
+        ops->project(pass, residual, &layer->attention.input);
+        ops->attend(pass, &layer->attention.attention);
+        ops->project_add(pass, layer->attention.attention.output, layer->attention.output, residual);
+
+        ops->project_gated(pass, residual, &layer->ffn.input);
+        ops->project_add(pass, layer->ffn.input.output, layer->ffn.output, residual);
+    }
+    ops->draw(pass, residual, &llama->trunk.head);
+}
+
+static const void *load(Loader *loader) {
+    const Config *config = loader->config;
+    Llama *llama = loader_allocate(loader, sizeof *llama + (size_t)config->layers * sizeof(Layer));
+    if (!llama) return NULL;
+    llama->trunk = load_trunk(loader);
+    llama->layer_count = config->layers;
+
+    Attention attention = load_shared_attention(loader, false);
+    Rows *ffn_hidden = loader_rows(loader, ROWS_OPERAND, config->ffn_size);
+    for (int i = 0; i < config->layers; i++) {
+        loader_enter_layer(loader, i);
+        llama->layers[i].attention = load_attention_block(loader, &attention, config->family == &family_qwen3);
+        llama->layers[i].ffn = load_feed_forward_block(loader, "ffn_norm.weight", ffn_hidden);
+    }
+    return llama;
+}
+
+const Family family_llama = {
+    .name = "llama",
+    .gguf_architecture = "llama",
+    .gguf_pairs_adjacent = true,
+    .load = load,
+    .forward = forward,
+};
+const Family family_qwen2 = {.name = "qwen2", .gguf_architecture = "qwen2", .load = load, .forward = forward};
+const Family family_qwen3 = {.name = "qwen3", .gguf_architecture = "qwen3", .load = load, .forward = forward};

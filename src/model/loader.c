@@ -1,0 +1,134 @@
+#include "model/loader.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { NAME_MAX_BYTES = 160 };
+
+static void write_full_name(const Loader *loader, TensorName name, char out[NAME_MAX_BYTES]) {
+    snprintf(out, NAME_MAX_BYTES, "%s%s", loader->prefix, loader->is_gguf ? name.gguf : name.safetensors);
+}
+
+const Tensor *loader_find(const Loader *loader, TensorName name) {
+    char full_name[NAME_MAX_BYTES];
+    write_full_name(loader, name, full_name);
+    return checkpoint_tensor(loader->checkpoint, full_name);
+}
+
+void loader_enter_trunk(Loader *loader) {
+    snprintf(loader->prefix, sizeof loader->prefix, "%s", loader->trunk_prefix);
+}
+
+void loader_enter_layer(Loader *loader, int layer) {
+    snprintf(loader->prefix, sizeof loader->prefix, "%s%s.%d.", loader->trunk_prefix,
+             loader->is_gguf ? "blk" : "layers", layer);
+}
+
+void loader_enter_head(Loader *loader) {
+    bool nested = str_starts_with(str_from(loader->trunk_prefix), STR("language_model."));
+    snprintf(loader->prefix, sizeof loader->prefix, "%s", nested ? "language_model." : "");
+}
+
+void loader_begin(Loader *loader) {
+    // Multimodal checkpoints, their MLX conversions, and text-only ones.
+    static const char *const trunk_prefixes[] = {"model.language_model.", "language_model.model.", "model."};
+    loader->is_gguf = checkpoint_gguf(loader->checkpoint) != NULL;
+    for (size_t i = 0; i < COUNT_OF(trunk_prefixes); i++) {
+        loader->trunk_prefix = loader->is_gguf ? "" : trunk_prefixes[i];
+        loader_enter_trunk(loader);
+        if (loader_find(loader, (TensorName){"token_embd.weight", "embed_tokens.weight"})) break;
+    }
+}
+
+static void *checked(Loader *loader, void *result) {
+    if (!result) loader->failed = true;
+    return result;
+}
+
+static void *checked_memory(Loader *loader, void *memory) {
+    if (!memory && !loader->failed) error_set(loader->error, STATUS_NO_MEMORY, "out of memory");
+    return checked(loader, memory);
+}
+
+void *loader_allocate(Loader *loader, size_t size) {
+    return checked_memory(loader, arena_alloc(loader->arena, size));
+}
+
+void loader_refuse(Loader *loader, TensorName name) {
+    const Tensor *tensor = loader_find(loader, name);
+    if (!tensor || loader->failed) return;
+    error_set(loader->error, STATUS_UNSUPPORTED, "models with the tensor %s are not supported", tensor->name);
+    loader->failed = true;
+}
+
+// `rows` of 0 takes any shape with that many values: formats differ in how they nest a convolution's.
+static const Tensor *require(Loader *loader, TensorName name, int64_t rows, int64_t columns) {
+    if (loader->failed) return NULL;
+    char full_name[NAME_MAX_BYTES];
+    write_full_name(loader, name, full_name);
+    const Tensor *tensor = checkpoint_tensor(loader->checkpoint, full_name);
+    if (!tensor)
+        return checked(loader, FAIL_NULL(loader->error, STATUS_INVALID, "the tensor %s is missing", full_name));
+    int64_t count = tensor->rows * tensor->columns;
+    if (rows ? tensor->rows != rows || tensor->columns != columns : count != columns)
+        return checked(loader, FAIL_NULL(loader->error, STATUS_INVALID,
+                                         "the tensor %s is %" PRId64 " x %" PRId64 ", but the settings need %" PRId64
+                                         " x %" PRId64,
+                                         full_name, tensor->rows, tensor->columns, MAX(rows, 1), columns));
+    loader->info->parameters += (uint64_t)count;
+    loader->info->weight_bytes += tensor->stored_bytes;
+    loader->info->type_bytes[tensor->type] += tensor->stored_bytes;
+    return tensor;
+}
+
+const Matrix *load_matrix(Loader *loader, TensorName name, int outputs, int inputs) {
+    const Tensor *tensor = require(loader, name, outputs, inputs);
+    if (!tensor || !loader->backend) return NULL;
+    return checked(loader, loader->backend->table->matrix_create(loader->backend, tensor, loader->error));
+}
+
+bool loader_read_floats(Loader *loader, TensorName name, int count, float *out) {
+    const Tensor *tensor = require(loader, name, 0, count);
+    if (tensor && !tensor_read_floats(tensor, 0, tensor->rows, out, loader->error)) loader->failed = true;
+    return !loader->failed;
+}
+
+const Vector *loader_vector(Loader *loader, const float *values, int count) {
+    if (loader->failed || !loader->backend) return NULL;
+    return checked(loader,
+                   loader->backend->table->vector_create(loader->backend, values, (size_t)count, loader->error));
+}
+
+const Vector *load_mapped_vector(Loader *loader, TensorName name, int count, float (*map)(float)) {
+    if (!loader->backend) {
+        require(loader, name, 0, count);
+        return NULL;
+    }
+    float *values = checked_memory(loader, malloc((size_t)count * sizeof *values));
+    const Vector *vector = NULL;
+    if (values && loader_read_floats(loader, name, count, values)) {
+        for (int i = 0; map && i < count; i++) values[i] = map(values[i]);
+        vector = loader_vector(loader, values, count);
+    }
+    free(values);
+    return vector;
+}
+
+const Vector *load_vector(Loader *loader, TensorName name, int count) {
+    return load_mapped_vector(loader, name, count, NULL);
+}
+
+static float add_one(float value) {
+    return value + 1;
+}
+
+Norm load_norm(Loader *loader, TensorName name, int count) {
+    return (Norm){load_mapped_vector(loader, name, count, loader->norms_lack_one ? add_one : NULL),
+                  loader->config->epsilon};
+}
+
+Rows *loader_rows(Loader *loader, RowsRole role, int width) {
+    if (loader->failed || !loader->backend) return NULL;
+    return checked(loader, loader->backend->table->rows_create(loader->backend, role, width, loader->error));
+}

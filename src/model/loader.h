@@ -1,0 +1,45 @@
+// Finds a family's tensors under each format's names, checks their shapes, and hands them to the back end.
+// The first failure sticks and makes later calls return NULL, so a family's loading reads as a plain list.
+// Without a back end it only checks and counts.
+#pragma once
+
+#include "model/config.h"
+
+typedef struct {
+    const char *gguf, *safetensors; // without the trunk's or layer's prefix
+} TensorName;
+
+typedef struct {
+    const Checkpoint *checkpoint;
+    const Config *config;
+    Backend *backend;
+    Arena *arena;
+    ModelInfo *info; // counts layers and weights as they are loaded
+    Error *error;
+    bool failed;
+    bool is_gguf;
+    const char *trunk_prefix;
+    char prefix[64];
+    bool norms_lack_one; // stored norm weights are w in x * (1 + w)
+} Loader;
+
+// Call once the first six members are set.
+void loader_begin(Loader *loader);
+
+// Sets where names are looked up.
+void loader_enter_layer(Loader *loader, int layer);
+void loader_enter_trunk(Loader *loader);
+void loader_enter_head(Loader *loader);
+
+const Tensor *loader_find(const Loader *loader, TensorName name); // NULL if absent
+void loader_refuse(Loader *loader, TensorName name);              // fails if the tensor is there
+
+void *loader_allocate(Loader *loader, size_t size);
+const Matrix *load_matrix(Loader *loader, TensorName name, int outputs, int inputs);
+const Vector *load_vector(Loader *loader, TensorName name, int count);
+const Vector *load_mapped_vector(Loader *loader, TensorName name, int count, float (*map)(float));
+Norm load_norm(Loader *loader, TensorName name, int count);
+
+bool loader_read_floats(Loader *loader, TensorName name, int count, float *out);
+const Vector *loader_vector(Loader *loader, const float *values, int count);
+Rows *loader_rows(Loader *loader, RowsRole role, int width);
