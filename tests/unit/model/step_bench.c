@@ -1,0 +1,154 @@
+// Times a model's steps without the server, and checks exactness at sizes too large for the unit tests.
+#include "base/clock.h"
+#include "rig.h"
+#include "support/temporary.h"
+#include "synthetic.h"
+
+#include <math.h>
+
+static const char usage[] =
+    "usage: step_bench MODEL [SETTING=VALUE ...] [TASK ...]\n"
+    "  MODEL     a path, or a shape to fill with random weights: 0.8B, 4B, 9B, 27B\n"
+    "  SETTING   type (Q4_K, Q8_0, BF16, ..., mixed), device, kernels, threads, chunk, seconds (a timing's least)\n"
+    "  TASK      prefill:TOKENS[@DEPTH]  decode:STREAMS[@DEPTH]  rows:ROWS[@DEPTH] (of one sequence, all drawn)\n"
+    "            exact:TOKENS (two chunk sizes, batched and alone, prefilled and decoded)\n";
+
+static const SyntheticShape shapes[] = {
+    {"0.8B", "qwen35", 24, 1024, 3584, 248320, 8, 2, 256, 64, 16, 16, true},
+    {"4B", "qwen35", 32, 2560, 9216, 248320, 16, 4, 256, 64, 16, 32, true},
+    {"9B", "qwen35", 32, 4096, 12288, 248320, 16, 4, 256, 64, 16, 32, false},
+    {"27B", "qwen35", 64, 5120, 17408, 248320, 24, 4, 256, 64, 16, 48, false},
+};
+
+enum { POSITIONS_MAX = 262144, TAIL = RIG_DRAWS_MAX };
+
+typedef struct {
+    Rig rig;
+    int chunk;
+    double seconds;
+} Bench;
+
+static void prefill(const Bench *bench, Sequence *sequence, int end) {
+    while (sequence->position < end) {
+        int rows = MIN(bench->chunk, end - sequence->position);
+        rig_logits(&bench->rig, &(Piece){sequence, rows, sequence->position + rows == end}, 1, NULL);
+    }
+}
+
+// A deep sequence without its prefill: every page is a copy of the first.
+static Sequence sequence_at(const Bench *bench, uint64_t seed, int depth, int room) {
+    Backend *backend = bench->rig.backend;
+    Sequence sequence = rig_sequence(&bench->rig, seed, MAX(depth + room, PAGE_TOKENS));
+    prefill(bench, &sequence, PAGE_TOKENS);
+    Error error;
+    for (int i = 1; i < sequence.page_count; i++)
+        assert_ok(backend->table->slab_copy(backend, sequence.pages[i], sequence.pages[0], &error), error);
+    return sequence;
+}
+
+// Returns the best time of a round, in which each stream takes `rows` rows.
+static double time_rounds(const Bench *bench, int streams, int rows, bool is_prefill, int depth) {
+    Sequence sequences[RIG_SPANS_MAX];
+    Piece pieces[RIG_SPANS_MAX];
+    for (int i = 0; i < streams; i++) {
+        sequences[i] = sequence_at(bench, (uint64_t)i, depth, rows);
+        pieces[i] = (Piece){&sequences[i], rows, rows};
+    }
+    double best = INFINITY, stop = clock_seconds() + bench->seconds;
+    for (int round = 0; round < 2 || clock_seconds() < stop; round++) {
+        for (int i = 0; i < streams; i++) sequences[i].position = depth;
+        double start = clock_seconds();
+        if (is_prefill)
+            prefill(bench, sequences, depth + rows);
+        else
+            rig_logits(&bench->rig, pieces, streams, NULL);
+        best = fmin(best, clock_seconds() - start);
+    }
+    for (int i = 0; i < streams; i++) rig_sequence_free(&bench->rig, &sequences[i]);
+    return best;
+}
+
+// At doubling depths, one copy of a sequence prefills its last rows alone, and another decodes them in a batch.
+static bool is_exact(const Bench *bench, int length) {
+    const Rig *rig = &bench->rig;
+    size_t vocabulary = (size_t)rig->vocabulary;
+    float *expected = rig_floats(TAIL * vocabulary), *actual = rig_floats(vocabulary);
+    Sequence whole = rig_sequence(rig, 1, length), ragged = rig_sequence(rig, 1, length);
+    Sequence other = rig_sequence(rig, 2, length + 1);
+    bool same = true;
+    for (int end = MIN(200, length); same && whole.position<length; end = 3 * end> length ? length : 2 * end) {
+        prefill(bench, &whole, end - MIN(bench->chunk, end - whole.position));
+        rig_logits(rig, &(Piece){&whole, end - whole.position, TAIL}, 1, expected);
+        while (ragged.position < end - TAIL) {
+            int rows = MIN(bench->chunk * 5 / 8 + 1, end - TAIL - ragged.position);
+            rig_logits(rig, (Piece[]){{&other, 1, 1}, {&ragged, rows, 0}}, 2, NULL);
+        }
+        for (size_t i = 0; i < TAIL; i++) {
+            rig_logits(rig, (Piece[]){{&ragged, 1, 1}, {&other, 1, 0}}, 1 + (int)(i % 2), actual);
+            same &= memcmp((void *)actual, (void *)(expected + i * vocabulary), vocabulary * sizeof *actual) == 0;
+        }
+    }
+    printf("exact:%-14d %s at depth %d\n", length, same ? "same bits" : "DIFFERENT BITS", whole.position);
+    rig_sequence_free(rig, &whole);
+    rig_sequence_free(rig, &ragged);
+    rig_sequence_free(rig, &other);
+    free(expected);
+    free(actual);
+    return same;
+}
+
+static bool run_task(const Bench *bench, const char *task) {
+    char *rest;
+    int count = (int)strtol(strchr(task, ':') + 1, &rest, 10), depth = *rest ? (int)strtol(rest + 1, NULL, 10) : 0;
+    Str name = {task, strcspn(task, ":")};
+    bool is_prefill = str_is(name, "prefill"), is_decode = str_is(name, "decode");
+    if (str_is(name, "exact") && count >= TAIL && count <= POSITIONS_MAX) return is_exact(bench, count);
+    bool known = is_prefill || ((is_decode || str_is(name, "rows")) && count <= RIG_DRAWS_MAX);
+    if (!known || count < 1 || depth < 0 || count > POSITIONS_MAX - depth) {
+        fprintf(stderr, "cannot run %s\n%s", task, usage);
+        return false;
+    }
+    double seconds = time_rounds(bench, is_decode ? count : 1, is_decode ? 1 : count, is_prefill, depth);
+    printf("%-20s %10.3f ms %10.1f tokens/s\n", task, seconds * 1e3, count / seconds);
+    return true;
+}
+
+static const char *setting(char **arguments, const char *name, const char *fallback) {
+    for (size_t size = strlen(name); *arguments; arguments++)
+        if (strncmp(*arguments, name, size) == 0 && (*arguments)[size] == '=') return *arguments + size + 1;
+    return fallback;
+}
+
+static Rig open_model(const char *model, const char *type_name, Backend *backend, int chunk) {
+    WeightType type = 0;
+    while (type < MIXED_TYPES && strcmp(weight_type_name(type), type_name) != 0) type++;
+    Temporary folder = temporary_create();
+    char path[128];
+    snprintf(path, sizeof path, "%s/model.gguf", folder.path);
+    for (size_t i = 0; i < COUNT_OF(shapes); i++)
+        if (strcmp(shapes[i].name, model) == 0) synthetic_write(path, &shapes[i], type, true);
+    double start = clock_seconds();
+    Rig rig = rig_open(file_exists(path) ? path : model, backend, chunk, POSITIONS_MAX);
+    BackendMemory memory = backend->table->memory(backend);
+    printf("%s on %s: loaded in %.2f s; stored %zu MiB, weights %zu MiB, scratch %zu MiB\n", model,
+           backend->description, clock_seconds() - start, model_info(rig.model)->weight_bytes / MIB,
+           memory.weights / MIB, memory.scratch / MIB);
+    temporary_destroy(&folder);
+    return rig;
+}
+
+int main(int argc, char **argv) {
+    if (argc < 2 || argv[1][0] == '-') return fputs(usage, stderr), 2;
+    setvbuf(stdout, NULL, _IOLBF, 0);
+    Backend *backend = rig_backend((BackendOptions){setting(argv, "device", "auto"), setting(argv, "kernels", NULL),
+                                                    (int)strtol(setting(argv, "threads", "0"), NULL, 10)});
+    int chunk = (int)strtol(setting(argv, "chunk", "0"), NULL, 10);
+    Bench bench = {.chunk = chunk ? MAX(chunk, TAIL) : backend->preferred_rows,
+                   .seconds = strtod(setting(argv, "seconds", "0.5"), NULL)};
+    bench.rig = open_model(argv[1], setting(argv, "type", "Q4_K"), backend, bench.chunk);
+    bool ok = true;
+    for (int i = 2; i < argc; i++)
+        if (!strchr(argv[i], '=') && strchr(argv[i], ':')) ok &= run_task(&bench, argv[i]);
+    rig_close(&bench.rig);
+    return !ok;
+}

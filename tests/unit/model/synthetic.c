@@ -1,0 +1,224 @@
+#include "synthetic.h"
+
+#include "base/buffer.h"
+#include "support/random_tensor.h"
+
+#include <math.h>
+#include <stdio.h>
+
+enum { ALIGNMENT = 32, DISTINCT_ROWS_MAX = 8191, GGUF_UINT32 = 4, GGUF_FLOAT32 = 6, GGUF_STRING = 8 };
+
+static const uint32_t gguf_type_ids[] = {
+    [WEIGHT_F32] = 0,  [WEIGHT_F16] = 1,   [WEIGHT_BF16] = 30, [WEIGHT_Q4_0] = 2,  [WEIGHT_Q5_0] = 6,
+    [WEIGHT_Q8_0] = 8, [WEIGHT_Q4_K] = 12, [WEIGHT_Q5_K] = 13, [WEIGHT_Q6_K] = 14,
+};
+
+typedef struct {
+    WeightType type;
+    int rows, columns;
+    float mean, deviation; // only F32 takes a mean
+    uint64_t offset;
+} Content;
+
+typedef struct {
+    const SyntheticShape *shape;
+    WeightType type;
+    bool share_bytes;
+    Buffer metadata, tensors, contents;
+    uint64_t metadata_count, tensor_count, data_size;
+    int layer, next_type;
+} Writer;
+
+static void put_u32(Buffer *out, uint32_t value) {
+    buffer_append(out, &value, sizeof value);
+}
+
+static void put_u64(Buffer *out, uint64_t value) {
+    buffer_append(out, &value, sizeof value);
+}
+
+static void put_string(Buffer *out, const char *text) {
+    put_u64(out, strlen(text));
+    buffer_append_text(out, text);
+}
+
+static void add_setting(Writer *writer, const char *key, uint32_t type, uint32_t bits) {
+    char name[128];
+    snprintf(name, sizeof name, "%s.%s", writer->shape->architecture, key);
+    put_string(&writer->metadata, name);
+    put_u32(&writer->metadata, type);
+    put_u32(&writer->metadata, bits);
+    writer->metadata_count++;
+}
+
+static void add_settings(Writer *writer) {
+    const SyntheticShape *shape = writer->shape;
+    put_string(&writer->metadata, "general.architecture");
+    put_u32(&writer->metadata, GGUF_STRING);
+    put_string(&writer->metadata, shape->architecture);
+    writer->metadata_count++;
+    const struct {
+        const char *key;
+        int value;
+    } counts[] = {
+        {"block_count", shape->layers},
+        {"context_length", 262144},
+        {"embedding_length", shape->hidden},
+        {"feed_forward_length", shape->ffn},
+        {"attention.head_count", shape->query_heads},
+        {"attention.head_count_kv", shape->kv_heads},
+        {"attention.key_length", shape->head_size},
+        {"rope.dimension_count", shape->rotated},
+        {"ssm.conv_kernel", 4},
+        {"ssm.state_size", 128},
+        {"ssm.group_count", shape->delta_key_heads},
+        {"ssm.time_step_rank", shape->delta_value_heads},
+        {"ssm.inner_size", 128 * shape->delta_value_heads},
+    };
+    for (size_t i = 0; i < COUNT_OF(counts); i++)
+        add_setting(writer, counts[i].key, GGUF_UINT32, (uint32_t)counts[i].value);
+    add_setting(writer, "rope.freq_base", GGUF_FLOAT32, float_bits(1e6F));
+    add_setting(writer, "attention.layer_norm_rms_epsilon", GGUF_FLOAT32, float_bits(1e-6F));
+}
+
+static size_t stored_size(const Content *content, int rows) {
+    return tensor_stored_bytes(content->type, weight_type_layout(content->type), (size_t)rows * content->columns);
+}
+
+static uint64_t place(Writer *writer, Content content) {
+    for (size_t i = 0; writer->share_bytes && i < BUFFER_COUNT(&writer->contents, Content); i++) {
+        const Content *old = &BUFFER_ITEMS(&writer->contents, Content)[i];
+        if (old->type == content.type && old->rows == content.rows && old->columns == content.columns && old->rows > 1)
+            return old->offset;
+    }
+    content.offset = writer->data_size;
+    writer->data_size += ROUND_UP(stored_size(&content, content.rows), ALIGNMENT);
+    buffer_append(&writer->contents, &content, sizeof content);
+    return content.offset;
+}
+
+static void add_tensor(Writer *writer, const char *name, Content content) {
+    char full_name[128];
+    snprintf(full_name, sizeof full_name, "blk.%d.%s", writer->layer, name);
+    put_string(&writer->tensors, writer->layer < 0 ? name : full_name);
+    put_u32(&writer->tensors, 2);
+    put_u64(&writer->tensors, (uint64_t)content.columns);
+    put_u64(&writer->tensors, (uint64_t)content.rows);
+    put_u32(&writer->tensors, gguf_type_ids[content.type]);
+    put_u64(&writer->tensors, place(writer, content));
+    writer->tensor_count++;
+}
+
+static void add_vector(Writer *writer, const char *name, int count, float mean, float deviation) {
+    add_tensor(writer, name, (Content){WEIGHT_F32, 1, count, mean, deviation, 0});
+}
+
+static void add_norm(Writer *writer, const char *name, int count) {
+    add_vector(writer, name, count, 1, 0.2F);
+}
+
+static void add_typed_matrix(Writer *writer, const char *name, WeightType type, int rows, int columns) {
+    while (type == MIXED_TYPES) {
+        WeightType next = (WeightType)(writer->next_type++ % (int)COUNT_OF(gguf_type_ids));
+        if (columns % MAX(weight_type_layout(next).block, 1) == 0) type = next;
+    }
+    add_tensor(writer, name, (Content){type, rows, columns, 0, 1 / sqrtf((float)columns), 0});
+}
+
+static void add_matrix(Writer *writer, const char *name, int rows, int columns) {
+    add_typed_matrix(writer, name, writer->type, rows, columns);
+}
+
+static bool is(const Writer *writer, const char *architecture) {
+    return strcmp(writer->shape->architecture, architecture) == 0;
+}
+
+static void add_attention(Writer *writer) {
+    const SyntheticShape *shape = writer->shape;
+    int queries = shape->query_heads * shape->head_size, keys = shape->kv_heads * shape->head_size;
+    add_matrix(writer, "attn_q.weight", is(writer, "qwen35") ? 2 * queries : queries, shape->hidden);
+    add_matrix(writer, "attn_k.weight", keys, shape->hidden);
+    add_matrix(writer, "attn_v.weight", keys, shape->hidden);
+    add_matrix(writer, "attn_output.weight", shape->hidden, queries);
+    if (is(writer, "qwen2")) {
+        add_vector(writer, "attn_q.bias", queries, 0, 0.5F);
+        add_vector(writer, "attn_k.bias", keys, 0, 0.5F);
+        add_vector(writer, "attn_v.bias", keys, 0, 0.5F);
+    } else if (!is(writer, "llama")) {
+        add_norm(writer, "attn_q_norm.weight", shape->head_size);
+        add_norm(writer, "attn_k_norm.weight", shape->head_size);
+    }
+}
+
+static void add_delta(Writer *writer) {
+    const SyntheticShape *shape = writer->shape;
+    int heads = shape->delta_value_heads, channels = (heads + 2 * shape->delta_key_heads) * 128;
+    add_matrix(writer, "attn_qkv.weight", channels, shape->hidden);
+    add_matrix(writer, "attn_gate.weight", heads * 128, shape->hidden);
+    add_matrix(writer, "ssm_alpha.weight", heads, shape->hidden);
+    add_matrix(writer, "ssm_beta.weight", heads, shape->hidden);
+    add_matrix(writer, "ssm_out.weight", shape->hidden, heads * 128);
+    add_vector(writer, "ssm_conv1d.weight", channels * 4, 0, 0.5F);
+    add_vector(writer, "ssm_a", heads, -1, 0.4F);
+    add_vector(writer, "ssm_dt.bias", heads, -3, 1);
+    add_norm(writer, "ssm_norm.weight", 128);
+}
+
+static void add_tensors(Writer *writer) {
+    const SyntheticShape *shape = writer->shape;
+    WeightType head_type = writer->type == WEIGHT_Q4_K ? WEIGHT_Q6_K : writer->type;
+    writer->layer = -1;
+    add_typed_matrix(writer, "token_embd.weight", shape->tied_head ? head_type : writer->type, shape->vocabulary,
+                     shape->hidden);
+    if (!shape->tied_head) add_typed_matrix(writer, "output.weight", head_type, shape->vocabulary, shape->hidden);
+    add_norm(writer, "output_norm.weight", shape->hidden);
+    for (writer->layer = 0; writer->layer < shape->layers; writer->layer++) {
+        add_norm(writer, "attn_norm.weight", shape->hidden);
+        (is(writer, "qwen35") && writer->layer % 4 != 3 ? add_delta : add_attention)(writer);
+        add_norm(writer, is(writer, "qwen35") ? "post_attention_norm.weight" : "ffn_norm.weight", shape->hidden);
+        add_matrix(writer, "ffn_gate.weight", shape->ffn, shape->hidden);
+        add_matrix(writer, "ffn_up.weight", shape->ffn, shape->hidden);
+        add_matrix(writer, "ffn_down.weight", shape->hidden, shape->ffn);
+    }
+}
+
+static void write_aligned(FILE *file, const void *data, size_t size) {
+    assert_int_equal(fwrite(data, 1, size, file), size);
+    while (ftell(file) % ALIGNMENT) fputc(0, file);
+}
+
+static void write_content(FILE *file, Random *random, const Content *content) {
+    int distinct = MIN(content->rows, DISTINCT_ROWS_MAX);
+    Tensor tensor = random_tensor(random, content->type, distinct, content->columns, content->deviation);
+    for (int i = 0; content->mean != 0 && i < content->columns; i++) ((float *)tensor.data.memory)[i] += content->mean;
+    int left = content->rows;
+    for (; left > distinct; left -= distinct)
+        assert_int_equal(fwrite(tensor.data.memory, tensor.stored_bytes, 1, file), 1);
+    write_aligned(file, tensor.data.memory, stored_size(content, left));
+    random_tensor_free(&tensor);
+}
+
+void synthetic_write(const char *path, const SyntheticShape *shape, WeightType type, bool share_bytes) {
+    Writer writer = {.shape = shape, .type = type, .share_bytes = share_bytes};
+    add_settings(&writer);
+    add_tensors(&writer);
+    Buffer header = {0};
+    buffer_append_text(&header, "GGUF");
+    put_u32(&header, 3);
+    put_u64(&header, writer.tensor_count);
+    put_u64(&header, writer.metadata_count);
+    buffer_append_str(&header, buffer_str(&writer.metadata));
+    buffer_append_str(&header, buffer_str(&writer.tensors));
+
+    FILE *file = fopen(path, "wb");
+    if (!file) abort();
+    write_aligned(file, header.data, header.size);
+    Random random = {0};
+    for (size_t i = 0; i < BUFFER_COUNT(&writer.contents, Content); i++)
+        write_content(file, &random, &BUFFER_ITEMS(&writer.contents, Content)[i]);
+    assert_int_equal(fclose(file), 0);
+    buffer_free(&header);
+    buffer_free(&writer.metadata);
+    buffer_free(&writer.tensors);
+    buffer_free(&writer.contents);
+}

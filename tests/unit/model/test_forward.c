@@ -1,0 +1,174 @@
+// Whole forward passes on the back end under test: close to the reference, and the same bits however they are run.
+#include "reference_backend.h"
+#include "rig.h"
+#include "support/temporary.h"
+#include "synthetic.h"
+
+#include <math.h>
+
+enum { SHORT = 80, SEQUENCES = 3, ROWS_MAX = 320 };
+
+typedef struct {
+    const char *path; // NULL for a synthetic model
+    SyntheticShape shape;
+    WeightType type;
+    int length;            // of the sequences in the exactness test
+    double relative_error; // allowed against the reference
+} Case;
+
+static const Case cases[] = {
+    {.path = KINDLING "/kindling-Q4_K_M.gguf", .shape.name = "kindling-gguf", .length = 150, .relative_error = 0.08},
+    {.path = KINDLING "/mlx-4bit", .shape.name = "kindling-mlx", .length = 100, .relative_error = 0.08},
+    {NULL, {"hybrid-mixed", "qwen35", 4, 256, 512, 1003, 6, 1, 256, 64, 1, 3, false}, MIXED_TYPES, 300, 0.08},
+    {NULL, {"hybrid-bf16", "qwen35", 4, 64, 96, 300, 2, 2, 64, 16, 2, 4, true}, WEIGHT_BF16, 150, 0.01},
+    {NULL, {"llama-long", "llama", 1, 96, 160, 515, 3, 1, 64, 64, 0, 0, true}, WEIGHT_Q8_0, 4500, 0.04},
+    {NULL, {"qwen2-f16", "qwen2", 2, 128, 192, 256, 7, 1, 128, 128, 0, 0, false}, WEIGHT_F16, 200, 0.01},
+    {NULL, {"qwen3-wide", "qwen3", 2, 256, 256, 256, 4, 2, 512, 512, 0, 0, false}, MIXED_TYPES, 200, 0.05},
+};
+
+static Temporary folder;
+
+static Rig open_case(const Case *test, Backend *backend) {
+    char path[128];
+    snprintf(path, sizeof path, "%s/%s.gguf", folder.path, test->shape.name);
+    if (!test->path && !file_exists(path)) synthetic_write(path, &test->shape, test->type, false);
+    return rig_open(test->path ? test->path : path, backend, ROWS_MAX, test->length);
+}
+
+// The logits of every position, decoded one row at a time.
+static float *decode_alone(const Rig *rig, uint64_t seed, int length) {
+    float *logits = rig_floats((size_t)length * rig->vocabulary);
+    Sequence sequence = rig_sequence(rig, seed, length);
+    for (size_t i = 0; i < (size_t)length; i++)
+        rig_logits(rig, &(Piece){&sequence, 1, 1}, 1, logits + i * rig->vocabulary);
+    rig_sequence_free(rig, &sequence);
+    return logits;
+}
+
+static void matches_the_reference(void **state) {
+    const Case *test = *state;
+    Rig rig = open_case(test, rig_backend(rig_test_options())), reference = open_case(test, reference_backend_open());
+    float *actual = decode_alone(&rig, 1, SHORT), *expected = decode_alone(&reference, 1, SHORT);
+    double error = 0, size = 0;
+    for (int i = 0; i < SHORT * rig.vocabulary; i++) {
+        error += pow(actual[i] - expected[i], 2);
+        size += pow(expected[i], 2);
+    }
+    print_message("%s: relative error %.5f\n", test->shape.name, sqrt(error / size));
+    assert_true(sqrt(error / size) < test->relative_error);
+    free(actual);
+    free(expected);
+    rig_close(&rig);
+    rig_close(&reference);
+}
+
+// Unwritten memory must not matter, so it is made NaN.
+static void poison(const Rig *rig, Slab *slab, SlabKind kind) {
+    const BackendTable *table = rig->backend->table;
+    Error error;
+    size_t size = table->slab_bytes(rig->backend, kind);
+    void *host = table->host_create(rig->backend, size, &error);
+    assert_ok(host, error);
+    memset(host, 0xff, size);
+    assert_ok(table->slab_load(rig->backend, slab, host, &error) && table->transfers_wait(rig->backend, &error), error);
+    table->host_destroy(rig->backend, host, size);
+}
+
+// Moves a slab's content to a new one, directly or by way of the host.
+static void relocate(const Rig *rig, Slab **slab, SlabKind kind, bool through_host) {
+    Backend *backend = rig->backend;
+    const BackendTable *table = backend->table;
+    Error error;
+    Slab *moved = table->slab_create(backend, kind, &error);
+    assert_ok(moved, error);
+    if (through_host) {
+        void *host = table->host_create(backend, table->slab_bytes(backend, kind), &error);
+        assert_ok(host && table->slab_save(backend, *slab, host, &error) && table->transfers_wait(backend, &error) &&
+                      table->slab_load(backend, moved, host, &error) && table->transfers_wait(backend, &error),
+                  error);
+        table->host_destroy(backend, host, table->slab_bytes(backend, kind));
+    } else {
+        assert_ok(table->slab_copy(backend, moved, *slab, &error), error);
+    }
+    table->slab_destroy(backend, *slab);
+    *slab = moved;
+}
+
+// Runs copies of one sequence in ragged steps, each at its own pace, and compares every drawn row.
+static void check_ragged_run(const Rig *rig, int length, const float *expected, Random *random) {
+    static const int chunk_limits[] = {1, 4, 20, 70, ROWS_MAX};
+    size_t vocabulary = (size_t)rig->vocabulary;
+    float *logits = rig_floats(RIG_DRAWS_MAX * vocabulary);
+    Sequence sequences[SEQUENCES];
+    for (int i = 0; i < SEQUENCES; i++) {
+        sequences[i] = rig_sequence(rig, 1, length);
+        for (int p = 0; p < sequences[i].page_count; p++) poison(rig, sequences[i].pages[p], SLAB_PAGE);
+        if (sequences[i].state) poison(rig, sequences[i].state, SLAB_STATE);
+    }
+    for (int left = SEQUENCES * length; left;) {
+        Piece pieces[SEQUENCES];
+        int count = 0, room = ROWS_MAX, first = random_below(random, SEQUENCES);
+        for (int i = 0; i < SEQUENCES; i++) {
+            Sequence *sequence = &sequences[(first + i) % SEQUENCES];
+            int rows = 1 + random_below(random, chunk_limits[random_below(random, COUNT_OF(chunk_limits))]);
+            rows = MIN(rows, MIN(room, length - sequence->position));
+            if (rows == 0 || random_below(random, 4) == 0) continue;
+            relocate(rig, &sequence->pages[sequence->position / PAGE_TOKENS], SLAB_PAGE, random_below(random, 2));
+            if (sequence->state) relocate(rig, &sequence->state, SLAB_STATE, random_below(random, 2));
+            pieces[count++] = (Piece){sequence, rows, random_below(random, MIN(rows, 5) + 1)};
+            room -= rows;
+            left -= rows;
+        }
+        if (count) rig_logits(rig, pieces, count, logits);
+        const float *row = logits;
+        for (int i = 0; i < count; i++) {
+            int end = pieces[i].sequence->position;
+            for (int p = end - pieces[i].draw_count; p < end; p++, row += vocabulary)
+                if (memcmp((const void *)row, (const void *)(expected + p * vocabulary), vocabulary * sizeof *row) != 0)
+                    fail_msg("position %d differs on %s, in a span of %d of %d rows", p, rig->backend->description,
+                             pieces[i].row_count, ROWS_MAX - room);
+        }
+    }
+    for (int i = 0; i < SEQUENCES; i++) rig_sequence_free(rig, &sequences[i]);
+    free(logits);
+}
+
+static void has_the_same_bits_however_it_runs(void **state) {
+    const Case *test = *state;
+    Random random = {(uint64_t)(test - cases)};
+    BackendOptions options = rig_test_options();
+    options.threads = 1;
+    Rig rig = open_case(test, rig_backend(options));
+    float *expected = decode_alone(&rig, 1, test->length);
+    check_ragged_run(&rig, test->length, expected, &random);
+    rig_close(&rig);
+
+    options.threads = 3;
+    rig = open_case(test, rig_backend(options));
+    check_ragged_run(&rig, test->length, expected, &random);
+    rig_close(&rig);
+
+    static const char *const instruction_sets[] = {"scalar", "avx2", "avx512", "neon"};
+    for (size_t i = 0; strcmp(options.device, "cpu") == 0 && i < COUNT_OF(instruction_sets); i++) {
+        Error error;
+        Backend *backend = backend_open(&(BackendOptions){"cpu", instruction_sets[i], 2}, &error);
+        if (!backend) continue; // not this host's
+        rig = open_case(test, backend);
+        check_ragged_run(&rig, i == 0 ? 12 : MIN(test->length, SHORT), expected, &random); // scalar code is slow
+        rig_close(&rig);
+    }
+    free(expected);
+}
+
+int main(void) {
+    struct CMUnitTest tests[2 * COUNT_OF(cases)];
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        tests[2 * i] = (struct CMUnitTest)cmocka_unit_test_prestate(matches_the_reference, (void *)&cases[i]);
+        tests[2 * i + 1] =
+            (struct CMUnitTest)cmocka_unit_test_prestate(has_the_same_bits_however_it_runs, (void *)&cases[i]);
+    }
+    folder = temporary_create();
+    int failures = cmocka_run_group_tests(tests, NULL, NULL);
+    temporary_destroy(&folder);
+    return failures;
+}
