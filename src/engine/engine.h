@@ -71,7 +71,11 @@ typedef struct {
 
 typedef uint64_t JobId; // never 0, and never used twice
 
-enum { ENGINE_QUEUE_MAX = 256 }; // jobs that wait
+enum {
+    ENGINE_QUEUE_MAX = 256, // jobs that wait
+    ENGINE_PARALLEL_MAX = 64,
+    ENGINE_CHUNK_MAX = 8192,
+};
 
 typedef struct {
     ModelInfo model;

@@ -1,0 +1,1 @@
+hearth_library(engine hearth_model)

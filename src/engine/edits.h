@@ -1,0 +1,19 @@
+// Keeps a job's penalties and biases as the list of logit edits that a draw takes.
+#pragma once
+
+#include "base/buffer.h"
+#include "engine/engine.h"
+
+typedef struct {
+    Sampling sampling; // without its biases, which are in the tallies
+    Buffer tallies;    // of each token that has ever had an edit
+    Buffer edits;      // LogitEdit items, one for each tally
+    uint32_t *slots;   // hash table: a tally's index + 1, or 0
+    size_t slot_count;
+} Edits;
+
+// These return false when memory runs out.
+bool edits_begin(Edits *edits, const Sampling *sampling, const int32_t *prompt, int prompt_count);
+bool edits_add_reply_token(Edits *edits, const int32_t *tokens, int count); // the last of all the tokens so far
+
+void edits_free(Edits *edits);

@@ -1,0 +1,25 @@
+// Decides how many rows each running job gets in the next step. It knows neither jobs nor back ends.
+//
+// - A job that is decoding is in every step.
+// - While some are, prefill is rationed by measured time, so that they keep well over a third of their speed.
+// - The shortest prefill goes first, but the oldest always gets a share, so that nothing starves.
+#pragma once
+
+#include <stdbool.h>
+
+typedef struct {
+    int max_rows;
+    double decode_seconds; // of the last step without prefill; 0 if there was none since decoding began
+    double row_seconds;    // of a prefill row, in the last step that had some
+    double debt_seconds;   // the delay to the streams that steps without prefill have yet to make up for
+} Planner;
+
+typedef struct {
+    bool is_decoding;
+    int remaining; // rows to go until its next token
+    int ready;     // of those, the most that it can take in this step
+    int granted;   // the result
+} Demand;
+
+void planner_plan(const Planner *planner, Demand *demands, int count); // oldest first
+void planner_observe(Planner *planner, const Demand *demands, int count, double step_seconds);
