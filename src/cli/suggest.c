@@ -24,8 +24,8 @@ static size_t edit_distance(Str a, Str b) {
 void suggestion_offer(Suggestion *suggestion, const char *name) {
     Str typed = suggestion->typed, candidate = str_from(name);
     if (typed.size > WORD_SIZE_MAX || candidate.size > WORD_SIZE_MAX) return;
-    bool is_part = typed.size >= 3 && str_find(candidate, typed) != STR_NOT_FOUND;
-    size_t distance = is_part ? typed.size != candidate.size : edit_distance(typed, candidate);
+    size_t distance = edit_distance(typed, candidate), part_at = str_find(candidate, typed);
+    if (typed.size >= 3 && part_at != STR_NOT_FOUND) distance = MIN(distance, part_at == 0 ? 1U : 2U);
     if (distance > (typed.size + 2) / 3) return;
     if (suggestion->best && suggestion->distance <= distance) return;
     suggestion->best = name;

@@ -1,0 +1,11 @@
+// Chooses among a repository's GGUF files by their names.
+#pragma once
+
+#include "formats/hub/listing.h"
+
+// The model for `quant`, which is a label such as q4_k_m or a file's name; NULL takes the only one, or a usual one.
+// Of a split model it returns the first part.
+const HubFile *hub_choose_gguf(const HubListing *listing, const char *quant, Error *error);
+
+// The path of a split model's part `index`, from 0, in the arena; NULL past the last. A whole file has one part.
+const char *hub_gguf_part(const HubRepository *repository, const char *first_path, int index);
