@@ -17,7 +17,7 @@ include(cmake/dependencies.cmake)
 include(cmake/targets.cmake)
 
 # Each folder may use only those before it.
-foreach(folder base formats text backend model engine chat server cli)
+foreach(folder base formats text backend model cache engine chat server cli)
     if(EXISTS ${PROJECT_SOURCE_DIR}/src/${folder}/CMakeLists.txt)
         add_subdirectory(src/${folder})
     endif()

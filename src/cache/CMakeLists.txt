@@ -1,0 +1,1 @@
+hearth_library(cache hearth_backend hearth_formats dependency::sodium)

@@ -1,0 +1,23 @@
+// The names of cached things. A key is a digest of all that decides the content: a chain starts from the weights and
+// the arithmetic, and each link adds tokens.
+#pragma once
+
+#include "base/str.h"
+
+typedef struct {
+    uint8_t bytes[16];
+} Key;
+
+// The values are stored.
+typedef enum {
+    RECORD_PAGE = 1,     // the KV of PAGE_TOKENS tokens that follow its parent page
+    RECORD_SNAPSHOT = 2, // all else that it takes to resume 0 to PAGE_TOKENS - 1 tokens after its parent page
+    RECORD_NOTE = 3,     // small, and outside any chain: a logged reply, say
+} RecordKind;
+
+Key key_of(const Str *parts, size_t part_count);
+Key key_below(Key parent, RecordKind kind, const int32_t *tokens, int token_count);
+
+static inline bool key_equal(Key a, Key b) {
+    return memcmp(a.bytes, b.bytes, sizeof a.bytes) == 0;
+}

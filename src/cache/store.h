@@ -1,0 +1,83 @@
+// The cache on disk: checksummed records in one folder, which several models and processes may share.
+// Every function is safe from any thread, and look-ups and reads never wait for a write to reach the disk.
+// No fault is fatal: a record is either served as it was written, or is a miss.
+#pragma once
+
+#include "backend/step.h"
+#include "base/buffer.h"
+#include "cache/key.h"
+
+typedef struct Store Store;
+
+typedef struct {
+    const char *folder;
+    uint64_t cap_bytes;             // on all that the folder holds
+    uint64_t free_floor_bytes;      // of its file system, never taken
+    uint64_t daily_write_bytes;     // over any 24 hours, restarts included; 0 for no limit
+    const struct FileSystem *files; // NULL for the real one and the real clock
+} StoreOptions;
+
+// A folder that cannot be written opens read-only, and a damaged index is rebuilt; the log says so.
+Store *store_open(const StoreOptions *options, Error *error);
+void store_close(Store *store); // commits; takes NULL
+
+// A payload is the concatenation of its pieces.
+typedef struct {
+    void *data;
+    size_t size;
+} RecordPiece;
+
+enum { RECORD_PIECES_MAX = 4 };
+
+typedef struct {
+    RecordKind kind;
+    Key key;
+    Key root, parent; // of a chain's record. The first page's parent is the root
+    const int32_t *tokens;
+    int token_count;
+    int end_position; // the tokens in the chain, up to this record's last
+    RecordPiece pieces[RECORD_PIECES_MAX];
+    int piece_count;
+} Record;
+
+typedef enum {
+    STORE_OK,
+    STORE_MISSING,     // not in the index
+    STORE_DAMAGED,     // in the index, but its bytes were gone or wrong. It has been removed
+    STORE_NO_ROOM,     // the cap or the floor leaves none, even after evicting
+    STORE_OVER_BUDGET, // the day's writes are used up
+    STORE_FAILED,      // an I/O error, which has been logged
+} StoreResult;
+
+// Writes a record unless it is there already, evicting others to make room: chains from their ends, least recently used
+// first, and notes last. It is durable, and can be found, after the next commit.
+StoreResult store_put(Store *store, const Record *record);
+StoreResult store_commit(Store *store); // after a failure, the records put since the last commit may be absent
+
+// Fills the pieces of the record with `record->key`, and checks them.
+StoreResult store_get(Store *store, const Record *record);
+StoreResult store_get_note(Store *store, Key key, Buffer *out); // appends
+
+bool store_has(Store *store, Key key);
+void store_touch(Store *store, Key key); // marks it as used, and so the chain above it; stored with the next commit
+void store_remove(Store *store, Key key);
+
+// What is known below one page, for the tokens that a prompt has there.
+typedef struct {
+    bool has_page;      // of exactly these PAGE_TOKENS tokens
+    uint64_t snapshots; // bit n: there is one after the first n tokens
+    int common;         // the most leading tokens that any record here shares
+    bool diverges;      // such a record goes on with another token than the prompt's next
+} StoreMatch;
+
+StoreMatch store_match(Store *store, Key parent, const int32_t *tokens, int token_count); // up to PAGE_TOKENS
+
+// Names a chain's root for `hearth cache list`.
+void store_name_root(Store *store, Key root, const char *model_name, const char *arithmetic_id);
+
+typedef struct {
+    uint64_t used_bytes, cap_bytes;
+    uint64_t written_bytes, read_bytes, damaged_records, evicted_records; // by this process
+} StoreStats;
+
+StoreStats store_stats(Store *store);
