@@ -20,6 +20,7 @@ typedef struct {
     const int32_t *stop_tokens; // every id that ends a reply
     size_t stop_token_count;
     Str chat_template; // empty if there is none
+    Str tool_template; // replaces it when tools are offered; most models have none
 } TokenizerSettings;
 
 // Keeps nothing of the checkpoint.

@@ -1,0 +1,123 @@
+// GGUF stores tokens and merges, but only a name for the rest of the original tokenizer.
+#include "text/tokenizer/parts.h"
+
+// The Qwen and Llama 3 patterns differ only in what makes a word and how many digits go together.
+#define WORD_PATTERN(word, letters, digits)                                                                            \
+    "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?" word "+|\\p{N}" digits "| ?[^\\s" letters                    \
+    "\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
+#define QWEN35_PATTERN WORD_PATTERN("[\\p{L}\\p{M}]", "\\p{L}\\p{M}", "")
+#define QWEN2_PATTERN WORD_PATTERN("\\p{L}", "\\p{L}", "")
+#define LLAMA3_PATTERN WORD_PATTERN("\\p{L}", "\\p{L}", "{1,3}")
+
+typedef struct {
+    const char *names[8];
+    const char *patterns[2];
+    bool uses_nfc, ignore_merges, adds_bos;
+} Preset;
+
+static const Preset presets[] = {
+    {{"qwen35"}, {QWEN35_PATTERN}, .uses_nfc = true},
+    {{"qwen2", "deepseek-r1-qwen"}, {QWEN2_PATTERN}, .uses_nfc = true},
+    {{"stablelm2", "megrez"}, .patterns = {QWEN2_PATTERN}},
+    {{"llama-bpe", "llama3", "llama-v3", "falcon3"}, {LLAMA3_PATTERN}, .ignore_merges = true, .adds_bos = true},
+    {{"dbrx", "smaug-bpe"}, .patterns = {LLAMA3_PATTERN}},
+    {{"smollm", "starcoder", "refact", "codeshell", "minerva-7b"}, .patterns = {"\\p{N}", GPT2_PATTERN}},
+    {{"gpt-2", "default", "phi-2", "mellum"}, .patterns = {GPT2_PATTERN}},
+    {{"mpt", "olmo"}, {GPT2_PATTERN}, .uses_nfc = true},
+};
+
+enum { GGUF_TOKEN_NORMAL = 1, GGUF_TOKEN_UNKNOWN, GGUF_TOKEN_CONTROL, GGUF_TOKEN_USER_DEFINED, GGUF_TOKEN_UNUSED };
+
+static const Preset *find_preset(Str name) {
+    for (size_t i = 0; i < COUNT_OF(presets); i++)
+        for (size_t j = 0; j < COUNT_OF(presets[i].names) && presets[i].names[j]; j++)
+            if (str_is(name, presets[i].names[j])) return &presets[i];
+    return NULL;
+}
+
+static bool read_preset(Tokenizer *tokenizer, const Gguf *gguf, Error *error) {
+    Str model = gguf_string_or(gguf_find(gguf, "tokenizer.ggml.model"), STR(""));
+    Str name = gguf_string_or(gguf_find(gguf, "tokenizer.ggml.pre"), STR("default"));
+    if (!model.size) return FAIL(error, STATUS_INVALID, "the file has no tokenizer");
+    if (!str_is(model, "gpt2"))
+        return FAIL(error, STATUS_UNSUPPORTED,
+                    "the tokenizer \"%.*s\" is not supported, only byte-level BPE (\"gpt2\")", STR_ARGS(model));
+    const Preset *preset = find_preset(name);
+    if (!preset) return FAIL(error, STATUS_UNSUPPORTED, "the pre-tokenizer \"%.*s\" is not supported", STR_ARGS(name));
+    tokenizer->uses_nfc = preset->uses_nfc;
+    tokenizer->bpe.ignore_merges = preset->ignore_merges;
+    tokenizer->settings.adds_bos = gguf_integer_or(gguf_find(gguf, "tokenizer.ggml.add_bos_token"), preset->adds_bos);
+    for (size_t i = 0; i < COUNT_OF(preset->patterns) && preset->patterns[i]; i++)
+        if (!splitter_add(&tokenizer->splitter, str_from(preset->patterns[i]), 0, error)) return false;
+    return true;
+}
+
+static TokenKind kind_of(int64_t type, Str spelling) {
+    // Early converters marked some turn endings as normal. No merge would make one with a bar, so it is safe to mend.
+    if (spelling.size > 1 && spelling.data[1] == '|' && tokenizer_ends_turn(spelling)) return TOKEN_CONTROL;
+    switch (type) {
+    case GGUF_TOKEN_UNKNOWN:
+    case GGUF_TOKEN_CONTROL: return TOKEN_CONTROL;
+    case GGUF_TOKEN_USER_DEFINED: return TOKEN_ADDED;
+    case GGUF_TOKEN_UNUSED: return TOKEN_UNUSED;
+    default: return TOKEN_ORDINARY;
+    }
+}
+
+static bool read_token(Tokenizer *tokenizer, int32_t id, Str spelling, TokenKind kind, Error *error) {
+    Vocabulary *vocabulary = &tokenizer->vocabulary;
+    if (kind == TOKEN_ORDINARY) return vocabulary_set_spelled(vocabulary, id, spelling, error);
+    if (kind == TOKEN_UNUSED) return vocabulary_set(vocabulary, id, STR(""), kind, false, error);
+    // Indexed, because the file does not say which added tokens the merges refer to.
+    return vocabulary_set(vocabulary, id, spelling, kind, true, error) &&
+           tokenizer_add_token(tokenizer, (AddedToken){.spelling = spelling, .id = id}, kind, false, error);
+}
+
+static bool read_tokens(Tokenizer *tokenizer, const Gguf *gguf, Error *error) {
+    const GgufValue *tokens = gguf_find(gguf, "tokenizer.ggml.tokens");
+    const GgufValue *types = gguf_find(gguf, "tokenizer.ggml.token_type");
+    size_t count = gguf_array_count(tokens);
+    if (types && gguf_array_count(types) != count)
+        return FAIL(error, STATUS_INVALID, "there are %zu tokens but %zu token types", count, gguf_array_count(types));
+    for (size_t i = 0; i < count; i++) {
+        Str spelling = gguf_string_at(tokens, i, (Str){0});
+        if (!spelling.data) return FAIL(error, STATUS_INVALID, "the tokens are not strings");
+        TokenKind kind = kind_of(gguf_integer_at(types, i, GGUF_TOKEN_NORMAL), spelling);
+        if (!read_token(tokenizer, (int32_t)i, spelling, kind, error)) return false;
+    }
+    return tokenizer_finish_tokens(tokenizer, error);
+}
+
+static bool read_merges(Tokenizer *tokenizer, const Gguf *gguf, Error *error) {
+    const GgufValue *merges = gguf_find(gguf, "tokenizer.ggml.merges");
+    if (!merges) return FAIL(error, STATUS_INVALID, "the tokenizer has no merges");
+    if (!bpe_prepare(&tokenizer->bpe, &tokenizer->vocabulary, gguf_array_count(merges), error)) return false;
+    for (size_t i = 0; i < gguf_array_count(merges); i++)
+        if (!bpe_add_joined_merge(&tokenizer->bpe, gguf_string_at(merges, i, STR("")), error)) return false;
+    return true;
+}
+
+static int32_t read_id(const Tokenizer *tokenizer, const Gguf *gguf, const char *key) {
+    return tokenizer_known_id(tokenizer, gguf_integer_or(gguf_find(gguf, key), -1));
+}
+
+static Str read_text(Tokenizer *tokenizer, const Gguf *gguf, const char *key) {
+    return arena_str(&tokenizer->arena, gguf_string_or(gguf_find(gguf, key), STR("")));
+}
+
+bool tokenizer_read_gguf(Tokenizer *tokenizer, const Checkpoint *checkpoint, Error *error) {
+    const Gguf *gguf = checkpoint_gguf(checkpoint);
+    if (!read_preset(tokenizer, gguf, error) || !read_tokens(tokenizer, gguf, error) ||
+        !read_merges(tokenizer, gguf, error)) {
+        error_prefix(error, "%s", checkpoint_path(checkpoint));
+        return false;
+    }
+    TokenizerSettings *settings = &tokenizer->settings;
+    settings->bos = read_id(tokenizer, gguf, "tokenizer.ggml.bos_token_id");
+    settings->eos = read_id(tokenizer, gguf, "tokenizer.ggml.eos_token_id");
+    tokenizer_add_stop(tokenizer, read_id(tokenizer, gguf, "tokenizer.ggml.eot_token_id"));
+    tokenizer_add_stop(tokenizer, read_id(tokenizer, gguf, "tokenizer.ggml.eom_token_id"));
+    settings->chat_template = read_text(tokenizer, gguf, "tokenizer.chat_template");
+    settings->tool_template = read_text(tokenizer, gguf, "tokenizer.chat_template.tool_use");
+    return true;
+}

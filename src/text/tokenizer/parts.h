@@ -1,0 +1,34 @@
+// A tokenizer's stages, in the order that text passes them, and what its two loaders share.
+#pragma once
+
+#include "text/tokenizer/added_tokens.h"
+#include "text/tokenizer/bpe.h"
+#include "text/tokenizer/splitter.h"
+
+struct Tokenizer {
+    AddedTokens added; // matched in the text as it came
+    bool uses_nfc;
+    AddedTokens added_normalized; // matched after normalization
+    Splitter splitter;
+    Bpe bpe;
+    Vocabulary vocabulary;
+
+    TokenizerSettings settings;
+    Buffer stop_tokens; // int32_t items
+    Arena arena;        // spellings and templates
+};
+
+// The loaders' errors name the file.
+bool tokenizer_read_gguf(Tokenizer *tokenizer, const Checkpoint *checkpoint, Error *error);
+bool tokenizer_read_json(Tokenizer *tokenizer, const Checkpoint *checkpoint, Error *error);
+
+// For a folder, once its tokens are known. `config` is tokenizer_config.json, or NULL.
+bool tokenizer_read_settings(Tokenizer *tokenizer, const Checkpoint *checkpoint, const Json *config, Error *error);
+
+// Copies the spelling. An id that the vocabulary already has keeps its bytes, and takes the new kind.
+bool tokenizer_add_token(Tokenizer *tokenizer, AddedToken token, TokenKind kind, bool normalized, Error *error);
+bool tokenizer_finish_tokens(Tokenizer *tokenizer, Error *error); // makes them searchable
+
+int32_t tokenizer_known_id(const Tokenizer *tokenizer, int64_t id); // -1 unless it is in the vocabulary's range
+void tokenizer_add_stop(Tokenizer *tokenizer, int64_t id);          // ignores an unknown or repeated id
+bool tokenizer_ends_turn(Str spelling);                             // well known as such

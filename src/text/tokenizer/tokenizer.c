@@ -1,0 +1,118 @@
+#include "text/tokenizer/nfc.h"
+#include "text/tokenizer/parts.h"
+
+#include <stdlib.h>
+
+enum { STOP_TOKENS_MAX = 256 };
+
+// Model files often name only the token that ended a document in pre-training, or only the one that ends a turn.
+static const char *const turn_endings[] = {"<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>",
+                                           "<|end|>",    "<end_of_turn>", "<turn|>",         "<eos>"};
+
+bool tokenizer_ends_turn(Str spelling) {
+    for (size_t i = 0; i < COUNT_OF(turn_endings); i++)
+        if (str_is(spelling, turn_endings[i])) return true;
+    return false;
+}
+
+static Str copy_spelling(Tokenizer *tokenizer, Str spelling, bool normalized) {
+    Nfc nfc = {0};
+    Piece piece = {.text = spelling};
+    bool ok = !normalized || nfc_normalize(&nfc, &piece);
+    Str copy = ok ? arena_str(&tokenizer->arena, piece.text) : (Str){0};
+    nfc_free(&nfc);
+    return copy;
+}
+
+bool tokenizer_add_token(Tokenizer *tokenizer, AddedToken token, TokenKind kind, bool normalized, Error *error) {
+    Vocabulary *vocabulary = &tokenizer->vocabulary;
+    if (token.spelling.size == 0) return true;
+    if (token.spelling.size > ADDED_TOKEN_BYTES_MAX)
+        return FAIL(error, STATUS_TOO_LARGE, "added token %d is longer than %d bytes", token.id, ADDED_TOKEN_BYTES_MAX);
+    if (vocabulary_kind(vocabulary, token.id) != TOKEN_UNUSED) {
+        BUFFER_ITEMS(&vocabulary->entries, TokenEntry)[token.id].kind = (uint8_t)kind;
+    } else if (!vocabulary_set(vocabulary, token.id, token.spelling, kind, false, error)) {
+        return false;
+    }
+    token.spelling = copy_spelling(tokenizer, token.spelling, normalized && tokenizer->uses_nfc);
+    if (!token.spelling.data) return FAIL_NO_MEMORY(error);
+    added_tokens_add(normalized ? &tokenizer->added_normalized : &tokenizer->added, token);
+    return true;
+}
+
+bool tokenizer_finish_tokens(Tokenizer *tokenizer, Error *error) {
+    if (!added_tokens_finish(&tokenizer->added) || !added_tokens_finish(&tokenizer->added_normalized))
+        return FAIL_NO_MEMORY(error);
+    return vocabulary_build_index(&tokenizer->vocabulary, error);
+}
+
+int32_t tokenizer_known_id(const Tokenizer *tokenizer, int64_t id) {
+    return id >= 0 && id < tokenizer_size(tokenizer) ? (int32_t)id : -1;
+}
+
+void tokenizer_add_stop(Tokenizer *tokenizer, int64_t id) {
+    int32_t token = tokenizer_known_id(tokenizer, id);
+    size_t count = BUFFER_COUNT(&tokenizer->stop_tokens, int32_t);
+    if (token < 0 || count > STOP_TOKENS_MAX) return; // finish_settings refuses that many
+    for (size_t i = 0; i < count; i++)
+        if (BUFFER_ITEMS(&tokenizer->stop_tokens, int32_t)[i] == token) return;
+    buffer_append(&tokenizer->stop_tokens, &token, sizeof token);
+}
+
+static bool finish_settings(Tokenizer *tokenizer, const char *path, Error *error) {
+    TokenizerSettings *settings = &tokenizer->settings;
+    tokenizer_add_stop(tokenizer, settings->eos);
+    for (size_t i = 0; i < COUNT_OF(turn_endings); i++)
+        tokenizer_add_stop(tokenizer, tokenizer_find_added(tokenizer, str_from(turn_endings[i])));
+    settings->stop_tokens = BUFFER_ITEMS(&tokenizer->stop_tokens, int32_t);
+    settings->stop_token_count = BUFFER_COUNT(&tokenizer->stop_tokens, int32_t);
+    settings->adds_bos &= settings->bos >= 0;
+    if (settings->stop_token_count > STOP_TOKENS_MAX)
+        return FAIL(error, STATUS_TOO_LARGE, "%s: more than %d stop tokens", path, STOP_TOKENS_MAX);
+    return !(tokenizer->stop_tokens.failed || tokenizer->arena.failed) || FAIL_NO_MEMORY(error);
+}
+
+Tokenizer *tokenizer_load(const Checkpoint *checkpoint, Error *error) {
+    Tokenizer *tokenizer = calloc(1, sizeof *tokenizer);
+    if (!tokenizer) return FAIL_NULL(error, STATUS_NO_MEMORY, "out of memory");
+    tokenizer->settings = (TokenizerSettings){.bos = -1, .eos = -1};
+    tokenizer->bpe.unknown = -1;
+    bool ok = checkpoint_gguf(checkpoint) ? tokenizer_read_gguf(tokenizer, checkpoint, error)
+                                          : tokenizer_read_json(tokenizer, checkpoint, error);
+    if (ok && finish_settings(tokenizer, checkpoint_path(checkpoint), error)) return tokenizer;
+    tokenizer_destroy(tokenizer);
+    return NULL;
+}
+
+void tokenizer_destroy(Tokenizer *tokenizer) {
+    if (!tokenizer) return;
+    buffer_free(&tokenizer->added.items);
+    buffer_free(&tokenizer->added_normalized.items);
+    splitter_free(&tokenizer->splitter);
+    bpe_free(&tokenizer->bpe);
+    vocabulary_free(&tokenizer->vocabulary);
+    buffer_free(&tokenizer->stop_tokens);
+    arena_free(&tokenizer->arena);
+    free(tokenizer);
+}
+
+const TokenizerSettings *tokenizer_settings(const Tokenizer *tokenizer) {
+    return &tokenizer->settings;
+}
+
+int32_t tokenizer_size(const Tokenizer *tokenizer) {
+    return vocabulary_size(&tokenizer->vocabulary);
+}
+
+TokenKind tokenizer_kind(const Tokenizer *tokenizer, int32_t token) {
+    return vocabulary_kind(&tokenizer->vocabulary, token);
+}
+
+Str tokenizer_bytes(const Tokenizer *tokenizer, int32_t token) {
+    return vocabulary_bytes(&tokenizer->vocabulary, token);
+}
+
+int32_t tokenizer_find_added(const Tokenizer *tokenizer, Str spelling) {
+    int32_t id = added_tokens_find(&tokenizer->added, spelling);
+    return id >= 0 ? id : added_tokens_find(&tokenizer->added_normalized, spelling);
+}
