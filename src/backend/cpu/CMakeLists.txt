@@ -1,0 +1,18 @@
+hearth_library(backend_cpu hearth_formats)
+
+# The kernels are written once, and compiled for each instruction set of the target.
+file(GLOB kernel_sources CONFIGURE_DEPENDS kernels/*.c)
+function(hearth_cpu_kernels set)
+    add_library(hearth_kernels_${set} OBJECT ${kernel_sources})
+    target_compile_definitions(hearth_kernels_${set} PRIVATE INSTRUCTION_SET=${set})
+    target_compile_options(hearth_kernels_${set} PRIVATE ${ARGN})
+    target_sources(hearth_backend_cpu PRIVATE $<TARGET_OBJECTS:hearth_kernels_${set}>)
+endfunction()
+
+hearth_cpu_kernels(scalar)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+    hearth_cpu_kernels(avx2 -mavx2 -mfma -mf16c)
+    hearth_cpu_kernels(avx512 -mavx512f -mavx512bw -mavx512vnni -mfma -mf16c)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+    hearth_cpu_kernels(neon -march=armv8.2-a+dotprod)
+endif()

@@ -1,0 +1,259 @@
+// Attention over paged keys and values. Keys fall into segments by their position. A query attends to each segment
+// afresh and merges the results in order, so it is all one whether a single thread does them or many.
+#include "backend/cpu/context.h"
+#include "backend/cpu/elementary.h"
+
+#include <math.h>
+#include <string.h>
+
+enum {
+    SEGMENT_PAGES_MIN = 4,
+    SEGMENT_GROWTH = 32,  // a later segment is this share of all before it
+    ITEMS_PER_THREAD = 8, // a span with fewer is shared out by segment too
+};
+
+// Room for the segments' results, unless a single row needs more.
+#define PARTIALS_BYTES (8 * MIB)
+
+// Consecutive rows of a span, whose queries read each page together.
+typedef struct {
+    const Span *span;
+    int first_row, row_count, first_position;
+    int first_item;
+    int part_count;    // items for each KV head: one a segment, or 1 for them all
+    Partial *partials; // [KV head][part][query], if there are several parts
+} Band;
+
+typedef struct {
+    const CpuPass *pass;
+    const Attention *attention;
+    int group;
+    Band *bands;
+    int band_count, item_count;
+    bool has_parts;
+} Plan;
+
+static int segment_end(int first_page) {
+    return first_page + MAX(SEGMENT_PAGES_MIN, first_page / SEGMENT_GROWTH);
+}
+
+static int count_segments(int positions) {
+    int count = 0;
+    for (int page = 0; page < CEIL_DIV(positions, PAGE_TOKENS); page = segment_end(page)) count++;
+    return count;
+}
+
+size_t cpu_page_bytes(const Workload *workload) {
+    return (size_t)workload->attention_layers * (size_t)workload->kv_heads *
+           (size_t)page_head_halves(workload->head_size) * sizeof(uint16_t);
+}
+
+static size_t bands_bytes(const Cpu *cpu) {
+    return ROUND_UP((size_t)cpu->workload.max_rows * sizeof(Band), _Alignof(Partial));
+}
+
+Needs cpu_attention_needs(const Cpu *cpu, const Attention *attention) {
+    size_t partial = partial_bytes(attention->head_size);
+    size_t deepest_row = (size_t)count_segments(cpu->workload.max_positions) * (size_t)attention->query_heads * partial;
+    return (Needs){.shared = bands_bytes(cpu) + MAX(deepest_row, PARTIALS_BYTES), .private = partial * 2 * QUERIES_MAX};
+}
+
+static uint16_t *page_head(const Attention *attention, const Span *span, int page, int kv_head) {
+    ptrdiff_t index = (ptrdiff_t)attention->layer * attention->kv_heads + kv_head;
+    return (uint16_t *)span->pages[page]->bytes + index * page_head_halves(attention->head_size);
+}
+
+static float *query_head(const Attention *attention, int row, int head) {
+    return row_at(attention->queries, row) + (ptrdiff_t)head * attention->head_size * (attention->gated ? 2 : 1);
+}
+
+typedef struct {
+    float cosines[HEAD_SIZE_MAX / 2], sines[HEAD_SIZE_MAX / 2];
+} Rotation;
+
+static void find_rotation(const Rope *rope, int position, Rotation *rotation) {
+    for (int i = 0; i < rope->pair_count; i++) {
+        Turn turn = elementary_turn((float)position * rope->frequencies->values[i]);
+        rotation->cosines[i] = (float)turn.cosine * rope->magnitude;
+        rotation->sines[i] = (float)turn.sine * rope->magnitude;
+    }
+}
+
+static void norm_and_rotate(const Plan *plan, Norm norm, const Rotation *rotation, float *head) {
+    const Rope *rope = &plan->attention->rope;
+    if (norm.weight)
+        plan->pass->cpu->kernels->normalize(head, norm.weight->values, norm.epsilon, plan->attention->head_size, head);
+    ptrdiff_t stride = rope->adjacent_pairs ? 2 : 1, partner = rope->adjacent_pairs ? 1 : rope->pair_count;
+    for (int i = 0; i < rope->pair_count; i++, head += stride) {
+        float x = head[0], y = head[partner];
+        head[0] = x * rotation->cosines[i] - y * rotation->sines[i];
+        head[partner] = y * rotation->cosines[i] + x * rotation->sines[i];
+    }
+}
+
+// Makes the rows' queries ready in place, and stores their keys and values.
+static void store_rows(void *context, __attribute__((unused)) int thread, int begin, int end) {
+    const Plan *plan = context;
+    const Attention *attention = plan->attention;
+    for (int row = begin; row < end; row++) {
+        SpanRow at = locate_row(plan->pass, row);
+        int position = at.span->first_position + at.index;
+        Rotation rotation;
+        find_rotation(&attention->rope, position, &rotation);
+        for (int head = 0; head < attention->query_heads; head++)
+            norm_and_rotate(plan, attention->query_norm, &rotation, query_head(attention, row, head));
+        for (int head = 0; head < attention->kv_heads; head++) {
+            ptrdiff_t first = (ptrdiff_t)head * attention->head_size;
+            float *key = row_at(attention->keys, row) + first;
+            norm_and_rotate(plan, attention->key_norm, &rotation, key);
+            plan->pass->cpu->kernels->store_token(key, row_at(attention->values, row) + first, attention->head_size,
+                                                  position % PAGE_TOKENS,
+                                                  page_head(attention, at.span, position / PAGE_TOKENS, head));
+        }
+    }
+}
+
+static void clear_partials(Partial *partials, int count, int head_size) {
+    memset(partials, 0, (size_t)count * partial_bytes(head_size));
+    for (int i = 0; i < count; i++) partial_at(partials, head_size, i)->greatest = -INFINITY;
+}
+
+static int band_pages(const Band *band) {
+    return CEIL_DIV(band->first_position + band->row_count, PAGE_TOKENS);
+}
+
+static void attend_segment(const Plan *plan, const Band *band, int kv_head, int first_page, Partial *partials) {
+    const Attention *attention = plan->attention;
+    Queries queries = {
+        .count = band->row_count * plan->group,
+        .group = plan->group,
+        .head_size = attention->head_size,
+        .first_position = band->first_position,
+        .scale = attention->scale,
+    };
+    for (int i = 0; i < queries.count; i++)
+        queries.queries[i] =
+            query_head(attention, band->first_row + i / plan->group, kv_head * plan->group + i % plan->group);
+    clear_partials(partials, queries.count, attention->head_size);
+    int pages = band_pages(band);
+    for (int page = first_page; page < MIN(segment_end(first_page), pages); page++)
+        plan->pass->cpu->kernels->attend_page(
+            &queries, page_head(attention, band->span, page, kv_head), page * PAGE_TOKENS,
+            page_head(attention, band->span, MIN(page + 1, pages - 1), kv_head), partials);
+}
+
+static void merge_segment(const Plan *plan, const Band *band, int first_page, Partial *parts, Partial *totals) {
+    int head_size = plan->attention->head_size;
+    int first_query = MAX(first_page * PAGE_TOKENS - band->first_position, 0) * plan->group;
+    for (int i = first_query; i < band->row_count * plan->group; i++)
+        plan->pass->cpu->kernels->merge_partial(partial_at(totals, head_size, i), partial_at(parts, head_size, i),
+                                                head_size);
+}
+
+static void write_outputs(const Plan *plan, const Band *band, int kv_head, Partial *totals) {
+    const Attention *attention = plan->attention;
+    int head_size = attention->head_size;
+    for (int i = 0; i < band->row_count * plan->group; i++) {
+        int row = band->first_row + i / plan->group, head = kv_head * plan->group + i % plan->group;
+        const float *gates = attention->gated ? query_head(attention, row, head) + head_size : NULL;
+        plan->pass->cpu->kernels->finish_partial(partial_at(totals, head_size, i), gates, head_size,
+                                                 row_at(attention->output, row) + (ptrdiff_t)head * head_size);
+    }
+}
+
+static Partial *band_part(const Plan *plan, const Band *band, int kv_head, int part) {
+    ptrdiff_t index = ((ptrdiff_t)kv_head * band->part_count + part) * band->row_count * plan->group;
+    return partial_at(band->partials, plan->attention->head_size, index);
+}
+
+// Merges a band's segments, after attending to each unless that was shared out.
+static void finish_band(const Plan *plan, const Band *band, int kv_head, Partial *scratch) {
+    Partial *totals = scratch, *parts = partial_at(scratch, plan->attention->head_size, QUERIES_MAX);
+    for (int page = 0, part = 0; page < band_pages(band); page = segment_end(page), part++) {
+        if (band->partials)
+            parts = band_part(plan, band, kv_head, part);
+        else
+            attend_segment(plan, band, kv_head, page, part ? parts : totals);
+        if (part)
+            merge_segment(plan, band, page, parts, totals);
+        else if (band->partials)
+            totals = parts;
+    }
+    write_outputs(plan, band, kv_head, totals);
+}
+
+static void attend_items(void *context, int thread, int begin, int end) {
+    const Plan *plan = context;
+    for (int counted = begin; counted < end; counted++) {
+        int item = plan->item_count - 1 - counted; // later rows and segments cost more, so they start first
+        const Band *band = plan->bands + plan->band_count - 1;
+        while (band->first_item > item) band--;
+        int kv_head = (item - band->first_item) % plan->attention->kv_heads;
+        int part = (item - band->first_item) / plan->attention->kv_heads;
+        if (!band->partials) {
+            finish_band(plan, band, kv_head, private_scratch(plan->pass->cpu, thread));
+            continue;
+        }
+        int page = 0;
+        for (int i = 0; i < part; i++) page = segment_end(page);
+        attend_segment(plan, band, kv_head, page, band_part(plan, band, kv_head, part));
+    }
+}
+
+static void merge_items(void *context, int thread, int begin, int end) {
+    const Plan *plan = context;
+    for (int item = begin; item < end; item++) {
+        const Band *band = &plan->bands[item / plan->attention->kv_heads];
+        if (band->partials)
+            finish_band(plan, band, item % plan->attention->kv_heads, private_scratch(plan->pass->cpu, thread));
+    }
+}
+
+static void plan_bands(Plan *plan) {
+    const Cpu *cpu = plan->pass->cpu;
+    const Step *step = plan->pass->step;
+    const Attention *attention = plan->attention;
+    size_t used = bands_bytes(cpu);
+    int most_rows = QUERIES_MAX / plan->group;
+    for (int s = 0; s < step->span_count; s++) {
+        const Span *span = &step->spans[s];
+        bool is_narrow =
+            CEIL_DIV(span->row_count, most_rows) * attention->kv_heads < ITEMS_PER_THREAD * (cpu->thread_count - 1);
+        for (int first = 0; first < span->row_count; first += most_rows) {
+            Band *band = &plan->bands[plan->band_count++];
+            *band = (Band){
+                .span = span,
+                .first_row = cpu->span_first_rows[s] + first,
+                .row_count = MIN(most_rows, span->row_count - first),
+                .first_position = span->first_position + first,
+                .first_item = plan->item_count,
+                .part_count = 1,
+            };
+            int segments = is_narrow ? count_segments(band->first_position + band->row_count) : 1;
+            size_t bytes = partial_bytes(attention->head_size) * (size_t)segments * (size_t)band->row_count *
+                           (size_t)attention->query_heads;
+            if (segments > 1 && bytes <= cpu->needs.shared - used) {
+                band->part_count = segments;
+                band->partials = (Partial *)(cpu->shared + used);
+                used += bytes;
+                plan->has_parts = true;
+            }
+            plan->item_count += band->part_count * attention->kv_heads;
+        }
+    }
+}
+
+void cpu_attend(Pass *pass, const Attention *attention) {
+    const CpuPass *own = (const CpuPass *)pass;
+    Pool *pool = own->cpu->pool;
+    Plan plan = {
+        .pass = own,
+        .attention = attention,
+        .group = attention->query_heads / attention->kv_heads,
+        .bands = (Band *)own->cpu->shared,
+    };
+    pool_run(pool, own->step->row_count, store_rows, &plan);
+    plan_bands(&plan);
+    pool_run_singly(pool, plan.item_count, attend_items, &plan);
+    if (plan.has_parts) pool_run_singly(pool, plan.band_count * attention->kv_heads, merge_items, &plan);
+}

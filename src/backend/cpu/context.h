@@ -1,0 +1,99 @@
+// The CPU back end's own types, shared by its operations.
+#pragma once
+
+#include "backend/backend.h"
+#include "backend/cpu/kernels.h"
+#include "backend/cpu/pool.h"
+#include "backend/cpu/region.h"
+
+struct Vector {
+    size_t count;
+    float *values;
+    float *taps; // of a convolution: the values as [tap][channel]
+};
+
+struct Rows {
+    int width;
+    ptrdiff_t stride;
+    float *values;
+    struct Rows *older;
+};
+
+struct Slab {
+    size_t size;
+    void *bytes;
+};
+
+// The most that any operation of the forward pass needs, in bytes.
+typedef struct {
+    size_t operands; // of the products that run together
+    size_t shared;   // any other memory that an operation's threads share
+    size_t private;  // to each thread
+} Needs;
+
+typedef struct {
+    Backend backend;
+    const Kernels *kernels;
+    Pool *pool;
+    int thread_count;
+    size_t memory_limit, slab_bytes;
+
+    Region weights, activations;
+    Region sparse; // scratch of which most steps touch little
+    Rows *newest_rows;
+
+    Workload workload;
+    Needs needs;
+    uint8_t *operands, *shared, *private;
+    int *row_spans;       // [row of the step]
+    int *span_first_rows; // [span]
+} Cpu;
+
+typedef struct {
+    Pass pass;
+    Cpu *cpu;
+    const Step *step;
+} CpuPass;
+
+static inline float *row_at(const Rows *rows, int row) {
+    return rows->values + row * rows->stride;
+}
+
+static inline void *private_scratch(const Cpu *cpu, int thread) {
+    return cpu->private + (size_t)thread * cpu->needs.private;
+}
+
+// A row of the step, within its span.
+typedef struct {
+    const Span *span;
+    int index;
+} SpanRow;
+
+static inline SpanRow locate_row(const CpuPass *pass, int row) {
+    int span = pass->cpu->row_spans[row];
+    return (SpanRow){&pass->step->spans[span], row - pass->cpu->span_first_rows[span]};
+}
+
+// Checks the forward pass, and allocates all that a step needs.
+bool cpu_prepare(Cpu *cpu, const Workload *workload, Error *error);
+
+// products.c
+void cpu_embed(Pass *pass, const Matrix *table, Rows *residual);
+void cpu_project(Pass *pass, const Rows *residual, const Projection *projection);
+void cpu_project_gated(Pass *pass, const Rows *residual, const GatedProjection *projection);
+void cpu_project_add(Pass *pass, const Rows *operand, const Matrix *matrix, Rows *residual);
+void cpu_project_logits(Cpu *cpu, const Rows *residual, const int *rows, int row_count, const Head *head, Rows *logits);
+Needs cpu_product_needs(const Cpu *cpu, const Matrix *const *matrices, int count);
+
+// attention.c
+void cpu_attend(Pass *pass, const Attention *attention);
+Needs cpu_attention_needs(const Cpu *cpu, const Attention *attention);
+size_t cpu_page_bytes(const Workload *workload);
+
+// delta.c
+void cpu_delta_rule(Pass *pass, const DeltaRule *rule);
+size_t cpu_state_bytes(const Workload *workload);
+
+// head.c
+void cpu_draw(Pass *pass, const Rows *residual, const Head *head);
+Needs cpu_draw_needs(const Cpu *cpu, const Head *head);

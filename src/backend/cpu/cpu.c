@@ -1,0 +1,189 @@
+#include "backend/cpu/cpu.h"
+
+#include "backend/cpu/context.h"
+#include "backend/cpu/matrix.h"
+#include "base/host.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+// Changes with anything that changes a result's bits or a slab's layout.
+#define ARITHMETIC_ID "cpu-1"
+
+enum { THREADS_MAX = 1024 };
+
+static Matrix *matrix_create(Backend *backend, const Tensor *tensor, Error *error) {
+    Cpu *cpu = (Cpu *)backend;
+    return matrix_repack(tensor, cpu->kernels->panel_outputs, &cpu->weights, cpu->pool, error);
+}
+
+static Vector *vector_create(Backend *backend, const float *values, size_t count, Error *error) {
+    Cpu *cpu = (Cpu *)backend;
+    Vector *vector = region_alloc(&cpu->weights, sizeof *vector, error);
+    if (!vector) return NULL;
+    vector->count = count;
+    vector->values = region_alloc(&cpu->weights, ROUND_UP(count, PANEL_OUTPUTS_MAX) * sizeof *values, error);
+    if (!vector->values) return NULL;
+    if (count) memcpy(vector->values, values, count * sizeof *values);
+    return vector;
+}
+
+static Rows *rows_create(Backend *backend, __attribute__((unused)) RowsRole role, int width, Error *error) {
+    Cpu *cpu = (Cpu *)backend;
+    Rows *rows = region_alloc(&cpu->sparse, sizeof *rows, error);
+    if (!rows) return NULL;
+    // An odd number of cache lines, so that a column spreads over all of a cache's sets.
+    *rows = (Rows){
+        .width = width, .stride = ROUND_UP((ptrdiff_t)width, PANEL_OUTPUTS_MAX) + STRIP, .older = cpu->newest_rows};
+    cpu->newest_rows = rows;
+    return rows;
+}
+
+static bool prepare(Backend *backend, const Workload *workload, Error *error) {
+    return cpu_prepare((Cpu *)backend, workload, error);
+}
+
+static bool run(Backend *backend, const Step *step, Error *error) {
+    static const Operations operations = {
+        .embed = cpu_embed,
+        .project = cpu_project,
+        .project_gated = cpu_project_gated,
+        .project_add = cpu_project_add,
+        .attend = cpu_attend,
+        .delta_rule = cpu_delta_rule,
+        .draw = cpu_draw,
+    };
+    Cpu *cpu = (Cpu *)backend;
+    const Workload *workload = &cpu->workload;
+    if (step->row_count > workload->max_rows || step->span_count > workload->max_spans)
+        return FAIL(error, STATUS_TOO_LARGE, "a step of %d rows in %d spans is over the limit of %d in %d",
+                    step->row_count, step->span_count, workload->max_rows, workload->max_spans);
+    for (int span = 0, row = 0; span < step->span_count; span++) {
+        cpu->span_first_rows[span] = row;
+        for (int i = 0; i < step->spans[span].row_count; i++) cpu->row_spans[row++] = span;
+    }
+    CpuPass pass = {.pass = {&operations}, .cpu = cpu, .step = step};
+    workload->forward(workload->model, &pass.pass);
+    return true;
+}
+
+static size_t slab_bytes(const Backend *backend, SlabKind kind) {
+    const Workload *workload = &((const Cpu *)backend)->workload;
+    return kind == SLAB_PAGE ? cpu_page_bytes(workload) : cpu_state_bytes(workload);
+}
+
+static Slab *slab_create(Backend *backend, SlabKind kind, Error *error) {
+    Slab *slab = malloc(sizeof *slab);
+    if (!slab) return FAIL_NULL(error, STATUS_NO_MEMORY, "out of memory");
+    slab->size = slab_bytes(backend, kind);
+    slab->bytes = pages_map(slab->size, true, error);
+    if (!slab->bytes) {
+        free(slab);
+        return NULL;
+    }
+    ((Cpu *)backend)->slab_bytes += slab->size;
+    return slab;
+}
+
+static void slab_destroy(Backend *backend, Slab *slab) {
+    if (!slab) return;
+    ((Cpu *)backend)->slab_bytes -= slab->size;
+    pages_unmap(slab->bytes, slab->size);
+    free(slab);
+}
+
+#define UNUSED __attribute__((unused))
+
+static bool slab_copy(UNUSED Backend *backend, Slab *to, const Slab *from, UNUSED Error *error) {
+    memcpy(to->bytes, from->bytes, from->size);
+    return true;
+}
+
+static void *host_create(UNUSED Backend *backend, size_t size, Error *error) {
+    return pages_map(size, true, error);
+}
+
+static void host_destroy(UNUSED Backend *backend, void *host, size_t size) {
+    pages_unmap(host, size);
+}
+
+static bool slab_save(UNUSED Backend *backend, const Slab *slab, void *host, UNUSED Error *error) {
+    memcpy(host, slab->bytes, slab->size);
+    return true;
+}
+
+static bool slab_load(UNUSED Backend *backend, Slab *slab, const void *host, UNUSED Error *error) {
+    memcpy(slab->bytes, host, slab->size);
+    return true;
+}
+
+// A transfer is done by the time that its call returns.
+static bool transfers_wait(UNUSED Backend *backend, UNUSED Error *error) {
+    return true;
+}
+
+static BackendMemory memory(const Backend *backend) {
+    const Cpu *cpu = (const Cpu *)backend;
+    BackendMemory use = {
+        .weights = cpu->weights.used,
+        .scratch = cpu->activations.used + cpu->sparse.used,
+        .slabs = cpu->slab_bytes,
+    };
+    use.available = cpu->memory_limit - MIN(use.weights + use.scratch + use.slabs, cpu->memory_limit);
+    return use;
+}
+
+static void destroy(Backend *backend) {
+    Cpu *cpu = (Cpu *)backend;
+    pool_destroy(cpu->pool);
+    region_free(&cpu->weights);
+    region_free(&cpu->activations);
+    region_free(&cpu->sparse);
+    free(cpu);
+}
+
+static const BackendTable table = {
+    .matrix_create = matrix_create,
+    .vector_create = vector_create,
+    .rows_create = rows_create,
+    .prepare = prepare,
+    .run = run,
+    .slab_bytes = slab_bytes,
+    .slab_create = slab_create,
+    .slab_destroy = slab_destroy,
+    .slab_copy = slab_copy,
+    .host_create = host_create,
+    .host_destroy = host_destroy,
+    .slab_save = slab_save,
+    .slab_load = slab_load,
+    .transfers_wait = transfers_wait,
+    .memory = memory,
+    .destroy = destroy,
+};
+
+Backend *cpu_backend_open(const BackendOptions *options, Error *error) {
+    const Kernels *kernels = kernels_choose(options->kernels, error);
+    if (!kernels) return NULL;
+    if (options->threads < 0 || options->threads > THREADS_MAX)
+        return FAIL_NULL(error, STATUS_INVALID, "cannot use %d threads: the limit is %d", options->threads,
+                         THREADS_MAX);
+    Cpu *cpu = malloc(sizeof *cpu);
+    if (!cpu) return FAIL_NULL(error, STATUS_NO_MEMORY, "out of memory");
+    *cpu = (Cpu){
+        .backend = {.table = &table, .arithmetic_id = ARITHMETIC_ID, .preferred_rows = PRODUCT_ROWS_MAX},
+        .kernels = kernels,
+        .thread_count = options->threads ? options->threads : host_core_count(),
+        .memory_limit = host_memory_bytes(),
+        .weights = {.huge = true},
+        .activations = {.huge = true},
+    };
+    snprintf(cpu->backend.description, sizeof cpu->backend.description, "CPU, %s, %d thread%s", kernels->title,
+             cpu->thread_count, cpu->thread_count == 1 ? "" : "s");
+    cpu->pool = pool_create(cpu->thread_count, error);
+    if (!cpu->pool) {
+        free(cpu);
+        return NULL;
+    }
+    return &cpu->backend;
+}

@@ -1,0 +1,29 @@
+// The kernels of the instruction set that is being compiled. backend/cpu/kernels.h says what they do.
+#pragma once
+
+#include "backend/cpu/kernels/vector.h"
+
+void KERNEL(normalize)(const float *input, const float *weight, float epsilon, int count, float *output);
+void KERNEL(gate_by_silu)(float *values, const float *gates, int count);
+
+void KERNEL(make_operand)(const Matrix *matrix, const float *values, int row, uint8_t *operand);
+void KERNEL(multiply)(const Product *product, int panel, int first_row, int row_count);
+
+void KERNEL(store_token)(const float *key, const float *value, int head_size, int token, uint16_t *page_head);
+void KERNEL(attend_page)(const Queries *queries, const uint16_t *page_head, int page_position, const uint16_t *next,
+                         Partial *partials);
+void KERNEL(merge_partial)(Partial *total, const Partial *part, int head_size);
+void KERNEL(finish_partial)(const Partial *total, const float *gates, int head_size, float *output);
+
+void KERNEL(convolve)(const Convolution *convolution);
+void KERNEL(recur)(const Recurrence *recurrence);
+
+bool KERNEL(all_finite)(const float *logits, int count);
+float KERNEL(greatest)(const float *logits, int count);
+double KERNEL(sum_of_exps)(const float *logits, int count, float greatest, float temperature);
+int KERNEL(find_at_least)(const float *logits, int from, int count, float floor);
+
+// What is taken off a code so that it fits dot_step.
+ALWAYS_INLINE int code_bias(WeightLayout layout) {
+    return SIGNED_DOTS && layout.code_bits == 8 ? 128 : 0;
+}

@@ -1,0 +1,119 @@
+// Runs the forward pass once without computing, to check it and to learn what memory it needs.
+#include "backend/cpu/context.h"
+
+typedef struct {
+    Pass pass;
+    Cpu *cpu;
+    bool failed;
+    Error *error;
+} Survey;
+
+static void need(Survey *survey, Needs needs) {
+    Needs *most = &survey->cpu->needs;
+    most->operands = MAX(most->operands, needs.operands);
+    most->shared = MAX(most->shared, needs.shared);
+    most->private = MAX(most->private, ROUND_UP(needs.private, 64));
+}
+
+static void need_product(Survey *survey, const Rows *input, const Matrix *const *matrices, int count) {
+    for (int i = 0; i < count && !survey->failed; i++)
+        if (matrices[i]->columns != input->width)
+            survey->failed = !FAIL(survey->error, STATUS_INVALID, "a matrix of %d columns is given rows of %d",
+                                   matrices[i]->columns, input->width);
+    need(survey, cpu_product_needs(survey->cpu, matrices, count));
+}
+
+static void need_room(Survey *survey, const Rows *rows, int width) {
+    if (width > rows->width && !survey->failed)
+        survey->failed = !FAIL(survey->error, STATUS_INVALID, "rows of %d cannot hold %d values", rows->width, width);
+}
+
+static void survey_embed(Pass *pass, const Matrix *table, Rows *residual) {
+    need_room((Survey *)pass, residual, table->columns);
+}
+
+static void survey_project(Pass *pass, const Rows *residual, const Projection *projection) {
+    const Matrix *matrices[PROJECTION_PARTS_MAX] = {0};
+    for (int i = 0; i < projection->part_count; i++) {
+        matrices[i] = projection->parts[i].matrix;
+        need_room((Survey *)pass, projection->parts[i].output, matrices[i]->outputs);
+    }
+    need_product((Survey *)pass, residual, matrices, projection->part_count);
+}
+
+static void survey_project_gated(Pass *pass, const Rows *residual, const GatedProjection *projection) {
+    need_room((Survey *)pass, projection->output, projection->gate->outputs);
+    need_product((Survey *)pass, residual, (const Matrix *[]){projection->gate, projection->up}, 2);
+}
+
+static void survey_project_add(Pass *pass, const Rows *operand, const Matrix *matrix, Rows *residual) {
+    need_room((Survey *)pass, residual, matrix->outputs);
+    need_product((Survey *)pass, operand, &matrix, 1);
+}
+
+static bool check_attention(const Attention *attention, Error *error) {
+    if (attention->head_size < STRIP || attention->head_size > HEAD_SIZE_MAX || attention->head_size % STRIP)
+        return FAIL(error, STATUS_UNSUPPORTED, "the head size is %d, but the CPU takes multiples of %d up to %d",
+                    attention->head_size, STRIP, HEAD_SIZE_MAX);
+    int group = attention->kv_heads > 0 ? attention->query_heads / attention->kv_heads : 0;
+    if (group < 1 || group > QUERIES_MAX || group * attention->kv_heads != attention->query_heads)
+        return FAIL(error, STATUS_UNSUPPORTED, "%d query heads share %d KV heads, but the CPU takes groups of 1 to %d",
+                    attention->query_heads, attention->kv_heads, QUERIES_MAX);
+    if (2 * attention->rope.pair_count > attention->head_size)
+        return FAIL(error, STATUS_INVALID, "a head of size %d has no %d pairs to rotate", attention->head_size,
+                    attention->rope.pair_count);
+    return true;
+}
+
+static void survey_attend(Pass *pass, const Attention *attention) {
+    Survey *survey = (Survey *)pass;
+    survey->failed = survey->failed || !check_attention(attention, survey->error);
+    if (!survey->failed) need(survey, cpu_attention_needs(survey->cpu, attention));
+}
+
+static void survey_delta_rule(Pass *pass, const DeltaRule *rule) {
+    Survey *survey = (Survey *)pass;
+    Vector *convolution = (Vector *)rule->convolution; // the back end's own
+    if (survey->failed || convolution->taps) return;
+    convolution->taps = region_alloc(&survey->cpu->weights, convolution->count * sizeof(float), survey->error);
+    survey->failed = !convolution->taps;
+    size_t channels = convolution->count / DELTA_CONV_WIDTH;
+    for (size_t i = 0; convolution->taps && i < convolution->count; i++)
+        convolution->taps[i % DELTA_CONV_WIDTH * channels + i / DELTA_CONV_WIDTH] = convolution->values[i];
+}
+
+static void survey_draw(Pass *pass, const Rows *residual, const Head *head) {
+    Survey *survey = (Survey *)pass;
+    need_product(survey, residual, &head->matrix, 1);
+    need(survey, cpu_draw_needs(survey->cpu, head));
+}
+
+static bool allocate_scratch(Cpu *cpu, Error *error) {
+    size_t max_rows = (size_t)cpu->workload.max_rows;
+    for (Rows *rows = cpu->newest_rows; rows; rows = rows->older) {
+        rows->values = region_alloc(&cpu->activations, max_rows * (size_t)rows->stride * sizeof(float), error);
+        if (!rows->values) return false;
+    }
+    cpu->operands = region_alloc(&cpu->activations, cpu->needs.operands, error);
+    cpu->shared = region_alloc(&cpu->sparse, cpu->needs.shared, error);
+    cpu->private = region_alloc(&cpu->sparse, cpu->needs.private * (size_t)cpu->thread_count, error);
+    cpu->row_spans = region_alloc(&cpu->sparse, max_rows * sizeof(int), error);
+    cpu->span_first_rows = region_alloc(&cpu->sparse, (size_t)cpu->workload.max_spans * sizeof(int), error);
+    return cpu->operands && cpu->shared && cpu->private && cpu->row_spans && cpu->span_first_rows;
+}
+
+bool cpu_prepare(Cpu *cpu, const Workload *workload, Error *error) {
+    static const Operations operations = {
+        .embed = survey_embed,
+        .project = survey_project,
+        .project_gated = survey_project_gated,
+        .project_add = survey_project_add,
+        .attend = survey_attend,
+        .delta_rule = survey_delta_rule,
+        .draw = survey_draw,
+    };
+    cpu->workload = *workload;
+    Survey survey = {.pass = {&operations}, .cpu = cpu, .error = error};
+    workload->forward(workload->model, &survey.pass);
+    return !survey.failed && allocate_scratch(cpu, error);
+}

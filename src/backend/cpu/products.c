@@ -1,0 +1,159 @@
+// The operations on matrices. Each makes its operands, in parallel over rows, and then multiplies, in parallel over
+// panels.
+#include "backend/cpu/context.h"
+#include "backend/cpu/matrix.h"
+
+#include <string.h>
+
+// Products that read the same rows.
+typedef struct {
+    Cpu *cpu;
+    const Rows *input;
+    const int *input_rows; // NULL for the first `row_count`
+    int row_count;
+    Norm norm;
+
+    int operand_count; // one for each layout
+    struct {
+        const Matrix *matrix;
+        uint8_t *bytes;
+    } operands[PROJECTION_PARTS_MAX];
+    size_t operand_bytes;
+
+    int product_count, panel_count;
+    Product products[PROJECTION_PARTS_MAX];
+    int band_rows; // that one item multiplies
+} Batch;
+
+static size_t operand_bytes(const Cpu *cpu, const Matrix *matrix, int row_count) {
+    size_t rows = (size_t)ROUND_UP(row_count, cpu->kernels->tile_rows);
+    return ROUND_UP(rows * (size_t)operand_row_bytes(matrix), 64);
+}
+
+Needs cpu_product_needs(const Cpu *cpu, const Matrix *const *matrices, int count) {
+    Needs needs = {0};
+    for (int i = 0; i < count; i++) {
+        bool is_new = true;
+        for (int j = 0; j < i; j++) is_new &= matrices[j]->layout_index != matrices[i]->layout_index;
+        if (is_new) needs.operands += operand_bytes(cpu, matrices[i], cpu->workload.max_rows);
+        needs.private = ROUND_UP((size_t)matrices[i]->columns, STRIP) * sizeof(float);
+    }
+    return needs;
+}
+
+static const uint8_t *operand_for(Batch *batch, const Matrix *matrix) {
+    for (int i = 0; i < batch->operand_count; i++)
+        if (batch->operands[i].matrix->layout_index == matrix->layout_index) return batch->operands[i].bytes;
+    uint8_t *bytes = batch->cpu->operands + batch->operand_bytes;
+    batch->operands[batch->operand_count].matrix = matrix;
+    batch->operands[batch->operand_count++].bytes = bytes;
+    batch->operand_bytes += operand_bytes(batch->cpu, matrix, batch->row_count);
+    return bytes;
+}
+
+static Product *add_product(Batch *batch, const Matrix *matrix, Rows *output) {
+    Product *product = &batch->products[batch->product_count++];
+    *product = (Product){
+        .matrix = matrix,
+        .operand = operand_for(batch, matrix),
+        .output = output->values,
+        .output_stride = output->stride,
+    };
+    batch->panel_count += matrix->panel_count;
+    return product;
+}
+
+// An item is a tile of rows, since those share cache lines.
+static void make_operands(void *context, int thread, int begin, int end) {
+    const Batch *batch = context;
+    const Kernels *kernels = batch->cpu->kernels;
+    for (int row = begin * kernels->tile_rows; row < MIN(end * kernels->tile_rows, batch->row_count); row++) {
+        const float *values = row_at(batch->input, batch->input_rows ? batch->input_rows[row] : row);
+        if (batch->norm.weight) {
+            float *normed = private_scratch(batch->cpu, thread);
+            kernels->normalize(values, batch->norm.weight->values, batch->norm.epsilon, batch->input->width, normed);
+            values = normed;
+        }
+        for (int i = 0; i < batch->operand_count; i++)
+            kernels->make_operand(batch->operands[i].matrix, values, row, batch->operands[i].bytes);
+    }
+}
+
+// An item is one panel times one band of rows.
+static void multiply_panels(void *context, __attribute__((unused)) int thread, int begin, int end) {
+    const Batch *batch = context;
+    for (int item = begin; item < end; item++) {
+        int first_row = item / batch->panel_count * batch->band_rows, panel = item % batch->panel_count;
+        const Product *product = batch->products;
+        for (; panel >= product->matrix->panel_count; product++) panel -= product->matrix->panel_count;
+        batch->cpu->kernels->multiply(product, panel, first_row, MIN(batch->band_rows, batch->row_count - first_row));
+    }
+}
+
+static void run_batch(Batch *batch) {
+    if (batch->row_count == 0) return;
+    int tile_rows = batch->cpu->kernels->tile_rows, tiles = CEIL_DIV(batch->row_count, tile_rows);
+    pool_run(batch->cpu->pool, tiles, make_operands, batch);
+    int bands = CEIL_DIV(batch->row_count, PRODUCT_ROWS_MAX);
+    batch->band_rows = CEIL_DIV(tiles, bands) * tile_rows;
+    pool_run(batch->cpu->pool, CEIL_DIV(batch->row_count, batch->band_rows) * batch->panel_count, multiply_panels,
+             batch);
+}
+
+static Batch batch_of_step(const Pass *pass, const Rows *input, Norm norm) {
+    const CpuPass *own = (const CpuPass *)pass;
+    return (Batch){.cpu = own->cpu, .input = input, .row_count = own->step->row_count, .norm = norm};
+}
+
+void cpu_project(Pass *pass, const Rows *residual, const Projection *projection) {
+    Batch batch = batch_of_step(pass, residual, projection->norm);
+    for (int i = 0; i < projection->part_count; i++) {
+        Product *product = add_product(&batch, projection->parts[i].matrix, projection->parts[i].output);
+        if (projection->parts[i].bias) product->bias = projection->parts[i].bias->values;
+    }
+    run_batch(&batch);
+}
+
+void cpu_project_gated(Pass *pass, const Rows *residual, const GatedProjection *projection) {
+    Batch batch = batch_of_step(pass, residual, projection->norm);
+    Product *product = add_product(&batch, projection->gate, projection->output);
+    product->up = projection->up;
+    product->up_operand = operand_for(&batch, projection->up);
+    run_batch(&batch);
+}
+
+void cpu_project_add(Pass *pass, const Rows *operand, const Matrix *matrix, Rows *residual) {
+    Batch batch = batch_of_step(pass, operand, (Norm){0});
+    add_product(&batch, matrix, residual)->adds = true;
+    run_batch(&batch);
+}
+
+void cpu_project_logits(Cpu *cpu, const Rows *residual, const int *rows, int row_count, const Head *head,
+                        Rows *logits) {
+    Batch batch = {.cpu = cpu, .input = residual, .input_rows = rows, .row_count = row_count, .norm = head->norm};
+    add_product(&batch, head->matrix, logits);
+    run_batch(&batch);
+}
+
+typedef struct {
+    const CpuPass *pass;
+    const Matrix *table;
+    Rows *residual;
+} Embedding;
+
+static void embed_rows(void *context, __attribute__((unused)) int thread, int begin, int end) {
+    const Embedding *embedding = context;
+    int columns = embedding->table->columns;
+    for (int row = begin; row < end; row++) {
+        SpanRow at = locate_row(embedding->pass, row);
+        float *values = row_at(embedding->residual, row);
+        matrix_read_row(embedding->table, at.span->tokens[at.index], values);
+        // Norms read the padding, where an earlier step may have left a NaN.
+        memset(values + columns, 0, (size_t)(embedding->residual->stride - columns) * sizeof *values);
+    }
+}
+
+void cpu_embed(Pass *pass, const Matrix *table, Rows *residual) {
+    const CpuPass *own = (const CpuPass *)pass;
+    pool_run(own->cpu->pool, own->step->row_count, embed_rows, &(Embedding){own, table, residual});
+}
