@@ -10,3 +10,5 @@ foreach(list_file ${folders})
     get_filename_component(folder ${list_file} DIRECTORY)
     add_subdirectory(${folder})
 endforeach()
+
+add_subdirectory(oracle)
