@@ -26,7 +26,9 @@ static const Json *boolean(bool value) {
 }
 
 static void define(Variables *variables, const char *name, const Json *value, bool trusted) {
-    variables->items[variables->count++] = (JinjaVariable){name, value, trusted};
+    // Roles are spelled by template_messages(), never by a client, and some templates make control tokens of them.
+    const char *trusted_member = strcmp(name, "messages") == 0 ? "role" : NULL;
+    variables->items[variables->count++] = (JinjaVariable){name, value, trusted, trusted_member};
 }
 
 static bool is_defined(const Variables *variables, const char *name) {

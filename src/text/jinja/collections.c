@@ -1,0 +1,164 @@
+// Lists and dicts, whether views of JSON or built by the template.
+#include "base/utf8.h"
+#include "text/jinja/renderer.h"
+
+typedef struct {
+    Value key, value;
+} Entry;
+
+struct Table {
+    Entry *entries;
+    size_t count, capacity;
+};
+
+Value list_empty(ValueKind kind) {
+    return (Value){.kind = (uint8_t)kind, .sequence = {.step = 1}};
+}
+
+Value list_pair(Renderer *r, Value first, Value second) {
+    Value *values = render_allocate(r, 3, sizeof *values);
+    values[0] = first;
+    values[1] = second;
+    return (Value){.kind = VALUE_TUPLE, .sequence = {.values = values, .step = 1, .count = 2}};
+}
+
+Value list_at(Renderer *r, Value list, size_t index) {
+    const Sequence *sequence = &list.sequence;
+    // Unsigned, since only the sum is sure to fit.
+    uint64_t offset = index * (uint64_t)sequence->step;
+    if (list.kind == VALUE_RANGE)
+        return value_marked(value_integer((int64_t)((uint64_t)sequence->start + offset)), list.literal);
+    if (!sequence->is_json) return sequence->values[(int64_t)offset];
+    Value item = value_from_json(r, &sequence->json[(int64_t)offset], list.literal);
+    if (item.kind == VALUE_DICT) item.origin = list.origin;
+    return item;
+}
+
+// The spare slots after a list go to whichever list claims them first, so `a = a + [x]` takes constant time.
+void list_append(Renderer *r, Value *list, Value item) {
+    Sequence *sequence = &list->sequence;
+    size_t count = sequence->count;
+    render_charge(r, 1);
+    if (!count || sequence->is_json || sequence->step != 1 || sequence->values[count].kind != VALUE_SPARE) {
+        size_t capacity = 2 * count + 2;
+        Value *values = render_allocate(r, capacity + 1, sizeof *values);
+        for (size_t i = 0; i < count; i++) values[i] = list_at(r, *list, i);
+        for (size_t i = count; i < capacity; i++) values[i].kind = VALUE_SPARE;
+        *sequence = (Sequence){.values = values, .step = 1, .count = (uint32_t)count};
+    }
+    sequence->values[sequence->count++] = item;
+}
+
+Value list_of(Renderer *r, Value iterable) {
+    if (value_has_sequence(iterable)) return iterable;
+    Value list = list_empty(VALUE_LIST);
+    if (iterable.kind == VALUE_DICT) {
+        for (size_t i = 0; i < dict_count(iterable); i++) list_append(r, &list, dict_key(iterable, i));
+    } else if (iterable.kind == VALUE_STRING) {
+        iterable.text.markup = false;
+        for (size_t begin = 0, end = 0; begin < iterable.text.size; begin = end) {
+            utf8_next(text_str(iterable.text), &end);
+            list_append(r, &list, value_string(text_slice(iterable.text, begin, end)));
+        }
+    } else if (iterable.kind != VALUE_UNDEFINED) {
+        render_fail(r, STATUS_INVALID, "cannot iterate over %s", value_type_name(iterable));
+    }
+    return list;
+}
+
+Value list_copy(Renderer *r, ValueKind kind, Value iterable) {
+    if (iterable.kind != VALUE_RANGE) return value_as(kind, list_of(r, iterable));
+    Value list = list_empty(kind);
+    for (size_t i = 0; i < iterable.sequence.count; i++) list_append(r, &list, list_at(r, iterable, i));
+    return list;
+}
+
+// A merge sort of indices. `later` is what value_order() says of two keys that must swap.
+static void sort_indices(Renderer *r, Value keys, int later, uint32_t *indices, uint32_t *spare, size_t count) {
+    if (count < 2) return;
+    size_t half = count / 2;
+    sort_indices(r, keys, later, indices, spare, half);
+    sort_indices(r, keys, later, indices + half, spare, count - half);
+    memcpy(spare, indices, half * sizeof *spare);
+    for (size_t left = 0, right = half, out = 0; left < half; out++) {
+        bool swaps =
+            right < count && value_order(r, list_at(r, keys, spare[left]), list_at(r, keys, indices[right])) == later;
+        indices[out] = swaps ? indices[right++] : spare[left++];
+    }
+}
+
+Value list_sorted(Renderer *r, Value list, Value keys, bool reverse) {
+    uint32_t count = list.sequence.count;
+    uint32_t *indices = render_allocate(r, 2 * (size_t)count + 1, sizeof *indices);
+    for (uint32_t i = 0; i < count; i++) indices[i] = i;
+    sort_indices(r, keys, reverse ? -1 : 1, indices, indices + count, count);
+    Value sorted = list_empty(VALUE_LIST);
+    for (size_t i = 0; i < count; i++) list_append(r, &sorted, list_at(r, list, indices[i]));
+    return sorted;
+}
+
+Value dict_empty(Renderer *r, ValueKind kind) {
+    return (Value){.kind = (uint8_t)kind, .table = render_allocate(r, 1, sizeof(Table))};
+}
+
+size_t dict_count(Value dict) {
+    return dict.object ? dict.object->count : dict.table->count;
+}
+
+Value dict_key(Value dict, size_t index) {
+    if (dict.object) return value_string(text_borrow(dict.object->keys[index], dict.literal));
+    return dict.table->entries[index].key;
+}
+
+Value dict_value(Renderer *r, Value dict, size_t index) {
+    if (!dict.object) return dict.table->entries[index].value;
+    const Json *member = &dict.object->items[index];
+    bool is_trusted = dict.origin && member->type == JSON_STRING &&
+                      str_is(dict.object->keys[index], r->variables[dict.origin - 1].trusted_member);
+    return value_from_json(r, member, dict.literal && !is_trusted);
+}
+
+static bool has_string_key(Value dict, size_t index, Str key) {
+    if (dict.object) return str_equal(dict.object->keys[index], key);
+    const Value *own = &dict.table->entries[index].key;
+    return own->kind == VALUE_STRING && str_equal(text_str(own->text), key);
+}
+
+// The key's index, or the count.
+static size_t find_key(Renderer *r, Value dict, Value key) {
+    size_t i = 0, count = dict_count(dict);
+    if (key.kind == VALUE_STRING) {
+        while (i < count && !has_string_key(dict, i, text_str(key.text))) i++;
+        render_charge(r, i / 4 + (i + 1) * (key.text.size / 64));
+        return i;
+    }
+    if (key.kind == VALUE_LIST || key.kind == VALUE_DICT)
+        render_fail(r, STATUS_INVALID, "%s cannot be a key", value_type_name(key));
+    while (i < count && !value_equal(r, dict_key(dict, i), key)) i++;
+    return i;
+}
+
+Value dict_find(Renderer *r, Value dict, Value key) {
+    size_t index = find_key(r, dict, key);
+    return index < dict_count(dict) ? dict_value(r, dict, index) : (Value){.kind = VALUE_ABSENT};
+}
+
+void dict_put(Renderer *r, Value dict, Value key, Value value) {
+    Table *table = dict.table;
+    size_t index = find_key(r, dict, key);
+    if (index == table->capacity) {
+        table->capacity = MAX(2 * index, 2);
+        Entry *entries = render_allocate(r, table->capacity, sizeof *entries);
+        if (index) memcpy(entries, table->entries, index * sizeof *entries);
+        table->entries = entries;
+    }
+    if (index == table->count) table->entries[table->count++].key = key;
+    table->entries[index].value = value;
+}
+
+Value dict_items(Renderer *r, Value dict) {
+    Value items = list_empty(VALUE_LIST);
+    for (size_t i = 0; i < dict_count(dict); i++)
+        list_append(r, &items, list_pair(r, dict_key(dict, i), dict_value(r, dict, i)));
+    return items;
+}

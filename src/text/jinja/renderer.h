@@ -1,0 +1,106 @@
+// The state of one rendering. All that it allocates belongs to the Renderer, so a failure jumps straight back to
+// jinja_render(), and nothing in between checks for one.
+#pragma once
+
+#include "text/jinja/value.h"
+
+#include <setjmp.h>
+
+enum { SCOPES_MAX = 1024, BINDINGS_MAX = 4096, ARGUMENTS_MAX = 1024, SCANNED_BYTES_PER_STEP = 8 };
+
+#define NO_SCOPE UINT32_MAX
+
+// A window on the stack of bindings. Only the newest scope gains any.
+typedef struct {
+    uint32_t parent; // the scope around this one in the source, or NO_SCOPE
+    uint32_t serial;
+    uint32_t begin, end;
+    bool was_read;
+} Scope;
+
+typedef struct {
+    Str keyword; // empty if given by position
+    Value value;
+} Argument;
+
+typedef struct {
+    const Argument *items; // those given by position come first
+    size_t count, positional;
+} Arguments;
+
+typedef struct {
+    Scope scopes[SCOPES_MAX];
+    int symbols[BINDINGS_MAX];
+    Value values[BINDINGS_MAX];
+    Argument arguments[ARGUMENTS_MAX];
+} Stacks;
+
+struct Renderer {
+    Arena arena;
+    Buffer scratch;
+    JinjaLimits limits;
+    int64_t steps_left;
+    uintptr_t stack_floor;
+    int line;
+
+    const JinjaVariable *variables;
+    Value *globals; // by symbol
+    Stacks *stacks;
+    uint32_t scope_count, scopes_opened, argument_count;
+
+    MarkedText *out;
+    size_t out_start;
+    Text *capture;    // takes the output instead, in a macro or block
+    uint64_t effects; // counts writes to the output and to namespaces
+
+    Error *error;
+    jmp_buf failure;
+};
+
+// render.c
+_Noreturn PRINTF_LIKE(3) void render_fail(Renderer *r, Status status, const char *format, ...);
+_Noreturn void render_raise(Renderer *r, Str message);
+_Noreturn void render_fail_steps(Renderer *r);
+_Noreturn void render_fail_depth(Renderer *r);
+void *render_allocate(Renderer *r, size_t count, size_t item_size); // zeroed
+Buffer *render_begin_scratch(Renderer *r);                          // emptied
+Str render_scratch(Renderer *r);
+void render_emit(Renderer *r, Text text);
+
+static inline void render_charge(Renderer *r, size_t steps) {
+    r->steps_left -= (int64_t)steps;
+    if (r->steps_left < 0) render_fail_steps(r);
+}
+
+static inline void render_charge_scan(Renderer *r, size_t bytes) {
+    render_charge(r, 1 + bytes / SCANNED_BYTES_PER_STEP);
+}
+
+// Every recursive function starts with this.
+static inline void render_step(Renderer *r) {
+    render_charge(r, 1);
+    if ((uintptr_t)__builtin_frame_address(0) < r->stack_floor) render_fail_depth(r);
+}
+
+// scope.c
+ScopeId scope_current(const Renderer *r);
+void scope_open(Renderer *r, ScopeId parent); // fails if the parent has ended
+void scope_close(Renderer *r);
+void scope_bind(Renderer *r, int symbol, Value value);
+Value scope_find(Renderer *r, int symbol);
+void scope_assign(Renderer *r, const Node *target, Value value);
+
+// evaluate.c
+Value render_evaluate(Renderer *r, const Node *node);
+Value render_call(Renderer *r, const Node *call, const Value *caller);
+Value render_filter(Renderer *r, const Node *filter, Value input); // the first filter of the chain takes `input`
+
+// execute.c
+typedef enum { FLOW_ON, FLOW_BREAK, FLOW_CONTINUE } Flow;
+
+Flow render_statements(Renderer *r, const Node *first);
+Value render_macro(Renderer *r, Value macro, Arguments arguments);
+
+// loop.c
+Flow render_loop(Renderer *r, const Node *node);
+Value loop_attribute(Renderer *r, Value loop, Str name);
