@@ -23,3 +23,16 @@ hearth_find_dependency(utf8proc utf8proc.h libutf8proc-dev utf8proc)
 hearth_find_dependency(sodium sodium.h libsodium-dev sodium)
 hearth_find_dependency(md sha1.h libmd-dev md)
 hearth_find_dependency(uv uv.h libuv1-dev uv_a uv)
+
+# Debian 12 and Ubuntu 24.04 ship llhttp only as C sources, in node-llhttp.
+find_library(llhttp_LIBRARY NAMES libllhttp.a llhttp)
+find_path(llhttp_SOURCES llhttp.c PATHS /usr/share/llhttp NO_CMAKE_FIND_ROOT_PATH)
+if(llhttp_SOURCES AND NOT llhttp_LIBRARY)
+    add_library(llhttp STATIC ${llhttp_SOURCES}/api.c ${llhttp_SOURCES}/http.c ${llhttp_SOURCES}/llhttp.c)
+    target_include_directories(llhttp SYSTEM PUBLIC ${llhttp_SOURCES}/../include/llhttp)
+    target_compile_options(llhttp PRIVATE -w -fno-sanitize=undefined) # it calls its callbacks through other types
+    set_target_properties(llhttp PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+    add_library(dependency::llhttp ALIAS llhttp)
+else()
+    hearth_find_dependency(llhttp llhttp.h "libllhttp-dev or node-llhttp" llhttp)
+endif()

@@ -6,6 +6,7 @@
 #include <sodium.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <time.h>
 
 #define TEMPLATE_BYTES_MAX MIB
 enum { DEFAULT_REPEAT_WINDOW = 64 };
@@ -73,6 +74,7 @@ ChatModel *chat_model_load(const char *path, const ChatModelOptions *options, Er
     if (!model) return FAIL_NULL(error, STATUS_NO_MEMORY, "out of memory");
     Str name = options->name ? str_from(options->name) : last_path_part(path);
     snprintf(model->name, sizeof model->name, "%.*s", STR_ARGS(name));
+    model->load_time = time(NULL);
 
     Checkpoint *checkpoint = checkpoint_open(path, error);
     bool loaded = checkpoint && load_parts(model, checkpoint, options, error);

@@ -14,6 +14,7 @@ typedef struct {
 // Safe to use from several threads.
 typedef struct {
     char name[256];
+    int64_t load_time; // in seconds since 1970
     Tokenizer *tokenizer;
     ChatTemplate *chat_template; // NULL if the model has none that works: it then only continues plain text
     Error template_error;        // why

@@ -1,0 +1,1 @@
+hearth_library(server hearth_chat dependency::uv dependency::llhttp)

@@ -1,0 +1,18 @@
+// Keeps web pages away from a local server. A page on another site gives itself away by its Origin, and one whose
+// name has been pointed at this machine (DNS rebinding) by its Host.
+#pragma once
+
+#include "server/api_error.h"
+#include "server/http.h"
+
+typedef struct {
+    const char *const *hosts; // names without a port, or "*"
+    size_t host_count;
+    const char *const *origins; // such as "https://example.com", or "*"
+    size_t origin_count;
+} AccessRules;
+
+// Adds the CORS headers for an origin that is allowed.
+bool access_check(const AccessRules *rules, HttpExchange *exchange, ApiError *error);
+
+void access_answer_preflight(HttpExchange *exchange);

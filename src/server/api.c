@@ -1,0 +1,46 @@
+#include "server/api.h"
+
+void *api_allocate(ApiCall *call, size_t count, size_t item_size) {
+    void *items = arena_array(&call->arena, count, item_size);
+    if (!items) api_error_set(&call->error, 413, "the request needs more memory than one may have");
+    return items;
+}
+
+bool api_build_prompt(ApiCall *call, const Conversation *conversation) {
+    if (call->error.status) return false;
+    Error cause;
+    return prompt_from_conversation(call->model, conversation, &call->prompt, &cause) ||
+           API_FAIL_FROM(&call->error, &cause);
+}
+
+bool api_generate(ApiCall *call, const ReplyWriter *writer) {
+    if (call->error.status) return false;
+    Error cause;
+    call->writer = writer;
+    call->generation = generation_start(call->model, &call->prompt, &call->options, &cause);
+    buffer_free(&call->prompt.tokens);
+    if (call->generation) return true;
+    if (cause.status == STATUS_TOO_LARGE) call->error.code = "context_length_exceeded";
+    return API_FAIL_FROM(&call->error, &cause);
+}
+
+JsonWriter *api_begin_answer(ApiCall *call) {
+    call->json = (JsonWriter){.out = &call->out};
+    json_begin_object(&call->json, NULL);
+    return &call->json;
+}
+
+void api_end_answer(ApiCall *call) {
+    json_end_object(&call->json);
+}
+
+JsonWriter *api_begin_event(ApiCall *call, const char *name) {
+    if (name) buffer_printf(&call->out, "event: %s\n", name);
+    buffer_append_text(&call->out, "data: ");
+    return api_begin_answer(call);
+}
+
+void api_end_event(ApiCall *call) {
+    api_end_answer(call);
+    buffer_append_text(&call->out, "\n\n");
+}

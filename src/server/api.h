@@ -1,0 +1,71 @@
+// What an adapter works with. An adapter reads its API's request into the chat library's forms and writes the events
+// that come back in its API's shapes; sockets, threads, hang-ups and timers are the dispatcher's.
+#pragma once
+
+#include "base/json_writer.h"
+#include "chat/generation.h"
+#include "server/fields.h"
+#include "server/http.h"
+
+typedef struct ApiCall ApiCall;
+
+// How a reply is written. All of these run on the socket thread, and append to the call's `out`.
+typedef struct {
+    // For a stream:
+    void (*begin)(ApiCall *call);      // may be NULL
+    void (*keep_alive)(ApiCall *call); // after a silence; must be a real event, as some clients ignore comments
+    void (*end)(ApiCall *call, const Reply *reply);
+    void (*fail)(ApiCall *call); // instead of `end`, with the call's error
+    // Otherwise:
+    void (*whole)(ApiCall *call, const Reply *reply);
+    // For both: every event but the end. It may write only to a stream.
+    void (*on_event)(ApiCall *call, const GenerationEvent *event);
+} ReplyWriter;
+
+// One thread at a time has it: a worker while the route's handler runs, then the socket thread.
+struct ApiCall {
+    const ChatModel *model;
+    const HttpExchange *http;
+    Arena arena;      // lasts until the response has ended
+    const Json *body; // an object; NULL unless the method is POST
+    Fields fields;    // reads the body, and fails into `error`
+    ApiError error;
+    Buffer out;
+    JsonWriter json; // writes to `out`
+
+    void *state;    // the adapter's own, in the arena
+    Buffer scratch; // the adapter's too; freed with the call
+
+    // Set these before api_generate.
+    Prompt prompt;
+    GenerationOptions options; // starts as the model's defaults
+    bool streams;
+
+    const ReplyWriter *writer;
+    Generation *generation;
+};
+
+typedef struct {
+    const char *method;
+    const char *path; // a last '*' matches the rest
+    // Writes an answer, or calls api_generate, or sets the call's error. It runs on a worker thread for a POST, and
+    // otherwise on the socket thread, where it must be quick.
+    void (*handle)(ApiCall *call);
+    void (*write_error)(JsonWriter *json, const ApiError *error); // the members of the API's error object
+} Route;
+
+// Zeroed items in the call's arena. Without memory, NULL, and the call has failed.
+#define API_NEW(call, type, count) ((type *)api_allocate(call, count, sizeof(type)))
+void *api_allocate(ApiCall *call, size_t count, size_t item_size);
+
+// These two do nothing, and return false, if the call has already failed.
+bool api_build_prompt(ApiCall *call, const Conversation *conversation);
+bool api_generate(ApiCall *call, const ReplyWriter *writer); // any refusal comes before a stream's headers
+
+// The JSON object that is the whole response.
+JsonWriter *api_begin_answer(ApiCall *call);
+void api_end_answer(ApiCall *call);
+
+// A server-sent event whose data is a JSON object. `name` may be NULL.
+JsonWriter *api_begin_event(ApiCall *call, const char *name);
+void api_end_event(ApiCall *call);

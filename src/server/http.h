@@ -1,0 +1,63 @@
+// HTTP/1.1 on a libuv loop. Everything here runs on the loop's thread, and nothing blocks.
+#pragma once
+
+#include "base/buffer.h"
+
+#include <uv.h>
+
+#define HTTP_HEAD_BYTES_MAX (64 * KIB)
+#define HTTP_BODY_BYTES_MAX (32 * MIB)
+#define HTTP_HELD_BYTES_MAX (512 * MIB)  // the bodies of all unanswered requests
+#define HTTP_UNSENT_BYTES_MAX (16 * MIB) // of a stream; a client that falls further behind is dropped
+enum { HTTP_CONNECTIONS_MAX = 512 };
+
+// A request and its response. From `on_request` until http_respond or http_end_stream it is the handler's, even if the
+// client has hung up, and meanwhile any thread may read the request.
+typedef struct HttpExchange {
+    const char *method;
+    const char *path; // without the query; empty if the request broke before it
+    Buffer body;
+    // Not 0 if the request is broken or past a limit: the handler must answer with this status and message.
+    int refusal_status;
+    char refusal[128];
+
+    Buffer response_headers; // lines that end in CRLF, added by the handler
+    void (*on_hang_up)(void *context);
+    void *context;
+
+    // The rest belongs to the HTTP layer.
+    struct HttpListener *listener;
+    struct HttpConnection *connection; // NULL once the client is gone
+    Buffer target;
+    Buffer headers; // names and values in turn, each followed by a NUL
+    bool takes_chunks;
+} HttpExchange;
+
+typedef struct HttpListener {
+    // Set before http_listen.
+    void (*on_request)(void *context, HttpExchange *exchange);
+    void *context;
+    double idle_seconds; // for a request to begin, for it to arrive whole, and for a finished response to be read
+
+    struct sockaddr_storage address; // as bound
+    uv_tcp_t socket;
+    struct HttpConnection *connections;
+    int connection_count;
+    size_t held_bytes;
+    bool is_closing;
+    char read_buffer[64 * KIB];
+} HttpListener;
+
+// Port 0 picks a free one. After a failure too, the socket is a handle that the loop must close.
+bool http_listen(HttpListener *listener, uv_loop_t *loop, const char *host, int port, Error *error);
+int http_port(const HttpListener *listener);
+void http_expire(HttpListener *listener); // ends what has been idle too long; call it now and then
+void http_close(HttpListener *listener);  // connections close as their responses end
+
+const char *http_header(const HttpExchange *exchange, const char *name); // NULL if absent
+
+void http_respond(HttpExchange *exchange, int status, const char *content_type, Str body);
+
+void http_begin_stream(HttpExchange *exchange, const char *content_type);
+void http_send(HttpExchange *exchange, Str data); // may call on_hang_up
+void http_end_stream(HttpExchange *exchange);

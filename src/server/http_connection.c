@@ -1,0 +1,181 @@
+// A connection carries one exchange at a time. The next is read only when the last response has left, so a client that
+// sends without reading cannot pile responses up. A connection's memory lasts until libuv has closed its socket.
+#include "server/http_connection.h"
+
+#include "base/clock.h"
+
+#include <stdlib.h>
+
+#define EARLY_INPUT_BYTES_MAX (256 * KIB)
+enum { LINGER_SECONDS = 5, PEER_PROBE_SECONDS = 60 };
+
+typedef struct {
+    uv_write_t request;
+    char data[];
+} Write;
+
+static uv_stream_t *stream_of(HttpConnection *connection) {
+    return (uv_stream_t *)&connection->socket;
+}
+
+static void enter(HttpConnection *connection, ConnectionState state, double seconds) {
+    connection->state = state;
+    connection->deadline = clock_seconds() + seconds;
+}
+
+static void on_closed(uv_handle_t *socket) {
+    HttpConnection *connection = socket->data;
+    *(connection->previous ? &connection->previous->next : &connection->listener->connections) = connection->next;
+    if (connection->next) connection->next->previous = connection->previous;
+    connection->listener->connection_count--;
+    if (connection->exchange) exchange_free(connection->exchange);
+    buffer_free(&connection->early_input);
+    free(connection);
+}
+
+void connection_close(HttpConnection *connection) {
+    if (connection->state == CONNECTION_CLOSED) return;
+    HttpExchange *unanswered = connection->state == CONNECTION_ANSWERING ? connection->exchange : NULL;
+    connection->state = CONNECTION_CLOSED;
+    uv_close((uv_handle_t *)&connection->socket, on_closed);
+    if (!unanswered) return;
+    connection->exchange = NULL;
+    unanswered->connection = NULL;
+    if (unanswered->on_hang_up) unanswered->on_hang_up(unanswered->context);
+}
+
+static void dispatch(HttpConnection *connection) {
+    if (connection->exchange->refusal_status) connection->keeps_alive = false;
+    connection->state = CONNECTION_ANSWERING;
+    connection->listener->on_request(connection->listener->context, connection->exchange);
+}
+
+static void keep_for_later(HttpConnection *connection, Str input) {
+    if (!connection->keeps_alive || input.size == 0) return;
+    buffer_append_str(&connection->early_input, input);
+    if (connection->early_input.failed) connection->keeps_alive = false;
+    if (connection->early_input.size > EARLY_INPUT_BYTES_MAX) uv_read_stop(stream_of(connection));
+}
+
+static void take_input(HttpConnection *connection, Str input) {
+    if (connection->state == CONNECTION_READING && input.size) {
+        if (!connection->exchange) enter(connection, CONNECTION_READING, connection->listener->idle_seconds);
+        if (!connection->exchange && !exchange_begin(connection)) {
+            connection_close(connection);
+            return;
+        }
+        if (!exchange_parse(connection, &input) || connection->state == CONNECTION_CLOSED) return;
+        dispatch(connection);
+    }
+    if (connection->state != CONNECTION_CLOSED) keep_for_later(connection, input);
+}
+
+static void on_allocate(uv_handle_t *socket, size_t suggested_size, uv_buf_t *buffer) {
+    (void)suggested_size;
+    HttpListener *listener = ((HttpConnection *)socket->data)->listener;
+    *buffer = uv_buf_init(listener->read_buffer, sizeof listener->read_buffer);
+}
+
+static void on_read(uv_stream_t *socket, ssize_t size, const uv_buf_t *buffer) {
+    if (size < 0)
+        connection_close(socket->data);
+    else
+        take_input(socket->data, (Str){buffer->base, (size_t)size});
+}
+
+static void await_request(HttpConnection *connection) {
+    enter(connection, CONNECTION_READING, connection->listener->idle_seconds);
+    uv_read_start(stream_of(connection), on_allocate, on_read);
+    Buffer input = connection->early_input;
+    connection->early_input = (Buffer){0};
+    take_input(connection, buffer_str(&input));
+    buffer_free(&input);
+}
+
+static void linger(HttpConnection *connection) {
+    uv_os_fd_t descriptor;
+    if (connection->listener->is_closing || uv_fileno((uv_handle_t *)&connection->socket, &descriptor) != 0) {
+        connection_close(connection);
+        return;
+    }
+    shutdown(descriptor, SHUT_WR);
+    enter(connection, CONNECTION_LINGERING, LINGER_SECONDS);
+    uv_read_start(stream_of(connection), on_allocate, on_read);
+}
+
+static void move_on_if_flushed(HttpConnection *connection) {
+    if (connection->state != CONNECTION_FLUSHING || connection->writes_in_flight) return;
+    if (connection->keeps_alive)
+        await_request(connection);
+    else
+        linger(connection);
+}
+
+static void on_written(uv_write_t *request, int status) {
+    HttpConnection *connection = request->data;
+    free(request);
+    connection->writes_in_flight--;
+    if (status < 0)
+        connection_close(connection);
+    else
+        move_on_if_flushed(connection);
+}
+
+void connection_write(HttpConnection *connection, const Str *parts, size_t count) {
+    size_t size = 0;
+    for (size_t i = 0; i < count; i++) size += parts[i].size;
+    Write *write = malloc(sizeof *write + size);
+    if (write) {
+        char *end = write->data;
+        for (size_t i = 0; i < count; end += parts[i++].size)
+            if (parts[i].size) memcpy(end, parts[i].data, parts[i].size);
+        write->request.data = connection;
+        uv_buf_t buffer = {.base = write->data, .len = size};
+        if (uv_write(&write->request, stream_of(connection), &buffer, 1, on_written) == 0) {
+            connection->writes_in_flight++;
+            return;
+        }
+    }
+    free(write);
+    connection_close(connection);
+}
+
+void connection_end_response(HttpConnection *connection) {
+    connection->exchange = NULL;
+    enter(connection, CONNECTION_FLUSHING, connection->listener->idle_seconds);
+    move_on_if_flushed(connection);
+}
+
+void connection_expire(HttpConnection *connection) {
+    if (connection->state != CONNECTION_READING || !connection->exchange) {
+        connection_close(connection);
+        return;
+    }
+    exchange_refuse(connection->exchange, 408, "the request did not arrive within %g seconds",
+                    connection->listener->idle_seconds);
+    dispatch(connection);
+}
+
+void connection_accept(HttpListener *listener) {
+    HttpConnection *connection = calloc(1, sizeof *connection);
+    if (!connection) return;
+    connection->listener = listener;
+    connection->next = listener->connections;
+    if (connection->next) connection->next->previous = connection;
+    listener->connections = connection;
+    listener->connection_count++;
+
+    uv_tcp_init(listener->socket.loop, &connection->socket);
+    connection->socket.data = connection;
+    if (uv_accept((uv_stream_t *)&listener->socket, stream_of(connection)) != 0) {
+        connection_close(connection);
+        return;
+    }
+    uv_tcp_nodelay(&connection->socket, true);
+    uv_tcp_keepalive(&connection->socket, true, PEER_PROBE_SECONDS);
+    await_request(connection);
+    if (listener->connection_count > HTTP_CONNECTIONS_MAX && exchange_begin(connection)) {
+        exchange_refuse(connection->exchange, 503, "the server already has %d connections", HTTP_CONNECTIONS_MAX);
+        dispatch(connection);
+    }
+}

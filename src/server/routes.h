@@ -1,0 +1,16 @@
+// Every route, and the handlers that the adapters give them.
+#pragma once
+
+#include "server/api.h"
+
+// Never NULL: a request that matches no route gets the error, and the route whose error shape suits it best.
+const Route *route_find(HttpExchange *exchange, ApiError *error);
+
+void handle_health(ApiCall *call);
+void handle_models(ApiCall *call);
+void handle_model(ApiCall *call);
+void handle_chat_completions(ApiCall *call);
+void handle_apply_template(ApiCall *call);
+void handle_completions(ApiCall *call);
+void handle_tokenize(ApiCall *call);
+void handle_detokenize(ApiCall *call);
