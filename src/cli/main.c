@@ -7,7 +7,10 @@ static const struct {
     const char *name, *summary;
     int (*main)(int argc, char **argv);
 } verbs[] = {
+    {"run", "chat with a model in the terminal", run_main},
     {"pull", "download a model from the Hugging Face hub", pull_main},
+    {"info", "describe a model without loading it", info_main},
+    {"bench", "time a running server, Hearth or another, through its API", bench_main},
 };
 
 static void print_usage(FILE *stream) {
