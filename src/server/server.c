@@ -136,6 +136,10 @@ Server *server_start(const ServerOptions *options, Error *error) {
     return server;
 }
 
+int server_port(const Server *server) {
+    return http_port(&server->listener);
+}
+
 static void order_and_join(Server *server, const ChatModel *model) {
     server->order = model;
     uv_async_send(&server->ordered);

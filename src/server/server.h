@@ -15,6 +15,7 @@ typedef struct {
 
 // Binds, logs the URL, and answers 503 until server_serve.
 Server *server_start(const ServerOptions *options, Error *error);
+int server_port(const Server *server);
 
 // Serves until SIGINT or SIGTERM, or fails once the engine has lost its device. By then no request uses the model.
 bool server_serve(Server *server, const ChatModel *model, Error *error);

@@ -1,0 +1,1 @@
+hearth_unit_tests(hearth_chat)

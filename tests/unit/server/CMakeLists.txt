@@ -1,0 +1,2 @@
+hearth_unit_tests(hearth_server)
+target_link_options(test_health PRIVATE LINKER:--wrap=engine_healthy)
