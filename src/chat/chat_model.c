@@ -41,6 +41,11 @@ static void load_own_template(ChatModel *model) {
     Str source = tokenizer_settings(model->tokenizer)->chat_template;
     Error cause = {.message = "its files have none"};
     if (source.size) model->chat_template = compile_template(model->tokenizer, source, &cause);
+    Str tool_source = tokenizer_settings(model->tokenizer)->tool_template;
+    if (model->chat_template && tool_source.size) {
+        model->tool_template = compile_template(model->tokenizer, tool_source, &cause);
+        if (!model->tool_template) log_warning("the model's template for tools is not used: %s", cause.message);
+    }
     if (model->chat_template) return;
     error_set(&model->template_error, STATUS_UNSUPPORTED,
               "the model has no usable chat template (%s); give one with --chat-template", cause.message);
@@ -88,6 +93,7 @@ void chat_model_destroy(ChatModel *model) {
     if (!model) return;
     if (model->engine) engine_stop(model->engine);
     chat_template_destroy(model->chat_template);
+    chat_template_destroy(model->tool_template);
     if (model->tokenizer) tokenizer_destroy(model->tokenizer);
     free(model);
 }

@@ -18,6 +18,7 @@ typedef struct {
     Tokenizer *tokenizer;
     ChatTemplate *chat_template; // NULL if the model has none that works: it then only continues plain text
     Error template_error;        // why
+    ChatTemplate *tool_template; // for conversations with tools; NULL unless the model has one apart
     Engine *engine;
     Sampling sampling; // the defaults: the model's own, which the owner may replace before the first generation
 } ChatModel;

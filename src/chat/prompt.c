@@ -1,7 +1,11 @@
 #include "chat/prompt.h"
 
+static const ChatTemplate *template_for(const ChatModel *model, const Conversation *conversation) {
+    return conversation->tool_count && model->tool_template ? model->tool_template : model->chat_template;
+}
+
 bool prompt_render(const ChatModel *model, const Conversation *conversation, MarkedText *out, Error *error) {
-    if (model->chat_template) return chat_template_render(model->chat_template, conversation, out, error);
+    if (model->chat_template) return chat_template_render(template_for(model, conversation), conversation, out, error);
     *error = model->template_error;
     return false;
 }
@@ -13,8 +17,9 @@ bool prompt_from_conversation(const ChatModel *model, const Conversation *conver
         tokenizer_encode(model->tokenizer, buffer_str(&text.text), BUFFER_ITEMS(&text.literal_ranges, TextRange),
                          BUFFER_COUNT(&text.literal_ranges, TextRange), &prompt->tokens, error);
     if (built) {
-        prompt->reasoning = chat_template_reasoning_start(model->chat_template, &text);
-        prompt->calls = conversation->tool_count ? chat_template_traits(model->chat_template)->calls : CALLS_NONE;
+        prompt->reasoning = chat_template_reasoning_start(template_for(model, conversation), &text);
+        prompt->calls =
+            conversation->tool_count ? chat_template_traits(template_for(model, conversation))->calls : CALLS_NONE;
         prompt->tools = conversation->tools;
         prompt->tool_count = conversation->tool_count;
     }

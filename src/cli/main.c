@@ -7,6 +7,7 @@ static const struct {
     const char *name, *summary;
     int (*main)(int argc, char **argv);
 } verbs[] = {
+    {"serve", "serve a model over HTTP", serve_main},
     {"run", "chat with a model in the terminal", run_main},
     {"pull", "download a model from the Hugging Face hub", pull_main},
     {"info", "describe a model without loading it", info_main},

@@ -43,11 +43,17 @@ void completion_read(ApiCall *call, const char *id_prefix, const char *whole_obj
     completion->created = time(NULL);
     completion->object = call->streams ? chunk_object : whole_object;
     completion->includes_usage = field_bool(fields, stream_options, "include_usage", false);
+    completion->includes_progress = field_bool(fields, call->body, "return_progress", false) && call->streams;
 }
 
-void completion_keep_logprobs(ApiCall *call, const GenerationEvent *event) {
+bool completion_note_event(ApiCall *call, const GenerationEvent *event) {
+    Completion *completion = call->state;
     if (event->kind == GENERATION_TOKEN && call->options.wants_logprobs)
         buffer_append(&call->scratch, &event->drawn, sizeof event->drawn);
+    if (event->kind != GENERATION_PROGRESS || !completion->includes_progress) return false;
+    completion->done_tokens = event->done_tokens;
+    completion->prompt_tokens = event->prompt_tokens;
+    return true;
 }
 
 // Opens the object, up to its choices.
@@ -100,6 +106,15 @@ static void put_timings(JsonWriter *json, const JobResult *job) {
     json_end_object(json);
 }
 
+static void put_progress(JsonWriter *json, Completion *completion) {
+    if (completion->prompt_tokens == 0) return;
+    json_begin_object(json, "prompt_progress");
+    json_put_integer(json, "total", completion->prompt_tokens);
+    json_put_integer(json, "processed", completion->done_tokens);
+    json_end_object(json);
+    completion->prompt_tokens = 0;
+}
+
 static const char *finish_reason(const Reply *reply) {
     if (!reply) return NULL;
     if (reply->finish == FINISH_CALLS) return "tool_calls";
@@ -124,6 +139,7 @@ void completion_end_choice(ApiCall *call, const Reply *reply) {
     json_end_object(json);
     json_end_array(json);
     if (!reply) {
+        put_progress(json, call->state);
         api_end_event(call);
     } else if (call->streams) {
         end_stream(call, &reply->job);

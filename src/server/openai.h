@@ -11,14 +11,16 @@ typedef struct {
     char id[48];
     int64_t created;
     const char *object; // the type of its response or chunks
-    bool includes_usage;
-    size_t text_offset; // of the legacy route: the characters of the tokens sent so far
+    bool includes_usage, includes_progress;
+    int done_tokens, prompt_tokens; // progress for the next chunk; 0 for none
+    size_t text_offset;             // of the legacy route: the characters of the tokens sent so far
 } Completion;
 
 // Reads the members that both routes have, and sets the call's state.
 void completion_read(ApiCall *call, const char *id_prefix, const char *whole_object, const char *chunk_object);
 
-void completion_keep_logprobs(ApiCall *call, const GenerationEvent *event);
+// Keeps a token's log-probabilities. Returns whether the event is progress that the client asked to be sent.
+bool completion_note_event(ApiCall *call, const GenerationEvent *event);
 
 // Between these go the members of the one choice, in a chunk or in the whole response. `reply` is NULL until the end.
 JsonWriter *completion_begin_choice(ApiCall *call);

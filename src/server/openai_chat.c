@@ -78,8 +78,13 @@ static void send_text_delta(ApiCall *call, const char *key, Str text) {
     end_message(call, NULL);
 }
 
+static void keep_alive(ApiCall *call) {
+    begin_message(call);
+    end_message(call, NULL);
+}
+
 static void on_event(ApiCall *call, const GenerationEvent *event) {
-    completion_keep_logprobs(call, event);
+    if (completion_note_event(call, event)) keep_alive(call);
     if (!call->streams) return;
     switch (event->kind) {
     case GENERATION_REASONING: send_text_delta(call, "reasoning_content", event->text); break;
@@ -100,11 +105,6 @@ static void begin(ApiCall *call) {
 static void end(ApiCall *call, const Reply *reply) {
     begin_message(call);
     end_message(call, reply);
-}
-
-static void keep_alive(ApiCall *call) {
-    begin_message(call);
-    end_message(call, NULL);
 }
 
 static void whole(ApiCall *call, const Reply *reply) {

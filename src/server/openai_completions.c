@@ -75,13 +75,13 @@ static void write_choice(ApiCall *call, Str text, const Reply *reply) {
     completion_end_choice(call, reply);
 }
 
-static void on_event(ApiCall *call, const GenerationEvent *event) {
-    completion_keep_logprobs(call, event);
-    if (call->streams && event->kind == GENERATION_TEXT) write_choice(call, event->text, NULL);
-}
-
 static void keep_alive(ApiCall *call) {
     write_choice(call, STR(""), NULL);
+}
+
+static void on_event(ApiCall *call, const GenerationEvent *event) {
+    if (completion_note_event(call, event)) keep_alive(call);
+    if (call->streams && event->kind == GENERATION_TEXT) write_choice(call, event->text, NULL);
 }
 
 static void end(ApiCall *call, const Reply *reply) {

@@ -82,6 +82,16 @@ def test_legacy_logprobs_streamed_and_not(server):
         assert [value for part in parts if part["logprobs"] for value in part["logprobs"][key]] == values
 
 
+def test_prefill_progress_is_sent_when_asked_for():
+    body = {"prompt": [70] * 200, "max_tokens": 1}
+    with Server(KINDLING_GGUF, "--prefill-chunk", 64) as server:
+        chunks = server.stream("/v1/completions", body | {"return_progress": True})
+        assert [chunk["prompt_progress"] for chunk in chunks if "prompt_progress" in chunk] == [
+            {"total": 200, "processed": done} for done in (64, 128, 192)
+        ]
+        assert not any("prompt_progress" in chunk for chunk in server.stream("/v1/completions", body))
+
+
 def test_logprobs_are_of_the_raw_logits(server):
     def first_top(**fields):
         return server.complete(IMPROVISE, max_tokens=1, logprobs=20, **fields)["choices"][0]["logprobs"]["top_logprobs"]

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from harness import KINDLING_BF16, KINDLING_GGUF, KINDLING_MLX, Server
 
-WORDS = "the build reads each file once and then writes a short report about what has changed since".split()
+SENTENCE = "the build reads each file once and then writes a short report about what has changed since"
+WORDS = SENTENCE.split()
 
 
 def filler(word_count, seed):
