@@ -3,7 +3,7 @@
 
 #include "base/half.h"
 #include "formats/tensor.h"
-#include "support/testing.h"
+#include "support/random.h"
 
 #include <stdlib.h>
 

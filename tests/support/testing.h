@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 #include "base/str.h"
+#include "support/random.h"
 
 #include <setjmp.h>
 #include <stdarg.h>
@@ -32,20 +33,3 @@
         Str actual_str = (actual);                                                                                     \
         if (!str_is(actual_str, expected)) fail_msg("\"%.*s\" is not \"%s\"", STR_ARGS(actual_str), expected);         \
     } while (0)
-
-// A seeded generator for property tests.
-typedef struct {
-    uint64_t counter;
-} Random;
-
-static inline uint64_t random_bits(Random *random) {
-    return mix64(random->counter += 0x9e3779b97f4a7c15U);
-}
-
-static inline int random_below(Random *random, int bound) {
-    return (int)(random_bits(random) % (uint64_t)bound);
-}
-
-static inline float random_signed(Random *random) { // in [-1, 1)
-    return (float)(random_bits(random) >> 40) * 0x1p-23F - 1;
-}

@@ -1,4 +1,5 @@
 #include "support/random_tensor.h"
+#include "support/testing.h"
 
 #include <math.h>
 

@@ -2,6 +2,7 @@
 
 #include "base/buffer.h"
 #include "support/random_tensor.h"
+#include "support/testing.h"
 
 #include <math.h>
 #include <stdio.h>

@@ -1,0 +1,280 @@
+#include "exercise.h"
+
+#include "backend/cpu/context.h"
+#include "backend/cpu/cpu.h"
+#include "support/random_tensor.h"
+
+#include <math.h>
+#include <stdio.h>
+
+enum { VOCABULARY = 101, FFN = 256, LENGTH_MAX = 600, DRAWS = 18 };
+
+const Exercise exercises[] = {
+    {.name = "F32", .type = WEIGHT_F32, .hidden = 37, .length = 270},
+    {.name = "F16", .type = WEIGHT_F16, .hidden = 96, .length = 23},
+    {.name = "BF16", .type = WEIGHT_BF16, .hidden = 700, .length = 19},
+    {.name = "Q4_0", .type = WEIGHT_Q4_0, .hidden = 576, .length = 21},
+    {.name = "Q5_0", .type = WEIGHT_Q5_0, .hidden = 96, .length = 22},
+    {.name = "Q8_0", .type = WEIGHT_Q8_0, .hidden = 960, .length = 23},
+    {.name = "Q4_K", .type = WEIGHT_Q4_K, .hidden = 1280, .length = 21},
+    {.name = "Q5_K", .type = WEIGHT_Q5_K, .hidden = 256, .length = 25},
+    {.name = "Q6_K", .type = WEIGHT_Q6_K, .hidden = 512, .length = 26},
+    {"MLX 4/32", WEIGHT_MLX_AFFINE, 4, 32, .hidden = 96, .length = 23},
+    {"MLX 4/64", WEIGHT_MLX_AFFINE, 4, 64, .hidden = 192, .length = 23},
+    {"MLX 4/128", WEIGHT_MLX_AFFINE, 4, 128, .hidden = 256, .length = 23},
+    {"MLX 8/32", WEIGHT_MLX_AFFINE, 8, 32, .hidden = 96, .length = 23},
+    {"MLX 8/64", WEIGHT_MLX_AFFINE, 8, 64, .hidden = 192, .length = 23},
+    {"MLX 8/128", WEIGHT_MLX_AFFINE, 8, 128, .hidden = 256, .length = 23},
+    {"attention 3/1 x 16", WEIGHT_F32, .hidden = 8, .length = LENGTH_MAX, 3, 1, 16},
+    {"attention 2/2 x 80", WEIGHT_F32, .hidden = 8, .length = 70, 2, 2, 80},
+    {"attention 14/2 x 64", WEIGHT_F32, .hidden = 8, .length = 30, 14, 2, 64},
+    {"attention 16/1 x 128", WEIGHT_F32, .hidden = 8, .length = 20, 16, 1, 128},
+    {"attention 6/1 x 512", WEIGHT_F32, .hidden = 8, .length = 20, 6, 1, 512},
+    {"delta 1/1", WEIGHT_F32, .hidden = 8, .length = 70, .key_heads = 1, .value_heads = 1},
+    {"delta 2/4", WEIGHT_F32, .hidden = 8, .length = 20, .key_heads = 2, .value_heads = 4},
+};
+const int exercise_count = COUNT_OF(exercises);
+
+const char *const stage_names[STAGE_COUNT] = {"embed",         "project",     "attend", "delta_rule",
+                                              "project_gated", "project_add", "draw"};
+
+typedef struct {
+    const Exercise *exercise;
+    Backend *backend;
+    Random random;
+    Error error;
+
+    Rows *residual;
+    Projection projection;
+    Attention attention;
+    DeltaRule rule;
+    GatedProjection gated;
+    const Matrix *down;
+    Head head;
+
+    const Span *span; // of the step in progress
+    Digests *digests;
+} Network;
+
+static void require(const Network *network, bool ok) {
+    if (ok) return;
+    fprintf(stderr, "%s: %s\n", network->exercise->name, network->error.message);
+    abort();
+}
+
+WeightLayout exercise_layout(const Exercise *exercise) {
+    if (exercise->type != WEIGHT_MLX_AFFINE) return weight_type_layout(exercise->type);
+    return weight_mlx_layout(exercise->mlx_bits, exercise->mlx_group,
+                             exercise->mlx_group == 32 ? FLOAT_F16 : FLOAT_BF16);
+}
+
+static const Matrix *make_matrix(Network *network, WeightType type, int outputs, int columns) {
+    WeightLayout layout =
+        type == network->exercise->type ? exercise_layout(network->exercise) : weight_type_layout(type);
+    Tensor tensor =
+        random_tensor_with_layout(&network->random, type, layout, outputs, columns, 1 / sqrtf((float)columns));
+    const Matrix *matrix = network->backend->table->matrix_create(network->backend, &tensor, &network->error);
+    random_tensor_free(&tensor);
+    require(network, matrix);
+    return matrix;
+}
+
+static const Vector *make_vector(Network *network, int count, float centre) {
+    float *values = malloc((size_t)count * sizeof *values);
+    if (!values) abort();
+    for (int i = 0; i < count; i++) values[i] = centre + random_signed(&network->random) / 2;
+    const Vector *vector =
+        network->backend->table->vector_create(network->backend, values, (size_t)count, &network->error);
+    free(values);
+    require(network, vector);
+    return vector;
+}
+
+static Norm make_norm(Network *network, int count) {
+    return (Norm){make_vector(network, count, 1), 1e-6F};
+}
+
+static Rows *make_rows(Network *network, RowsRole role, int width) {
+    Rows *rows = network->backend->table->rows_create(network->backend, role, width, &network->error);
+    require(network, rows);
+    return rows;
+}
+
+static Rows *add_part(Network *network, WeightType type, int outputs) {
+    int part = network->projection.part_count++;
+    network->projection.parts[part].matrix = make_matrix(network, type, outputs, network->exercise->hidden);
+    network->projection.parts[part].bias = part % 2 ? make_vector(network, outputs, 0) : NULL;
+    return network->projection.parts[part].output = make_rows(network, ROWS_PROJECTED, outputs);
+}
+
+static void add_attention(Network *network) {
+    const Exercise *e = network->exercise;
+    Attention *attention = &network->attention;
+    bool is_plain = e->query_heads == e->kv_heads;
+    *attention = (Attention){.query_heads = e->query_heads, .kv_heads = e->kv_heads, .head_size = e->head_size};
+    attention->scale = 2 / sqrtf((float)e->head_size);
+    attention->gated = !is_plain;
+    if (!is_plain) attention->query_norm = attention->key_norm = make_norm(network, e->head_size);
+    attention->rope = (Rope){make_vector(network, e->head_size / 4, 0.5F), e->head_size / 4, is_plain, 1.1F};
+    attention->queries = add_part(network, e->type, e->query_heads * e->head_size * (is_plain ? 1 : 2));
+    attention->keys = add_part(network, e->type, e->kv_heads * e->head_size);
+    attention->values = add_part(network, e->type, e->kv_heads * e->head_size);
+    attention->output = make_rows(network, ROWS_OPERAND, e->query_heads * e->head_size);
+}
+
+static void add_delta_rule(Network *network) {
+    const Exercise *e = network->exercise;
+    DeltaRule *rule = &network->rule;
+    int channels = (2 * e->key_heads + e->value_heads) * DELTA_HEAD_SIZE;
+    *rule = (DeltaRule){.key_heads = e->key_heads, .value_heads = e->value_heads};
+    rule->convolution = make_vector(network, channels * DELTA_CONV_WIDTH, 0);
+    rule->decay_rate = make_vector(network, e->value_heads, -0.6F);
+    rule->decay_bias = make_vector(network, e->value_heads, -1);
+    rule->output_norm = make_norm(network, DELTA_HEAD_SIZE);
+    rule->qkv = add_part(network, e->type, channels);
+    rule->z = add_part(network, e->type, e->value_heads * DELTA_HEAD_SIZE);
+    rule->a = add_part(network, e->type, e->value_heads);
+    rule->b = add_part(network, e->type, e->value_heads);
+    rule->output = make_rows(network, ROWS_OPERAND, e->value_heads * DELTA_HEAD_SIZE);
+}
+
+static void build(Network *network) {
+    const Exercise *e = network->exercise;
+    network->residual = make_rows(network, ROWS_RESIDUAL, e->hidden);
+    network->projection.norm = network->gated.norm = network->head.norm = make_norm(network, e->hidden);
+    network->head.matrix = make_matrix(network, e->type, VOCABULARY, e->hidden);
+    if (e->query_heads) {
+        add_attention(network);
+    } else if (e->value_heads) {
+        add_delta_rule(network);
+    } else {
+        add_part(network, e->type, 4);
+        add_part(network, e->type, 48);
+        add_part(network, WEIGHT_F16, 7);
+    }
+    network->gated.gate = make_matrix(network, e->type, FFN, e->hidden);
+    network->gated.up = make_matrix(network, e->hidden % 32 ? e->type : WEIGHT_Q8_0, FFN, e->hidden);
+    network->gated.output = make_rows(network, ROWS_OPERAND, FFN);
+    network->down = make_matrix(network, e->type, e->hidden, FFN);
+}
+
+// A sum over positions, so that it does not matter how they fall into steps.
+static void digest(const Network *network, Stage stage, int position, const void *words, size_t size) {
+    uint64_t hash = (uint64_t)position;
+    for (size_t i = 0; i < size; i += sizeof(uint32_t)) {
+        uint32_t word;
+        memcpy(&word, (const char *)words + i, sizeof word);
+        hash = mix64(hash + word + 1);
+    }
+    network->digests->of[stage] += hash;
+}
+
+static void digest_rows(const Network *network, Stage stage, const Rows *rows) {
+    for (int row = 0; network->span && row < network->span->row_count; row++)
+        digest(network, stage, network->span->first_position + row, row_at(rows, row),
+               (size_t)rows->width * sizeof(float));
+}
+
+// The CPU runs each operation at once, so its results can be read right after it.
+static void forward(const void *model, Pass *pass) {
+    const Network *network = model;
+    const Operations *run = pass->operations;
+    run->embed(pass, network->head.matrix, network->residual);
+    digest_rows(network, STAGE_EMBED, network->residual);
+    run->project(pass, network->residual, &network->projection);
+    for (int i = 0; i < network->projection.part_count; i++)
+        digest_rows(network, STAGE_PROJECT, network->projection.parts[i].output);
+    if (network->attention.output) {
+        run->attend(pass, &network->attention);
+        digest_rows(network, STAGE_ATTEND, network->attention.output);
+    }
+    if (network->rule.output) {
+        run->delta_rule(pass, &network->rule);
+        digest_rows(network, STAGE_DELTA_RULE, network->rule.output);
+    }
+    run->project_gated(pass, network->residual, &network->gated);
+    digest_rows(network, STAGE_PROJECT_GATED, network->gated.output);
+    run->project_add(pass, network->gated.output, network->down, network->residual);
+    digest_rows(network, STAGE_PROJECT_ADD, network->residual);
+    run->draw(pass, network->residual, &network->head);
+}
+
+static Draw draw_at(int position) {
+    static const LogitEdit edits[] = {{3, 1.5F, 2}, {50, 1, -INFINITY}};
+    static const uint32_t allowed[CEIL_DIV(VOCABULARY, 32)] = {0xf0f0ffff, 0xffffffff, 0x0000ffff, 0xffffffff};
+    return (Draw){
+        .edits = edits,
+        .edit_count = position % 3,
+        .allowed = position % 2 ? allowed : NULL,
+        .temperature = 0.4F * (float)(position % 4),
+        .top_k = position % 3 * 9,
+        .top_p = position % 5 ? 0.9F : 1,
+        .min_p = position % 7 ? 0 : 0.1F,
+        .seed = 11,
+        .wants_logprobs = true,
+        .top_count = TOP_TOKENS_MAX,
+    };
+}
+
+// The last DRAWS positions draw.
+static void run_step(Network *network, Span span) {
+    int32_t tokens[LENGTH_MAX];
+    Draw draws[DRAWS];
+    Drawn drawn[DRAWS] = {0};
+    int end = span.first_position + span.row_count;
+    for (int i = 0; i < span.row_count; i++)
+        tokens[i] = (int32_t)(mix64((uint64_t)span.first_position + i) % VOCABULARY);
+    span.tokens = tokens;
+    span.draw_count = MIN(span.row_count, MAX(end + DRAWS - network->exercise->length, 0));
+    for (int i = 0; i < span.draw_count; i++) draws[i] = draw_at(end - span.draw_count + i);
+    Step step = {&span, 1, span.row_count, draws, drawn, span.draw_count};
+    network->span = &span;
+    require(network, network->backend->table->run(network->backend, &step, &network->error));
+    network->span = NULL;
+    for (int i = 0; i < span.draw_count; i++) {
+        require(network, drawn[i].chosen.token >= 0 || FAIL(&network->error, STATUS_COMPUTE, "no token was drawn"));
+        digest(network, STAGE_DRAW, end - span.draw_count + i, &drawn[i], sizeof drawn[i]);
+    }
+}
+
+static Slab *make_slab(Network *network, SlabKind kind) {
+    Slab *slab = network->backend->table->slab_create(network->backend, kind, &network->error);
+    require(network, slab);
+    memset(slab->bytes, 0xff, slab->size); // NaN, which must never be used
+    return slab;
+}
+
+Digests exercise_run(const Exercise *exercise, const BackendOptions *options, int chunk) {
+    Digests digests = {0};
+    Network network = {.exercise = exercise, .digests = &digests};
+    Backend *backend = network.backend = cpu_backend_open(options, &network.error);
+    require(&network, backend);
+    build(&network);
+    Workload workload = {
+        .attention_layers = 1,
+        .kv_heads = exercise->kv_heads,
+        .head_size = exercise->head_size,
+        .delta_layers = 1,
+        .delta_key_heads = exercise->key_heads,
+        .delta_value_heads = exercise->value_heads,
+        .max_rows = MIN(chunk, exercise->length),
+        .max_spans = 1,
+        .max_draws = DRAWS,
+        .max_positions = exercise->length,
+        .forward = forward,
+        .model = &network,
+    };
+    require(&network, backend->table->prepare(backend, &workload, &network.error));
+    Slab *pages[CEIL_DIV(LENGTH_MAX, PAGE_TOKENS)], *state = make_slab(&network, SLAB_STATE);
+    for (size_t i = 0; i < COUNT_OF(pages); i++) pages[i] = make_slab(&network, SLAB_PAGE);
+
+    for (int position = 0; position < exercise->length; position += chunk) {
+        int rows = MIN(chunk, exercise->length - position);
+        run_step(&network, (Span){.row_count = rows, .first_position = position, .pages = pages, .state = state});
+    }
+
+    for (size_t i = 0; i < COUNT_OF(pages); i++) backend->table->slab_destroy(backend, pages[i]);
+    backend->table->slab_destroy(backend, state);
+    backend->table->destroy(backend);
+    return digests;
+}
