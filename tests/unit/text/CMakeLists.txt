@@ -1,0 +1,2 @@
+hearth_unit_tests(hearth_text)
+hearth_fuzzers(hearth_text)
