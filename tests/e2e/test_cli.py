@@ -85,7 +85,7 @@ def test_run_refuses_what_it_cannot_answer():
     assert "the input is empty" in run_hearth(*RUN).stderr
     result = run_hearth(*RUN, "--context", "64", stdin="word " * 200)
     assert result.returncode == 1
-    assert "context" in result.stderr
+    assert "prompt is too long" in result.stderr
 
 
 class Terminal:

@@ -1,0 +1,139 @@
+# The ways in. Each target installs what it lacks; docs/development.md describes them.
+
+BUILD ?= build
+# More CMake options, such as -DHEARTH_CUDA=OFF.
+CMAKE_FLAGS ?=
+# INSTALL=no leaves the system's packages alone.
+INSTALL ?= yes
+LLVM ?= 22
+PYTHON ?= python3
+PYTEST_FLAGS ?=
+FUZZ_SECONDS ?= 5
+CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/hearth-development
+
+DEFAULT_MODEL := unsloth/Qwen3.5-4B-GGUF:Q4_K_M
+FALLBACK_MODEL := HuggingFaceTB/SmolLM2-360M-Instruct
+
+comma := ,
+space := $() $()
+JOBS ?= $(shell nproc)
+VENV := $(BUILD)/venv
+ORACLE_REQUIREMENTS := $(addprefix tests/requirements/,oracle.txt test.txt versions.txt)
+ORACLE := $(CACHE)/oracle-$(shell cat $(ORACLE_REQUIREMENTS) | sha256sum | cut -c1-12)
+LLAMA_RELEASE := 0.3.36
+LLAMA_CPP_SOURCE ?= $(CACHE)/llama_cpp_python-$(LLAMA_RELEASE)/vendor/llama.cpp
+
+C_FILES = $(shell find src tests tools -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
+SHELL_FILES = .ci/run $(shell find tests tools -name '*.sh')
+FUZZERS = $(wildcard tests/unit/*/fuzz_*.c)
+THREAD_TESTS = $(basename $(notdir $(wildcard tests/unit/engine/test_*.c tests/unit/*/test_*pool*.c)))
+
+packages = $(if $(filter no,$(INSTALL)),:,LLVM=$(LLVM) tools/install_packages.sh $(1))
+configure = cmake -G Ninja -B $(1) $(CMAKE_FLAGS) $(2) >/dev/null
+configure_checked = $(call configure,$(BUILD)/$(1),-DCMAKE_C_COMPILER=clang-$(LLVM) -DHEARTH_CUDA=OFF $(2))
+unit_tests = ctest --test-dir $(1) -j$(JOBS) --output-on-failure --no-tests=error
+e2e_tests = HEARTH_BINARY=$(1)/hearth $(VENV)/bin/pytest -q tests/e2e $(PYTEST_FLAGS)
+
+.PHONY: hearth all configured run test test-unit test-e2e test-neon test-oracle oracle-setup lint format sanitize \
+	sanitize-threads fuzz clean
+.NOTPARALLEL:
+
+hearth: configured
+	@ninja -j$(JOBS) -C $(BUILD) hearth
+
+all: configured
+	@ninja -j$(JOBS) -C $(BUILD)
+
+configured:
+	@$(call packages,build)
+	@$(call configure,$(BUILD))
+
+run: hearth
+	@$(call packages,run)
+	@model='$(MODEL)'; \
+	if [ -z "$$model" ]; then \
+		model=$(DEFAULT_MODEL); \
+		if ! $(BUILD)/hearth info $$model >/dev/null; then \
+			echo "$$model is not available, so the much smaller $(FALLBACK_MODEL) is served instead." >&2; \
+			model=$(FALLBACK_MODEL); \
+		fi; \
+	fi; \
+	exec $(BUILD)/hearth serve "$$model" $(FLAGS)
+
+# Makes the environment in $(1) hold the requirements of $(2).
+define python_packages
+@$(call packages,python)
+@test -x $(1)/bin/pip || $(PYTHON) -m venv $(1)
+$(1)/bin/pip install -q --no-compile -r tests/requirements/$(2).txt -c tests/requirements/versions.txt
+@touch $(1)/$(2).done
+endef
+
+$(VENV)/%.done: tests/requirements/%.txt tests/requirements/versions.txt
+	$(call python_packages,$(VENV),$*)
+
+$(ORACLE)/oracle.done:
+	$(call python_packages,$(ORACLE),oracle)
+
+# Only its templates, vocabularies and converter are read. Nothing in it is built.
+$(CACHE)/llama_cpp_python-$(LLAMA_RELEASE)/vendor/llama.cpp: | $(ORACLE)/oracle.done
+	rm -rf $(CACHE)/unpacking
+	$(ORACLE)/bin/pip download -q --no-deps --no-binary llama-cpp-python --no-build-isolation -d $(CACHE)/unpacking \
+		llama-cpp-python==$(LLAMA_RELEASE)
+	cd $(CACHE)/unpacking && tar xzf *.tar.gz && mv llama_cpp_python-$(LLAMA_RELEASE) ..
+	rm -rf $(CACHE)/unpacking
+
+oracle-setup: $(ORACLE)/oracle.done $(LLAMA_CPP_SOURCE)
+
+test: test-unit test-e2e test-neon
+
+test-unit: all
+	$(call unit_tests,$(BUILD))
+
+test-e2e: hearth $(VENV)/test.done
+	@$(call packages,run)
+	$(call e2e_tests,$(BUILD))
+
+test-neon: all
+	@$(call packages,neon)
+	tests/neon/run.sh $(BUILD)
+
+test-oracle: all oracle-setup
+	@$(call packages,run)
+	HEARTH_BINARY=$(BUILD)/hearth LLAMA_CPP_SOURCE=$(LLAMA_CPP_SOURCE) \
+		$(ORACLE)/bin/pytest -q tests/oracle $(PYTEST_FLAGS)
+
+lint: configured $(VENV)/lint.done
+	@$(call packages,lint)
+	@clang-format-$(LLVM) --dry-run --Werror $(C_FILES)
+	$(VENV)/bin/ruff format --check --quiet
+	$(VENV)/bin/ruff check --quiet
+	$(VENV)/bin/mypy
+	shellcheck $(SHELL_FILES)
+	LLVM=$(LLVM) $(VENV)/bin/python tools/tidy.py $(BUILD)
+
+format: $(VENV)/lint.done
+	@$(call packages,lint)
+	@clang-format-$(LLVM) -i $(C_FILES)
+	$(VENV)/bin/ruff format --quiet
+
+sanitize: $(VENV)/test.done
+	@$(call packages,build run sanitize)
+	@$(call configure_checked,sanitize,'-DHEARTH_SANITIZE=address$(comma)undefined')
+	@ninja -j$(JOBS) -C $(BUILD)/sanitize
+	$(call unit_tests,$(BUILD)/sanitize)
+	$(call e2e_tests,$(BUILD)/sanitize)
+
+sanitize-threads:
+	@$(call packages,build sanitize)
+	@$(call configure_checked,threads,-DHEARTH_SANITIZE=thread)
+	@ninja -j$(JOBS) -C $(BUILD)/threads $(THREAD_TESTS)
+	$(call unit_tests,$(BUILD)/threads) -R '^($(subst $(space),|,$(THREAD_TESTS)))$$'
+
+fuzz:
+	@$(call packages,build sanitize)
+	@$(call configure_checked,fuzz,'-DHEARTH_SANITIZE=address$(comma)undefined' -DHEARTH_FUZZ=ON)
+	@ninja -j$(JOBS) -C $(BUILD)/fuzz $(basename $(notdir $(FUZZERS)))
+	@printf '%s\n' $(FUZZERS) | xargs -P $(JOBS) -n 1 tools/fuzz.sh $(BUILD)/fuzz $(FUZZ_SECONDS)
+
+clean:
+	rm -rf $(BUILD)

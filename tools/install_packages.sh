@@ -1,0 +1,68 @@
+#!/usr/bin/env bash
+# usage: install_packages.sh GROUP...
+# Installs the Debian or Ubuntu packages of each group that are missing. On other systems it does nothing.
+set -euo pipefail
+
+llvm=${LLVM:-22}
+
+# Of "a|b" either will do, and the first that the system offers is installed.
+packages_of() {
+    case $1 in
+    build)
+        echo gcc make libc6-dev cmake ninja-build libjson-c-dev libpcre2-dev libutf8proc-dev libsodium-dev libmd-dev \
+            libxxhash-dev libsqlite3-dev libuv1-dev libcmocka-dev 'libllhttp-dev|node-llhttp' \
+            'libcurl4-openssl-dev|libcurl4-gnutls-dev'
+        ;;
+    run) echo ca-certificates libedit2 ;;
+    python) echo python3-venv ;;
+    neon) [[ $(uname -m) == aarch64 ]] || echo gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user ;;
+    lint) echo "clang-format-$llvm" "clang-tidy-$llvm" shellcheck ;;
+    sanitize) echo "clang-$llvm" "libclang-rt-$llvm-dev" "llvm-$llvm" ;;
+    *) echo "unknown group: $1" >&2 && return 1 ;;
+    esac
+}
+
+is_installed() {
+    local name
+    for name in ${1//|/ }; do
+        [[ $(dpkg-query -W -f '${db:Status-Status} ' "$name" 2>/dev/null) =~ (^| )installed ]] && return
+    done
+    return 1
+}
+
+first_offered() {
+    local name
+    for name in ${1//|/ }; do
+        [[ $(LC_ALL=C apt-cache policy "$name") =~ Candidate:\ [0-9] ]] && break
+    done
+    echo "$name"
+}
+
+apt_get() {
+    local as_root=()
+    ((EUID == 0)) || as_root=(sudo)
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=600 "$@"
+}
+
+command -v dpkg-query >/dev/null && command -v apt-get >/dev/null || exit 0
+
+missing=()
+for group in "$@"; do
+    packages=$(packages_of "$group")
+    for package in $packages; do
+        is_installed "$package" || missing+=("$package")
+    done
+done
+((${#missing[@]})) || exit 0
+
+echo "Installing ${missing[*]} (make INSTALL=no skips this)." >&2
+if ((EUID != 0)) && ! command -v sudo >/dev/null; then
+    echo "That needs root, and there is no sudo. Going on without them." >&2
+    exit 0
+fi
+apt_get update || echo "Some package lists could not be updated." >&2
+chosen=()
+for package in "${missing[@]}"; do
+    chosen+=("$(first_offered "$package")")
+done
+apt_get install -y --no-install-recommends "${chosen[@]}" >/dev/null
