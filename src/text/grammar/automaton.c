@@ -1,0 +1,110 @@
+#include "text/grammar/automaton.h"
+
+#include "text/grammar/vocabulary.h"
+
+enum { SURVEY_MAX = 256 }; // states
+
+static StateId state_of(Automaton *automaton, Expr expr) {
+    ExprPool *pool = &automaton->pool;
+    if (expr == EXPR_NOTHING || expr_failed(pool)) return STATE_DEAD;
+    if (expr_node(pool, expr)->state) return expr_node(pool, expr)->state;
+    size_t id = BUFFER_COUNT(&automaton->states, State);
+    if (id == STATE_COUNT_MAX) {
+        expr_fail(pool, STATUS_TOO_LARGE, "the constraint needs over %d automaton states at once", STATE_COUNT_MAX);
+        return STATE_DEAD;
+    }
+    State *state = buffer_extend(&automaton->states, sizeof(State));
+    if (!state) {
+        expr_fail(pool, STATUS_NO_MEMORY, "out of memory");
+        return STATE_DEAD;
+    }
+    *state = (State){.expr = expr};
+    return expr_node(pool, expr)->state = (StateId)id;
+}
+
+StateId automaton_restart(Automaton *automaton, Expr start) {
+    buffer_truncate(&automaton->states, 0);
+    for (int id = STATE_UNKNOWN; id <= STATE_DEAD; id++) buffer_append(&automaton->states, &(State){0}, sizeof(State));
+    return state_of(automaton, start);
+}
+
+StateId automaton_learn(Automaton *automaton, StateId from, uint8_t byte) {
+    Expr expr = automaton_state(automaton, from)->expr;
+    ByteSet edges = expr_node(&automaton->pool, expr)->edges;
+    unsigned low = byte;
+    while (low && !byte_set_has(&edges, low)) low--;
+    StateId next = state_of(automaton, expr_after(&automaton->pool, expr, (uint8_t)low));
+    StateId *row = automaton_state(automaton, from)->next;
+    for (unsigned end = byte_set_next(&edges, byte); low < end; low++) row[low] = next;
+    return next;
+}
+
+// The states that plain text reaches, nearest first.
+typedef struct {
+    Automaton *automaton;
+    StateId states[SURVEY_MAX];
+    int count;
+    int layer_end; // later states are one character further on
+    bool met_dead, met_alive, met_earlier, overflowed;
+} Survey;
+
+typedef struct {
+    uint8_t low, high;
+} ByteRange;
+
+static void arrive(Survey *survey, StateId state) {
+    for (int i = survey->count; i--;) {
+        if (survey->states[i] != state) continue;
+        survey->met_earlier |= i < survey->layer_end;
+        return;
+    }
+    if (survey->count == SURVEY_MAX)
+        survey->overflowed = true;
+    else
+        survey->states[survey->count++] = state;
+}
+
+// Follows every character whose bytes lie in `ranges`, which end in a zero one.
+static void follow(Survey *survey, StateId state, const ByteRange *ranges) {
+    if (ranges->high == 0) {
+        arrive(survey, state);
+        return;
+    }
+    Automaton *automaton = survey->automaton;
+    ByteSet edges = expr_node(&automaton->pool, automaton_state(automaton, state)->expr)->edges;
+    for (unsigned byte = ranges->low; byte <= ranges->high; byte = byte_set_next(&edges, byte)) {
+        StateId next = automaton_next(automaton, state, (uint8_t)byte);
+        survey->met_dead |= next == STATE_DEAD;
+        survey->met_alive |= next != STATE_DEAD;
+        if (survey->met_dead && survey->met_alive) return;
+        if (next != STATE_DEAD) follow(survey, next, ranges + 1);
+    }
+}
+
+int automaton_plain_length(Automaton *automaton, StateId start) {
+    static const ByteRange plain_characters[][5] = {
+        {{' ', '"' - 1}},
+        {{'"' + 1, '<' - 1}},
+        {{'<' + 1, '\\' - 1}},
+        {{'\\' + 1, '~'}},
+        {{0xc2, 0xdf}, {0x80, 0xbf}},
+        {{0xe0, 0xe0}, {0xa0, 0xbf}, {0x80, 0xbf}},
+        {{0xe1, 0xec}, {0x80, 0xbf}, {0x80, 0xbf}},
+        {{0xed, 0xed}, {0x80, 0x9f}, {0x80, 0xbf}},
+        {{0xee, 0xef}, {0x80, 0xbf}, {0x80, 0xbf}},
+        {{0xf0, 0xf0}, {0x90, 0xbf}, {0x80, 0xbf}, {0x80, 0xbf}},
+        {{0xf1, 0xf3}, {0x80, 0xbf}, {0x80, 0xbf}, {0x80, 0xbf}},
+        {{0xf4, 0xf4}, {0x80, 0x8f}, {0x80, 0xbf}, {0x80, 0xbf}},
+    };
+    Survey survey = {.automaton = automaton, .states = {start}, .count = 1};
+    for (int length = 0, at = 0; length < PLAIN_LENGTH_MAX && at < survey.count; length++) {
+        survey.layer_end = survey.count;
+        survey.met_alive = false;
+        for (; at < survey.layer_end; at++)
+            for (size_t i = 0; i < COUNT_OF(plain_characters); i++)
+                follow(&survey, survey.states[at], plain_characters[i]);
+        if (survey.overflowed) return -1;
+        if (survey.met_dead) return survey.met_alive || survey.met_earlier ? -1 : length;
+    }
+    return PLAIN_LENGTH_MAX;
+}

@@ -1,0 +1,58 @@
+// The JSON Schemas that one value must satisfy together, with "$ref" and "allOf" opened up.
+#pragma once
+
+#include "base/json.h"
+#include "text/grammar/expression.h"
+
+#define TYPE_BIT(type) (1U << (type))
+
+enum {
+    SCHEMA_SET_MAX = 64,
+    TYPE_INTEGER = JSON_OBJECT + 1, // JSON_NUMBER then stands for the other numbers
+    ALL_TYPES = TYPE_BIT(TYPE_INTEGER + 1) - 1,
+};
+
+typedef struct {
+    ExprPool *pool; // takes the failures
+    const Json *root;
+    bool strict;
+} SchemaReader;
+
+// An item is a schema, or the array of an "anyOf" or "oneOf" from which none has been chosen yet.
+typedef struct {
+    const Json *items[SCHEMA_SET_MAX];
+    int count;
+} SchemaSet;
+
+// Fails a strict schema; any other goes on without the keyword.
+void schema_refuse(const SchemaReader *reader, Status status, const char *keyword, const char *cause);
+
+void schema_set_add(const SchemaReader *reader, SchemaSet *set, const Json *schema); // takes NULL
+
+// With a NULL key, the set of the members that no "properties" lists.
+SchemaSet schema_set_of_member(const SchemaReader *reader, const SchemaSet *set, const Str *key);
+SchemaSet schema_set_of_item(const SchemaReader *reader, const SchemaSet *set, size_t index);
+size_t schema_set_prefix_count(const SchemaSet *set); // later items all have the same set
+
+unsigned schema_set_types(const SchemaSet *set);
+bool schema_set_has(const SchemaSet *set, const char *keyword);
+bool schema_set_requires(const SchemaReader *reader, const SchemaSet *set, Str key);
+
+typedef struct {
+    uint32_t min, max;
+} CountBounds;
+
+CountBounds schema_set_bounds(const SchemaSet *set, const char *min_keyword, const char *max_keyword);
+
+typedef struct {
+    const Json *items;
+    size_t count;
+} ValueList;
+
+bool schema_set_values(const SchemaSet *set, ValueList *values); // of its first "const" or "enum"
+
+// By "type", "const" and "enum" alone.
+bool schema_set_admits(const SchemaReader *reader, const SchemaSet *set, const Json *value);
+
+// True only if no value satisfies both; false may also mean that this could not be shown.
+bool schema_sets_disjoint(const SchemaReader *reader, const SchemaSet *a, const SchemaSet *b);
