@@ -116,6 +116,7 @@ static void refuse_beside_listed_container(SchemaCompiler *compiler, const Schem
 static Expr listed_values(SchemaCompiler *compiler, const SchemaSet *set, ValueList values, ValueForm form) {
     ExprPool *pool = compiler->reader.pool;
     Expr strings = schema_string(compiler, set, form != FORM_XML_VALUE), numbers = number(pool, set, false);
+    if (numbers == number_any(pool, false)) numbers = EXPR_ANYTHING; // a listed number may have any length
     bool only_objects = form == FORM_JSON_OBJECT || form == FORM_JSON_ARGUMENTS;
     Expr all = EXPR_NOTHING;
     for (const Json *value = values.items; values.count-- && expr_spend(pool, 1); value++) {

@@ -1,0 +1,315 @@
+// Schemas and JSON replies are written with ' for ".
+#include "fixture.h"
+#include "support/testing.h"
+
+#include <stdio.h>
+
+static Fixture fixture;
+static Arena arena;
+
+static char *requote(const char *text) {
+    char *copy = arena_printf(&arena, "%s", text);
+    for (char *quote = copy; (quote = strchr(quote, '\''));) *quote = '"';
+    return copy;
+}
+
+static const Json *parse(const char *text) {
+    Error error;
+    const Json *value = json_parse(&arena, str_from(requote(text)), &error);
+    assert_ok(value, error);
+    return value;
+}
+
+static GrammarOptions schema(const char *text) {
+    return (GrammarOptions){.answer = ANSWER_JSON_SCHEMA, .schema = parse(text), .strict = true};
+}
+
+static GrammarOptions regex(const char *text) {
+    return (GrammarOptions){.answer = ANSWER_REGEX, .regex = str_from(text)};
+}
+
+static Grammar *create(GrammarOptions options) {
+    Error error;
+    Grammar *grammar = grammar_create(fixture.vocabulary, &options, &error);
+    assert_ok(grammar, error);
+    return grammar;
+}
+
+// Also checks each token against the mask.
+static bool feed(Grammar *grammar, const char *text) {
+    Buffer tokens = {0};
+    Error error;
+    assert_ok(tokenizer_encode(fixture.tokenizer, str_from(text), NULL, 0, &tokens, &error), error);
+    bool allowed = true;
+    for (size_t i = 0; i < BUFFER_COUNT(&tokens, int32_t) && allowed; i++) {
+        allowed = mask_has(grammar_allowed(grammar), BUFFER_ITEMS(&tokens, int32_t)[i]);
+        assert_int_equal(grammar_accept(grammar, BUFFER_ITEMS(&tokens, int32_t)[i]), allowed);
+    }
+    assert_ok(!grammar_failed(grammar, &error), error);
+    buffer_free(&tokens);
+    return allowed;
+}
+
+static bool allows(GrammarOptions options, const char *reply) {
+    Grammar *grammar = create(options);
+    bool allowed = feed(grammar, requote(reply)) && feed(grammar, "<|im_end|>");
+    grammar_destroy(grammar);
+    return allowed;
+}
+
+static void check_all(GrammarOptions options, bool expected, const char *const *replies) {
+    for (; *replies; replies++)
+        if (allows(options, *replies) != expected) fail_msg("%s: %s", expected ? "refused" : "allowed", *replies);
+}
+
+#define ALLOWS(options, ...) check_all(options, true, (const char *const[]){__VA_ARGS__, NULL})
+#define REFUSES(options, ...) check_all(options, false, (const char *const[]){__VA_ARGS__, NULL})
+
+static void check_error(GrammarOptions options, Status status, const char *cause) {
+    Error error;
+    if (grammar_create(fixture.vocabulary, &options, &error)) fail_msg("no error about %s", cause);
+    assert_contains(error.message, cause);
+    assert_int_equal(error.status, status);
+}
+
+static char *repeated(const char *text, int count) {
+    char *out = arena_alloc(&arena, strlen(text) * (size_t)count + 1);
+    for (char *end = out; count--;) end = stpcpy(end, text);
+    return out;
+}
+
+TEST(any_object) {
+    GrammarOptions options = {.answer = ANSWER_JSON_OBJECT};
+    ALLOWS(options, "{}", "{'a': [1, -0.5e+3, {'b': null}], 'é😀': '\\n\\u00e9\\ud83d\\ude00<tool_call>'}",
+           "{\n  'a':true\n}");
+    REFUSES(options, "", "[]", "{", "{} ", "{'a':01}", "{'a':1,}", "{'a':'\n'}", "{'a':'\\ud83d'}",
+            "{'a':'<|im_start|>'}", "{\n\n}", arena_printf(&arena, "{\n%s}", repeated(" ", 65)));
+}
+
+TEST(objects) {
+    GrammarOptions closed = schema("{'properties': {'a': {'const': 1}, 'b': {'type': 'null'}, 'c': {}, 'd': false},"
+                                   "'required': ['b'], 'additionalProperties': false, 'type': 'object'}");
+    ALLOWS(closed, "{'b':null}", "{'a':1,'b':null,'c':[]}");
+    REFUSES(closed, "{}", "{'a':1}", "{'a':1,'c':1}", "{'b':null,'b':null}", "{'b':null,'d':1}", "{'b':null,'e':1}");
+    GrammarOptions open =
+        schema("{'properties': {'a': {'type': 'null'}}, 'additionalProperties': {'type': 'integer'}}");
+    ALLOWS(open, "{'a':null,'ab':1,'':2}", "{'b':1}", "7");
+    REFUSES(open, "{'a':1}", "{'\\u0061':1}", "{'b':null}");
+}
+
+TEST(arrays) {
+    GrammarOptions options =
+        schema("{'prefixItems': [{'const': 1}, {'const': 2}], 'items': {'const': 3}, 'minItems': 1, 'maxItems': 4}");
+    ALLOWS(options, "[1]", "[1, 2]", "[1,2,3,3]");
+    REFUSES(options, "[]", "[2]", "[1,3]", "[1,2,3,3,3]");
+    options = schema("{'items': [{'const': 1}], 'additionalItems': false}");
+    ALLOWS(options, "[]", "[1]");
+    REFUSES(options, "[1,1]");
+}
+
+TEST(strings) {
+    GrammarOptions options = schema("{'type': 'string', 'minLength': 2, 'maxLength': 3}");
+    ALLOWS(options, "'ab'", "'é😀\\n'", "'\\ud83d\\ude00ab'");
+    REFUSES(options, "'é'", "'\\u00e9'", "'abcd'");
+    options = schema("{'type': 'string', 'pattern': 'a\\\\s|^b$', 'maxLength': 4}");
+    ALLOWS(options, "'xa\\ny'", "'b'");
+    REFUSES(options, "'bb'", "'xxxa '");
+    options = schema("{'format': 'date-time'}");
+    ALLOWS(options, "'2024-02-29T23:59:00.5+01:00'");
+    REFUSES(options, "'2100-02-29T00:00:00Z'", "'2024-04-31T00:00:00Z'");
+}
+
+TEST(number_bounds_are_exact) {
+    Random random = {3};
+    for (int round = 0; round < 60; round++) {
+        int low = random_below(&random, 4001) - 2000, high = low + 200 + random_below(&random, 1500);
+        bool integer = round % 2, open = round % 3 == 0;
+        GrammarOptions options = schema(arena_printf(
+            &arena, "{'type': '%s', '%s': %g, '%s': %de-2}", integer ? "integer" : "number",
+            open ? "exclusiveMinimum" : "minimum", low / 100.0, open ? "exclusiveMaximum" : "maximum", high));
+        int probes[] = {low - 1,          low,      low + 1,  high - 1, high, high + 1, 0, low / 100 * 100,
+                        high / 100 * 100, low * 10, high * 10};
+        for (size_t i = 0; i < COUNT_OF(probes); i++) {
+            bool inside = probes[i] >= low + open && probes[i] <= high - open && (!integer || probes[i] % 100 == 0);
+            check_all(options, inside, (const char *[]){arena_printf(&arena, "%g", probes[i] / 100.0), NULL});
+        }
+    }
+    GrammarOptions options = schema("{'type': 'integer', 'exclusiveMinimum': 0, 'maximum': 9007199254740992}");
+    ALLOWS(options, "1", "9007199254740992");
+    REFUSES(options, "0", "-0", "9007199254740993", "1.0");
+}
+
+TEST(combinations) {
+    GrammarOptions options = schema("{'enum': ['a', 'bb', 1, 5.0, null, {'k': [1]}], 'minLength': 2, 'minimum': 2}");
+    ALLOWS(options, "'bb'", "5", "null", "{'k': [1]}");
+    REFUSES(options, "'a'", "1", "{}");
+    options = schema("{'allOf': [{'$ref': '#/$defs/a'}, {'maximum': 5}], 'anyOf': [{'maximum': 2}, {'minimum': 5}],"
+                     "'$defs': {'a': {'type': 'integer', 'minimum': 2}}}");
+    ALLOWS(options, "2", "5");
+    REFUSES(options, "1", "3", "6", "null");
+    options = schema("{'type': 'object', 'required': ['k'], 'oneOf': [{'properties': {'k': {'const': 1}}},"
+                     "{'properties': {'k': {'enum': [2, 3]}}, 'required': ['x']}]}");
+    ALLOWS(options, "{'k':1}", "{'k':3,'x':0}");
+    REFUSES(options, "{'k':3}", "{'k':4}");
+}
+
+TEST(ambiguous_recursion_stays_small) {
+    GrammarOptions options = schema("{'anyOf': [{'type': 'null'},"
+                                    "{'type': 'object', 'properties': {'l': {'$ref': '#'}, 'op': {'const': 1}}},"
+                                    "{'type': 'object', 'properties': {'l': {'$ref': '#'}, 'op': {'const': 2}}}]}");
+    ALLOWS(options, arena_printf(&arena, "%snull%s", repeated("{'l': ", 60), repeated(",'op':1},'op':2}", 30)));
+    REFUSES(options, "{'l':{'l':1}}", "{'l':{'op':3}}");
+}
+
+TEST(a_long_reply_is_counted_exactly) {
+    GrammarOptions options = schema("{'items': {'$ref': '#'}, 'maxLength': 12000}");
+    ALLOWS(options, arena_printf(&arena, "[['%s'], []]", repeated("the end ", 1500)));
+    REFUSES(options, arena_printf(&arena, "[['%s.'], []]", repeated("the end ", 1500)));
+}
+
+TEST(regexes) {
+    ALLOWS(regex("(?:ab|c){2,3}?[^\\d\\s]\\.x{"), "abcé.x{", "ccc_.x{");
+    REFUSES(regex("(?:ab|c){2,3}[^\\d\\s]"), "c_", "cc1", "cc ", "cccc_");
+    ALLOWS(regex("^\\p{Lu}[α-ω\\u{1F600}-]+\\x41$|"), "Éβ😀-A", "");
+    REFUSES(regex("\\p{Lu}.|a^b|a$b"), "éa", "A\n", "ab");
+}
+
+#define XML_CALL(name, parameters) "<tool_call>\n<function=" name ">\n" parameters "</function>\n</tool_call>"
+#define PARAMETER(key, value) "<parameter=" key ">\n" value "\n</parameter>\n"
+#define JSON_CALL(name, arguments) "<tool_call>\n{'name': '" name "', 'arguments': " arguments "}\n</tool_call>"
+
+static GrammarOptions tools(CallFormat format, AnswerForm answer) {
+    GrammarTool *list = ARENA_NEW(&arena, GrammarTool, 2);
+    list[0] = (GrammarTool){STR("f"),
+                            parse("{'properties': {'s': {'type': 'string', 'minLength': 1},"
+                                  "'b': {'type': 'boolean'}, 'l': {'type': 'array'}}, 'required': ['s']}"),
+                            true};
+    list[1].name = STR("g");
+    return (GrammarOptions){.answer = answer, .calls = format, .tools = list, .tool_count = 2};
+}
+
+TEST(forced_calls) {
+    GrammarOptions options = tools(CALLS_XML, ANSWER_CALLS);
+    ALLOWS(options, XML_CALL("f", PARAMETER("s", "a '<b>'\n") PARAMETER("b", "True")) "\n" XML_CALL("g", ""));
+    REFUSES(options, "", "a" XML_CALL("g", ""), XML_CALL("h", ""), XML_CALL("f", ""), XML_CALL("f", PARAMETER("s", "")),
+            XML_CALL("f", PARAMETER("s", "a") PARAMETER("x", "1")),
+            XML_CALL("f", PARAMETER("s", "a") PARAMETER("b", "1")),
+            XML_CALL("f", PARAMETER("s", "a") PARAMETER("l", "['</parameter></function>']")));
+    options = tools(CALLS_JSON, ANSWER_CALLS);
+    options.single_call = true;
+    ALLOWS(options, JSON_CALL("f", "{'s': 'a'}"), JSON_CALL("g", "{}"));
+    REFUSES(options, JSON_CALL("f", "{}"), JSON_CALL("g", "{}") "\n" JSON_CALL("g", "{}"));
+}
+
+TEST(calls_beside_an_answer) {
+    GrammarOptions options = tools(CALLS_XML, ANSWER_TEXT);
+    ALLOWS(options, "", "a <tool> b", "a\n\n" XML_CALL("g", "") "\n" XML_CALL("g", "") " b");
+    REFUSES(options, "a <tool_call> b", "a" XML_CALL("f", ""), "<|im_start|>");
+    options.tool_count = 0;
+    ALLOWS(options, "a");
+    REFUSES(options, XML_CALL("g", ""));
+    Grammar *grammar = create(options);
+    assert_true(feed(grammar, "<tool_") && feed(grammar, "call"));
+    assert_false(feed(grammar, ">"));
+    grammar_destroy(grammar);
+    options = tools(CALLS_XML, ANSWER_JSON_OBJECT);
+    ALLOWS(options, "{}", XML_CALL("g", ""));
+    REFUSES(options, "a", "{}" XML_CALL("g", ""));
+}
+
+TEST(the_constraint_starts_after_the_reasoning) {
+    GrammarOptions options = regex("yes");
+    options.reasoning = REASONING_OPEN;
+    ALLOWS(options, "no <tool_call>\n</think>\n\nyes");
+    REFUSES(options, "yes", "</think>no", "</think></think>yes");
+    options.reasoning = REASONING_POSSIBLE;
+    ALLOWS(options, "yes", "<think>no</think>yes");
+}
+
+TEST(errors_name_the_cause) {
+    check_error(schema("{'items': {'uniqueItems': true}}"), STATUS_UNSUPPORTED, "\"uniqueItems\"");
+    check_error(schema("{'oneOf': [{'minimum': 1}, {'maximum': 2}]}"), STATUS_UNSUPPORTED, "\"oneOf\"");
+    check_error(schema("{'pattern': '(?=a)'}"), STATUS_UNSUPPORTED, "\"pattern\"");
+    check_error(schema("{'format': 'colour'}"), STATUS_UNSUPPORTED, "colour");
+    check_error(schema("{'$ref': 'other.json'}"), STATUS_UNSUPPORTED, "other.json");
+    check_error(schema("{'minLength': -1}"), STATUS_INVALID, "\"minLength\"");
+    check_error(schema("{'type': 'str'}"), STATUS_INVALID, "\"type\"");
+    check_error(schema("{'anyOf': [{'$ref': '#'}]}"), STATUS_INVALID, "circle");
+    check_error(schema("{'type': 'array', 'minItems': 1, 'items': {'$ref': '#'}}"), STATUS_INVALID, "finite");
+    check_error(schema("{'type': 'string', 'pattern': '^(aa)+$', 'minLength': 3, 'maxLength': 3}"), STATUS_INVALID,
+                "no value");
+    check_error(regex("(a"), STATUS_INVALID, "not closed");
+    check_error(regex("(a)\\1"), STATUS_UNSUPPORTED, "backreferences");
+    check_error((GrammarOptions){.answer = ANSWER_CALLS}, STATUS_INVALID, "no tool");
+    GrammarTool tool = {STR("f"), parse("{'not': {}}"), true};
+    check_error((GrammarOptions){.calls = CALLS_XML, .tools = &tool, .tool_count = 1}, STATUS_UNSUPPORTED,
+                "tool \"f\"");
+}
+
+TEST(a_lenient_schema_passes_over_what_is_unsupported) {
+    GrammarOptions options =
+        schema("{'type': 'string', 'maxLength': 1, 'not': {}, 'pattern': '(?=a)', 'format': 'colour', '$ref': '#'}");
+    options.strict = false;
+    ALLOWS(options, "'b'");
+    REFUSES(options, "'bb'");
+}
+
+TEST(limits) {
+    check_error(regex(repeated("(", 100)), STATUS_TOO_LARGE, "nested");
+    check_error(regex(repeated("a", 20000)), STATUS_TOO_LARGE, "bytes");
+    check_error(schema(arena_printf(&arena, "%s{}%s", repeated("{'items':", 200), repeated("}", 200))),
+                STATUS_TOO_LARGE, "nested");
+    check_error(schema(arena_printf(&arena, "{'const': '%s'}", repeated("a", 300000))), STATUS_TOO_LARGE, "nodes");
+    const char *choices = repeated("{'anyOf': [{'minItems': 1}, {'maxItems': 9}]},", 20);
+    check_error(schema(arena_printf(&arena, "{'allOf': [%s{}]}", choices)), STATUS_TOO_LARGE, "constraint");
+}
+
+// A mask that takes plain tokens all at once must be the mask that trying each token gives.
+TEST(masks_agree_with_accepting) {
+    static const char *const patterns[] = {"[^']{0,7}'", ".{3}a.*", "(.a)*", "[^é]*", "[^\\n]{2}(\\n.)?", "\\w{1,5}"};
+    Random random = {5};
+    for (size_t p = 0; p < COUNT_OF(patterns); p++) {
+        int32_t path[6];
+        for (size_t length = 0; length < COUNT_OF(path); length++) {
+            Grammar *grammar = create(regex(patterns[p]));
+            for (size_t i = 0; i < length; i++) assert_true(grammar_accept(grammar, path[i]));
+            const uint32_t *mask =
+                arena_copy(&arena, grammar_allowed(grammar), CEIL_DIV((size_t)fixture.head_size, 32) * 4);
+            for (int32_t token = 0; token < fixture.head_size; token++)
+                if (!mask_has(mask, token)) assert_false(grammar_accept(grammar, token));
+            grammar_destroy(grammar);
+            do path[length] = random_below(&random, fixture.head_size);
+            while (!mask_has(mask, path[length]));
+        }
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(any_object),
+        cmocka_unit_test(objects),
+        cmocka_unit_test(arrays),
+        cmocka_unit_test(strings),
+        cmocka_unit_test(number_bounds_are_exact),
+        cmocka_unit_test(combinations),
+        cmocka_unit_test(ambiguous_recursion_stays_small),
+        cmocka_unit_test(a_long_reply_is_counted_exactly),
+        cmocka_unit_test(regexes),
+        cmocka_unit_test(forced_calls),
+        cmocka_unit_test(calls_beside_an_answer),
+        cmocka_unit_test(the_constraint_starts_after_the_reasoning),
+        cmocka_unit_test(errors_name_the_cause),
+        cmocka_unit_test(a_lenient_schema_passes_over_what_is_unsupported),
+        cmocka_unit_test(limits),
+        cmocka_unit_test(masks_agree_with_accepting),
+    };
+    Error error;
+    if (!fixture_open(&fixture, KINDLING "/kindling-Q4_K_M.gguf", &error)) {
+        fprintf(stderr, "%s\n", error.message);
+        return 1;
+    }
+    int failures = cmocka_run_group_tests(tests, NULL, NULL);
+    fixture_close(&fixture);
+    arena_free(&arena);
+    return failures;
+}
