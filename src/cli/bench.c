@@ -129,7 +129,7 @@ int bench_main(int argc, char **argv) {
         "Times running OpenAI-style servers (default: " DEFAULT_URL ") through /v1/completions, by this program's "
         "clock. Several servers take turns, and each one's best trial counts.\n\n"
         "A trial sends a fresh prompt of DEPTH tokens (fill), then the same with more tokens (prefill), and streams "
-        "the reply (decode). A ~ marks a server that computed the first part again, whose time was then subtracted.",
+        "the reply (decode). A ~ marks a prefill found by subtracting the fill, which is noisier.",
         &group, 1};
     Arguments arguments;
     int status;

@@ -105,7 +105,8 @@ static const char *main_ref_path(const HubRepository *repository) {
 // Looks in the main branch's snapshot, and then for the newest other one: fetching one quant may have moved the branch
 // on from another.
 static const char *find_in_cache(const HubRepository *repository, bool is_last_resort) {
-    DIR *snapshots = opendir(hub_printf(repository, "%s/snapshots", repository->folder));
+    const char *folder = hub_printf(repository, "%s/snapshots", repository->folder);
+    DIR *snapshots = opendir(folder);
     if (!snapshots) return NULL;
     Buffer main_commit = {0};
     Error ignored;
@@ -115,7 +116,8 @@ static const char *find_in_cache(const HubRepository *repository, bool is_last_r
     int64_t best_rank = INT64_MIN;
     for (const struct dirent *entry; (entry = readdir(snapshots));) {
         struct stat info;
-        if (!hub_is_hex(entry->d_name, HUB_COMMIT_DIGITS) || fstatat(dirfd(snapshots), entry->d_name, &info, 0) != 0)
+        if (!hub_is_hex(entry->d_name, HUB_COMMIT_DIGITS) ||
+            stat(hub_printf(repository, "%s/%s", folder, entry->d_name), &info) != 0)
             continue;
         int64_t rank = str_is(str_trim(buffer_str(&main_commit)), entry->d_name) ? INT64_MAX : info.st_mtime;
         const char *path = rank > best_rank ? find_in_snapshot(repository, entry->d_name, is_last_resort) : NULL;

@@ -134,11 +134,12 @@ bool hub_listing_save(const HubRepository *repository, const HubListing *listing
 
 // `prefix` is empty or ends with a slash.
 static void scan_folder(const HubRepository *repository, const char *prefix, int depth, HubListing *listing) {
-    DIR *folder = opendir(hub_printf(repository, "%s/snapshots/%s/%s", repository->folder, listing->commit, prefix));
+    const char *path = hub_printf(repository, "%s/snapshots/%s/%s", repository->folder, listing->commit, prefix);
+    DIR *folder = opendir(path);
     if (!folder) return;
     for (const struct dirent *entry; (entry = readdir(folder));) {
         struct stat info;
-        if (entry->d_name[0] == '.' || fstatat(dirfd(folder), entry->d_name, &info, 0) != 0) continue;
+        if (entry->d_name[0] == '.' || stat(hub_printf(repository, "%s%s", path, entry->d_name), &info) != 0) continue;
         HubFile file = {.path = hub_printf(repository, "%s%s", prefix, entry->d_name), .size = (uint64_t)info.st_size};
         if (!S_ISDIR(info.st_mode))
             buffer_append(&listing->files, &file, sizeof file);

@@ -22,7 +22,8 @@ static const char *split_suffix(const char *path) {
 const char *hub_gguf_part(const HubRepository *repository, const char *first_path, int index) {
     const char *suffix = split_suffix(first_path);
     if (index == 0) return first_path;
-    long count = suffix ? strtol(suffix + SPLIT_COUNT_AT, NULL, 10) : 1;
+    if (!suffix) return NULL;
+    long count = strtol(suffix + SPLIT_COUNT_AT, NULL, 10);
     if (index >= count) return NULL;
     return hub_printf(repository, "%.*s-%05d-of-%05ld.gguf", (int)(suffix - first_path), first_path, index + 1, count);
 }
