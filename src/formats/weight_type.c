@@ -32,18 +32,21 @@ static void unpack_q4_0(const uint8_t *in, size_t index, const WeightArrays *out
     split_nibbles(in + 2, 16, out->codes + index * 32);
 }
 
+static void join_q5_0(const uint8_t *restrict high, const uint8_t *restrict low, uint8_t *restrict codes) {
+    // A table of masks, because the baseline vector instructions cannot shift each lane by another amount.
+    static const uint16_t bits[16] = {1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768};
+    uint16_t first = load_u16(high), second = load_u16(high + 2);
+#pragma GCC unroll 1
+    for (int i = 0; i < 16; i++) {
+        codes[i] = (uint8_t)((low[i] & 15) | (first & bits[i] ? 16 : 0));
+        codes[16 + i] = (uint8_t)(low[i] >> 4 | (second & bits[i] ? 16 : 0));
+    }
+}
+
 // scale, 32 fifth bits, 16 bytes of nibbles
 static void unpack_q5_0(const uint8_t *in, size_t index, const WeightArrays *out) {
-    const uint64_t each_byte = 0x0101010101010101U;
-    uint64_t codes[4];
     out->scales[index] = load_u16(in);
-    split_nibbles(in + 6, 16, (uint8_t *)codes);
-    for (int i = 0; i < 4; i++) {
-        // Byte j keeps bit j; adding 127 then carries any set bit to the byte's top.
-        uint64_t bits = in[2 + i] * each_byte & 0x8040201008040201U;
-        codes[i] |= (bits + 127 * each_byte) >> 3 & 16 * each_byte;
-    }
-    memcpy(out->codes + index * 32, codes, sizeof codes);
+    join_q5_0(in + 2, in + 6, out->codes + index * 32);
 }
 
 static void unsign_bytes(const uint8_t *restrict in, uint8_t *restrict codes) {

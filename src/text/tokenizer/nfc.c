@@ -8,8 +8,7 @@
 #include <utf8proc.h>
 
 enum {
-    FIRST_MARK = 0x300,     // alone, no earlier character changes
-    FIRST_MARK_LEAD = 0xcc, // its first byte
+    FIRST_MARK = 0x300, // alone, no earlier character changes
     DECOMPOSITION_MAX = 8,
     CODE_POINT_BITS = 21,
 };
@@ -70,10 +69,11 @@ static bool next_suspect(Str text, size_t *begin, size_t *end) {
     size_t base = *end, offset = *end;
     bool suspect = false;
     while (offset < text.size) {
+        if (!suspect && (uint8_t)text.data[offset] < 0x80)
+            offset = skip_ascii(text, offset) - 1; // the last may be a base
         size_t start = offset;
-        uint8_t lead = (uint8_t)text.data[offset];
-        int32_t c = lead < 0x80 ? text.data[offset++] : utf8_next(text, &offset);
-        if (lead >= FIRST_MARK_LEAD && joins_previous(c)) {
+        int32_t c = utf8_next(text, &offset);
+        if (joins_previous(c)) {
             suspect = true;
         } else if (suspect) {
             offset = start;

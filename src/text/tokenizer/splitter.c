@@ -1,6 +1,7 @@
 #include "text/tokenizer/splitter.h"
 
 #include "base/utf8.h"
+#include "text/tokenizer/piece.h"
 
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
@@ -105,15 +106,12 @@ static bool cut(const Run *run, int stage, Str text) {
 
 static bool cut_valid_runs(const Run *run, Str text) {
     size_t done = 0;
-    for (size_t offset = 0; offset < text.size;) {
+    for (size_t offset = skip_ascii(text, 0); offset < text.size; offset = skip_ascii(text, offset)) {
         size_t start = offset;
-        if ((uint8_t)text.data[offset] < 0x80) {
-            offset++;
-        } else if (utf8_next(text, &offset) < 0) {
-            if (!pass_on(run, 0, str_slice(text, done, start))) return false;
-            run->sink(run->context, str_slice(text, start, offset));
-            done = offset;
-        }
+        if (utf8_next(text, &offset) >= 0) continue;
+        if (!pass_on(run, 0, str_slice(text, done, start))) return false;
+        run->sink(run->context, str_slice(text, start, offset));
+        done = offset;
     }
     return pass_on(run, 0, str_slice(text, done, text.size));
 }
