@@ -38,6 +38,7 @@ static bool is_defined(const Variables *variables, const char *name) {
 }
 
 static bool define_arguments(Variables *variables, const Json *arguments, Error *error) {
+    if (!arguments) return true;
     if (json_count(arguments) > TEMPLATE_ARGUMENTS_MAX)
         return FAIL(error, STATUS_INVALID, "chat_template_kwargs has more than %d members", TEMPLATE_ARGUMENTS_MAX);
     for (size_t i = 0; i < json_count(arguments); i++) {

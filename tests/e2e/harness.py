@@ -26,6 +26,20 @@ TIMEOUT = 300  # seconds; only a hang reaches it, even under sanitizers
 
 Json = dict[str, Any]
 
+# A shell tool that Kindling knows how to call.
+BASH = {
+    "type": "function",
+    "function": {
+        "name": "bash",
+        "description": "Runs a shell command.",
+        "parameters": {
+            "type": "object",
+            "properties": {"command": {"type": "string"}, "timeout": {"type": "number"}},
+            "required": ["command"],
+        },
+    },
+}
+
 
 def backend_flags(*flags: object) -> list[str]:
     """The flags that choose the back end under test, but for those that `flags` sets itself."""

@@ -3,24 +3,12 @@
 import json
 
 import pytest
-from harness import KINDLING_GGUF, Server, user
+from harness import BASH, KINDLING_GGUF, Server, user
 
 CHAT = "/v1/chat/completions"
 COUNT = "Kindling, count from 3 to 9."
 COUNTED = "3, 4, 5, 6, 7, 8, 9."
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
-BASH = {
-    "type": "function",
-    "function": {
-        "name": "bash",
-        "description": "Runs a shell command.",
-        "parameters": {
-            "type": "object",
-            "properties": {"command": {"type": "string"}, "timeout": {"type": "number"}},
-            "required": ["command"],
-        },
-    },
-}
 
 
 def message_of(reply):

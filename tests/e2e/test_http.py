@@ -141,9 +141,9 @@ def test_a_hang_up_cancels_decoding(server, streams):
 
 def test_a_hang_up_cancels_the_prefill(server):
     start = len(server.log)
-    with opened(server.send("/v1/completions", {"prompt": [70] * 30_000, "stream": True})) as (_, reader):
+    with opened(server.send("/v1/completions", {"prompt": [70] * 200_000, "stream": True})) as (_, reader):
         assert read_response(reader)[0] == 200
-    assert server.wait_for_log(r"30000 prompt tokens .* (\d+) reply tokens .*, cancelled", start)[1] == "0"
+    assert server.wait_for_log(r"200000 prompt tokens .* (\d+) reply tokens .*, cancelled", start)[1] == "0"
 
 
 def test_a_client_that_stops_reading_blocks_nobody(server):
