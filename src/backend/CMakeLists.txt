@@ -14,6 +14,7 @@ hearth_library(backend hearth_backend_cpu)
 
 if(HEARTH_CUDA)
     enable_language(CUDA)
+    set_target_properties(hearth_backend PROPERTIES CUDA_ARCHITECTURES OFF)
     add_subdirectory(cuda)
     target_link_libraries(hearth_backend PUBLIC hearth_backend_cuda)
     target_compile_definitions(hearth_backend PRIVATE HEARTH_CUDA)

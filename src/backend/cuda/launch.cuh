@@ -30,9 +30,13 @@ struct Grid {
 
 template <auto kernel, typename... Arguments>
 cudaError_t launch_kernel(const Launch *launch, Grid grid, const Arguments &...arguments) {
+    cudaFuncAttributes now;
+    cudaError_t status = cudaFuncGetAttributes(&now, kernel);
     // Kernels that differ in how they divide L1 and shared memory cannot share a multiprocessor.
-    cudaError_t status = cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100);
-    if (status == cudaSuccess && grid.shared_bytes > 32 * KIB)
+    if (status == cudaSuccess && now.preferredShmemCarveout != 100)
+        status = cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100);
+    // The limit only grows, since graphs hold earlier launches.
+    if (status == cudaSuccess && grid.shared_bytes > (size_t)now.maxDynamicSharedSizeBytes)
         status = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, (int)grid.shared_bytes);
     if (status != cudaSuccess) return status;
 

@@ -1,0 +1,177 @@
+#include "backend/cuda/cuda_backend.h"
+
+#include "backend/cuda/attention.h"
+#include "backend/cuda/delta_rule.h"
+#include "backend/cuda/runner.h"
+#include "backend/cuda/slabs.h"
+#include "backend/cuda/weights.h"
+#include "base/host.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    ARITHMETIC_VERSION = 1, // raise it whenever a kernel's bits or a slab's layout change
+    HOPPER_ROWS = 2048,
+    PORTABLE_ROWS = 1024,
+};
+
+typedef struct {
+    Backend base;
+    Device device;
+    Weights weights;
+    Program program;
+    Runner runner;
+    Slabs slabs;
+} CudaBackend;
+
+// The back end, with its device made the calling thread's; or NULL.
+static CudaBackend *enter(Backend *backend, Error *error) {
+    CudaBackend *cuda = (CudaBackend *)backend;
+    return device_enter(&cuda->device, error) ? cuda : NULL;
+}
+
+static CudaBackend *enter_to_free(Backend *backend) {
+    CudaBackend *cuda = (CudaBackend *)backend;
+    if (cuda->device.launch.stream) device_warn(cudaSetDevice(cuda->device.index), "start");
+    return cuda;
+}
+
+static Matrix *matrix_create(Backend *backend, const Tensor *tensor, Error *error) {
+    CudaBackend *cuda = enter(backend, error);
+    return cuda ? weights_add_matrix(&cuda->weights, tensor, error) : NULL;
+}
+
+static Vector *vector_create(Backend *backend, const float *values, size_t count, Error *error) {
+    CudaBackend *cuda = enter(backend, error);
+    return cuda ? weights_add_vector(&cuda->weights, values, count, error) : NULL;
+}
+
+static Rows *rows_create(Backend *backend, RowsRole role, int width, Error *error) {
+    return program_add_rows(&((CudaBackend *)backend)->program, role, width, error);
+}
+
+static bool prepare(Backend *backend, const Workload *workload, Error *error) {
+    CudaBackend *cuda = enter(backend, error);
+    if (!cuda) return false;
+    weights_release_uploaders(&cuda->weights);
+    cuda->slabs.page_bytes = attention_page_bytes(workload);
+    cuda->slabs.state_bytes = delta_rule_state_bytes(workload);
+    return program_record(&cuda->program, workload, error) && runner_create(&cuda->runner, &cuda->program, error);
+}
+
+static bool run(Backend *backend, const Step *step, Error *error) {
+    CudaBackend *cuda = enter(backend, error);
+    return cuda && runner_run(&cuda->runner, step, error);
+}
+
+static size_t slab_bytes(const Backend *backend, SlabKind kind) {
+    const Slabs *slabs = &((const CudaBackend *)backend)->slabs;
+    return kind == SLAB_STATE ? slabs->state_bytes : slabs->page_bytes;
+}
+
+static Slab *slab_create(Backend *backend, SlabKind kind, Error *error) {
+    CudaBackend *cuda = enter(backend, error);
+    return cuda ? slabs_create(&cuda->slabs, kind, error) : NULL;
+}
+
+static void slab_destroy(Backend *backend, Slab *slab) {
+    slabs_destroy(&enter_to_free(backend)->slabs, slab);
+}
+
+static bool slab_copy(Backend *backend, Slab *to, const Slab *from, Error *error) {
+    CudaBackend *cuda = enter(backend, error);
+    return cuda && slabs_copy(&cuda->slabs, to, from, error);
+}
+
+static void *host_create(Backend *backend, size_t size, Error *error) {
+    return enter(backend, error) ? device_allocate_pinned(size, error) : NULL;
+}
+
+static void host_destroy(Backend *backend, void *host, size_t size) {
+    (void)size;
+    enter_to_free(backend);
+    device_free_pinned(host);
+}
+
+static bool slab_save(Backend *backend, const Slab *slab, void *host, Error *error) {
+    CudaBackend *cuda = enter(backend, error);
+    return cuda && slabs_save(&cuda->slabs, slab, host, error);
+}
+
+static bool slab_load(Backend *backend, Slab *slab, const void *host, Error *error) {
+    CudaBackend *cuda = enter(backend, error);
+    return cuda && slabs_load(&cuda->slabs, slab, host, error);
+}
+
+static bool transfers_wait(Backend *backend, Error *error) {
+    CudaBackend *cuda = enter(backend, error);
+    return cuda && slabs_wait(&cuda->slabs, error);
+}
+
+static BackendMemory memory(const Backend *backend) {
+    const CudaBackend *cuda = (const CudaBackend *)backend;
+    return (BackendMemory){.weights = cuda->weights.bytes,
+                           .scratch = cuda->program.bytes + cuda->runner.table_capacity,
+                           .slabs = cuda->slabs.bytes,
+                           .available = device_available_bytes(&cuda->device)};
+}
+
+static void destroy(Backend *backend) {
+    CudaBackend *cuda = enter_to_free(backend);
+    slabs_close(&cuda->slabs);
+    runner_destroy(&cuda->runner);
+    weights_release_uploaders(&cuda->weights);
+    device_close(&cuda->device);
+    free(cuda);
+}
+
+static const BackendTable table = {
+    .matrix_create = matrix_create,
+    .vector_create = vector_create,
+    .rows_create = rows_create,
+    .prepare = prepare,
+    .run = run,
+    .slab_bytes = slab_bytes,
+    .slab_create = slab_create,
+    .slab_destroy = slab_destroy,
+    .slab_copy = slab_copy,
+    .host_create = host_create,
+    .host_destroy = host_destroy,
+    .slab_save = slab_save,
+    .slab_load = slab_load,
+    .transfers_wait = transfers_wait,
+    .memory = memory,
+    .destroy = destroy,
+};
+
+static void describe(Backend *backend, const Device *device) {
+    const char *kernels = device->launch.hopper ? "hopper" : "portable";
+    backend->table = &table;
+    backend->is_device = true;
+    backend->preferred_rows = device->launch.hopper ? HOPPER_ROWS : PORTABLE_ROWS;
+    snprintf(backend->description, sizeof backend->description, "%s (cuda:%d), %s kernels", device->name, device->index,
+             kernels);
+    snprintf(backend->arithmetic_id, sizeof backend->arithmetic_id, "cuda-%d-sm%d-%s", ARITHMETIC_VERSION,
+             device->generation, kernels);
+}
+
+Backend *cuda_backend_open(int device_index, const BackendOptions *options, Error *error) {
+    const char *kernels = options->kernels ? options->kernels : "auto";
+    bool portable = strcmp(kernels, "portable") == 0;
+    if (!portable && strcmp(kernels, "auto") != 0)
+        return FAIL_NULL(error, STATUS_INVALID, "on a GPU, --kernels is auto or portable, not \"%s\"", kernels);
+    CudaBackend *cuda = calloc(1, sizeof *cuda);
+    if (!cuda) return FAIL_NULL(error, STATUS_NO_MEMORY, "out of memory");
+    Device *device = &cuda->device;
+    int threads = options->threads > 0 ? options->threads : host_core_count();
+    cuda->weights = (Weights){.device = device, .thread_count = MIN(threads, UPLOAD_THREADS_MAX)};
+    cuda->program.device = device;
+    if (!device_open(device, device_index, portable, error) || !slabs_open(&cuda->slabs, device, error)) {
+        destroy(&cuda->base);
+        return NULL;
+    }
+    describe(&cuda->base, device);
+    return &cuda->base;
+}

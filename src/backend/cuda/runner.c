@@ -1,0 +1,209 @@
+#include "backend/cuda/runner.h"
+
+#include <string.h>
+
+enum {
+    GRAPH_ROWS_MAX = 64, // the kernels of a larger step outlast their launching
+    USUAL_EDITS = 16384, // of a draw; the tables grow if a step brings more
+    TABLE_ALIGNMENT = 16,
+};
+
+typedef struct Graph Graph;
+
+// Lays out the tables. With no `host`, it only measures them.
+typedef struct {
+    uint8_t *host, *device;
+    size_t size;
+} TableWriter;
+
+static void *reserve_table(TableWriter *writer, size_t size) {
+    void *address = writer->host ? writer->device + writer->size : NULL;
+    writer->size += ROUND_UP(size, TABLE_ALIGNMENT);
+    return address;
+}
+
+static void *on_host(const TableWriter *writer, const void *address) {
+    return writer->host + ((const uint8_t *)address - writer->device);
+}
+
+static void *write_table(TableWriter *writer, const void *bytes, size_t size) {
+    void *address = reserve_table(writer, size);
+    if (writer->host && size) memcpy(on_host(writer, address), bytes, size);
+    return address;
+}
+
+static size_t mask_bytes(const Program *program) {
+    return (size_t)CEIL_DIV(program->vocabulary, 32) * sizeof(uint32_t);
+}
+
+static void write_spans(TableWriter *writer, const Step *step, const DeviceStep *tables) {
+    int first_row = 0, draw = 0;
+    for (int i = 0; i < step->span_count; i++) {
+        const Span *span = &step->spans[i];
+        size_t page_count = (size_t)CEIL_DIV(span->first_position + span->row_count, PAGE_TOKENS);
+        void *const *pages = (void *const *)write_table(writer, (const void *)span->pages, page_count * sizeof(void *));
+        if (!writer->host) continue;
+        *(DeviceSpan *)on_host(writer, tables->spans + i) =
+            (DeviceSpan){pages, span->state, first_row, span->row_count, span->first_position, span->draw_count};
+        DeviceRow *rows = on_host(writer, tables->rows + first_row);
+        for (int row = 0; row < span->row_count; row++) {
+            bool draws = row >= span->row_count - span->draw_count;
+            rows[row] = (DeviceRow){span->tokens[row], span->first_position + row, i, draws ? draw++ : -1};
+        }
+        first_row += span->row_count;
+    }
+}
+
+// The tables that kernels are pointed at come first, so that their addresses depend on the shape alone.
+static DeviceStep write_step(const Runner *runner, TableWriter *writer, const Step *step, StepShape shape) {
+    DeviceStep tables = {.shape = shape, .drawn = runner->drawn};
+    tables.rows = reserve_table(writer, (size_t)shape.row_count * sizeof(DeviceRow));
+    tables.spans = reserve_table(writer, (size_t)shape.span_count * sizeof(DeviceSpan));
+    tables.draws = reserve_table(writer, (size_t)shape.draw_count * sizeof(Draw));
+    write_spans(writer, step, &tables);
+    for (int i = 0; i < step->draw_count; i++) {
+        Draw draw = step->draws[i];
+        draw.edits = write_table(writer, draw.edits, (size_t)draw.edit_count * sizeof *draw.edits);
+        if (draw.allowed) draw.allowed = write_table(writer, draw.allowed, mask_bytes(runner->program));
+        if (writer->host) *(Draw *)on_host(writer, tables.draws + i) = draw;
+    }
+    return tables;
+}
+
+static void forget_graph(Graph *graph) {
+    if (graph->launches) device_warn(cudaGraphExecDestroy(graph->launches), "destroy a graph");
+    *graph = (Graph){0};
+}
+
+static void free_tables(Runner *runner) {
+    for (int i = 0; i < GRAPHS_MAX; i++) forget_graph(&runner->graphs[i]);
+    device_free_pinned(runner->host_tables);
+    device_free(runner->program->device, runner->device_tables);
+    runner->host_tables = runner->device_tables = NULL;
+    runner->table_capacity = 0;
+}
+
+static bool allocate_tables(Runner *runner, size_t size, Error *error) {
+    free_tables(runner);
+    runner->host_tables = device_allocate_pinned(size, error);
+    if (!runner->host_tables) return false;
+    runner->device_tables = device_allocate(runner->program->device, size, "a step's tables", error);
+    if (runner->device_tables) runner->table_capacity = size;
+    return runner->device_tables;
+}
+
+bool runner_create(Runner *runner, const Program *program, Error *error) {
+    const Workload *workload = &program->workload;
+    *runner = (Runner){.program = program};
+    size_t pages = (size_t)CEIL_DIV(workload->max_positions, PAGE_TOKENS);
+    size_t span_bytes = sizeof(DeviceSpan) + pages * sizeof(void *) + TABLE_ALIGNMENT;
+    size_t draw_bytes = sizeof(Draw) + mask_bytes(program) + USUAL_EDITS * sizeof(LogitEdit);
+    size_t size = (size_t)workload->max_rows * sizeof(DeviceRow) + (size_t)workload->max_spans * span_bytes +
+                  (size_t)workload->max_draws * draw_bytes;
+    runner->drawn = device_allocate_pinned((size_t)workload->max_draws * sizeof(Drawn), error);
+    return runner->drawn && allocate_tables(runner, size, error);
+}
+
+void runner_destroy(Runner *runner) {
+    if (!runner->program) return;
+    free_tables(runner);
+    device_free_pinned(runner->drawn);
+}
+
+// A stray index would cost the whole context, so the step is checked here.
+static bool measure_step(const Program *program, const Step *step, StepShape *shape, Error *error) {
+    const Workload *workload = &program->workload;
+    *shape = (StepShape){.span_count = step->span_count, .shortest_span = INT32_MAX};
+    for (const Span *span = step->spans; span < step->spans + step->span_count; span++) {
+        if (span->row_count < 1 || span->first_position > workload->max_positions - span->row_count)
+            return FAIL(error, STATUS_INVALID, "%d rows at position %d do not fit in a context of %d", span->row_count,
+                        span->first_position, workload->max_positions);
+        for (int row = 0; row < span->row_count; row++)
+            if (span->tokens[row] < 0 || span->tokens[row] >= program->token_count)
+                return FAIL(error, STATUS_INVALID, "token %d is not among the model's %d", span->tokens[row],
+                            program->token_count);
+        shape->row_count += span->row_count;
+        shape->draw_count += span->draw_count;
+        shape->longest_span = MAX(shape->longest_span, span->row_count);
+        shape->shortest_span = MIN(shape->shortest_span, span->row_count);
+    }
+    if (shape->row_count >= 1 && shape->row_count <= workload->max_rows && shape->span_count <= workload->max_spans &&
+        shape->draw_count <= workload->max_draws && shape->draw_count == step->draw_count)
+        return true;
+    return FAIL(error, STATUS_INVALID,
+                "a step of %d rows, %d spans and %d draws is outside the limits of %d, %d and %d", shape->row_count,
+                shape->span_count, shape->draw_count, workload->max_rows, workload->max_spans, workload->max_draws);
+}
+
+// Returns NULL for a new shape, and remembers it in place of the one that has been unused for longest.
+static Graph *find_graph(Runner *runner, StepShape shape) {
+    Graph *oldest = runner->graphs;
+    runner->step_count++;
+    for (Graph *graph = runner->graphs; graph < runner->graphs + GRAPHS_MAX; graph++) {
+        if (memcmp(&graph->shape, &shape, sizeof shape) == 0) {
+            graph->last_step = runner->step_count;
+            return graph;
+        }
+        if (graph->last_step < oldest->last_step) oldest = graph;
+    }
+    forget_graph(oldest);
+    *oldest = (Graph){.shape = shape, .last_step = runner->step_count};
+    return NULL;
+}
+
+static cudaError_t capture_graph(const Program *program, const DeviceStep *step, Graph *graph) {
+    cudaStream_t stream = program->device->launch.stream;
+    cudaError_t status = cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal);
+    if (status != cudaSuccess) return status;
+    cudaGraph_t captured = NULL;
+    status = program_launch(program, step);
+    cudaError_t ended = cudaStreamEndCapture(stream, &captured);
+    if (status == cudaSuccess) status = ended;
+    if (status == cudaSuccess) status = cudaGraphInstantiate(&graph->launches, captured, 0);
+    if (status != cudaSuccess) graph->launches = NULL;
+    if (captured) device_warn(cudaGraphDestroy(captured), "destroy a graph");
+    return status;
+}
+
+static cudaError_t launch_step(Runner *runner, const DeviceStep *step) {
+    const Program *program = runner->program;
+    if (hearth_tune[15]) {
+        hearth_tune[15] = 0;
+        for (int i = 0; i < GRAPHS_MAX; i++) forget_graph(&runner->graphs[i]);
+    } // TUNE
+    Graph *graph = step->shape.row_count <= GRAPH_ROWS_MAX && !hearth_tune[14] ? find_graph(runner, step->shape) : NULL;
+    if (!graph) return program_launch(program, step);
+    cudaError_t status = graph->launches ? cudaSuccess : capture_graph(program, step, graph);
+    return status == cudaSuccess ? cudaGraphLaunch(graph->launches, program->device->launch.stream) : status;
+}
+
+static cudaError_t fetch_logits(const Program *program, const Step *step) {
+    size_t vocabulary = (size_t)program->vocabulary;
+    cudaError_t status = cudaSuccess;
+    for (int i = 0; i < step->draw_count && status == cudaSuccess; i++)
+        if (step->draws[i].raw_logits)
+            status =
+                cudaMemcpyAsync(step->draws[i].raw_logits, program->logits + (size_t)i * vocabulary,
+                                vocabulary * sizeof(float), cudaMemcpyDeviceToHost, program->device->launch.stream);
+    return status;
+}
+
+bool runner_run(Runner *runner, const Step *step, Error *error) {
+    const Program *program = runner->program;
+    cudaStream_t stream = program->device->launch.stream;
+    StepShape shape;
+    if (!measure_step(program, step, &shape, error)) return false;
+    TableWriter writer = {0};
+    write_step(runner, &writer, step, shape);
+    if (writer.size > runner->table_capacity && !allocate_tables(runner, 2 * writer.size, error)) return false;
+    writer = (TableWriter){runner->host_tables, runner->device_tables, 0};
+    DeviceStep tables = write_step(runner, &writer, step, shape);
+
+    cudaError_t status = cudaMemcpyAsync(writer.device, writer.host, writer.size, cudaMemcpyHostToDevice, stream);
+    if (status == cudaSuccess) status = launch_step(runner, &tables);
+    if (status == cudaSuccess) status = fetch_logits(program, step);
+    cudaError_t finished = cudaStreamSynchronize(stream); // after a failure too, since the next step reuses the tables
+    if (!device_check(status == cudaSuccess ? finished : status, "run a step", error)) return false;
+    if (step->draw_count) memcpy(step->drawn, runner->drawn, (size_t)step->draw_count * sizeof(Drawn));
+    return true;
+}

@@ -1,0 +1,242 @@
+// The GPU's products, for every layout: near a reference in double, and the same bits for any number of rows.
+#include "backend/cuda/cuda_backend.h"
+#include "backend/cuda/launch.h"
+#include "support/random_tensor.h"
+
+#include <math.h>
+#include <stdio.h>
+
+enum { ROWS = 150, TOKENS = 333, PART_COUNT = 4, MIXED = -1 };
+enum { TABLE, GATE, UP, DOWN, HEAD, FIRST_PART, MATRIX_COUNT = FIRST_PART + PART_COUNT };
+
+static const float EPSILON = 1e-6F;
+static const int part_outputs[PART_COUNT] = {4, 48, 1100, 77};
+
+// embed, a feed-forward block, a projection, and the head.
+typedef struct {
+    Backend *backend;
+    int hidden, wide;
+    int outputs[MATRIX_COUNT], columns[MATRIX_COUNT];
+    float *weights[MATRIX_COUNT], *norm, *bias;
+    const Matrix *matrices[MATRIX_COUNT];
+    Rows *residual;
+    GatedProjection gated;
+    Projection projection;
+    Head head;
+    int32_t tokens[ROWS];
+} Net;
+
+static void forward(const void *model, Pass *pass) {
+    const Net *net = model;
+    pass->operations->embed(pass, net->matrices[TABLE], net->residual);
+    pass->operations->project_gated(pass, net->residual, &net->gated);
+    pass->operations->project_add(pass, net->gated.output, net->matrices[DOWN], net->residual);
+    pass->operations->project(pass, net->residual, &net->projection);
+    pass->operations->draw(pass, net->residual, &net->head);
+}
+
+static float *floats(int rows, int columns) {
+    float *values = calloc((size_t)rows * (size_t)columns, sizeof *values);
+    if (!values) abort();
+    return values;
+}
+
+// The GGUF types, and then MLX's six layouts.
+enum { LAYOUT_COUNT = WEIGHT_MLX_AFFINE + 6 };
+
+static WeightLayout layout_at(int index) {
+    int mlx = index - WEIGHT_MLX_AFFINE;
+    if (mlx < 0) return weight_type_layout((WeightType)index);
+    return weight_mlx_layout(mlx < 3 ? 4 : 8, 32 << mlx % 3, mlx % 2 ? FLOAT_BF16 : FLOAT_F16);
+}
+
+static void add_matrix(Net *net, Random *random, int index, int layout, int outputs, int columns) {
+    if (layout == MIXED) layout = random_below(random, LAYOUT_COUNT);
+    WeightType type = (WeightType)MIN(layout, WEIGHT_MLX_AFFINE);
+    float deviation = index == TABLE ? 0.3F : 1 / sqrtf((float)columns);
+    Tensor tensor = random_tensor_with_layout(random, type, layout_at(layout), outputs, columns, deviation);
+    Error error;
+    net->outputs[index] = outputs;
+    net->columns[index] = columns;
+    net->weights[index] = floats(outputs, columns);
+    assert_ok(tensor_read_floats(&tensor, 0, outputs, net->weights[index], &error), error);
+    net->matrices[index] = net->backend->table->matrix_create(net->backend, &tensor, &error);
+    assert_ok(net->matrices[index], error);
+    random_tensor_free(&tensor);
+}
+
+static const Vector *add_vector(const Net *net, Random *random, int count, float **values) {
+    Error error;
+    *values = floats(1, count);
+    for (int i = 0; i < count; i++) (*values)[i] = 1 + random_signed(random) / 2;
+    const Vector *vector = net->backend->table->vector_create(net->backend, *values, (size_t)count, &error);
+    assert_ok(vector, error);
+    return vector;
+}
+
+static Rows *add_rows(const Net *net, RowsRole role, int width) {
+    Error error;
+    Rows *rows = net->backend->table->rows_create(net->backend, role, width, &error);
+    assert_ok(rows, error);
+    return rows;
+}
+
+static void net_open(Net *net, const char *kernels, int layout, int hidden, int wide) {
+    Random random = {(uint64_t)(layout + hidden + wide)};
+    Error error;
+    *net = (Net){cuda_backend_open(0, &(BackendOptions){.kernels = kernels}, &error), .hidden = hidden, .wide = wide};
+    assert_ok(net->backend, error);
+    add_matrix(net, &random, TABLE, layout, TOKENS, hidden);
+    add_matrix(net, &random, GATE, layout, wide, hidden);
+    add_matrix(net, &random, UP, layout, wide, hidden);
+    add_matrix(net, &random, DOWN, layout, hidden, wide);
+    add_matrix(net, &random, HEAD, layout, TOKENS, hidden);
+    Norm norm = {add_vector(net, &random, hidden, &net->norm), EPSILON};
+    net->residual = add_rows(net, ROWS_RESIDUAL, hidden);
+    net->gated = (GatedProjection){norm, net->matrices[GATE], net->matrices[UP], add_rows(net, ROWS_OPERAND, wide)};
+    net->head = (Head){norm, net->matrices[HEAD]};
+    net->projection = (Projection){.part_count = PART_COUNT}; // with no norm
+    for (int i = 0; i < PART_COUNT; i++) {
+        add_matrix(net, &random, FIRST_PART + i, layout, part_outputs[i], hidden);
+        net->projection.parts[i].matrix = net->matrices[FIRST_PART + i];
+        net->projection.parts[i].output = add_rows(net, ROWS_PROJECTED, part_outputs[i]);
+    }
+    net->projection.parts[PART_COUNT - 1].bias = add_vector(net, &random, part_outputs[PART_COUNT - 1], &net->bias);
+    for (int i = 0; i < ROWS; i++) net->tokens[i] = i ? random_below(&random, TOKENS) : TOKENS - 1;
+    Workload workload = {
+        .max_rows = ROWS, .max_spans = 1, .max_draws = ROWS, .max_positions = ROWS, .forward = forward, .model = net};
+    assert_ok(net->backend->table->prepare(net->backend, &workload, &error), error);
+}
+
+static void net_close(Net *net) {
+    net->backend->table->destroy(net->backend);
+    for (int i = 0; i < MATRIX_COUNT; i++) free(net->weights[i]);
+    free(net->norm);
+    free(net->bias);
+}
+
+// [row][output] of the head and the projection's parts. Only the last `draw_count` rows get logits.
+typedef struct {
+    float *of[MATRIX_COUNT];
+} Results;
+
+static Results run_rows(const Net *net, int first, int count, int draw_count) {
+    Results results = {0};
+    for (int i = HEAD; i < MATRIX_COUNT; i++) results.of[i] = floats(count, net->outputs[i]);
+    static Draw draws[ROWS];
+    static Drawn drawn[ROWS];
+    for (int i = 0; i < draw_count; i++)
+        draws[i] = (Draw){.top_p = 1, .raw_logits = results.of[HEAD] + (size_t)(count - draw_count + i) * TOKENS};
+    Slab *pages[CEIL_DIV(ROWS, PAGE_TOKENS)] = {0};
+    Span span = {.tokens = net->tokens + first, .row_count = count, .pages = pages, .draw_count = draw_count};
+    Error error;
+    assert_ok(net->backend->table->run(net->backend, &(Step){&span, 1, count, draws, drawn, draw_count}, &error),
+              error);
+    for (int i = 0; i < PART_COUNT; i++) {
+        const Rows *rows = net->projection.parts[i].output;
+        size_t size = (size_t)count * (size_t)rows->width * sizeof(float);
+        assert_int_equal(cudaMemcpy(results.of[FIRST_PART + i], rows->data, size, cudaMemcpyDeviceToHost), 0);
+    }
+    return results;
+}
+
+static void results_free(Results *results) {
+    for (int i = 0; i < MATRIX_COUNT; i++) free(results->of[i]);
+}
+
+static double dot(const Net *net, int matrix, int output, const float *input) {
+    const float *weights = net->weights[matrix] + (size_t)output * (size_t)net->columns[matrix];
+    double sum = 0;
+    for (int i = 0; i < net->columns[matrix]; i++) sum += (double)weights[i] * input[i];
+    return sum;
+}
+
+static void normalise(const Net *net, const float *x, float *normed) {
+    double squares = 0;
+    for (int i = 0; i < net->hidden; i++) squares += (double)x[i] * x[i];
+    for (int i = 0; i < net->hidden; i++)
+        normed[i] = (float)(x[i] / sqrt(squares / net->hidden + EPSILON)) * net->norm[i];
+}
+
+static void check_against_reference(const Net *net, const Results *results, int row) {
+    float *x = floats(1, net->hidden), *normed = floats(1, net->hidden), *gated = floats(1, net->wide);
+    memcpy(x, net->weights[TABLE] + (size_t)net->tokens[row] * (size_t)net->hidden, (size_t)net->hidden * sizeof *x);
+    normalise(net, x, normed);
+    for (int i = 0; i < net->wide; i++) {
+        double gate = dot(net, GATE, i, normed);
+        gated[i] = (float)(gate / (1 + exp(-gate)) * dot(net, UP, i, normed));
+    }
+    for (int i = 0; i < net->hidden; i++) x[i] += (float)dot(net, DOWN, i, gated);
+    normalise(net, x, normed);
+    for (int matrix = HEAD; matrix < MATRIX_COUNT; matrix++) {
+        for (int i = 0; i < net->outputs[matrix]; i++) {
+            double expected = dot(net, matrix, i, matrix == HEAD ? normed : x);
+            if (matrix == MATRIX_COUNT - 1) expected += net->bias[i];
+            double actual = results->of[matrix][row * net->outputs[matrix] + i];
+            if (!(fabs(actual - expected) < 0.012))
+                fail_msg("matrix %d, row %d, output %d: %g, not %g", matrix, row, i, actual, expected);
+        }
+    }
+    free(x);
+    free(normed);
+    free(gated);
+}
+
+static void check_same_bits(const Net *net, const Results *all, int first, int count, int draw_count) {
+    Results some = run_rows(net, first, count, draw_count);
+    for (int matrix = MATRIX_COUNT - 1; matrix >= HEAD; matrix--) {
+        int outputs = net->outputs[matrix];
+        for (int i = matrix == HEAD ? (count - draw_count) * outputs : 0; i < count * outputs; i++) {
+            float actual = some.of[matrix][i], expected = all->of[matrix][first * outputs + i];
+            if (float_bits(actual) != float_bits(expected))
+                fail_msg("%d rows, matrix %d, row %d, output %d: %a, not %a", count, matrix, i / outputs, i % outputs,
+                         actual, expected);
+        }
+    }
+    results_free(&some);
+}
+
+static void check_net(const char *kernels, int layout, int hidden, int wide) {
+    static const int counts[] = {1, 1, 1, 2, 7, 8, 9, 16, 17, 32, 33, 64, 64, 65, 129}; // repeats replay a graph
+    Net net;
+    net_open(&net, kernels, layout, hidden, wide);
+    Results all = run_rows(&net, 0, ROWS, ROWS);
+    for (int row = 0; row < ROWS; row += 149) check_against_reference(&net, &all, row);
+    for (int i = 0; i < (int)COUNT_OF(counts); i++) check_same_bits(&net, &all, i, counts[i], counts[i]);
+    check_same_bits(&net, &all, 3, 5, 2);
+    check_same_bits(&net, &all, 3, 40, 3);
+    results_free(&all);
+    net_close(&net);
+}
+
+static void every_layout(void **kernels) {
+    for (int layout = 0; layout < LAYOUT_COUNT; layout++) check_net(*kernels, layout, 512, 1280);
+}
+
+static void columns_that_end_inside_a_record(void **kernels) {
+    check_net(*kernels, WEIGHT_BF16, 80, 101);
+    check_net(*kernels, WEIGHT_Q8_0, 576, 960);
+    check_net(*kernels, WEIGHT_Q5_0, 96, 2080);
+    check_net(*kernels, WEIGHT_MLX_AFFINE + 2, 384, 640);
+}
+
+static void mixed_layouts_and_several_rounds(void **kernels) {
+    check_net(*kernels, MIXED, 256, 256);
+    check_net(*kernels, MIXED, 768, 2816);
+    check_net(*kernels, MIXED, 256, 35072);
+    check_net(*kernels, MIXED, 5120, 2304);
+}
+
+int main(void) {
+    int count = 0;
+    if (cudaGetDeviceCount(&count) != cudaSuccess || count == 0) return puts("skipped: no GPU"), EXIT_SKIPPED;
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test_prestate(every_layout, "auto"),
+        cmocka_unit_test_prestate(every_layout, "portable"),
+        cmocka_unit_test_prestate(columns_that_end_inside_a_record, "auto"),
+        cmocka_unit_test_prestate(columns_that_end_inside_a_record, "portable"),
+        cmocka_unit_test_prestate(mixed_layouts_and_several_rounds, "auto"),
+        cmocka_unit_test_prestate(mixed_layouts_and_several_rounds, "portable"),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
