@@ -23,7 +23,7 @@ PATTERNS = {
 
 
 def hearth_tokens(model, texts, folder):
-    (folder / "texts.json").write_text(json.dumps(texts))
+    (folder / "texts.json").write_bytes(json.dumps(texts, ensure_ascii=False).encode())
     output = subprocess.check_output([BINARY.parent / "tests/dump_tokens", model, folder / "texts.json"], text=True)
     return [[int(token) for token in line.split()] for line in output.splitlines()]
 

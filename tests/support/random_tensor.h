@@ -48,7 +48,7 @@ static inline Tensor random_tensor_with_layout(Random *random, WeightType type, 
         for (size_t i = 0; i < size; i += float_format_size(layout.floats))
             store_float(bytes + i, layout.floats, random_signed(random) * deviation * 1.732F);
     }
-    return tensor;
+    return tensor; // NOLINT(clang-analyzer-unix.Malloc): it holds the bytes
 }
 
 static inline Tensor random_tensor(Random *random, WeightType type, int64_t rows, int64_t columns, float deviation) {
