@@ -57,7 +57,7 @@ static double operate_on_floats(Renderer *r, Operator op, double a, double b) {
     case OP_POWER: {
         double power = pow(a, b);
         if (!isfinite(power) && isfinite(a) && isfinite(b))
-            render_fail(r, STATUS_INVALID, "a power is not a finite real number");
+            render_fail(r, STATUS_UNSUPPORTED, "a power that is not a finite real number is not supported");
         return power;
     }
     default: return divide_floats(op, a, b);
