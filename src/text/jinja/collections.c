@@ -29,9 +29,9 @@ Value list_at(Renderer *r, Value list, size_t index) {
     if (list.kind == VALUE_RANGE)
         return value_marked(value_integer((int64_t)((uint64_t)sequence->start + offset)), list.literal);
     if (!sequence->is_json) return sequence->values[(int64_t)offset];
-    Value item = value_from_json(r, &sequence->json[(int64_t)offset], list.literal);
-    if (item.kind == VALUE_DICT) item.origin = list.origin;
-    return item;
+    const Json *item = &sequence->json[(int64_t)offset];
+    if (item->type != JSON_OBJECT) return value_from_json(r, item, list.literal);
+    return (Value){.kind = VALUE_DICT, .literal = list.literal, .origin = list.origin, .object = item};
 }
 
 // The spare slots after a list go to whichever list claims them first, so `a = a + [x]` takes constant time.
@@ -110,12 +110,23 @@ Value dict_key(Value dict, size_t index) {
     return dict.table->entries[index].key;
 }
 
+static inline Value object_value(Renderer *r, const Value *dict, size_t index) {
+    const Json *member = &dict->object->items[index];
+    bool is_trusted = dict->origin && member->type == JSON_STRING &&
+                      str_is(dict->object->keys[index], r->variables[dict->origin - 1].trusted_member);
+    return value_from_json(r, member, dict->literal && !is_trusted);
+}
+
 Value dict_value(Renderer *r, Value dict, size_t index) {
-    if (!dict.object) return dict.table->entries[index].value;
-    const Json *member = &dict.object->items[index];
-    bool is_trusted = dict.origin && member->type == JSON_STRING &&
-                      str_is(dict.object->keys[index], r->variables[dict.origin - 1].trusted_member);
-    return value_from_json(r, member, dict.literal && !is_trusted);
+    return dict.object ? object_value(r, &dict, index) : dict.table->entries[index].value;
+}
+
+Value dict_member(Renderer *r, const Value *dict, Str name) {
+    const Json *object = dict->object;
+    render_charge(r, object->count / 4 * (1 + name.size / 64));
+    for (size_t i = 0; i < object->count; i++)
+        if (str_equal(object->keys[i], name)) return object_value(r, dict, i);
+    return value_undefined(name);
 }
 
 static bool has_string_key(Value dict, size_t index, Str key) {

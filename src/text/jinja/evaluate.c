@@ -89,6 +89,11 @@ OUT_OF_LINE Value evaluate_slice(Renderer *r, const Node *node) {
     return value_slice(r, subject, start, stop, step);
 }
 
+static bool is_spelled(Renderer *r, const Text *text, Str spelling) {
+    render_charge(r, spelling.size / 64);
+    return str_equal(text_str(*text), spelling);
+}
+
 // `a in ['x', 'y']` is common in loops, and needs no list.
 static bool is_among_items(Renderer *r, Value value, const Node *list) {
     bool found = false;
@@ -97,17 +102,27 @@ static bool is_among_items(Renderer *r, Value value, const Node *list) {
     return found;
 }
 
-OUT_OF_LINE Value evaluate_comparison(Renderer *r, const Node *node) {
+OUT_OF_LINE bool evaluate_comparison(Renderer *r, const Node *node) {
     Value left = render_evaluate(r, node->subject);
     for (const Node *item = node->items; item; item = item->next) {
-        if (item->link >= OP_IN && !item->next && (item->kind == NODE_LIST || item->kind == NODE_TUPLE))
-            return value_bool(is_among_items(r, left, item) == (item->link == OP_IN));
+        if (!item->next && item->link <= OP_NOT_EQUAL && item->kind == NODE_STRING)
+            return (left.kind == VALUE_STRING && is_spelled(r, &left.text, item->text)) == (item->link == OP_EQUAL);
+        if (!item->next && item->link >= OP_IN && (item->kind == NODE_LIST || item->kind == NODE_TUPLE))
+            return is_among_items(r, left, item) == (item->link == OP_IN);
         Value right = render_evaluate(r, item);
         r->line = node->line;
-        if (!value_compare(r, item->link, left, right)) return value_bool(false);
+        if (!value_compare(r, item->link, left, right)) return false;
         left = right;
     }
-    return value_bool(true);
+    return true;
+}
+
+OUT_OF_LINE Value evaluate_attribute(Renderer *r, const Node *node) {
+    Value subject = render_evaluate(r, node->subject);
+    r->line = node->line;
+    if (subject.kind == VALUE_DICT && subject.object && !node->may_be_method)
+        return dict_member(r, &subject, node->text);
+    return value_attribute(r, subject, node->text, node->may_be_method);
 }
 
 OUT_OF_LINE Value evaluate_binary(Renderer *r, const Node *node) {
@@ -121,8 +136,6 @@ OUT_OF_LINE Value evaluate_unary(Renderer *r, const Node *node) {
     Value subject = render_evaluate(r, node->subject);
     r->line = node->line;
     switch (node->kind) {
-    case NODE_ATTRIBUTE: return value_attribute(r, subject, node->text, node->may_be_method);
-    case NODE_NOT: return value_bool(!value_truth(subject));
     case NODE_SIGN: return value_signed(r, node->op, subject);
     case NODE_LOGIC: return value_truth(subject) == (node->op == OP_OR) ? subject : render_evaluate(r, node->operand);
     default: return apply_builtin(r, node, subject);
@@ -130,8 +143,21 @@ OUT_OF_LINE Value evaluate_unary(Renderer *r, const Node *node) {
 }
 
 OUT_OF_LINE Value evaluate_choice(Renderer *r, const Node *node) {
-    const Node *chosen = value_truth(render_evaluate(r, node->condition)) ? node->subject : node->otherwise;
+    const Node *chosen = render_condition(r, node->condition) ? node->subject : node->otherwise;
     return chosen ? render_evaluate(r, chosen) : value_undefined(STR("else"));
+}
+
+// Conditions are most of a template's work, and need no values for their results.
+bool render_condition(Renderer *r, const Node *node) {
+    render_step(r);
+    switch (node->kind) {
+    case NODE_NOT: return !render_condition(r, node->subject);
+    case NODE_COMPARE: return evaluate_comparison(r, node);
+    case NODE_LOGIC:
+        return render_condition(r, node->subject) == (node->op == OP_OR) ? node->op == OP_OR
+                                                                         : render_condition(r, node->operand);
+    default: return value_truth(render_evaluate(r, node));
+    }
 }
 
 Value render_evaluate(Renderer *r, const Node *node) {
@@ -150,7 +176,9 @@ Value render_evaluate(Renderer *r, const Node *node) {
     case NODE_CALL: return render_call(r, node, NULL);
     case NODE_SUBSCRIPT:
     case NODE_BINARY: return evaluate_binary(r, node);
-    case NODE_COMPARE: return evaluate_comparison(r, node);
+    case NODE_ATTRIBUTE: return evaluate_attribute(r, node);
+    case NODE_NOT:
+    case NODE_COMPARE: return value_bool(render_condition(r, node));
     case NODE_CHOICE: return evaluate_choice(r, node);
     default: return evaluate_unary(r, node);
     }

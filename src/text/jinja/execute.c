@@ -120,7 +120,7 @@ OUT_OF_LINE Flow run_with(Renderer *r, const Node *node) {
 
 OUT_OF_LINE const Node *choose_branch(Renderer *r, const Node *node) {
     for (;;) {
-        if (value_truth(render_evaluate(r, node->condition))) return node->body;
+        if (render_condition(r, node->condition)) return node->body;
         node = node->otherwise;
         if (!node || node->kind != NODE_IF || node->next) return node;
     }

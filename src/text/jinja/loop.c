@@ -17,7 +17,7 @@ static bool has_item(Renderer *r, Loop *loop, size_t index) {
         Value item = list_at(r, loop->source, loop->tested++);
         scope_open(r, loop->outer);
         scope_assign(r, loop->node->target, item);
-        if (value_truth(render_evaluate(r, loop->node->condition))) list_append(r, &loop->items, item);
+        if (render_condition(r, loop->node->condition)) list_append(r, &loop->items, item);
         scope_close(r);
     }
     return index < loop->items.sequence.count;

@@ -133,6 +133,9 @@ static Node *parse_subscript(Parser *p, Node *subject) {
         node->items = first;
         first->next = parse_bound(p);
         first->next->next = syntax_accept(p, ":") ? parse_bound(p) : syntax_node(p, NODE_NONE);
+    } else if (first->kind == NODE_STRING && !builtin_is_method_name(first->text)) {
+        node->kind = NODE_ATTRIBUTE; // which is the same, and quicker
+        node->text = first->text;
     } else {
         node->operand = first;
     }

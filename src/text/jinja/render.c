@@ -7,7 +7,7 @@
 
 #define STACK_BYTES_MAX (384 * KIB)
 
-static const JinjaLimits USUAL_LIMITS = {.steps = 200000000, .memory = 256 * MIB, .output = 64 * MIB};
+static const JinjaLimits USUAL_LIMITS = {.steps = 100000000, .memory = 256 * MIB, .output = 64 * MIB};
 
 void render_fail(Renderer *r, Status status, const char *format, ...) {
     char message[sizeof r->error->message];

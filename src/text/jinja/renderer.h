@@ -92,6 +92,7 @@ void scope_assign(Renderer *r, const Node *target, Value value);
 
 // evaluate.c
 Value render_evaluate(Renderer *r, const Node *node);
+bool render_condition(Renderer *r, const Node *node);
 Value render_call(Renderer *r, const Node *call, const Value *caller);
 Value render_filter(Renderer *r, const Node *filter, Value input); // the first filter of the chain takes `input`
 

@@ -54,24 +54,6 @@ Text value_need_string(Renderer *r, Value value, const char *user) {
     return value.text;
 }
 
-bool value_truth(Value value) {
-    switch (value.kind) {
-    case VALUE_ABSENT:
-    case VALUE_UNDEFINED:
-    case VALUE_NONE: return false;
-    case VALUE_BOOL:
-    case VALUE_INTEGER: return value.integer != 0;
-    case VALUE_FLOAT: return value.number != 0;
-    case VALUE_STRING: return value.text.size != 0;
-    case VALUE_LIST:
-    case VALUE_TUPLE:
-    case VALUE_RANGE:
-    case VALUE_VIEW: return value.sequence.count != 0;
-    case VALUE_DICT: return dict_count(value) != 0;
-    default: return true;
-    }
-}
-
 static int order_numbers(Value a, Value b) {
     if (value_is_integer(a) && value_is_integer(b)) return (a.integer > b.integer) - (a.integer < b.integer);
     // A long double holds every 64-bit integer.

@@ -141,7 +141,6 @@ static inline double value_number(Value value) {
 // value.c
 Value value_from_json(Renderer *r, const Json *json, bool literal);
 const char *value_type_name(Value value);
-bool value_truth(Value value);
 bool value_equal(Renderer *r, Value a, Value b);
 enum { ORDER_NONE = 2 };                        // for NaN
 int value_order(Renderer *r, Value a, Value b); // -1, 0, 1 or ORDER_NONE
@@ -163,7 +162,8 @@ Value dict_empty(Renderer *r, ValueKind kind);                        // a dict 
 size_t dict_count(Value dict);
 Value dict_key(Value dict, size_t index);
 Value dict_value(Renderer *r, Value dict, size_t index);
-Value dict_find(Renderer *r, Value dict, Value key); // VALUE_ABSENT if it is not there
+Value dict_find(Renderer *r, Value dict, Value key);         // VALUE_ABSENT if it is not there
+Value dict_member(Renderer *r, const Value *dict, Str name); // of a JSON object; undefined if it is not there
 void dict_put(Renderer *r, Value dict, Value key, Value value);
 Value dict_items(Renderer *r, Value dict); // a list of pairs
 
@@ -187,3 +187,21 @@ Text value_text(Renderer *r, Value value); // Python's str()
 void value_append_repr(Renderer *r, Text *out, Value value);
 void value_append_json(Renderer *r, Text *out, Value value, const JsonStyle *style);
 Text value_escaped(Renderer *r, Value value); // for HTML, as markup
+
+static inline bool value_truth(Value value) {
+    switch (value.kind) {
+    case VALUE_ABSENT:
+    case VALUE_UNDEFINED:
+    case VALUE_NONE: return false;
+    case VALUE_BOOL:
+    case VALUE_INTEGER: return value.integer != 0;
+    case VALUE_FLOAT: return value.number != 0;
+    case VALUE_STRING: return value.text.size != 0;
+    case VALUE_LIST:
+    case VALUE_TUPLE:
+    case VALUE_RANGE:
+    case VALUE_VIEW: return value.sequence.count != 0;
+    case VALUE_DICT: return dict_count(value) != 0;
+    default: return true;
+    }
+}
