@@ -45,7 +45,7 @@ PATTERNS = {
         I is divisibleby 3; S is lower; S is upper; A is eq(A); N is gt(N); A is in(L); A is sameas none; B and B
         B or B; S.startswith(S); S.endswith((S, S)); S.startswith(S, I); S.endswith(S, I, I); S.isspace(); S.isdigit()
         S.isalpha(); S.isalnum(); D.items is callable; D['items'] is string; D.pop is defined; S.title is defined
-        G is sequence; not G; S is escaped""",
+        ns|select is sequence; not []|select; S is escaped""",
     "L": """[A, A]; [A,]; (A, A); (A,); L + L; L * 2; L[I:]; L[I:I:I]; L[::-1]; A|list; G|list; S.split(); S.split(S)
         S.split(S, I); S.split(none, I); S.rsplit(S, 1); S.rsplit(maxsplit=I); S.splitlines(); S.splitlines(true)
         S.partition(S); S.rpartition(S); ws|sort; ws|sort(false, B); ns|sort(reverse=true); ms|sort(attribute='k')
@@ -60,7 +60,21 @@ PATTERNS = {
 }
 CHOICES = {kind: text.replace("\n", ";").split(";") for kind, text in PATTERNS.items()}
 LEAVES = {
-    "S": ["s", "t", "w", "e", "digits", "','", "' '", "'a'", "'b'", '"¤ x-y"', r"'\x41\u00e9\n\q\101'", "'a' '¤'", "'1e2'"],
+    "S": [
+        "s",
+        "t",
+        "w",
+        "e",
+        "digits",
+        "','",
+        "' '",
+        "'a'",
+        "'b'",
+        '"¤ x-y"',
+        r"'\x41\u00e9\n\q\101'",
+        "'a' '¤'",
+        "'1e2'",
+    ],
     "I": ["i", "j", "0", "1", "2", "3", "(-1)", "(-2)", "0x1F", "1_0"],
     "N": ["x", "i", "0.1", "1e16", "1.5e-5", "0.0", "100.0", "(-2.675)"],
     "B": ["yes", "true", "False"],
@@ -96,7 +110,9 @@ def statements(random, depth, in_loop=False):
     """Tags that read and write a few names, with every kind of white space and its control."""
 
     def space():
-        return random.choice(["", "", " ", "\n", "\n  ", " \n\t", "\r\n ", "\r", "\n\n", "¤ ", "\n\u00a0", "\n¤\n", "{ "])
+        return random.choice(
+            ["", "", " ", "\n", "\n  ", " \n\t", "\r\n ", "\r", "\n\n", "¤ ", "\n\u00a0", "\n¤\n", "{ "]
+        )
 
     def tag(text, opener="{%", closer="%}"):
         left, right = (random.choice(["", "", "-", "+"]) for _ in range(2))
@@ -114,8 +130,12 @@ def statements(random, depth, in_loop=False):
     name, other = random.choices("abc", k=2)
     value = random.choice([other, f"{other} ~ w", "n.v", "i", "'¤'", f"[{other}]", "{'k': {'k': s}}"])
     test = random.choice([other, f"{other} is string", "n.c < 3", "n.c is odd", "not n.v", "yes"])
-    source = random.choice(["ws", "range(3)", "[]", "d", "'ab'", "missing", "ns[::-1]"]) + random.choice(["", f" if {test}"])
-    field = random.choice("index index0 first last length revindex revindex0 previtem nextitem cycle(1,w)".split())
+    source = random.choice(["ws", "range(3)", "[]", "d", "'ab'", "missing", "ns[::-1]"]) + random.choice(
+        ["", f" if {test}"]
+    )
+    field = random.choice(
+        ["index", "index0", "first", "last", "length", "revindex", "revindex0", "previtem", "nextitem", "cycle(1,w)"]
+    )
     makers = [
         lambda: show(value),
         lambda: show(name),
@@ -159,7 +179,18 @@ def template(random):
 
 
 def text(random):
-    pieces = ["word§", " ", "\n", "<|§|>", "é😀§", '"§\'', "\\§", "{{ § }}", "<think>§</think>", "<|channel>§<channel|>"]
+    pieces = [
+        "word§",
+        " ",
+        "\n",
+        "<|§|>",
+        "é😀§",
+        "\"§'",
+        "\\§",
+        "{{ § }}",
+        "<think>§</think>",
+        "<|channel>§<channel|>",
+    ]
     return "".join(random.choices(pieces, k=random.randint(0, 5)))
 
 
@@ -196,7 +227,9 @@ def assistant_turn(random, tools, number):
     for index in range(random.choice([1, 1, 2])):
         call_id, name = f"c{number:06}{index:02}", random.choice(tools)["function"]["name"]
         arguments = {key: json_value(random) for key in random.sample(["path§", "B§", "role"], random.randint(0, 3))}
-        reply["tool_calls"].append({"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}})
+        reply["tool_calls"].append(
+            {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+        )
         results.append({"role": "tool", "tool_call_id": call_id, "name": name, "content": text(random)})
     return [reply, *results, *assistant_turn(random, tools, number + 1)]
 
@@ -204,7 +237,10 @@ def assistant_turn(random, tools, number):
 def conversation(random, turns):
     """The variables of one rendering."""
     tools = [
-        {"type": "function", "function": {"name": name, "description": text(random), "parameters": schema(random, 3, "object")}}
+        {
+            "type": "function",
+            "function": {"name": name, "description": text(random), "parameters": schema(random, 3, "object")},
+        }
         for name in ["read§", "run§"][: random.randrange(3)]
     ]
     messages = [{"role": "system", "content": text(random)}] if random.random() < 0.6 else []

@@ -94,13 +94,16 @@ def test_every_character():
 
 def published_templates():
     missing = pytest.param(None, marks=pytest.mark.skip(reason="LLAMA_CPP_SOURCE does not name llama.cpp's source"))
-    return [pytest.param(path, id=path.stem) for path in sorted(PUBLISHED.glob("*.jinja"))] or [missing]
+    published = [pytest.param(path, id=path.stem) for path in sorted(PUBLISHED.glob("*.jinja"))] or [missing]
+    return [pytest.param(ROOT / "tests/models/kindling/recipe/chat_template.jinja", id="kindling"), *published]
 
 
-@pytest.mark.parametrize("path", [pytest.param(ROOT / "tests/models/kindling/recipe/chat_template.jinja", id="kindling"), *published_templates()])
+@pytest.mark.parametrize("path", published_templates())
 def test_published_template(path):
     source, random, is_core = path.read_text(), Random(path.stem), path.stem.startswith(CORE)
     cases = [samples.conversation(random, random.randint(1, 3)) for _ in range(100 if is_core else 30)]
+    for case in cases:  # what FireFunction's template takes in place of tools
+        case |= {"functions": json.dumps(case.get("tools")), "datetime": "today"}
     while True:  # some templates print the date
         day = date.today()
         results, with_crlf = render_with_hearth([(source, cases), (source.replace("\n", "\r\n"), cases)])
@@ -110,5 +113,5 @@ def test_published_template(path):
     for case, result, wanted in zip(cases, results, expected, strict=True):
         assert not disagreement(result, wanted, r"<\|\w+\|>"), case
     assert [result.get("text") for result in with_crlf] == [result.get("text") for result in results]
-    if is_core:
-        assert sum("text" in result for result in results) > len(cases) / 2
+    # Agreeing to refuse is no proof. Most refusals are of lists as content, or of several calls at once.
+    assert sum("text" in result for result in results) > (len(cases) / 2 if is_core else 0)
