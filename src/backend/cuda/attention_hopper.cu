@@ -1,0 +1,279 @@
+// Attention's items with wgmma. One warp takes items and feeds a ring of key and value tiles by bulk copies; each of
+// one or two warpgroups takes 64 queries.
+#include "backend/cuda/attention_softmax.cuh"
+#include "backend/cuda/attention_wgmma.cuh"
+
+namespace {
+
+template <int HEAD_SIZE, Mode MODE> struct Shape {
+    static constexpr bool CHAINS = MODE == CHAINED;
+    static constexpr int CHUNKS = HEAD_SIZE / LINE_VALUES, TILE_BYTES = CHUNKS * PAGE_CHUNK_BYTES;
+    static constexpr int QUERIES = hopper_tile_queries(MODE), WARPS = QUERIES / 16;
+    static constexpr int THREADS = 32 * WARPS + (CHAINS ? 128 : 32); // registers move only between whole warpgroups
+    static constexpr int SLOTS = MIN(224 * (int)KIB / TILE_BYTES - QUERIES / 64, 12);
+
+    struct Shared {
+        char queries[CHUNKS][QUERIES * LINE_BYTES];
+        char slots[SLOTS][TILE_BYTES];
+        Barrier slot_filled[SLOTS], slot_free[SLOTS], item_ready, queries_free;
+        Item items[2]; // by the item's parity; no queries means the end
+        int heads[2];
+    };
+};
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+template <int SLOTS> struct RingPlace {
+    unsigned slot = 0, lap = 0;
+
+    __device__ __forceinline__ RingPlace advance() {
+        RingPlace before = *this;
+        if (++slot == SLOTS) slot = 0, lap++;
+        return before;
+    }
+};
+
+// Run by one whole warp.
+template <typename S> struct Feeder {
+    const AttentionJob &job;
+    typename S::Shared &shared;
+    const int lane = threadIdx.x % 32;
+    RingPlace<S::SLOTS> place;
+    unsigned items_fed = 0;
+
+    // Lines from `key_count` on become zeros: they may hold NaN, which a weight of zero would not cancel.
+    __device__ __forceinline__ void feed_tile(const char *from, int key_count) {
+        auto [slot, lap] = place.advance();
+        shared.slot_free[slot].wait(lap - 1);
+        __syncwarp();
+        if (lane != 0) return;
+        Barrier &filled = shared.slot_filled[slot];
+        filled.arrive_expecting(S::TILE_BYTES);
+        if (key_count >= PAGE_TOKENS) return filled.copy(shared.slots[slot], from, S::TILE_BYTES);
+        int bytes = key_count * LINE_BYTES;
+        for (int offset = 0; offset < S::TILE_BYTES; offset += PAGE_CHUNK_BYTES) {
+            filled.copy(shared.slots[slot] + offset, from + offset, bytes);
+            filled.copy(shared.slots[slot] + offset + bytes, job.zeros, PAGE_CHUNK_BYTES - bytes);
+        }
+    }
+
+    __device__ __forceinline__ void feed_queries(const Item &item, int head) {
+        wait_for_earlier_kernels();
+        unsigned index = items_fed++;
+        shared.queries_free.wait(index - 1);
+        __syncwarp();
+        if (lane != 0) return;
+        shared.items[index % 2] = item;
+        shared.heads[index % 2] = head;
+        int bytes = item.query_count * LINE_BYTES;
+        shared.item_ready.arrive_expecting(S::CHUNKS * bytes);
+        for (int chunk = 0; chunk < S::CHUNKS && bytes > 0; chunk++) {
+            size_t line = (size_t)(head * S::CHUNKS + chunk) * job.query_lines + item.query_line;
+            shared.item_ready.copy(shared.queries[chunk], job.queries + line * LINE_BYTES, bytes);
+        }
+    }
+
+    // Tiles go in the order of their use: K0, K1, V0, K2, V1 and so on. Those of settled pages go before the queries,
+    // which must wait for the kernel or the item before.
+    __device__ __forceinline__ void feed_item(const Item &item, int head) {
+        constexpr int LANE_PAGES = CEIL_DIV(SEGMENT_LONGEST / PAGE_TOKENS, 32);
+        int pages = CEIL_DIV(item.key_count, PAGE_TOKENS), tiles = 2 * pages;
+        uintptr_t addresses[LANE_PAGES];
+#pragma unroll
+        for (int i = 0; i < LANE_PAGES; i++) addresses[i] = (uintptr_t)item.pages[min(32 * i + lane, pages - 1)];
+
+        int settled_tiles = item.settled_pages >= pages ? tiles : max(2 * item.settled_pages - 1, 0);
+        int before_queries = min(settled_tiles, items_fed == 0 ? S::SLOTS : S::SLOTS - 3);
+        for (int tile = 0; tile <= tiles; tile++) {
+            if (tile == before_queries) feed_queries(item, head);
+            if (tile == tiles) break;
+            bool is_values = tile == tiles - 1 || (tile > 0 && tile % 2 == 0);
+            int page = (tile + 1) / 2 - is_values;
+            uintptr_t address = addresses[0];
+#pragma unroll
+            for (int i = 1; i < LANE_PAGES; i++) address = page >= 32 * i ? addresses[i] : address;
+            address = __shfl_sync(ALL_LANES, address, page % 32);
+            feed_tile((const char *)address + job.layer_offset + (2 * head + is_values) * S::TILE_BYTES,
+                      item.key_count - page * PAGE_TOKENS);
+        }
+    }
+
+    __device__ __forceinline__ int take_ticket(const WorkList &list) {
+        wait_for_earlier_kernels();
+        return __shfl_sync(ALL_LANES, lane == 0 ? atomicAdd(list.tickets, 1) : 0, 0);
+    }
+
+    // A split block's first ticket is its own number, so that it can fetch pages at once. Chained items must be taken
+    // in order by blocks that are running.
+    __device__ __forceinline__ void run(const WorkList &list, int tickets) {
+        int ticket = S::CHAINS ? take_ticket(list) : blockIdx.x;
+        while (ticket < tickets) {
+            Item item = load_planned(list.items + ticket / job.kv_heads);
+            if (item.key_count > 0) feed_item(item, ticket % job.kv_heads);
+            ticket = S::CHAINS ? take_ticket(list) : tickets <= gridDim.x ? tickets : gridDim.x + take_ticket(list);
+        }
+        feed_queries({}, 0);
+    }
+};
+
+// Run by each warpgroup.
+template <typename S> struct Consumer {
+    const AttentionJob &job;
+    typename S::Shared &shared;
+    const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
+    RingPlace<S::SLOTS> place;
+    float scores[PAGE_TOKENS / 2], sums[S::CHUNKS * LINE_VALUES / 2];
+    uint32_t weights[PAGE_TOKENS / 4];
+
+    __device__ __forceinline__ void release(Barrier &barrier) {
+        if (threadIdx.x % 32 == 0) barrier.arrive();
+    }
+
+    __device__ __forceinline__ unsigned next_tile() {
+        auto [slot, lap] = place.advance();
+        shared.slot_filled[slot].wait(lap);
+        return slot;
+    }
+
+    __device__ __forceinline__ void start_scoring(unsigned slot) {
+        uint32_t queries = shared_offset(shared.queries) + warp / 4 * 64 * LINE_BYTES;
+        uint64_t left = tile_descriptor(queries), right = tile_descriptor(shared_offset(shared.slots[slot]));
+        products_begin();
+#pragma unroll
+        for (int step = 0; step < 4 * S::CHUNKS; step++)
+            start_scores(scores, left + (step / 4 * S::QUERIES * LINE_BYTES + step % 4 * 32) / 16,
+                         right + (step / 4 * PAGE_CHUNK_BYTES + step % 4 * 32) / 16, step > 0);
+        products_commit();
+    }
+
+    __device__ __forceinline__ void start_summing(unsigned slot) {
+        uint64_t values = tile_descriptor(shared_offset(shared.slots[slot]));
+        pin(sums);
+        pin(weights);
+        products_begin();
+#pragma unroll
+        for (int key = 0; key < PAGE_TOKENS; key += 16)
+            start_sums(sums, weights + key / 4, values + key * LINE_BYTES / 16);
+        products_commit();
+    }
+
+    __device__ __forceinline__ void finish_summing(unsigned slot) {
+        products_wait<0>();
+        pin(sums);
+        pin(weights);
+        release(shared.slot_free[slot]);
+    }
+
+    __device__ __forceinline__ void weigh(Softmax &softmax, unsigned slot, int key, int key_count) {
+        pin(scores);
+        release(shared.slot_free[slot]);
+        if (key + PAGE_TOKENS >= key_count) release(shared.queries_free);
+        softmax.weigh(scores, key, job.score_scale);
+        pin(scores);
+    }
+
+    // A page's softmax runs beside the sums of the page before it.
+    __device__ __forceinline__ void run_item(const Item &item, const int &head) {
+        Softmax softmax(item, job.group, 16 * warp);
+        int key_count = __shfl_sync(ALL_LANES, item.key_count, 0);
+        unsigned keys = next_tile();
+        start_scoring(keys);
+#pragma unroll
+        for (float &sum : sums) sum = 0;
+        products_wait<0>();
+        weigh(softmax, keys, 0, key_count);
+        pack_weights(weights, scores);
+        for (int key = PAGE_TOKENS; key < key_count; key += PAGE_TOKENS) {
+            keys = next_tile();
+            start_scoring(keys);
+            unsigned values_lap = place.lap, values = next_tile();
+            start_summing(values);
+            products_wait<1>();
+            weigh(softmax, keys, key, key_count);
+            // This returns at once, but its branch keeps the compiler from waiting for the sums before the softmax.
+            shared.slot_filled[values].wait(values_lap);
+            finish_summing(values);
+            softmax.follow_reference(sums);
+            pack_weights(weights, scores);
+        }
+        unsigned values = next_tile();
+        start_summing(values);
+        softmax.finish();
+
+        Destination destination(job, item, head, 16 * warp, 0);
+        int *merged_segments = job.merged_segments + head * job.query_lines + item.query_line + 16 * warp;
+        bool has_queries = 16 * warp < item.query_count, merges = S::CHAINS && has_queries && item.segment > 0;
+        Weighting merged[2];
+        if (merges) {
+            wait_for_segments(merged_segments, item.segment);
+            destination.load_weightings(merged);
+        }
+        __syncwarp();
+        finish_summing(values);
+        if (merges)
+            destination.merge<true>(sums, softmax, merged);
+        else
+            destination.store(sums, softmax);
+        __syncwarp();
+        if (S::CHAINS && has_queries && threadIdx.x % 32 == 0) publish_segments(merged_segments, item.segment + 1);
+    }
+
+    __device__ __forceinline__ void run() {
+        for (unsigned index = 0;; index++) {
+            shared.item_ready.wait(index);
+            if (__all_sync(ALL_LANES, shared.items[index % 2].query_count == 0)) break;
+            run_item(shared.items[index % 2], shared.heads[index % 2]);
+        }
+    }
+};
+
+#endif
+
+template <int HEAD_SIZE, Mode MODE>
+__global__ void __launch_bounds__((Shape<HEAD_SIZE, MODE>::THREADS), 1)
+    items_kernel(const __grid_constant__ AttentionJob job) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    using S = Shape<HEAD_SIZE, MODE>;
+    extern __shared__ __align__(1024) char hopper_shared[];
+    auto &shared = *(typename S::Shared *)hopper_shared;
+    let_next_kernel_start();
+    int tickets = __ldcg(job.lists[MODE].item_count) * job.kv_heads;
+    if (blockIdx.x > 0 && blockIdx.x >= tickets) return;
+
+    if (threadIdx.x == 0) {
+        for (Barrier &barrier : shared.slot_filled) barrier.init(1);
+        for (Barrier &barrier : shared.slot_free) barrier.init(S::WARPS);
+        shared.item_ready.init(1);
+        shared.queries_free.init(S::WARPS);
+        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    }
+    __syncthreads();
+    if (threadIdx.x >= 32 * S::WARPS) {
+        if (S::CHAINS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+        if (threadIdx.x < 32 * S::WARPS + 32) Feeder<S>{job, shared}.run(job.lists[MODE], tickets);
+    } else {
+        if (S::CHAINS) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+        Consumer<S>{job, shared}.run();
+    }
+#endif
+}
+
+template <int HEAD_SIZE, Mode MODE> cudaError_t launch_items(const Launch *launch, const AttentionJob &job) {
+    using S = Shape<HEAD_SIZE, MODE>;
+    Grid grid = {(unsigned)launch->multiprocessors, S::THREADS, sizeof(typename S::Shared)};
+    return launch_kernel<items_kernel<HEAD_SIZE, MODE>>(launch, grid, job);
+}
+
+template <Mode MODE> cudaError_t launch_mode(const Launch *launch, const AttentionJob &job) {
+    switch (job.head_size) {
+    case 64: return launch_items<64, MODE>(launch, job);
+    case 128: return launch_items<128, MODE>(launch, job);
+    default: return launch_items<256, MODE>(launch, job);
+    }
+}
+
+} // namespace
+
+cudaError_t attention_hopper_launch(const Launch *launch, const AttentionJob &job, Mode mode) {
+    return mode == SPLIT ? launch_mode<SPLIT>(launch, job) : launch_mode<CHAINED>(launch, job);
+}

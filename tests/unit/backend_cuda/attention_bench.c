@@ -1,0 +1,223 @@
+// Times attention, the delta rule and the draw at the shape of Qwen3.5-27B, on random data.
+//
+//     attention_bench [--portable] [QUERIES DEPTH]...
+#include "backend/cuda/attention.h"
+#include "backend/cuda/delta_rule.h"
+#include "backend/cuda/draw.h"
+#include "base/half.h"
+#include "kernel_rig.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { QUERY_HEADS = 24, KV_HEADS = 4, HEAD = 256, KEY_HEADS = 16, VALUE_HEADS = 48, VOCABULARY = 248320 };
+enum { STREAMS = 8, DRAW_REPEATS = 16 };
+
+static const Workload workload = {.attention_layers = 16,
+                                  .kv_heads = KV_HEADS,
+                                  .head_size = HEAD,
+                                  .delta_layers = 48,
+                                  .delta_key_heads = KEY_HEADS,
+                                  .delta_value_heads = VALUE_HEADS,
+                                  .max_rows = STEP_ROWS_MAX,
+                                  .max_spans = STEP_SPANS_MAX,
+                                  .max_draws = 1,
+                                  .max_positions = 262144};
+static Launch launch;
+static Random random_source;
+
+static void begin_graph(void) {
+    CUDA_OK(cudaDeviceSynchronize());
+    CUDA_OK(cudaStreamBeginCapture(launch.stream, cudaStreamCaptureModeGlobal));
+}
+
+static int by_value(const void *a, const void *b) {
+    return (*(const float *)a > *(const float *)b) - (*(const float *)a < *(const float *)b);
+}
+
+// The median microseconds of what was launched since begin_graph, replayed 3 to 15 times after a warm-up.
+static double time_graph(void) {
+    cudaGraph_t graph = NULL;
+    cudaGraphExec_t runnable = NULL;
+    cudaEvent_t start = NULL, end = NULL;
+    CUDA_OK(cudaStreamEndCapture(launch.stream, &graph));
+    CUDA_OK(cudaGraphInstantiate(&runnable, graph, 0));
+    CUDA_OK(cudaEventCreate(&start));
+    CUDA_OK(cudaEventCreate(&end));
+    CUDA_OK(cudaGraphLaunch(runnable, launch.stream));
+    float milliseconds[15], total = 0;
+    size_t count = 0;
+    while (count < 3 || (count < COUNT_OF(milliseconds) && total < 50)) {
+        CUDA_OK(cudaEventRecord(start, launch.stream));
+        CUDA_OK(cudaGraphLaunch(runnable, launch.stream));
+        CUDA_OK(cudaEventRecord(end, launch.stream));
+        CUDA_OK(cudaEventSynchronize(end));
+        CUDA_OK(cudaEventElapsedTime(&milliseconds[count], start, end));
+        total += milliseconds[count++];
+    }
+    CUDA_OK(cudaEventDestroy(start));
+    CUDA_OK(cudaEventDestroy(end));
+    CUDA_OK(cudaGraphExecDestroy(runnable));
+    CUDA_OK(cudaGraphDestroy(graph));
+    qsort(milliseconds, count, sizeof *milliseconds, by_value);
+    return 1e3 * milliseconds[count / 2];
+}
+
+static Vector random_vector(size_t count, float centre, float spread) {
+    float *values = random_floats(&random_source, count, centre, spread);
+    Vector vector = device_vector(values, count);
+    free(values);
+    return vector;
+}
+
+static Rows random_rows(int width) {
+    return (Rows){random_vector((size_t)STEP_ROWS_MAX * width, 0, 2).values, ROWS_PROJECTED, width, STEP_ROWS_MAX};
+}
+
+static void *const *random_pages(size_t count) {
+    size_t bytes = attention_page_bytes(&workload), total = count * bytes, filled = MIN(total, 8 * MIB + 16);
+    char *memory = device_filled(total, 0), **pages = host_zeroed(count * sizeof *pages);
+    uint16_t *halves = host_zeroed(filled);
+    for (size_t i = 0; i < filled / 2; i++) halves[i] = f16_from_float(2 * random_signed(&random_source));
+    CUDA_OK(cudaMemcpy(memory, halves, filled, cudaMemcpyHostToDevice));
+    for (; filled < total; filled *= 2)
+        CUDA_OK(cudaMemcpy(memory + filled, memory, MIN(filled, total - filled), cudaMemcpyDeviceToDevice));
+    for (size_t i = 0; i < count; i++) pages[i] = memory + i * bytes;
+    void *const *table = device_copy(pages, count * sizeof *pages);
+    free(halves);
+    free(pages);
+    return table;
+}
+
+typedef struct {
+    int queries, depth;
+} Point;
+
+static void bench_attention(const Point *points, int point_count) {
+    Rows queries = random_rows(2 * QUERY_HEADS * HEAD), keys = random_rows(KV_HEADS * HEAD);
+    Rows values = random_rows(KV_HEADS * HEAD), output = device_rows(ROWS_OPERAND, QUERY_HEADS * HEAD, STEP_ROWS_MAX);
+    Vector norm = random_vector(HEAD, 1, 0.5F), frequencies = random_vector(32, 0.5F, 0.5F);
+    Attention attention = {0,
+                           QUERY_HEADS,
+                           KV_HEADS,
+                           HEAD,
+                           0.0625F,
+                           true,
+                           {&norm, 1e-6F},
+                           {&norm, 1e-6F},
+                           {&frequencies, 32, false, 1},
+                           &queries,
+                           &keys,
+                           &values,
+                           &output};
+    size_t scratch_bytes = attention_scratch_bytes(&workload, &attention);
+    void *scratch = device_filled(scratch_bytes, 0);
+    int positions = 0;
+    for (int i = 0; i < point_count; i++) positions = MAX(positions, points[i].depth + points[i].queries);
+    void *const *pages = random_pages(CEIL_DIV(positions, PAGE_TOKENS));
+
+    printf("attention, %zu MiB of scratch\n%8s %8s %12s %8s %8s\n", scratch_bytes / MIB, "queries", "depth",
+           "us a layer", "GB/s", "TFLOP/s");
+    for (const Point *point = points; point < points + point_count; point++) {
+        DeviceSpan span = {.pages = pages, .row_count = point->queries, .first_position = point->depth};
+        DeviceStep step = device_step(&span, 1);
+        begin_graph();
+        for (attention.layer = 0; attention.layer < workload.attention_layers; attention.layer++)
+            CUDA_OK(attention_launch(&launch, &step, &workload, &attention, scratch));
+        double time = time_graph() / workload.attention_layers;
+        double bytes = 4.0 * KV_HEADS * HEAD * (point->depth + point->queries);
+        double operations = 4.0 * QUERY_HEADS * HEAD * point->queries * (point->depth + (point->queries + 1) / 2.0);
+        printf("%8d %8d %12.1f %8.0f %8.1f\n", point->queries, point->depth, time, bytes / time / 1e3,
+               operations / time / 1e6);
+    }
+    device_free_all();
+}
+
+static void bench_delta_rule(void) {
+    int channels = (2 * KEY_HEADS + VALUE_HEADS) * DELTA_HEAD_SIZE, width = VALUE_HEADS * DELTA_HEAD_SIZE;
+    Rows qkv = random_rows(channels), z = random_rows(width), a = random_rows(VALUE_HEADS),
+         b = random_rows(VALUE_HEADS);
+    Rows output = device_rows(ROWS_OPERAND, width, STEP_ROWS_MAX);
+    Vector taps = random_vector((size_t)channels * DELTA_CONV_WIDTH, 0, 0.5F),
+           norm = random_vector(DELTA_HEAD_SIZE, 1, 0.5F);
+    Vector rate = random_vector(VALUE_HEADS, -0.1F, 0.1F), bias = random_vector(VALUE_HEADS, 0, 1);
+    DeltaRule rule = {0, KEY_HEADS, VALUE_HEADS, true, &taps, &rate, &bias, {&norm, 1e-6F}, &qkv, &z, &a, &b, &output};
+    void *scratch = device_filled(delta_rule_scratch_bytes(&workload), 0);
+    DeviceSpan spans[STREAMS];
+    for (int i = 0; i < STREAMS; i++)
+        spans[i] = (DeviceSpan){.state = device_filled(delta_rule_state_bytes(&workload), 0), .first_position = 100};
+
+    printf("delta rule\n%8s %8s %12s %24s\n", "spans", "rows", "us a layer", "us a token, all layers");
+    static const int shapes[][2] = {{1, 1}, {1, 8}, {STREAMS, 1}, {1, 16}, {1, 17}, {1, 128}, {1, STEP_ROWS_MAX}};
+    for (size_t i = 0; i < COUNT_OF(shapes); i++) {
+        for (int j = 0; j < STREAMS; j++) spans[j].row_count = shapes[i][1];
+        DeviceStep step = device_step(spans, shapes[i][0]);
+        begin_graph();
+        for (rule.layer = 0; rule.layer < workload.delta_layers; rule.layer++)
+            CUDA_OK(delta_rule_launch(&launch, &step, &workload, &rule, scratch));
+        double time = time_graph();
+        printf("%8d %8d %12.1f %24.1f\n", shapes[i][0], shapes[i][1], time / workload.delta_layers,
+               time / step.shape.row_count);
+    }
+    device_free_all();
+}
+
+static void bench_draw(void) {
+    static const struct {
+        const char *name;
+        Draw draw;
+    } settings[] = {
+        {"greedy", {.top_p = 1}},
+        {"top-k 20, top-p 0.95", {.temperature = 0.6F, .top_k = 20, .top_p = 0.95F}},
+        {"top-p 0.95", {.temperature = 1, .top_p = 0.95F}},
+        {"top-k 5000", {.temperature = 1, .top_k = 5000, .top_p = 1}},
+        {"greedy, top 20 logprobs", {.top_p = 1, .wants_logprobs = true, .top_count = TOP_TOKENS_MAX}},
+    };
+    float *values = random_floats(&random_source, VOCABULARY, 0.5F, 0.5F);
+    for (int i = 0; i < VOCABULARY; i++) values[i] = -1.2F * logf(values[i] + 1e-9F); // Zipf's law
+    const float *logits = device_copy(values, VOCABULARY * sizeof *values);
+    free(values);
+    void *scratch = device_filled(draw_scratch_bytes(&workload, VOCABULARY), 0);
+    DeviceStep step = device_step(&(DeviceSpan){.row_count = 1, .draw_count = 1}, 1);
+    step.drawn = device_filled(sizeof(Drawn), 0);
+    printf("draw, us\n");
+    for (size_t i = 0; i < COUNT_OF(settings); i++) {
+        Draw draws[DRAW_REPEATS];
+        for (int j = 0; j < DRAW_REPEATS; j++) draws[j] = settings[i].draw, draws[j].seed = j;
+        step.draws = device_copy(draws, sizeof draws);
+        begin_graph();
+        for (int j = 0; j < DRAW_REPEATS; j++, step.draws++)
+            CUDA_OK(draw_launch(&launch, &step, logits, VOCABULARY, scratch));
+        printf("%26s %8.1f\n", settings[i].name, time_graph() / DRAW_REPEATS);
+    }
+    device_free_all();
+}
+
+int main(int argument_count, char **arguments) {
+    static const Point usual[] = {{1, 2048},     {1, 32768},   {1, 131072},   {8, 2048},
+                                  {8, 32768},    {8, 131072},  {128, 2048},   {128, 32768},
+                                  {128, 131072}, {2048, 2048}, {2048, 32768}, {2048, 131072}};
+    bool portable = argument_count > 1 && strcmp(arguments[1], "--portable") == 0;
+    Point asked[64];
+    int count = 0;
+    for (int i = 1 + portable; i < argument_count; i += 2) {
+        long queries = strtol(arguments[i], NULL, 10),
+             depth = i + 1 < argument_count ? strtol(arguments[i + 1], NULL, 10) : -1;
+        if (count == COUNT_OF(asked) || queries < 1 || queries > STEP_ROWS_MAX || depth < 0 ||
+            depth > workload.max_positions - queries) {
+            fprintf(stderr,
+                    "usage: attention_bench [--portable] [QUERIES DEPTH]..., with up to %d queries, %d positions\n",
+                    STEP_ROWS_MAX, workload.max_positions);
+            return EXIT_FAILURE;
+        }
+        asked[count++] = (Point){(int)queries, (int)depth};
+    }
+    launch = kernel_launch_open(portable);
+    bench_attention(count ? asked : usual, count ? count : (int)COUNT_OF(usual));
+    if (count == 0) {
+        bench_delta_rule();
+        bench_draw();
+    }
+    return EXIT_SUCCESS;
+}

@@ -1,0 +1,178 @@
+// Attention against a reference in double, and against itself in steps of every size.
+// An argument limits the depth, for runs under compute-sanitizer.
+#include "backend/cuda/attention.h"
+#include "kernel_rig.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+typedef struct {
+    int query_heads, kv_heads, head_size, pair_count, length;
+    bool qwen; // gated and normed, with far pairs; else as Llama
+} Shape;
+
+static const Shape shapes[] = {
+    {6, 1, 256, 32, 270000, true}, {24, 4, 256, 32, 9000, true}, {9, 3, 64, 32, 9000, false},
+    {14, 2, 128, 64, 3000, false}, {2, 2, 128, 10, 3000, true},  {16, 1, 64, 0, 3000, true},
+    {8, 2, 512, 64, 3000, true},
+};
+
+enum { QUERIES, KEYS, VALUES, INPUT_COUNT, HEAD_MAX = 512, LAYERS = 2 };
+
+typedef struct {
+    Shape shape;
+    const Launch *launch;
+    Workload workload;
+    Attention attention;
+    InputPool inputs[INPUT_COUNT];
+    Rows output;
+    float *norm_weights[2], frequencies[HEAD_MAX / 2];
+    Vector vectors[3];
+    void *scratch;
+} Setup;
+
+static int depth_limit = INT32_MAX;
+
+static void set_up(Setup *setup, Random *random) {
+    Shape shape = setup->shape;
+    int size = shape.head_size, kv_width = shape.kv_heads * size;
+    int widths[] = {shape.query_heads * size * (shape.qwen ? 2 : 1), kv_width, kv_width};
+    for (int i = 0; i < INPUT_COUNT; i++) {
+        float *values = random_floats(random, (size_t)POOL_ROWS * widths[i], 0, 3);
+        // A weight of zero must leave no trace of even a huge value.
+        for (int row = 5; i == VALUES && row < POOL_ROWS; row += 13) values[row * kv_width + row % kv_width] = 30000;
+        setup->inputs[i] = input_pool(values, widths[i]);
+    }
+    for (int i = 0; i < 2; i++) {
+        setup->norm_weights[i] = random_floats(random, size, 2, 0.5F); // sharp enough to move the references
+        setup->vectors[i] = device_vector(setup->norm_weights[i], size);
+    }
+    for (int i = 0; i < shape.pair_count; i++) setup->frequencies[i] = powf(1e7F, -(float)i / (float)shape.pair_count);
+    setup->vectors[2] = device_vector(setup->frequencies, COUNT_OF(setup->frequencies));
+    setup->output = device_rows(ROWS_OPERAND, shape.query_heads * size, STEP_ROWS_MAX);
+    setup->attention = (Attention){.query_heads = shape.query_heads,
+                                   .kv_heads = shape.kv_heads,
+                                   .head_size = size,
+                                   .scale = 1 / sqrtf((float)size),
+                                   .gated = shape.qwen,
+                                   .query_norm = {shape.qwen ? &setup->vectors[0] : NULL, 1e-6F},
+                                   .key_norm = {shape.qwen ? &setup->vectors[1] : NULL, 1e-6F},
+                                   .rope = {&setup->vectors[2], shape.pair_count, !shape.qwen, 1.1F},
+                                   .queries = &setup->inputs[QUERIES].rows,
+                                   .keys = &setup->inputs[KEYS].rows,
+                                   .values = &setup->inputs[VALUES].rows,
+                                   .output = &setup->output};
+    setup->workload = (Workload){.attention_layers = LAYERS,
+                                 .kv_heads = shape.kv_heads,
+                                 .head_size = size,
+                                 .max_rows = STEP_ROWS_MAX,
+                                 .max_spans = 3,
+                                 .max_positions = shape.length};
+    setup->scratch = device_filled(attention_scratch_bytes(&setup->workload, &setup->attention), 0);
+}
+
+// The pages start as NaN, and lie in reverse order.
+static DeviceSpan start_sequence(const void *owner) {
+    const Setup *setup = owner;
+    size_t count = CEIL_DIV(setup->shape.length, PAGE_TOKENS), bytes = attention_page_bytes(&setup->workload);
+    char *memory = device_filled(count * bytes, 0xff), **pages = host_zeroed(count * sizeof *pages);
+    for (size_t i = 0; i < count; i++) pages[i] = memory + (count - 1 - i) * bytes;
+    DeviceSpan span = {.pages = device_copy(pages, count * sizeof *pages)};
+    free(pages);
+    return span;
+}
+
+static void launch_layers(const void *owner, const DeviceStep *step) {
+    const Setup *setup = owner;
+    for (Attention attention = setup->attention; attention.layer < LAYERS; attention.layer++)
+        CUDA_OK(attention_launch(setup->launch, step, &setup->workload, &attention, setup->scratch));
+}
+
+static void reference_head(const Setup *setup, int input, int position, int offset, double *head) {
+    Shape shape = setup->shape;
+    const float *raw = input_row(&setup->inputs[input], position) + offset;
+    double squares = 0;
+    for (int i = 0; i < shape.head_size; i++) squares += (double)raw[i] * raw[i];
+    double scale = 1 / sqrt(squares / shape.head_size + 1e-6);
+    for (int i = 0; i < shape.head_size; i++)
+        head[i] = raw[i] * (shape.qwen ? scale * setup->norm_weights[input][i] : 1);
+    for (int i = 0; i < shape.pair_count; i++) {
+        double angle = (float)position * setup->frequencies[i], cosine = cos(angle), sine = sin(angle);
+        int first = shape.qwen ? i : 2 * i, second = first + (shape.qwen ? shape.pair_count : 1);
+        double x = head[first] * setup->attention.rope.magnitude, y = head[second] * setup->attention.rope.magnitude;
+        head[first] = x * cosine - y * sine;
+        head[second] = x * sine + y * cosine;
+    }
+}
+
+static void assert_near_reference(const Setup *setup, const uint16_t *outputs, int position, int head) {
+    Shape shape = setup->shape;
+    int size = shape.head_size, query_offset = head * size * (shape.qwen ? 2 : 1);
+    int kv_offset = head / (shape.query_heads / shape.kv_heads) * size;
+    double query[HEAD_MAX], key[HEAD_MAX], sums[HEAD_MAX] = {0}, total = 0;
+    reference_head(setup, QUERIES, position, query_offset, query);
+    for (int seen = 0; seen <= position; seen++) {
+        reference_head(setup, KEYS, seen, kv_offset, key);
+        double score = 0;
+        for (int i = 0; i < size; i++) score += query[i] * key[i];
+        double weight = exp(score * setup->attention.scale);
+        const float *value = input_row(&setup->inputs[VALUES], seen) + kv_offset;
+        for (int i = 0; i < size; i++) sums[i] += weight * value[i];
+        total += weight;
+    }
+    const float *gate = input_row(&setup->inputs[QUERIES], position) + query_offset + size;
+    for (int i = 0; i < size; i++) sums[i] /= total * (shape.qwen ? 1 + exp(-(double)gate[i]) : 1);
+    double error = relative_error(outputs + ((size_t)position * shape.query_heads + head) * size, sums, size);
+    if (!(error < 0.01)) fail_msg("head %d at position %d is off by %g", head, position, error);
+}
+
+static void check_shape(const Launch *launch, Shape shape) {
+    Random random = {7};
+    shape.length = MIN(shape.length, depth_limit);
+    print_message("%d/%d heads of %d to depth %d\n", shape.query_heads, shape.kv_heads, shape.head_size, shape.length);
+    Setup setup = {.shape = shape, .launch = launch};
+    set_up(&setup, &random);
+    SequenceOperation operation = {setup.inputs,   INPUT_COUNT,   &setup.output, shape.length,
+                                   start_sequence, launch_layers, &setup};
+    uint16_t *outputs = run_in_large_steps(&operation);
+    for (int position = shape.length - 1; position > 0; position /= 3)
+        assert_near_reference(&setup, outputs, position, random_below(&random, shape.query_heads));
+    assert_near_reference(&setup, outputs, 0, shape.query_heads - 1);
+    assert_same_in_any_steps(&operation, outputs, &random);
+
+    free(outputs);
+    for (int i = 0; i < INPUT_COUNT; i++) free(setup.inputs[i].host);
+    for (int i = 0; i < 2; i++) free(setup.norm_weights[i]);
+    device_free_all();
+}
+
+static Launch best, portable;
+
+TEST(hopper_kernels_are_right_and_exact) {
+    if (!best.hopper) skip();
+    for (size_t i = 0; i < COUNT_OF(shapes); i++) check_shape(&best, shapes[i]);
+}
+
+TEST(portable_kernels_are_right_and_exact) {
+    if (best.hopper) depth_limit = MIN(depth_limit, 70000); // past the last change of segment length
+    for (size_t i = 0; i < COUNT_OF(shapes); i++) check_shape(&portable, shapes[i]);
+}
+
+TEST(other_head_sizes_are_refused) {
+    Error error;
+    assert_false(attention_check(&(Attention){.query_heads = 8, .kv_heads = 2, .head_size = 96, .scale = 1}, &error));
+    assert_int_equal(error.status, STATUS_UNSUPPORTED);
+    assert_contains(error.message, "not 96");
+}
+
+int main(int argument_count, char **arguments) {
+    if (argument_count > 1) depth_limit = (int)strtol(arguments[1], NULL, 10);
+    best = kernel_launch_open(false);
+    portable = kernel_launch_open(true);
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(hopper_kernels_are_right_and_exact),
+        cmocka_unit_test(portable_kernels_are_right_and_exact),
+        cmocka_unit_test(other_head_sizes_are_refused),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
