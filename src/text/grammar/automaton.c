@@ -1,7 +1,5 @@
 #include "text/grammar/automaton.h"
 
-#include "text/grammar/vocabulary.h"
-
 enum { SURVEY_MAX = 256 }; // states
 
 static StateId state_of(Automaton *automaton, Expr expr) {
@@ -39,7 +37,7 @@ StateId automaton_learn(Automaton *automaton, StateId from, uint8_t byte) {
     return next;
 }
 
-// The states that plain text reaches, nearest first.
+// The states that an alphabet's texts reach, nearest first.
 typedef struct {
     Automaton *automaton;
     StateId states[SURVEY_MAX];
@@ -47,10 +45,6 @@ typedef struct {
     int layer_end; // later states are one character further on
     bool met_dead, met_alive, met_earlier, overflowed;
 } Survey;
-
-typedef struct {
-    uint8_t low, high;
-} ByteRange;
 
 static void arrive(Survey *survey, StateId state) {
     for (int i = survey->count; i--;) {
@@ -81,30 +75,15 @@ static void follow(Survey *survey, StateId state, const ByteRange *ranges) {
     }
 }
 
-int automaton_plain_length(Automaton *automaton, StateId start) {
-    static const ByteRange plain_characters[][5] = {
-        {{' ', '"' - 1}},
-        {{'"' + 1, '<' - 1}},
-        {{'<' + 1, '\\' - 1}},
-        {{'\\' + 1, '~'}},
-        {{0xc2, 0xdf}, {0x80, 0xbf}},
-        {{0xe0, 0xe0}, {0xa0, 0xbf}, {0x80, 0xbf}},
-        {{0xe1, 0xec}, {0x80, 0xbf}, {0x80, 0xbf}},
-        {{0xed, 0xed}, {0x80, 0x9f}, {0x80, 0xbf}},
-        {{0xee, 0xef}, {0x80, 0xbf}, {0x80, 0xbf}},
-        {{0xf0, 0xf0}, {0x90, 0xbf}, {0x80, 0xbf}, {0x80, 0xbf}},
-        {{0xf1, 0xf3}, {0x80, 0xbf}, {0x80, 0xbf}, {0x80, 0xbf}},
-        {{0xf4, 0xf4}, {0x80, 0x8f}, {0x80, 0xbf}, {0x80, 0xbf}},
-    };
+int automaton_run_length(Automaton *automaton, StateId start, const Alphabet *alphabet) {
     Survey survey = {.automaton = automaton, .states = {start}, .count = 1};
-    for (int length = 0, at = 0; length < PLAIN_LENGTH_MAX && at < survey.count; length++) {
+    for (int length = 0, at = 0; length < RUN_LENGTH_MAX && at < survey.count; length++) {
         survey.layer_end = survey.count;
         survey.met_alive = false;
         for (; at < survey.layer_end; at++)
-            for (size_t i = 0; i < COUNT_OF(plain_characters); i++)
-                follow(&survey, survey.states[at], plain_characters[i]);
+            for (size_t i = 0; i < alphabet->count; i++) follow(&survey, survey.states[at], alphabet->forms[i].bytes);
         if (survey.overflowed) return -1;
         if (survey.met_dead) return survey.met_alive || survey.met_earlier ? -1 : length;
     }
-    return PLAIN_LENGTH_MAX;
+    return RUN_LENGTH_MAX;
 }

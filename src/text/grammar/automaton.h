@@ -2,6 +2,7 @@
 #pragma once
 
 #include "text/grammar/expression.h"
+#include "text/grammar/vocabulary.h"
 
 typedef uint16_t StateId;
 
@@ -35,5 +36,6 @@ static inline StateId automaton_next(Automaton *automaton, StateId from, uint8_t
     return next != STATE_UNKNOWN ? next : automaton_learn(automaton, from, byte);
 }
 
-// The length up to which every plain text may follow, if no longer one may; PLAIN_LENGTH_MAX if all may; else -1.
-int automaton_plain_length(Automaton *automaton, StateId start);
+// The length up to which every text of the alphabet may follow, if no longer one may; RUN_LENGTH_MAX if all may;
+// otherwise -1.
+int automaton_run_length(Automaton *automaton, StateId start, const Alphabet *alphabet);

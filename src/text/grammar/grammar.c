@@ -9,7 +9,8 @@
 enum {
     COMPILED_NODES_MAX = 250000,
     NODES_MAX = 600000,
-    STEPS_MAX = 10000000, // to compile, or for one token
+    COMPILE_STEPS_MAX = 10000000,
+    TOKEN_STEPS_MAX = 2000000, // other replies wait meanwhile
     // What a reply has passed is forgotten once there is this much of it.
     IDLE_NODES_MAX = 50000,
     IDLE_STATES_MAX = 8000,
@@ -36,7 +37,7 @@ Grammar *grammar_create(const GrammarVocabulary *vocabulary, const GrammarOption
     if (!grammar) return FAIL_NULL(error, STATUS_NO_MEMORY, "out of memory");
     *grammar = (Grammar){.vocabulary = vocabulary};
     ExprPool *pool = &grammar->automaton.pool;
-    if (expr_pool_init(pool, COMPILED_NODES_MAX, STEPS_MAX))
+    if (expr_pool_init(pool, COMPILED_NODES_MAX, COMPILE_STEPS_MAX))
         grammar->state = automaton_restart(&grammar->automaton, reply_form_compile(pool, options));
     if (grammar_failed(grammar, error)) {
         grammar_destroy(grammar);
@@ -89,11 +90,13 @@ static void allow_from_trie(Grammar *grammar, const Buffer *trie, uint32_t *mask
 static void compute_mask(Grammar *grammar, uint32_t *mask) {
     const GrammarVocabulary *vocabulary = grammar->vocabulary;
     size_t words = vocabulary->mask_words;
-    grammar->automaton.pool.steps_left = STEPS_MAX;
-    int plain_length = automaton_plain_length(&grammar->automaton, grammar->state);
-    memcpy(mask, vocabulary->plain_masks + (size_t)MAX(plain_length, 0) * words, words * sizeof(*mask));
-    if (plain_length < 0) allow_from_trie(grammar, &vocabulary->plain_trie, mask);
-    allow_from_trie(grammar, &vocabulary->other_trie, mask);
+    grammar->automaton.pool.steps_left = TOKEN_STEPS_MAX;
+    int alphabet = ALPHABET_COUNT - 1, length = -1;
+    while (alphabet >= 0 &&
+           (length = automaton_run_length(&grammar->automaton, grammar->state, &token_alphabets[alphabet])) < 0)
+        alphabet--;
+    memcpy(mask, vocabulary_run_mask(vocabulary, MAX(alphabet, 0), MAX(length, 0)), words * sizeof(*mask));
+    for (int i = alphabet + 1; i <= ALPHABET_COUNT; i++) allow_from_trie(grammar, &vocabulary->tries[i], mask);
     const TokenizerSettings *settings = tokenizer_settings(vocabulary->tokenizer);
     for (size_t i = 0; is_complete(grammar) && i < settings->stop_token_count; i++) {
         int32_t token = settings->stop_tokens[i];
@@ -129,7 +132,7 @@ static void forget_the_past(Grammar *grammar) {
 bool grammar_accept(Grammar *grammar, int32_t token) {
     if (expr_failed(&grammar->automaton.pool)) return false;
     if (vocabulary_is_stop(grammar->vocabulary, token)) return is_complete(grammar);
-    grammar->automaton.pool.steps_left = STEPS_MAX;
+    grammar->automaton.pool.steps_left = TOKEN_STEPS_MAX;
     Str text = vocabulary_text(grammar->vocabulary, token);
     StateId state = text.size ? grammar->state : STATE_DEAD;
     for (size_t i = 0; i < text.size && state != STATE_DEAD; i++)

@@ -38,8 +38,9 @@ Expr json_quoted(ExprPool *pool, Str text) {
 
 bool is_xml_name(Str name) {
     if (name.size == 0 || name.size > CALL_NAME_MAX || str_trim(name).size != name.size) return false;
-    return !memchr(name.data, '<', name.size) && !memchr(name.data, '>', name.size) &&
-           !memchr(name.data, '\n', name.size);
+    for (size_t i = 0; i < name.size; i++)
+        if (strchr("<>\n", name.data[i])) return false; // a NUL too
+    return true;
 }
 
 // Qwen3.5's template writes these as Python does, so its models do too.
@@ -90,6 +91,8 @@ static Expr literal(SchemaCompiler *compiler, const Json *value, Expr allowed, V
         spell_scalar(&text, value, form);
         bool fits = expr_matches(pool, allowed, buffer_str(&text)) &&
                     !expr_matches(pool, compiler->forbidden_text, buffer_str(&text));
+        if (value->type == JSON_STRING && form == FORM_XML_VALUE)
+            fits &= !expr_matches(pool, compiler->misread_text, buffer_str(&text));
         Expr expr = take_literal(pool, &text);
         return fits ? expr : EXPR_NOTHING;
     }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "text/grammar/schema_set.h"
+#include "text/reply/argument_value.h"
 
 enum { SCHEMA_DEPTH_MAX = 128, SCHEMA_PROPERTIES_MAX = 1024 };
 
@@ -31,11 +32,14 @@ typedef struct {
     Expr plain_character, json_character; // one spelling each
     Expr any_json_character;              // with every escape
     Expr forbidden_text;                  // that would end the enclosing tag
+    Expr misread_text;                    // that the reply parser would not take for a string, in the current XML value
+    SchemaView arguments;                 // as the reply parser sees them
 } SchemaCompiler;
 
 Expr schema_value(SchemaCompiler *compiler, const SchemaSet *set, ValueForm form);
 
 void schema_prepare_strings(SchemaCompiler *compiler, bool inside_xml);
+Expr schema_misread_text(SchemaCompiler *compiler, Str argument);
 Expr schema_string(SchemaCompiler *compiler, const SchemaSet *set, bool quoted);
 Expr schema_object(SchemaCompiler *compiler, const SchemaSet *set, ValueForm form);
 Expr schema_array(SchemaCompiler *compiler, const SchemaSet *set);

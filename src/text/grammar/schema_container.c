@@ -51,10 +51,16 @@ static Expr unlisted_key(SchemaCompiler *compiler, Expr listed_keys, bool is_xml
 static Expr member(SchemaCompiler *compiler, const SchemaSet *object, const Str *name, Expr key, bool is_xml) {
     ExprPool *pool = compiler->reader.pool;
     SchemaSet set = schema_set_of_member(&compiler->reader, object, name);
+    if (is_xml) compiler->misread_text = schema_misread_text(compiler, name ? *name : STR(""));
     Expr value = schema_value(compiler, &set, is_xml ? FORM_XML_VALUE : FORM_JSON);
     if (!is_xml) return SEQUENCE(pool, key, expr_text(pool, ":"), compiler->space, value);
-    return SEQUENCE(pool, expr_text(pool, "<parameter="), key, expr_text(pool, ">\n"), value,
-                    expr_text(pool, "\n</parameter>\n"));
+    // The parser drops one line break here. Where any text is valid, that cannot spoil the value, so it may be left
+    // out.
+    Expr line_break = expr_text(pool, "\n");
+    if (compiler->misread_text == EXPR_NOTHING && value == schema_string(compiler, &(SchemaSet){0}, false))
+        line_break = expr_optional(pool, line_break);
+    return SEQUENCE(pool, expr_text(pool, "<parameter="), key, expr_text(pool, ">\n"), value, line_break,
+                    expr_text(pool, "</parameter>\n"));
 }
 
 // A tool that lists its arguments seldom means to take others, whether or not it says so.

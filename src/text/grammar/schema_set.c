@@ -1,7 +1,5 @@
 #include "text/grammar/schema_set.h"
 
-#include "text/schema_reference.h"
-
 #include <math.h>
 
 enum {
@@ -77,20 +75,13 @@ static bool has_no_effect(Str keyword, const Json *value) {
            json_is_text(json_get(value, "type"), "string");
 }
 
-static unsigned named_types(const Json *name) {
-    static const char *const names[] = {"null", "boolean", "number", "string", "array", "object", "integer"};
-    for (unsigned type = 0; type < COUNT_OF(names); type++)
-        if (json_is_text(name, names[type])) return TYPE_BIT(type) | (type == JSON_NUMBER ? TYPE_BIT(TYPE_INTEGER) : 0);
-    return 0;
-}
-
 // 0 if "type" names one that does not exist.
 static unsigned listed_types(const Json *type) {
-    if (!json_is(type, JSON_ARRAY)) return named_types(type);
+    if (!json_is(type, JSON_ARRAY)) return schema_named_types(type);
     unsigned types = 0;
     for (size_t i = 0; i < type->count; i++) {
-        if (!named_types(&type->items[i]) || i > TYPE_INTEGER) return 0;
-        types |= named_types(&type->items[i]);
+        if (!schema_named_types(&type->items[i]) || i > TYPE_INTEGER) return 0;
+        types |= schema_named_types(&type->items[i]);
     }
     return types;
 }
@@ -117,7 +108,7 @@ static const Json *reference_target(const SchemaReader *reader, const Json *sche
     if (!expr_spend(reader->pool, reference->string.size + (searched + json_count(reader->root)) / 8)) return NULL;
     const Json *target = schema_reference_target(reader->root, reference->string);
     if (!target && reader->strict)
-        expr_fail(reader->pool, STATUS_UNSUPPORTED, "the schema keyword \"$ref\" points outside the schema: %s",
+        expr_fail(reader->pool, STATUS_UNSUPPORTED, "the schema keyword \"$ref\" names no part of the schema: %s",
                   reference->string.data);
     return target;
 }

@@ -1,16 +1,10 @@
 // The JSON Schemas that one value must satisfy together, with "$ref" and "allOf" opened up.
 #pragma once
 
-#include "base/json.h"
 #include "text/grammar/expression.h"
+#include "text/json_schema.h"
 
-#define TYPE_BIT(type) (1U << (type))
-
-enum {
-    SCHEMA_SET_MAX = 64,
-    TYPE_INTEGER = JSON_OBJECT + 1, // JSON_NUMBER then stands for the other numbers
-    ALL_TYPES = TYPE_BIT(TYPE_INTEGER + 1) - 1,
-};
+enum { SCHEMA_SET_MAX = 64 };
 
 typedef struct {
     ExprPool *pool; // takes the failures

@@ -50,6 +50,7 @@ void schema_prepare_strings(SchemaCompiler *compiler, bool inside_xml) {
     compiler->any_json_character =
         expr_either(pool, escape, char_range_expression(pool, ' ', CODE_POINT_MAX, SPELLING_JSON));
     if (!inside_xml) return;
+    compiler->arguments = schema_view(compiler->reader.root);
     Expr closing_tag = expr_either(pool, expr_text(pool, "</parameter>"), expr_text(pool, CALL_CLOSE_TAG));
     compiler->forbidden_text = SEQUENCE(pool, EXPR_ANYTHING, closing_tag, EXPR_ANYTHING);
 }
@@ -79,6 +80,29 @@ static Expr format_matches(SchemaCompiler *compiler, const Json *format, Spellin
     return EXPR_ANYTHING;
 }
 
+// Without this, a value that breaks the schema's other branches could pass as a string, and be typed afterwards.
+Expr schema_misread_text(SchemaCompiler *compiler, Str argument) {
+    static const char *const looks[] = {
+        [JSON_NULL] = "null|None",
+        [JSON_BOOL] = "[tT]rue|[fF]alse",
+        [JSON_NUMBER] = "-?(0|[1-9]\\d*)(\\.\\d+)?([eE][+-]?\\d+)?",
+        [JSON_ARRAY] = "\\[[^]*]\\s*",
+        [JSON_OBJECT] = "\\{[^]*}\\s*",
+        [TYPE_INTEGER] = "-?(0|[1-9]\\d*)",
+    };
+    ExprPool *pool = compiler->reader.pool;
+    unsigned types = schema_view_member(&compiler->arguments, argument).types;
+    if (types == ALL_TYPES || !(types & TYPE_BIT(JSON_STRING))) return EXPR_NOTHING;
+    Expr all = EXPR_NOTHING;
+    for (unsigned type = 0; type < COUNT_OF(looks); type++) {
+        Expr one = EXPR_NOTHING;
+        if (looks[type] && types & TYPE_BIT(type))
+            regex_compile(pool, str_from(looks[type]), SPELLING_PLAIN, false, &one, &pool->error);
+        all = expr_either(pool, one, all);
+    }
+    return all;
+}
+
 Expr schema_string(SchemaCompiler *compiler, const SchemaSet *set, bool quoted) {
     ExprPool *pool = compiler->reader.pool;
     Spelling spelling = quoted ? SPELLING_JSON : SPELLING_PLAIN;
@@ -93,5 +117,6 @@ Expr schema_string(SchemaCompiler *compiler, const SchemaSet *set, bool quoted) 
         text = expr_both(pool, text, expr_repeat(pool, character, length.min, length.max));
     }
     text = expr_except(pool, text, compiler->forbidden_text);
-    return quoted ? SEQUENCE(pool, expr_text(pool, "\""), text, expr_text(pool, "\"")) : text;
+    return quoted ? SEQUENCE(pool, expr_text(pool, "\""), text, expr_text(pool, "\""))
+                  : expr_except(pool, text, compiler->misread_text);
 }

@@ -1,8 +1,29 @@
 #include "text/grammar/vocabulary.h"
 
-#include "base/utf8.h"
-
 #include <stdlib.h>
+
+// Small letters, capitals, the space, and then every other character that neither ends a string nor begins a tag.
+static const CharacterForm forms[] = {
+    {{{'a', 'z'}}},
+    {{{'A', 'Z'}}},
+    {{{' ', ' '}}},
+    {{{'!', '!'}}},
+    {{{'#', ';'}}},
+    {{{'=', '@'}}},
+    {{{'[', '['}}},
+    {{{']', '`'}}},
+    {{{'{', '~'}}},
+    {{{0xc2, 0xdf}, {0x80, 0xbf}}},
+    {{{0xe0, 0xe0}, {0xa0, 0xbf}, {0x80, 0xbf}}},
+    {{{0xe1, 0xec}, {0x80, 0xbf}, {0x80, 0xbf}}},
+    {{{0xed, 0xed}, {0x80, 0x9f}, {0x80, 0xbf}}},
+    {{{0xee, 0xef}, {0x80, 0xbf}, {0x80, 0xbf}}},
+    {{{0xf0, 0xf0}, {0x90, 0xbf}, {0x80, 0xbf}, {0x80, 0xbf}}},
+    {{{0xf1, 0xf3}, {0x80, 0xbf}, {0x80, 0xbf}, {0x80, 0xbf}}},
+    {{{0xf4, 0xf4}, {0x80, 0x8f}, {0x80, 0xbf}, {0x80, 0xbf}}},
+};
+
+const Alphabet token_alphabets[ALPHABET_COUNT] = {{forms, 1}, {forms, 2}, {forms, 3}, {forms, COUNT_OF(forms)}};
 
 typedef struct {
     Str text;
@@ -23,14 +44,27 @@ Str vocabulary_text(const GrammarVocabulary *vocabulary, int32_t token) {
     return (kind == TOKEN_ORDINARY || kind == TOKEN_ADDED) && text.size <= TOKEN_BYTES_MAX ? text : STR("");
 }
 
-// In characters; 0 if the text is not plain.
-static size_t plain_length(Str text) {
-    size_t length = 0;
-    for (size_t offset = 0; offset < text.size; length++) {
-        int32_t c = utf8_next(text, &offset);
-        if (c < 0 || (c < 0x80 && !is_plain_ascii((unsigned)c))) return 0;
+// Moves past a character of this form, if one is next.
+static bool skip_character(Str text, size_t *offset, const CharacterForm *form) {
+    size_t at = *offset;
+    for (const ByteRange *range = form->bytes; range->high; range++, at++)
+        if (at == text.size || (uint8_t)text.data[at] < range->low || (uint8_t)text.data[at] > range->high)
+            return false;
+    *offset = at;
+    return true;
+}
+
+// The first alphabet that holds the text, or ALPHABET_COUNT.
+static int classify(Str text, int *length) {
+    int alphabet = 0;
+    *length = 0;
+    for (size_t offset = 0; offset < text.size;) {
+        size_t form = 0;
+        while (form < COUNT_OF(forms) && !skip_character(text, &offset, &forms[form])) form++;
+        if (form == COUNT_OF(forms) || ++*length > RUN_LENGTH_MAX) return ALPHABET_COUNT;
+        while (form >= token_alphabets[alphabet].count) alphabet++;
     }
-    return length <= PLAIN_LENGTH_MAX ? length : 0;
+    return alphabet;
 }
 
 static int compare_entries(const void *left, const void *right) {
@@ -67,20 +101,27 @@ static void build_trie(Buffer *trie, Buffer *entries, uint32_t no_token) {
 
 static bool arrange_tokens(GrammarVocabulary *vocabulary) {
     size_t words = vocabulary->mask_words;
-    uint32_t *masks = vocabulary->plain_masks = calloc((PLAIN_LENGTH_MAX + 1) * words, sizeof(uint32_t));
-    if (!masks) return false;
-    Buffer plain = {0}, other = {0};
+    vocabulary->run_masks = calloc(words * ALPHABET_COUNT * (RUN_LENGTH_MAX + 1), sizeof(uint32_t));
+    if (!vocabulary->run_masks) return false;
+    Buffer entries[ALPHABET_COUNT + 1] = {0};
     for (int32_t token = 0; token < vocabulary->head_size; token++) {
         Entry entry = {vocabulary_text(vocabulary, token), token};
         if (entry.text.size == 0) continue;
-        size_t length = plain_length(entry.text);
-        buffer_append(length ? &plain : &other, &entry, sizeof(entry));
-        if (length) masks[length * words + (size_t)token / 32] |= 1U << (token % 32);
+        int length, alphabet = classify(entry.text, &length);
+        buffer_append(&entries[alphabet], &entry, sizeof(entry));
+        for (; alphabet < ALPHABET_COUNT; alphabet++)
+            vocabulary_run_mask(vocabulary, alphabet, length)[token / 32] |= 1U << (token % 32);
     }
-    for (size_t i = words; i < (PLAIN_LENGTH_MAX + 1) * words; i++) masks[i] |= masks[i - words];
-    build_trie(&vocabulary->plain_trie, &plain, (uint32_t)(words - 1) * 32);
-    build_trie(&vocabulary->other_trie, &other, (uint32_t)(words - 1) * 32);
-    return !vocabulary->plain_trie.failed && !vocabulary->other_trie.failed;
+    for (int alphabet = 0; alphabet < ALPHABET_COUNT; alphabet++) {
+        uint32_t *masks = vocabulary_run_mask(vocabulary, alphabet, 0);
+        for (size_t i = words; i < (RUN_LENGTH_MAX + 1) * words; i++) masks[i] |= masks[i - words];
+    }
+    bool failed = false;
+    for (int i = 0; i <= ALPHABET_COUNT; i++) {
+        build_trie(&vocabulary->tries[i], &entries[i], (uint32_t)(words - 1) * 32);
+        failed |= vocabulary->tries[i].failed;
+    }
+    return !failed;
 }
 
 GrammarVocabulary *grammar_vocabulary_create(const Tokenizer *tokenizer, int32_t head_size, Error *error) {
@@ -95,8 +136,7 @@ GrammarVocabulary *grammar_vocabulary_create(const Tokenizer *tokenizer, int32_t
 
 void grammar_vocabulary_destroy(GrammarVocabulary *vocabulary) {
     if (!vocabulary) return;
-    buffer_free(&vocabulary->plain_trie);
-    buffer_free(&vocabulary->other_trie);
-    free(vocabulary->plain_masks);
+    for (int i = 0; i <= ALPHABET_COUNT; i++) buffer_free(&vocabulary->tries[i]);
+    free(vocabulary->run_masks);
     free(vocabulary);
 }

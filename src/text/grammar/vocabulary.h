@@ -1,18 +1,30 @@
-// Most tokens are plain: a few whole characters, none of which ends a string or begins a tag. Where any such text may
-// follow, a mask takes them all at once and visits only the others.
+// Most tokens are a few characters of some simple alphabet. Where any text of an alphabet may follow, a mask takes its
+// tokens all at once, and visits only the others.
 #pragma once
 
 #include "base/buffer.h"
 #include "text/grammar.h"
 
 enum {
-    PLAIN_LENGTH_MAX = 32,  // characters
+    ALPHABET_COUNT = 4,
+    RUN_LENGTH_MAX = 32,    // characters; a longer token belongs to no alphabet
     TOKEN_BYTES_MAX = 1024, // a longer token is never allowed
 };
 
-static inline bool is_plain_ascii(unsigned byte) {
-    return byte >= ' ' && byte < 0x7f && byte != '"' && byte != '\\' && byte != '<';
-}
+typedef struct {
+    uint8_t low, high;
+} ByteRange;
+
+typedef struct {
+    ByteRange bytes[5]; // ends in a zero one
+} CharacterForm;
+
+typedef struct {
+    const CharacterForm *forms;
+    size_t count;
+} Alphabet;
+
+extern const Alphabet token_alphabets[ALPHABET_COUNT]; // each within the next
 
 // A trie is an array of these, each before its descendants.
 typedef struct {
@@ -25,10 +37,15 @@ typedef struct {
 struct GrammarVocabulary {
     const Tokenizer *tokenizer;
     int32_t head_size;
-    size_t mask_words; // with a spare one
-    Buffer plain_trie, other_trie;
-    uint32_t *plain_masks; // [length]: the plain tokens of at most that many characters
+    size_t mask_words;                // with a spare one
+    Buffer tries[ALPHABET_COUNT + 1]; // by the first alphabet that holds the token; the last is for none
+    uint32_t *run_masks;
 };
+
+// The alphabet's tokens of at most `length` characters.
+static inline uint32_t *vocabulary_run_mask(const GrammarVocabulary *vocabulary, int alphabet, int length) {
+    return vocabulary->run_masks + (size_t)(alphabet * (RUN_LENGTH_MAX + 1) + length) * vocabulary->mask_words;
+}
 
 bool vocabulary_is_stop(const GrammarVocabulary *vocabulary, int32_t token);
 Str vocabulary_text(const GrammarVocabulary *vocabulary, int32_t token); // empty for a token that is not text

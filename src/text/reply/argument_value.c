@@ -2,26 +2,11 @@
 
 #include "base/json_writer.h"
 #include "text/reply/lookahead.h"
-#include "text/schema_reference.h"
 
 #include <ctype.h>
 #include <math.h>
 
-#define TYPE_BIT(type) (1U << (type))
-
-enum {
-    TYPE_INTEGER = JSON_OBJECT + 1, // JSON_NUMBER then stands for numbers that may have a fraction
-    ALL_TYPES = TYPE_BIT(TYPE_INTEGER + 1) - 1,
-    WORD_MAX = sizeof("false") - 1,
-    NUMBER_MAX = 64,
-};
-
-static unsigned named_type(const Json *name) {
-    static const char *const names[] = {"null", "boolean", "number", "string", "array", "object", "integer"};
-    for (unsigned type = 0; type < COUNT_OF(names); type++)
-        if (json_is_text(name, names[type])) return TYPE_BIT(type);
-    return 0;
-}
+enum { WORD_MAX = sizeof("false") - 1, NUMBER_MAX = 64 };
 
 static unsigned value_type(const Json *value) {
     if (!value) return 0;
@@ -30,8 +15,8 @@ static unsigned value_type(const Json *value) {
 
 static unsigned own_types(const Json *schema) {
     const Json *type = json_get(schema, "type"), *values = json_get(schema, "enum");
-    unsigned types = named_type(type) | value_type(json_member(schema, STR("const")));
-    for (size_t i = 0; i < json_count(type); i++) types |= named_type(json_at(type, i));
+    unsigned types = schema_named_types(type) | value_type(json_member(schema, STR("const")));
+    for (size_t i = 0; i < json_count(type); i++) types |= schema_named_types(json_at(type, i));
     for (size_t i = 0; i < json_count(values); i++) types |= value_type(json_at(values, i));
     if (types && json_bool_or(json_get(schema, "nullable"), false)) types |= TYPE_BIT(JSON_NULL);
     return types;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/buffer.h"
-#include "base/json.h"
+#include "text/json_schema.h"
 
 enum { SCHEMA_VIEW_MAX = 64 };
 

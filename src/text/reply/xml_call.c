@@ -12,7 +12,7 @@ static Match accept_named_tag(Input *input, const char *opening, Str *name) {
     for (size_t size = 0; size <= CALL_NAME_MAX; size++) {
         if (size == ahead.rest.size) return input_ran_out(input);
         char c = ahead.rest.data[size];
-        if (c == '<' || c == '\n') break;
+        if (c == '<' || c == '\n' || c == '\0') break;
         if (c != '>') continue;
         *name = str_trim(input_take(&ahead, size));
         if (name->size == 0) break;

@@ -1,6 +1,8 @@
 // Schemas and JSON replies are written with ' for ".
 #include "fixture.h"
 #include "support/testing.h"
+#include "text/grammar/regex.h"
+#include "text/grammar/vocabulary.h"
 
 #include <stdio.h>
 
@@ -195,10 +197,38 @@ TEST(forced_calls) {
             XML_CALL("f", PARAMETER("s", "a") PARAMETER("x", "1")),
             XML_CALL("f", PARAMETER("s", "a") PARAMETER("b", "1")),
             XML_CALL("f", PARAMETER("s", "a") PARAMETER("l", "['</parameter></function>']")));
+    GrammarTool any_text = {STR("f"), parse("{'properties': {'s': {'type': 'string'}}}"), true};
+    options.tools = &any_text;
+    options.tool_count = 1;
+    ALLOWS(options, XML_CALL("f", "<parameter=s>\n</parameter>\n"), XML_CALL("f", "<parameter=s>\na</parameter>\n"));
     options = tools(CALLS_JSON, ANSWER_CALLS);
     options.single_call = true;
     ALLOWS(options, JSON_CALL("f", "{'s': 'a'}"), JSON_CALL("g", "{}"));
     REFUSES(options, JSON_CALL("f", "{}"), JSON_CALL("g", "{}") "\n" JSON_CALL("g", "{}"));
+}
+
+TEST(an_unquoted_string_cannot_pose_as_another_type) {
+    GrammarTool tool = {
+        STR("f"),
+        parse("{'properties': {'v': {'type': ['string', 'integer', 'object'], 'minimum': 5, 'required': ['k']}}}"),
+        true};
+    GrammarOptions options = {.answer = ANSWER_CALLS, .calls = CALLS_XML, .tools = &tool, .tool_count = 1};
+    ALLOWS(options, XML_CALL("f", PARAMETER("v", "5")), XML_CALL("f", PARAMETER("v", "004")),
+           XML_CALL("f", PARAMETER("v", "{'k': 1}")), XML_CALL("f", PARAMETER("v", "{a} b")));
+    REFUSES(options, XML_CALL("f", PARAMETER("v", "4")), XML_CALL("f", PARAMETER("v", "{'j': 1}")));
+}
+
+TEST(a_reply_that_passes_a_limit_fails_the_grammar) {
+    Grammar *grammar = create(regex("((.{1,100}){1,100}){1,100}"));
+    Error error;
+    int32_t token = 0;
+    while (!str_is(tokenizer_bytes(fixture.tokenizer, token), "a")) token++;
+    while (mask_has(grammar_allowed(grammar), token) && grammar_accept(grammar, token)) {
+    }
+    assert_true(grammar_failed(grammar, &error));
+    assert_int_equal(error.status, STATUS_TOO_LARGE);
+    assert_false(mask_has(grammar_allowed(grammar), tokenizer_settings(fixture.tokenizer)->eos));
+    grammar_destroy(grammar);
 }
 
 TEST(calls_beside_an_answer) {
@@ -264,23 +294,38 @@ TEST(limits) {
     check_error(schema(arena_printf(&arena, "{'allOf': [%s{}]}", choices)), STATUS_TOO_LARGE, "constraint");
 }
 
-// A mask that takes plain tokens all at once must be the mask that trying each token gives.
-TEST(masks_agree_with_accepting) {
-    static const char *const patterns[] = {"[^']{0,7}'", ".{3}a.*", "(.a)*", "[^é]*", "[^\\n]{2}(\\n.)?", "\\w{1,5}"};
+static Expr after_token(ExprPool *pool, Expr expr, int32_t token) {
+    Str text = vocabulary_text(fixture.vocabulary, token);
+    for (size_t i = 0; i < text.size; i++) expr = expr_after(pool, expr, (uint8_t)text.data[i]);
+    return text.size ? expr : EXPR_NOTHING;
+}
+
+// A mask that takes an alphabet's tokens all at once must be the mask that trying each token gives.
+TEST(masks_agree_with_the_automaton) {
+    static const char *const patterns[] = {"[^']{0,7}'",       ".{3}a.*",  "(.a)*",       "[^é]*",
+                                           "[^\\n]{2}(\\n.)?", "\\w{1,9}", "[a-z]{2,6}X", "[a-zA-Z ]{9}"};
     Random random = {5};
     for (size_t p = 0; p < COUNT_OF(patterns); p++) {
-        int32_t path[6];
-        for (size_t length = 0; length < COUNT_OF(path); length++) {
-            Grammar *grammar = create(regex(patterns[p]));
-            for (size_t i = 0; i < length; i++) assert_true(grammar_accept(grammar, path[i]));
-            const uint32_t *mask =
-                arena_copy(&arena, grammar_allowed(grammar), CEIL_DIV((size_t)fixture.head_size, 32) * 4);
-            for (int32_t token = 0; token < fixture.head_size; token++)
-                if (!mask_has(mask, token)) assert_false(grammar_accept(grammar, token));
-            grammar_destroy(grammar);
-            do path[length] = random_below(&random, fixture.head_size);
-            while (!mask_has(mask, path[length]));
+        Grammar *grammar = create(regex(patterns[p]));
+        ExprPool pool;
+        Expr expr;
+        Error error;
+        assert_true(expr_pool_init(&pool, SIZE_MAX, INT64_MAX));
+        assert_ok(regex_compile(&pool, str_from(patterns[p]), SPELLING_PLAIN, false, &expr, &error), error);
+        for (int step = 0; step < 6; step++) {
+            const uint32_t *mask = grammar_allowed(grammar);
+            int32_t chosen = -1, seen = 0;
+            for (int32_t token = 0; token < fixture.head_size; token++) {
+                bool expected = after_token(&pool, expr, token) != EXPR_NOTHING;
+                if (expected && random_below(&random, ++seen) == 0) chosen = token;
+                if (vocabulary_is_stop(fixture.vocabulary, token)) expected = expr_node(&pool, expr)->matches_empty;
+                assert_int_equal(mask_has(mask, token), expected);
+            }
+            if (!grammar_accept(grammar, chosen)) break;
+            expr = after_token(&pool, expr, chosen);
         }
+        expr_pool_free(&pool);
+        grammar_destroy(grammar);
     }
 }
 
@@ -296,12 +341,14 @@ int main(void) {
         cmocka_unit_test(a_long_reply_is_counted_exactly),
         cmocka_unit_test(regexes),
         cmocka_unit_test(forced_calls),
+        cmocka_unit_test(an_unquoted_string_cannot_pose_as_another_type),
+        cmocka_unit_test(a_reply_that_passes_a_limit_fails_the_grammar),
         cmocka_unit_test(calls_beside_an_answer),
         cmocka_unit_test(the_constraint_starts_after_the_reasoning),
         cmocka_unit_test(errors_name_the_cause),
         cmocka_unit_test(a_lenient_schema_passes_over_what_is_unsupported),
         cmocka_unit_test(limits),
-        cmocka_unit_test(masks_agree_with_accepting),
+        cmocka_unit_test(masks_agree_with_the_automaton),
     };
     Error error;
     if (!fixture_open(&fixture, KINDLING "/kindling-Q4_K_M.gguf", &error)) {

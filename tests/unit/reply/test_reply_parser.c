@@ -40,6 +40,12 @@ TEST(mends_utf8) {
     check(xml, XML_CALL("f", PARAMETER("s", "\xc3")), "[call f]{\"s\":\"\uFFFD\"}[end]");
 }
 
+TEST(a_key_with_a_nul_is_no_argument) {
+    Buffer line = transcribe(xml, STR(XML_CALL("f", PARAMETER("a\0", "1"))), true, 0);
+    assert_true(str_starts_with(buffer_str(&line), STR("[call f]{}[end][text]")));
+    buffer_free(&line);
+}
+
 TEST(reads_parallel_calls) {
     check(xml, "Sure.\n\n" XML_CALL("f", PARAMETER("s", "a") PARAMETER("i", "2")) "\n" XML_CALL("g", "") "\n",
           "[text]Sure.[call f]{\"s\":\"a\",\"i\":2}[end][call g]{}[end]");
@@ -229,6 +235,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(splits_reasoning_from_the_answer),
         cmocka_unit_test(mends_utf8),
+        cmocka_unit_test(a_key_with_a_nul_is_no_argument),
         cmocka_unit_test(reads_parallel_calls),
         cmocka_unit_test(types_values_by_the_schema),
         cmocka_unit_test(forgives_small_slips),

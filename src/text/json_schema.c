@@ -1,4 +1,4 @@
-#include "text/schema_reference.h"
+#include "text/json_schema.h"
 
 #include <ctype.h>
 #include <stdlib.h>
@@ -36,4 +36,11 @@ const Json *schema_reference_target(const Json *root, Str reference) {
         target = child(target, (Str){segment, size});
     }
     return target;
+}
+
+unsigned schema_named_types(const Json *name) {
+    static const char *const names[] = {"null", "boolean", "number", "string", "array", "object", "integer"};
+    for (unsigned type = 0; type < COUNT_OF(names); type++)
+        if (json_is_text(name, names[type])) return TYPE_BIT(type) | (type == JSON_NUMBER ? TYPE_BIT(TYPE_INTEGER) : 0);
+    return 0;
 }

@@ -1,0 +1,243 @@
+"""Hearth's token masks equal llguidance's, and what they let through satisfies the jsonschema package."""
+
+import itertools
+import json
+import random
+import re
+import subprocess
+
+import jsonschema
+import llguidance
+import pytest
+from harness import BINARY, KINDLING_GGUF
+
+
+def record(required=(), **properties):
+    return {"type": "object", "properties": properties, "required": list(required), "additionalProperties": False}
+
+
+def array(items, **bounds):
+    return {"type": "array", "items": items, **bounds}
+
+
+STRING, INTEGER, NUMBER, BOOLEAN = ({"type": name} for name in ("string", "integer", "number", "boolean"))
+
+SCHEMAS = {
+    "any object": {"type": "object"},
+    "scalars": record("abcd", a=STRING, b=INTEGER, c=NUMBER, d={"type": ["boolean", "null"]}),
+    "optional": record(["name"], id=INTEGER, name=STRING, names=array(STRING), size=BOOLEAN),
+    "additional": {**record(["a"], a=BOOLEAN, ab=INTEGER), "additionalProperties": {"type": "null"}},
+    "enum": array({"enum": ["the", "there", "é\n", 1, 12, -2.5, None, [1, "a"], {"k": True}]}, maxItems=5),
+    "tuple": {**array(BOOLEAN, minItems=1, maxItems=4), "prefixItems": [INTEGER, {"const": "x"}]},
+    "lengths": array({**STRING, "minLength": 2, "maxLength": 7}, minItems=2),
+    "pattern": array({**STRING, "pattern": "^[a-f]+(-[0-9]{2})?$", "minLength": 3, "maxLength": 6}),
+    "search": array({**STRING, "pattern": "th[ae]", "maxLength": 9}),
+    "integers": array({**INTEGER, "minimum": -37, "exclusiveMaximum": 1205}, minItems=4),
+    "numbers": array({**NUMBER, "exclusiveMinimum": 0.25, "maximum": 17.5}, minItems=4),
+    "any of": array({"anyOf": [record("a", a=INTEGER), record("ab", a=NUMBER, b=BOOLEAN), STRING]}),
+    "one of": {"oneOf": [record("kv", k={"const": "i"}, v=INTEGER), record("kv", k={"const": "s"}, v=STRING)]},
+    "all of": array({"allOf": [{**INTEGER, "minimum": 5}, {"maximum": 250}]}, minItems=3),
+    "recursive": {
+        "$ref": "#/$defs/tree",
+        "$defs": {"tree": record(["kids"], leaf=BOOLEAN, kids=array({"$ref": "#/$defs/tree"}, maxItems=2))},
+    },
+    "uuid": {**STRING, "format": "uuid"},
+}
+
+REGEXES = [
+    r"(yes|no|maybe)( [a-z]{2,8}){1,3}\.",
+    r"[0-9]{3}-[A-F0-9]+(\.[0-9]*)?",
+    r"[^a-m\n]{0,6}é?x",
+    r"(a|ab)(c|bcd)*(the|[α-ω]+)",
+    r"[一-龥😀-🙏]{1,4}[\t ]",
+]
+
+ROUNDS = 150
+
+FORMATS = ["date", "time", "date-time", "email", "ipv4", "ipv6", "uuid"]
+
+# Where the two differ by choice, given the text so far with the token's.
+CHOICES = re.compile(
+    rb"""\x7f                   # llguidance refuses a raw DEL in a string
+    | \\u | \\/                 # they take different escapes for the same character
+    | [eE][+-]?[0-9]{3}         # Hearth limits an exponent to two digits
+    | -0$                       # and has no minus zero between bounds
+    """,
+    re.VERBOSE,
+)
+
+
+class Driver:
+    def __init__(self, process):
+        self.process = process
+        vocabulary = json.loads(process.stdout.readline())
+        self.tokens = [bytes.fromhex(text) for text in vocabulary["tokens"]]
+        self.eos_token_id, self.bos_token_id = vocabulary["eos"], None
+        self.by_text = {text: token for token, text in enumerate(self.tokens) if text}
+        self.special = {token for token, text in enumerate(self.tokens) if not text} - {self.eos_token_id}
+
+    def request(self, **request):
+        print(json.dumps(request), file=self.process.stdin, flush=True)
+        return json.loads(self.process.stdout.readline())
+
+    def ask(self, **request):
+        answer = self.request(**request)
+        assert "error" not in answer, answer["error"]
+        return answer
+
+    def allowed(self, **request):
+        return self.members(bytes.fromhex(self.ask(**request)["mask"]))
+
+    def members(self, mask):
+        """The ordinary tokens of a mask, and the end token."""
+        bits = f"{int.from_bytes(mask, 'little'):b}"[::-1].encode().translate(bytes.maketrans(b"01", b"\0\1"))
+        return set(itertools.compress(itertools.count(), bits)) - self.special
+
+    def pick(self, allowed, rng, hurry):
+        """Any token, but often one that closes something, so that walks end."""
+        closers = [self.by_text[c] for c in (b'"', b"}", b"]", b",", b"@", b".", b"\n")] + [self.eos_token_id]
+        closers = [token for token in closers if token in allowed]
+        return rng.choice(closers if closers and rng.random() < hurry else sorted(allowed))
+
+    def generate(self, rng, **request):
+        allowed, text, planned = self.allowed(**request), b"", []
+        while len(text) < 5000:
+            if request.get("xml") and not planned and text.endswith(b"\n"):
+                planned = [self.by_text[bytes([byte])] for byte in b"</parameter>"]  # chance would never spell it
+            if planned and planned[0] in allowed:
+                token = planned.pop(0)
+            else:
+                token, planned = self.pick(allowed, rng, hurry=0.4), []
+            if token == self.eos_token_id or (self.eos_token_id in allowed and rng.random() < 0.5):
+                return text.decode()
+            text, allowed = text + self.tokens[token], self.allowed(token=token)
+        pytest.fail(f"no end: {text}")
+
+
+@pytest.fixture(scope="module")
+def driver():
+    command = [BINARY.parent / "tests/grammar_driver", KINDLING_GGUF]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        yield Driver(process)
+    assert process.returncode == 0
+
+
+@pytest.fixture(scope="module")
+def tokenizer(driver):
+    class Source:
+        eos_token_id, bos_token_id = driver.eos_token_id, None
+        tokens = tuple(text or b"\xff<%d>" % token for token, text in enumerate(driver.tokens))
+
+        def __call__(self, text):
+            return [driver.by_text[bytes([byte])] for byte in text]
+
+    return llguidance.LLTokenizer(llguidance.TokenizerWrapper(Source()))
+
+
+def walk_both(driver, tokenizer, grammar, differs_by_choice, **request):
+    rng = random.Random(1)
+    for _ in range(6):
+        matcher = llguidance.LLMatcher(tokenizer, grammar)
+        ours, text = driver.allowed(**request), b""
+        for _ in range(30):
+            assert not matcher.is_error(), matcher.get_error()
+            theirs = driver.members(matcher.compute_bitmask())
+            if matcher.compute_ff_bytes():  # its mask then holds one split only, so ask about each token
+                theirs |= {token for token in ours if driver.tokens[token] and matcher.validate_tokens([token])}
+            unexplained = [t for t in ours ^ theirs if not differs_by_choice(text + driver.tokens[t], t in ours)]
+            assert not unexplained, (text, [(driver.tokens[t], t in ours) for t in unexplained[:20]])
+            shared = ours & theirs
+            while differs_by_choice(text + driver.tokens[token := driver.pick(shared, rng, hurry=0.3)], False):
+                shared.remove(token)
+            if token == driver.eos_token_id:
+                break
+            assert matcher.consume_token(token)
+            ours, text = driver.allowed(token=token), text + driver.tokens[token]
+
+
+def json_differs_by_choice(text, hearth_allows):
+    """Besides CHOICES, llguidance is set to allow no white space, whose bounds are Hearth's own."""
+    outside_strings = re.sub(rb'"(\\.|[^"\\])*("|\\?$)', b'""', text, flags=re.DOTALL)
+    return CHOICES.search(text) or (hearth_allows and re.search(rb"[{\[,:]\s|[^\s][ \n]\s*([}\]]|$)", outside_strings))
+
+
+@pytest.mark.parametrize("name", SCHEMAS)
+def test_schema_masks_equal_llguidance(driver, tokenizer, name):
+    grammar = llguidance.LLMatcher.grammar_from_json_schema(SCHEMAS[name], overrides={"whitespace_flexible": False})
+    walk_both(driver, tokenizer, grammar, json_differs_by_choice, schema=SCHEMAS[name])
+
+
+@pytest.mark.parametrize("regex", REGEXES)
+def test_regex_masks_equal_llguidance(driver, tokenizer, regex):
+    walk_both(driver, tokenizer, llguidance.LLMatcher.grammar_from_regex(regex), lambda *_: False, regex=regex)
+
+
+def validate(text, schema):
+    validator = jsonschema.Draft202012Validator
+    assert set(FORMATS) <= set(validator.FORMAT_CHECKER.checkers), "install rfc3339-validator"
+    validator(schema, format_checker=validator.FORMAT_CHECKER).validate(json.loads(text))
+
+
+@pytest.mark.parametrize("schema", [*SCHEMAS.values(), *({**STRING, "format": name} for name in FORMATS)])
+def test_outputs_satisfy_the_schema(driver, schema):
+    rng = random.Random(2)
+    for _ in range(8):
+        validate(driver.generate(rng, schema=schema), schema)
+
+
+@pytest.mark.parametrize("xml", [True, False])
+def test_forced_calls_parse_to_arguments_that_satisfy_the_schema(driver, xml):
+    tools = {name.replace(" ", "_"): SCHEMAS[name] for name in ("scalars", "optional", "one of", "recursive")}
+    tools["edit"] = record("abc", a={**STRING, "pattern": "^[0-9]{3}$"}, b={"enum": ["1", "true"]}, c=SCHEMAS["tuple"])
+    rng = random.Random(3)
+    for name, schema in tools.items():
+        for _ in range(3):
+            reply = driver.generate(rng, tools={name: schema}, xml=xml)
+            calls = driver.ask(reply=reply)["calls"]
+            assert calls[::2] == [name] * reply.count("</tool_call>"), reply
+            for arguments in calls[1::2]:
+                validate(arguments, schema)
+
+
+def random_schema(rng, depth):
+    """Keywords in any mix, so that they often contradict each other."""
+
+    def inner():
+        return random_schema(rng, depth - 1)
+
+    def member():
+        return {"$ref": "#"} if rng.random() < 0.1 else inner()
+
+    makers = {
+        "type": lambda: rng.sample(["null", "boolean", "integer", "number", "string", "array", "object"], 2),
+        "enum": lambda: rng.sample([None, True, 0, 3, 2.5, -4, "", "a", "ab", "bbb"], 4),
+        "minimum": lambda: rng.randint(-8, 8) / 2,
+        "exclusiveMaximum": lambda: rng.randint(-8, 8) / 2,
+        "minLength": lambda: rng.randint(0, 3),
+        "maxLength": lambda: rng.randint(0, 4),
+        "pattern": lambda: rng.choice(["^a", "b", "^[ab]{2}$", "^(ab)*$"]),
+        "minItems": lambda: rng.randint(0, 2),
+        "maxItems": lambda: rng.randint(0, 3),
+        "required": lambda: rng.sample("abc", rng.randint(1, 2)),
+    }
+    if depth:
+        makers |= {
+            "properties": lambda: {name: member() for name in rng.sample("abc", 2)},
+            "additionalProperties": lambda: rng.choice([False, inner()]),
+            "items": member,
+            **{keyword: lambda: [inner(), inner()] for keyword in ("prefixItems", "allOf", "anyOf", "oneOf")},
+        }
+    return {keyword: makers[keyword]() for keyword in rng.sample(sorted(makers), rng.randint(1, 5))}
+
+
+def test_outputs_satisfy_random_schemas(driver):
+    rng, compiled = random.Random(4), 0
+    for _ in range(ROUNDS):
+        schema = random_schema(rng, 2)
+        if error := driver.request(schema=schema).get("error"):
+            assert re.search("no (finite )?value|oneOf", error), schema
+            continue
+        compiled += 1
+        for _ in range(3):
+            validate(driver.generate(rng, schema=schema), schema)
+    assert compiled > ROUNDS / 2
