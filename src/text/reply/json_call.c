@@ -90,7 +90,7 @@ static bool read_field(CallReader *reader, Input *input, Arena *arena) {
         reader->progress = CALL_WHOLE;
         return true;
     }
-    Str key;
+    Str key = {0};
     Match match = accept_key(input, arena, &key);
     if (match != MATCH_YES) return match == MATCH_NO && call_reader_reject(reader);
     reader->json.field = FIELD_OTHER;
@@ -123,7 +123,7 @@ static bool read_key(CallReader *reader, Input *input, Arena *arena) {
         reader->json.has_arguments = true;
         return enter(reader, JSON_CALL_FIELD);
     }
-    Str key;
+    Str key = {0};
     Match match = accept_key(input, arena, &key);
     if (match != MATCH_YES) return match == MATCH_NO && call_reader_reject(reader);
     call_reader_begin_argument(reader, key);

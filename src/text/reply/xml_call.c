@@ -25,7 +25,7 @@ static Match accept_named_tag(Input *input, const char *opening, Str *name) {
 
 static bool read_function(CallReader *reader, Input *input) {
     if (input_take_blanks(input).size) return true;
-    Str name;
+    Str name = {0};
     Match match = accept_named_tag(input, "<function=", &name);
     if (match == MATCH_UNDECIDED) return false;
     if (match == MATCH_NO) return call_reader_reject(reader);
@@ -35,7 +35,7 @@ static bool read_function(CallReader *reader, Input *input) {
 }
 
 static bool read_between(CallReader *reader, Input *input) {
-    Str key;
+    Str key = {0};
     Match parameter = accept_named_tag(input, "<parameter=", &key);
     if (parameter == MATCH_YES) {
         call_reader_begin_argument(reader, key);
