@@ -27,6 +27,7 @@ static inline void temporary_write(const Temporary *folder, const char *name, St
     *slash = '\0';
     assert_ok(file_make_folders(path, 0700, &error), error);
     *slash = '/';
+    remove(path); // some file systems flush a file that is overwritten, which slows the fuzzers
     FILE *file = fopen(path, "wb");
     if (!file) abort();
     size_t written = fwrite(content.data, 1, content.size, file);
