@@ -62,12 +62,13 @@ bool store_has(Store *store, Key key);
 void store_touch(Store *store, Key key); // marks it as used, and so the chain above it; stored with the next commit
 void store_remove(Store *store, Key key);
 
-// What is known below one page, for the tokens that a prompt has there.
+// What is known below one page, for the tokens that a prompt has there. The index remembers, for a while, records that
+// it has lost or refused, so that a miss can be explained: their result says why (STORE_NO_ROOM for an evicted one).
 typedef struct {
-    bool has_page;      // of exactly these PAGE_TOKENS tokens
-    uint64_t snapshots; // bit n: there is one after the first n tokens
-    int common;         // the most leading tokens that any record here shares
-    bool diverges;      // such a record goes on with another token than the prompt's next
+    StoreResult page;                   // of exactly these PAGE_TOKENS tokens
+    StoreResult snapshots[PAGE_TOKENS]; // [n]: the one after the first n tokens
+    int common;                         // the most leading tokens that any record here shares
+    bool diverges;                      // such a record goes on with another token than the prompt's next
 } StoreMatch;
 
 StoreMatch store_match(Store *store, Key parent, const int32_t *tokens, int token_count); // up to PAGE_TOKENS

@@ -1,1 +1,1 @@
-hearth_library(engine hearth_model)
+hearth_library(engine hearth_model hearth_cache)

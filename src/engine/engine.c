@@ -1,11 +1,21 @@
 #include "engine/engine.h"
 
+#include "base/clock.h"
 #include "engine/scheduler.h"
 
+#include <math.h>
 #include <pthread.h>
 #include <stdlib.h>
 
-enum { DEFAULT_PARALLEL = 8, THREAD_STACK_BYTES = 8 << 20 };
+#define SLEEP_SECONDS_MAX 3600.0
+#define LOADING_POLL_SECONDS 0.005 // one lease's move can be finished while another's is waited for
+
+enum {
+    DEFAULT_PARALLEL = 8,
+    DEFAULT_CONTEXT_MIN = 256,
+    READER_THREADS = 6,
+    THREAD_STACK_BYTES = 8 << 20,
+};
 
 struct Engine {
     EngineInfo info;
@@ -19,7 +29,7 @@ struct Engine {
     Job *queue; // oldest first
     int queue_length;
     JobId last_id;
-    bool is_stopping;
+    bool is_woken, is_stopping;
     Error failure; // set once the device is lost
 };
 
@@ -39,9 +49,13 @@ static Job *dequeue(Engine *engine, Job **link) {
 }
 
 static Job *take_ended_job(Engine *engine) {
-    for (int i = 0; i < engine->scheduler.job_count; i++) {
-        end_if_unwanted(engine, engine->scheduler.jobs[i]);
-        if (engine->scheduler.jobs[i]->has_ended) return scheduler_remove(&engine->scheduler, i);
+    Scheduler *scheduler = &engine->scheduler;
+    for (int i = 0; i < scheduler->job_count; i++) {
+        Job *job = scheduler->jobs[i];
+        end_if_unwanted(engine, job);
+        if (!job->has_ended) continue;
+        for (scheduler->job_count--; i < scheduler->job_count; i++) scheduler->jobs[i] = scheduler->jobs[i + 1];
+        return job;
     }
     for (Job **link = &engine->queue; *link; link = &(*link)->next) {
         end_if_unwanted(engine, *link);
@@ -50,28 +64,50 @@ static Job *take_ended_job(Engine *engine) {
     return NULL;
 }
 
+static void wake(void *context) {
+    Engine *engine = context;
+    pthread_mutex_lock(&engine->lock);
+    engine->is_woken = true;
+    pthread_cond_signal(&engine->has_work);
+    pthread_mutex_unlock(&engine->lock);
+}
+
+static void sleep_until(Engine *engine, double time) {
+    double seconds = fmin(time - clock_seconds(), SLEEP_SECONDS_MAX);
+    struct timespec end;
+    clock_gettime(CLOCK_REALTIME, &end);
+    int64_t nanoseconds = end.tv_nsec + (int64_t)(fmax(seconds, 0) * 1e9);
+    end = (struct timespec){end.tv_sec + nanoseconds / 1000000000, nanoseconds % 1000000000};
+    pthread_mutex_lock(&engine->lock);
+    if (!engine->is_woken && seconds > 0) pthread_cond_timedwait(&engine->has_work, &engine->lock, &end);
+    pthread_mutex_unlock(&engine->lock);
+}
+
 static void *engine_main(void *argument) {
     Engine *engine = argument;
     Scheduler *scheduler = &engine->scheduler;
-    pthread_mutex_lock(&engine->lock);
     for (;;) {
+        pthread_mutex_lock(&engine->lock);
+        engine->is_woken = false;
+        engine->failure = scheduler->failure;
         Job *ended = take_ended_job(engine);
         while (!ended && engine->queue && scheduler->job_count < engine->info.parallel)
-            scheduler_admit(scheduler, dequeue(engine, &engine->queue));
-        if (!ended && scheduler->job_count == 0) {
-            if (engine->is_stopping) break;
-            pthread_cond_wait(&engine->has_work, &engine->lock);
-            continue;
-        }
+            scheduler->jobs[scheduler->job_count++] = dequeue(engine, &engine->queue);
+        bool is_stopping = engine->is_stopping;
         pthread_mutex_unlock(&engine->lock);
-        Error error;
-        if (ended) job_finish(ended);
-        bool lost = !ended && !scheduler_step(scheduler, &error);
-        pthread_mutex_lock(&engine->lock);
-        if (lost) engine->failure = error;
+
+        cache_advance(scheduler->cache, clock_seconds());
+        if (ended) {
+            scheduler_release(scheduler, ended, LEASE_KEEP);
+            job_finish(ended);
+        } else if (is_stopping) {
+            cache_flush(scheduler->cache);
+            return NULL;
+        } else if (scheduler_tick(scheduler) == TICK_WAITING) {
+            double poll_time = scheduler->job_count ? clock_seconds() + LOADING_POLL_SECONDS : INFINITY;
+            sleep_until(engine, fmin(cache_due_time(scheduler->cache), poll_time));
+        }
     }
-    pthread_mutex_unlock(&engine->lock);
-    return NULL;
 }
 
 static bool choose_limits(Engine *engine, const EngineOptions *options, Error *error) {
@@ -88,6 +124,45 @@ static bool choose_limits(Engine *engine, const EngineOptions *options, Error *e
     return true;
 }
 
+// Names all that decides the bits of a cached record.
+static Key cache_root(const Engine *engine, const EngineOptions *options) {
+    uint64_t layout[] = {MODEL_ARITHMETIC_VERSION, PAGE_TOKENS, engine->info.plan.page_bytes,
+                         engine->info.plan.state_bytes};
+    Str parts[] = {
+        {(const char *)options->weights_digest.bytes, sizeof options->weights_digest.bytes},
+        str_from(engine->backend->arithmetic_id),
+        {(const char *)layout, sizeof layout},
+    };
+    return key_of(parts, COUNT_OF(parts));
+}
+
+static bool create_cache(Engine *engine, const EngineOptions *options, Error *error) {
+    EngineInfo *info = &engine->info;
+    Store *store = options->no_cache ? NULL : options->store;
+    bool has_state = info->model.delta_layers > 0;
+    int needed = options->context ? options->context : MIN(info->context, DEFAULT_CONTEXT_MIN);
+    if (!plan_memory(engine->backend, has_state, store != NULL, options->memory, needed, &info->plan, error))
+        return false;
+    info->context = MIN(info->context, info->plan.longest_context);
+    CacheOptions cache = {
+        .backend = engine->backend,
+        .has_state = has_state,
+        .is_off = options->no_cache,
+        .store = store,
+        .root = cache_root(engine, options),
+        .slab_budget = info->plan.slabs,
+        .ram_budget = info->plan.ram_cache,
+        .staging_budget = info->plan.staging,
+        .entry_limit = info->plan.cache_index / CACHE_ENTRY_BYTES,
+        .reader_threads = READER_THREADS,
+        .wake = wake,
+        .context = engine,
+    };
+    if (store) store_name_root(store, cache.root, options->name, info->arithmetic_id);
+    engine->scheduler.cache = cache_create(&cache, error);
+    return engine->scheduler.cache != NULL;
+}
+
 static bool load(Engine *engine, const Checkpoint *checkpoint, const EngineOptions *options, Error *error) {
     EngineInfo *info = &engine->info;
     if (!model_describe(checkpoint, &info->model, error)) return false;
@@ -98,10 +173,8 @@ static bool load(Engine *engine, const Checkpoint *checkpoint, const EngineOptio
     if (!engine->model) return false;
     info->backend_description = backend->description;
     info->arithmetic_id = backend->arithmetic_id;
-    info->memory = backend->table->memory(backend);
-    engine->scheduler =
-        (Scheduler){.backend = backend, .has_state = info->model.delta_layers > 0, .planner.max_rows = limits.max_rows};
-    return true;
+    engine->scheduler = (Scheduler){.backend = backend, .planner.max_rows = limits.max_rows};
+    return create_cache(engine, options, error);
 }
 
 static bool start_thread(Engine *engine, Error *error) {
@@ -114,6 +187,7 @@ static bool start_thread(Engine *engine, Error *error) {
 }
 
 static void engine_free(Engine *engine) {
+    cache_destroy(engine->scheduler.cache);
     if (engine->backend) engine->backend->table->destroy(engine->backend);
     model_destroy(engine->model);
     pthread_cond_destroy(&engine->has_work);
@@ -135,8 +209,8 @@ void engine_stop(Engine *engine) {
     if (!engine) return;
     pthread_mutex_lock(&engine->lock);
     engine->is_stopping = true;
-    pthread_cond_signal(&engine->has_work);
     pthread_mutex_unlock(&engine->lock);
+    wake(engine);
     pthread_join(engine->thread, NULL);
     engine_free(engine);
 }
@@ -156,10 +230,12 @@ JobId engine_submit(Engine *engine, const JobRequest *request, Error *error) {
         *end = job;
         engine->queue_length++;
         id = job->id = ++engine->last_id;
-        pthread_cond_signal(&engine->has_work);
     }
     pthread_mutex_unlock(&engine->lock);
-    if (id) return id;
+    if (id) {
+        wake(engine);
+        return id;
+    }
     job_free(job);
     error_set(error, STATUS_BUSY, "%d requests are waiting already", ENGINE_QUEUE_MAX);
     return 0;
@@ -172,6 +248,7 @@ void engine_cancel(Engine *engine, JobId id) {
     for (Job *job = engine->queue; job; job = job->next)
         if (job->id == id) job->cancelled = true;
     pthread_mutex_unlock(&engine->lock);
+    wake(engine);
 }
 
 bool engine_healthy(Engine *engine, Error *error) {

@@ -1,6 +1,9 @@
 // Turns prompts into tokens. The engine has a thread of its own, on which it batches all running jobs into steps.
 #pragma once
 
+#include "cache/report.h"
+#include "cache/store.h"
+#include "engine/plan.h"
 #include "model/model.h"
 
 typedef struct Engine Engine;
@@ -10,6 +13,11 @@ typedef struct {
     int context;       // 0 for the model's own
     int prefill_chunk; // rows in a step; 0 for the back end's choice
     int parallel;      // jobs that run at once; 0 for the default
+    MemoryLimits memory;
+    bool no_cache;      // keep nothing between jobs
+    Store *store;       // the cache's disk tier, which must outlive the engine; may be NULL
+    Key weights_digest; // with a store: changes whenever the model's numbers could
+    const char *name;   // with a store: what its listing calls the model
 } EngineOptions;
 
 typedef struct {
@@ -41,8 +49,10 @@ typedef struct {
     Error error; // of JOB_FAILED
     int prompt_tokens;
     int cached_tokens; // of the prompt, that were not computed
-    int reply_tokens;  // with the stop token
+    CacheReport cache;
+    int reply_tokens; // with the stop token
     double queue_seconds;
+    double load_seconds;    // of the cached prefix
     double prefill_seconds; // until the first token
     double decode_seconds;  // from the first token to the last
 } JobResult;
@@ -50,6 +60,7 @@ typedef struct {
 // Called on the engine's thread, so they must not block. Only on_end is required.
 typedef struct {
     void *context;
+    void (*on_start)(void *context, const CacheReport *cache); // once its prefix is in place, before its first step
     void (*on_prefill)(void *context, int done_tokens, int prompt_tokens); // after each step that leaves some to do
     // The tokens that may come next, as in Draw, or NULL for all. Must stay valid until the job's next call.
     const uint32_t *(*allowed_tokens)(void *context);
@@ -60,6 +71,8 @@ typedef struct {
 typedef struct {
     const int32_t *prompt;
     size_t prompt_count;
+    // Positions that later prompts are likely to share up to, for the cache; 0 if unknown.
+    int system_end, reply_opener;
     int max_tokens; // a ceiling, clamped to the context left; -1 for none
     const int32_t *stop_tokens;
     size_t stop_token_count;
@@ -81,13 +94,13 @@ typedef struct {
     ModelInfo model;
     int context, prefill_chunk, parallel;
     const char *backend_description, *arithmetic_id;
-    BackendMemory memory; // once loaded
+    MemoryPlan plan;
 } EngineInfo;
 
 // Opens the back end and loads the model, which can take long. Keeps nothing of the checkpoint.
 Engine *engine_start(const Checkpoint *checkpoint, const EngineOptions *options, Error *error);
 
-// Ends every job as cancelled, and frees the engine.
+// Ends every job as cancelled, writes the cache to disk, and frees the engine.
 void engine_stop(Engine *engine);
 
 // The rest is safe from any thread.

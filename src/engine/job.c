@@ -26,7 +26,6 @@ void job_free(Job *job) {
     edits_free(&job->edits);
     free(job->tokens);
     free(job->stop_tokens);
-    free((void *)job->pages);
     free(job);
 }
 
@@ -40,6 +39,9 @@ Job *job_create(const JobRequest *request, const EngineInfo *info, Error *error)
     job->token_count = job->result.prompt_tokens = prompt_count;
     job->token_limit = prompt_count + (request->max_tokens < 0 ? room : MIN(request->max_tokens, room));
     job->stop_token_count = request->stop_token_count;
+    job->system_end = request->system_end;
+    job->reply_opener = request->reply_opener;
+    job->result.cache.reason = CACHE_COLD;
     job->submit_time = clock_seconds();
     job->draw = (Draw){
         .temperature = sampling->temperature,
@@ -53,15 +55,24 @@ Job *job_create(const JobRequest *request, const EngineInfo *info, Error *error)
 
     job->tokens = malloc((size_t)job->token_limit * sizeof *job->tokens);
     job->stop_tokens = malloc((job->stop_token_count + 1) * sizeof *job->stop_tokens);
-    job->pages = (Slab **)calloc(CEIL_DIV((size_t)job->token_limit, PAGE_TOKENS), sizeof(Slab *));
-    if (!job->tokens || !job->stop_tokens || !job->pages ||
-        !edits_begin(&job->edits, sampling, request->prompt, prompt_count)) {
+    if (!job->tokens || !job->stop_tokens || !edits_begin(&job->edits, sampling, request->prompt, prompt_count)) {
         job_free(job);
         return FAIL_NULL(error, STATUS_NO_MEMORY, "out of memory");
     }
     memcpy(job->tokens, request->prompt, request->prompt_count * sizeof *job->tokens);
     for (size_t i = 0; i < job->stop_token_count; i++) job->stop_tokens[i] = request->stop_tokens[i];
     return job;
+}
+
+void job_start(Job *job) {
+    job->is_ready = true;
+    if (job->has_started) return; // it was suspended
+    job->has_started = true;
+    job->start_time = clock_seconds();
+    job->result.cache = lease_report(job->lease);
+    job->result.cached_tokens = job->result.cache.resumed;
+    job->result.load_seconds = job->start_time - job->load_time;
+    if (job->listener.on_start) job->listener.on_start(job->listener.context, &job->result.cache);
 }
 
 void job_end(Job *job, JobEnd end) {
@@ -75,8 +86,8 @@ void job_fail(Job *job, const Error *error) {
 }
 
 void job_finish(Job *job) {
-    double now = clock_seconds(), start = job->start_time > 0 ? job->start_time : now;
-    job->result.queue_seconds = start - job->submit_time;
+    double now = clock_seconds(), start = job->has_started ? job->start_time : now;
+    job->result.queue_seconds = start - job->submit_time - job->result.load_seconds;
     job->result.prefill_seconds = (job->result.reply_tokens ? job->first_token_time : now) - start;
     job->listener.on_end(job->listener.context, &job->result);
     job_free(job);
@@ -97,7 +108,8 @@ static bool is_stop_token(const Job *job, int32_t token) {
 }
 
 static bool append_token(Job *job, int32_t token, Error *error) {
-    if (token == DRAWN_NOT_FINITE)
+    job->is_tainted = token == DRAWN_NOT_FINITE;
+    if (job->is_tainted)
         return FAIL(error, STATUS_COMPUTE, "the model gave a non-finite logit at position %d", job->token_count);
     if (token == DRAWN_NOTHING_ALLOWED)
         return FAIL(error, STATUS_INVALID, "the request's biases and constraints allow no token");

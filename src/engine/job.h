@@ -1,14 +1,13 @@
 // One request inside the engine: its tokens so far, and what decides the next.
 #pragma once
 
+#include "cache/lease.h"
 #include "engine/edits.h"
-
-#include <stdatomic.h>
 
 typedef struct Job {
     struct Job *next; // in the queue
     JobId id;
-    atomic_bool cancelled;
+    bool cancelled; // under the engine's lock
     JobListener listener;
 
     int32_t *tokens; // the prompt, then the reply
@@ -18,21 +17,26 @@ typedef struct Job {
     Edits edits;
     Draw draw; // what every draw of the job has in common
 
-    // Set while it runs.
-    int computed; // tokens whose KV and state exist
-    Slab **pages;
-    int page_count;
-    Slab *state;
+    int system_end, reply_opener;
+
+    // The scheduler's. A job has no lease while it waits for memory or for another's prefill.
+    Lease *lease;
+    bool is_ready, has_started;
+    bool is_tainted;      // its numbers went wrong
+    uint64_t retry_after; // it waits for memory until the scheduler has released this many leases
+    struct Job *leader;   // it waits until this job
+    int shared_until;     // has computed this many tokens
 
     bool has_ended;
     JobResult result;
-    double submit_time, start_time, first_token_time;
+    double submit_time, load_time, start_time, first_token_time;
 } Job;
 
 Job *job_create(const JobRequest *request, const EngineInfo *info, Error *error);
 void job_free(Job *job);
 void job_finish(Job *job); // tells the listener the result, and frees the job
 
+void job_start(Job *job); // its lease is ready
 void job_end(Job *job, JobEnd end);
 void job_fail(Job *job, const Error *error);
 
@@ -40,5 +44,5 @@ Draw job_next_draw(Job *job);
 void job_take_token(Job *job, const Drawn *drawn); // may end the job
 
 static inline int job_pending_rows(const Job *job) {
-    return job->token_count - job->computed;
+    return job->token_count - lease_position(job->lease);
 }

@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "engine/admission.h"
 
 typedef struct {
     Step step;
@@ -11,80 +12,78 @@ typedef struct {
     Drawn drawn[ENGINE_PARALLEL_MAX];
 } Batch;
 
-void scheduler_admit(Scheduler *scheduler, Job *job) {
-    job->start_time = clock_seconds();
-    scheduler->jobs[scheduler->job_count++] = job;
+void scheduler_release(Scheduler *scheduler, Job *job, LeaseEnd end) {
+    if (!job->lease) return;
+    lease_end(job->lease, job->is_tainted ? LEASE_TAINTED : end);
+    job->lease = NULL;
+    job->is_ready = false;
+    scheduler->released_leases++;
+    for (int i = 0; i < scheduler->job_count; i++)
+        if (scheduler->jobs[i]->leader == job) scheduler->jobs[i]->leader = NULL;
 }
 
-Job *scheduler_remove(Scheduler *scheduler, int index) {
-    Backend *backend = scheduler->backend;
-    Job *job = scheduler->jobs[index];
-    while (job->page_count) backend->table->slab_destroy(backend, job->pages[--job->page_count]);
-    if (job->state) backend->table->slab_destroy(backend, job->state);
-    for (scheduler->job_count--; index < scheduler->job_count; index++)
-        scheduler->jobs[index] = scheduler->jobs[index + 1];
-    return job;
+void scheduler_fail(Scheduler *scheduler, Job *job, const Error *error) {
+    log_error("a request failed: %s", error->message);
+    if (error->status == STATUS_DEVICE_LOST) scheduler->failure = *error;
+    scheduler_release(scheduler, job, LEASE_STATE_LOST);
+    job_fail(job, error);
 }
 
-static bool reserve(Scheduler *scheduler, Job *job, int rows, Error *error) {
-    Backend *backend = scheduler->backend;
-    if (scheduler->has_state && !job->state && !(job->state = backend->table->slab_create(backend, SLAB_STATE, error)))
-        return false;
-    for (; job->page_count * PAGE_TOKENS < job->computed + rows; job->page_count++)
-        if (!(job->pages[job->page_count] = backend->table->slab_create(backend, SLAB_PAGE, error))) return false;
-    return true;
+static Demand demand_of(const Job *job) {
+    if (!job->is_ready) return (Demand){0};
+    int rows = job_pending_rows(job);
+    return (Demand){job->result.reply_tokens > 0 && rows == 1, rows, MIN(rows, lease_row_limit(job->lease)), 0};
 }
 
-static void add_span(Batch *batch, Job *job, int rows) {
+// Jobs are added oldest first, so one that is suspended here is not in the batch yet.
+static void add_span(Scheduler *scheduler, Batch *batch, Job *job, int rows) {
     Step *step = &batch->step;
-    bool draws = rows == job_pending_rows(job) && job->token_count < job->token_limit;
-    batch->jobs[step->span_count] = job;
-    batch->spans[step->span_count++] =
-        (Span){job->tokens + job->computed, rows, job->computed, job->pages, job->state, draws};
+    Span *span = &batch->spans[step->span_count];
+    Error error;
+    while (job->is_ready && !lease_reserve(job->lease, rows, span, &error))
+        if (error.status != STATUS_BUSY || !admission_suspend_youngest(scheduler, job))
+            scheduler_fail(scheduler, job, &error);
+    if (!job->is_ready) return;
+    span->draw_count = rows == job_pending_rows(job) && job->token_count < job->token_limit;
+    if (span->draw_count) batch->draws[step->draw_count++] = job_next_draw(job);
+    batch->jobs[step->span_count++] = job;
     step->row_count += rows;
-    if (draws) batch->draws[step->draw_count++] = job_next_draw(job);
 }
 
 static void commit(const Batch *batch) {
     const Drawn *drawn = batch->drawn;
     for (int i = 0; i < batch->step.span_count; i++) {
         Job *job = batch->jobs[i];
-        job->computed += batch->spans[i].row_count;
-        if (batch->spans[i].draw_count)
-            job_take_token(job, drawn++);
-        else if (job_pending_rows(job) == 0)
+        if (batch->spans[i].draw_count) job_take_token(job, drawn++);
+        lease_advance(job->lease, batch->spans[i].row_count);
+        if (batch->spans[i].draw_count) continue;
+        if (job_pending_rows(job) == 0)
             job_end(job, JOB_LENGTH);
-        else if (job->listener.on_prefill)
-            job->listener.on_prefill(job->listener.context, job->computed, job->result.prompt_tokens);
+        else if (job->listener.on_prefill && job->result.reply_tokens == 0)
+            job->listener.on_prefill(job->listener.context, lease_position(job->lease), job->result.prompt_tokens);
     }
 }
 
-bool scheduler_step(Scheduler *scheduler, Error *error) {
-    Demand demands[ENGINE_PARALLEL_MAX];
-    for (int i = 0; i < scheduler->job_count; i++) {
-        const Job *job = scheduler->jobs[i];
-        demands[i] = (Demand){job->result.reply_tokens > 0, job_pending_rows(job), job_pending_rows(job), 0};
-    }
-    planner_plan(&scheduler->planner, demands, scheduler->job_count);
+Tick scheduler_tick(Scheduler *scheduler) {
+    uint64_t released_before = scheduler->released_leases;
+    admission_advance(scheduler);
 
+    Demand demands[ENGINE_PARALLEL_MAX];
+    for (int i = 0; i < scheduler->job_count; i++) demands[i] = demand_of(scheduler->jobs[i]);
+    planner_plan(&scheduler->planner, demands, scheduler->job_count);
     Batch batch;
     batch.step = (Step){.spans = batch.spans, .draws = batch.draws, .drawn = batch.drawn};
-    for (int i = 0; i < scheduler->job_count; i++) {
-        if (!demands[i].granted) continue;
-        if (reserve(scheduler, scheduler->jobs[i], demands[i].granted, error))
-            add_span(&batch, scheduler->jobs[i], demands[i].granted);
-        else
-            job_fail(scheduler->jobs[i], error);
-    }
-    if (batch.step.span_count == 0) return true;
+    for (int i = 0; i < scheduler->job_count; i++)
+        if (demands[i].granted) add_span(scheduler, &batch, scheduler->jobs[i], demands[i].granted);
+    if (batch.step.span_count == 0) return scheduler->released_leases == released_before ? TICK_WAITING : TICK_WORKED;
 
+    Error error;
     double start = clock_seconds();
-    if (!scheduler->backend->table->run(scheduler->backend, &batch.step, error)) {
-        log_error("a step failed: %s", error->message);
-        for (int i = 0; i < batch.step.span_count; i++) job_fail(batch.jobs[i], error);
-        return error->status != STATUS_DEVICE_LOST;
+    if (scheduler->backend->table->run(scheduler->backend, &batch.step, &error)) {
+        planner_observe(&scheduler->planner, demands, scheduler->job_count, clock_seconds() - start);
+        commit(&batch);
+    } else {
+        for (int i = 0; i < batch.step.span_count; i++) scheduler_fail(scheduler, batch.jobs[i], &error);
     }
-    planner_observe(&scheduler->planner, demands, scheduler->job_count, clock_seconds() - start);
-    commit(&batch);
-    return true;
+    return TICK_WORKED;
 }

@@ -6,15 +6,24 @@
 
 typedef struct {
     Backend *backend;
-    bool has_state;
+    Cache *cache;
     Planner planner;
     Job *jobs[ENGINE_PARALLEL_MAX]; // oldest first
     int job_count;
+    uint64_t released_leases;
+    Error failure; // set once the device is lost
 } Scheduler;
 
-void scheduler_admit(Scheduler *scheduler, Job *job);
+typedef enum {
+    TICK_WORKED,
+    TICK_WAITING, // every job waits for the disk
+} Tick;
 
-// Jobs that end stay in `jobs` until they are removed. Returns false if the device is lost.
-bool scheduler_step(Scheduler *scheduler, Error *error);
+// Starts the jobs that can start, and runs one step. A job that ends stays in `jobs`, with its lease, until released.
+Tick scheduler_tick(Scheduler *scheduler);
 
-Job *scheduler_remove(Scheduler *scheduler, int index);
+// Gives the job's work to the cache, and its memory to those that wait.
+void scheduler_release(Scheduler *scheduler, Job *job, LeaseEnd end);
+
+// Ends the job, and logs why. Its state is taken as lost.
+void scheduler_fail(Scheduler *scheduler, Job *job, const Error *error);

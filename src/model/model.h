@@ -6,6 +6,10 @@
 
 typedef struct Model Model;
 
+// Raise it with any change to a forward pass, or to how settings or constants are read, that could change a bit:
+// it keeps older numbers in the disk cache from being served.
+enum { MODEL_ARITHMETIC_VERSION = 1 };
+
 // The sampling that a model's makers recommend.
 typedef struct {
     float temperature, top_p, min_p, repeat_penalty;

@@ -1,0 +1,104 @@
+#include "cache/cache_internal.h"
+#include "cache/eviction.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#define IDLE_SECONDS 2.0
+#define SECONDS_PER_AGE 30.0 // an entry ages by one for each request, and for each such time
+
+_Static_assert(sizeof(Entry) + 3 * sizeof(Entry *) <= CACHE_ENTRY_BYTES, "the plan counts entries at this size");
+
+Cache *cache_create(const CacheOptions *options, Error *error) {
+    Cache *cache = calloc(1, sizeof *cache);
+    if (!cache) return FAIL_NULL(error, STATUS_NO_MEMORY, "out of memory");
+    Backend *backend = options->backend;
+    cache->tree.root.key = options->root;
+    cache->is_off = options->is_off;
+    cache->entry_limit = options->entry_limit;
+    cache->next_write_time = INFINITY;
+    Tiers *tiers = &cache->tiers;
+    *tiers = (Tiers){
+        .backend = backend,
+        .store = options->is_off ? NULL : options->store,
+        .tree = &cache->tree,
+        .part_bytes = {backend->table->slab_bytes(backend, SLAB_PAGE),
+                       options->has_state ? backend->table->slab_bytes(backend, SLAB_STATE) : 0},
+        .slab_budget = options->slab_budget,
+        .ram_budget = options->ram_budget,
+        .staging_budget = options->staging_budget,
+    };
+    if (!tiers->store) return cache;
+    tiers->disk = disk_queue_create(tiers->store, options->reader_threads, options->wake, options->context, error);
+    if (tiers->disk) return cache;
+    free(cache);
+    return NULL;
+}
+
+void cache_destroy(Cache *cache) {
+    if (!cache) return;
+    tiers_free(&cache->tiers);
+    tree_free(&cache->tree);
+    free(cache);
+}
+
+void cache_write_when_idle(Cache *cache, Entry *snapshot) {
+    if (!cache->tiers.store) return;
+    snapshot->write_time = cache->seconds + IDLE_SECONDS;
+    cache->next_write_time = fmin(cache->next_write_time, snapshot->write_time);
+}
+
+static void write_due_snapshots(Cache *cache, double time) {
+    cache->next_write_time = INFINITY;
+    for (size_t i = 0; i < tree_size(&cache->tree); i++) {
+        Entry *entry = tree_entry(&cache->tree, i);
+        if (entry->write_time > time)
+            cache->next_write_time = fmin(cache->next_write_time, entry->write_time);
+        else if (entry->write_time > 0)
+            eviction_write_with_chain(&cache->tiers, entry);
+    }
+}
+
+void cache_advance(Cache *cache, double now) {
+    cache->seconds = now;
+    cache->tiers.now = (double)cache->lease_count + now / SECONDS_PER_AGE;
+    if (now >= cache->next_write_time) write_due_snapshots(cache, now);
+    tiers_progress(&cache->tiers, false);
+}
+
+double cache_due_time(const Cache *cache) {
+    const Tiers *tiers = &cache->tiers;
+    // Queued writes that wait for a buffer go on when a write or read is done, which calls `wake`.
+    bool can_start = tiers->queued.first && tiers->staging_bytes == 0;
+    return tiers->transferring.first || can_start ? 0 : cache->next_write_time;
+}
+
+void cache_flush(Cache *cache) {
+    // Resume points go first, in case the process is not left to finish.
+    write_due_snapshots(cache, INFINITY);
+    for (int rungs = 0; rungs < 2; rungs++) {
+        for (size_t i = 0; i < tree_size(&cache->tree); i++) {
+            Entry *entry = tree_entry(&cache->tree, i);
+            if (entry->kind == RECORD_SNAPSHOT && entry->role != SNAPSHOT_OBSOLETE && entry_in_memory(entry) &&
+                (entry->role == SNAPSHOT_RUNG) == rungs)
+                eviction_write_with_chain(&cache->tiers, entry);
+        }
+        while (tiers_progress(&cache->tiers, true)) continue;
+    }
+}
+
+CacheUsage cache_usage(const Cache *cache) {
+    const Tiers *tiers = &cache->tiers;
+    CacheUsage usage = {
+        .slab_bytes = tiers->slab_bytes,
+        .held_bytes = tiers->slab_bytes,
+        .ram_bytes = tiers->ram_bytes,
+        .staging_bytes = tiers->staging_bytes + tiers->spare_bytes,
+    };
+    for (size_t i = 0; i < tree_size(&cache->tree); i++) {
+        const Entry *entry = tree_entry(&cache->tree, i);
+        if (entry_in_memory(entry)) ++*(entry->kind == RECORD_PAGE ? &usage.pages : &usage.snapshots);
+        if (entry_in_slabs(entry) && !entry->pins) usage.held_bytes -= tiers_entry_bytes(tiers, entry);
+    }
+    return usage;
+}

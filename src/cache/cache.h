@@ -1,0 +1,46 @@
+// The prefix cache. It owns all memory that sequences use: a running sequence holds a lease on its part of the tree.
+// One thread uses a cache, the one that runs its back end.
+#pragma once
+
+#include "backend/backend.h"
+#include "cache/report.h"
+#include "cache/store.h"
+
+typedef struct Cache Cache;
+
+typedef struct {
+    Backend *backend; // prepared
+    bool has_state;
+    bool is_off;  // leases work, but nothing outlasts them
+    Store *store; // NULL for no disk
+    Key root;     // names the weights and the arithmetic
+    size_t slab_budget;
+    size_t ram_budget;           // for what leaves a device; 0 on the CPU, whose slabs are RAM
+    size_t staging_budget;       // with a disk, at least a page and a state
+    size_t entry_limit;          // of the tree, whose entries take CACHE_ENTRY_BYTES each
+    int reader_threads;          // with 0 all I/O happens on the calling thread
+    void (*wake)(void *context); // from another thread: cache_advance has something to do
+    void *context;
+} CacheOptions;
+
+enum { CACHE_ENTRY_BYTES = 480 };
+
+Cache *cache_create(const CacheOptions *options, Error *error);
+void cache_destroy(Cache *cache); // after every lease; takes NULL
+
+// Sets the time, and moves writes and reads along without waiting for the disk. Call it between steps, on `wake`, and
+// at the time that cache_due_time gives, which may be in the past, or INFINITY.
+void cache_advance(Cache *cache, double now);
+double cache_due_time(const Cache *cache);
+
+// Writes all that is worth keeping, and waits for it.
+void cache_flush(Cache *cache);
+
+typedef struct {
+    size_t slab_bytes; // of leases and of the tree
+    size_t held_bytes; // of those, what leases hold or need
+    size_t ram_bytes, staging_bytes;
+    size_t pages, snapshots; // in memory
+} CacheUsage;
+
+CacheUsage cache_usage(const Cache *cache);

@@ -1,0 +1,50 @@
+// What cache.c, lease.c and snapshots.c share.
+#pragma once
+
+#include "cache/lease.h"
+#include "cache/tiers.h"
+
+enum { FORKS_MAX = 8 };
+
+struct Cache {
+    Tree tree;
+    Tiers tiers;
+    bool is_off;
+    size_t entry_limit;
+    double seconds;
+    double next_write_time; // no later than any entry's
+    uint64_t lease_count;   // that have ever started
+    Lease *leases;
+    size_t pinned_bytes;
+};
+
+struct Lease {
+    Cache *cache;
+    Lease *next;
+    LeaseRequest request;
+    CacheReport report;
+    bool is_loaded;
+    int position;
+
+    // The first `shared_count` pages are the tree's, and pinned; the rest, up to `page_count`, are the lease's own.
+    Entry **path;
+    Slab **pages;
+    int shared_count, page_count;
+    Slab *state;
+    Entry *source; // the snapshot to resume from, pinned until it has been copied
+
+    int forks[FORKS_MAX], fork_count;
+    int last_snapshot, last_durable; // positions
+};
+
+void cache_write_when_idle(Cache *cache, Entry *snapshot);
+
+// The page above `lease->position`, or NULL if the lease could not share all of its whole pages.
+Entry *lease_last_page(Lease *lease);
+
+// The next position that wants a snapshot, or INT32_MAX.
+int snapshots_next_stop(const Lease *lease);
+void snapshots_resume(Lease *lease);    // from the source
+void snapshots_take(Lease *lease);      // a copy, at a stop
+void snapshots_take_last(Lease *lease); // takes over the lease's own slabs
+void snapshots_leave(Lease *lease);     // values and thins the path, and sets the writes that idleness brings

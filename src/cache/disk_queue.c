@@ -1,0 +1,130 @@
+#include "cache/disk_queue.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+
+enum { THREADS_MAX = 9 };
+
+typedef struct {
+    DiskTask *first, *last;
+} TaskList;
+
+struct DiskQueue {
+    Store *store;
+    void (*wake)(void *context);
+    void *context;
+    pthread_t threads[THREADS_MAX];
+    int thread_count;
+
+    pthread_mutex_t lock;
+    pthread_cond_t has_write, has_read, has_done;
+    TaskList writes, reads, done;
+    int outstanding;
+    bool is_stopping;
+};
+
+static void push(TaskList *list, DiskTask *task) {
+    task->next = NULL;
+    *(list->first ? &list->last->next : &list->first) = task;
+    list->last = task;
+}
+
+static DiskTask *pop(TaskList *list) {
+    DiskTask *task = list->first;
+    if (task) list->first = task->next;
+    return task;
+}
+
+// Runs one read, or a list of writes under one commit.
+static void run_tasks(DiskQueue *queue, TaskList tasks) {
+    bool is_write = tasks.first->is_write;
+    for (DiskTask *task = tasks.first; task; task = task->next)
+        task->result = (is_write ? store_put : store_get)(queue->store, &task->record);
+    StoreResult committed = is_write ? store_commit(queue->store) : STORE_OK;
+    pthread_mutex_lock(&queue->lock);
+    for (DiskTask *task; (task = pop(&tasks));) {
+        if (task->result == STORE_OK) task->result = committed;
+        push(&queue->done, task);
+    }
+    pthread_cond_signal(&queue->has_done);
+    pthread_mutex_unlock(&queue->lock);
+    if (queue->wake) queue->wake(queue->context);
+}
+
+static void serve(DiskQueue *queue, bool writes) {
+    TaskList *list = writes ? &queue->writes : &queue->reads;
+    for (;;) {
+        pthread_mutex_lock(&queue->lock);
+        while (!list->first && !queue->is_stopping)
+            pthread_cond_wait(writes ? &queue->has_write : &queue->has_read, &queue->lock);
+        TaskList taken = {0};
+        while (list->first && (writes || !taken.first)) push(&taken, pop(list));
+        pthread_mutex_unlock(&queue->lock);
+        if (!taken.first) return;
+        run_tasks(queue, taken);
+    }
+}
+
+static void *writer_main(void *queue) {
+    serve(queue, true);
+    return NULL;
+}
+
+static void *reader_main(void *queue) {
+    serve(queue, false);
+    return NULL;
+}
+
+DiskQueue *disk_queue_create(Store *store, int reader_count, void (*wake)(void *context), void *context, Error *error) {
+    DiskQueue *queue = malloc(sizeof *queue);
+    if (!queue) return FAIL_NULL(error, STATUS_NO_MEMORY, "out of memory");
+    *queue = (DiskQueue){.store = store, .wake = wake, .context = context};
+    pthread_mutex_init(&queue->lock, NULL);
+    pthread_cond_init(&queue->has_write, NULL);
+    pthread_cond_init(&queue->has_read, NULL);
+    pthread_cond_init(&queue->has_done, NULL);
+    for (int i = 0; reader_count && i < MIN(reader_count + 1, THREADS_MAX); i++) {
+        int cause = pthread_create(&queue->threads[i], NULL, i ? reader_main : writer_main, queue);
+        if (cause) {
+            disk_queue_destroy(queue);
+            return FAIL_NULL(error, STATUS_NO_MEMORY, "cannot start the cache's threads: %s", strerror(cause));
+        }
+        queue->thread_count++;
+    }
+    return queue;
+}
+
+void disk_queue_destroy(DiskQueue *queue) {
+    if (!queue) return;
+    pthread_mutex_lock(&queue->lock);
+    queue->is_stopping = true;
+    pthread_cond_broadcast(&queue->has_write);
+    pthread_cond_broadcast(&queue->has_read);
+    pthread_mutex_unlock(&queue->lock);
+    for (int i = 0; i < queue->thread_count; i++) pthread_join(queue->threads[i], NULL);
+    pthread_cond_destroy(&queue->has_write);
+    pthread_cond_destroy(&queue->has_read);
+    pthread_cond_destroy(&queue->has_done);
+    pthread_mutex_destroy(&queue->lock);
+    free(queue);
+}
+
+void disk_queue_submit(DiskQueue *queue, DiskTask *task) {
+    TaskList now = {0};
+    pthread_mutex_lock(&queue->lock);
+    queue->outstanding++;
+    TaskList *waiting = task->is_write ? &queue->writes : &queue->reads;
+    push(queue->thread_count ? waiting : &now, task);
+    pthread_cond_signal(task->is_write ? &queue->has_write : &queue->has_read);
+    pthread_mutex_unlock(&queue->lock);
+    if (now.first) run_tasks(queue, now);
+}
+
+DiskTask *disk_queue_take(DiskQueue *queue, bool wait) {
+    pthread_mutex_lock(&queue->lock);
+    while (wait && queue->outstanding && !queue->done.first) pthread_cond_wait(&queue->has_done, &queue->lock);
+    DiskTask *task = pop(&queue->done);
+    if (task) queue->outstanding--;
+    pthread_mutex_unlock(&queue->lock);
+    return task;
+}

@@ -1,0 +1,24 @@
+// Reads and writes records on threads of their own, so that steps do not wait for the disk.
+#pragma once
+
+#include "cache/store.h"
+
+typedef struct DiskQueue DiskQueue;
+
+typedef struct DiskTask {
+    struct DiskTask *next;
+    bool is_write;
+    Record record;
+    void *owner;
+    StoreResult result; // a write is durable if this is STORE_OK
+} DiskTask;
+
+// `wake` is called on one of the queue's threads when a task is done. With no readers there are no threads at all, and
+// tasks run as they are submitted.
+DiskQueue *disk_queue_create(Store *store, int reader_count, void (*wake)(void *context), void *context, Error *error);
+void disk_queue_destroy(DiskQueue *queue); // once every task has been taken back; takes NULL
+
+void disk_queue_submit(DiskQueue *queue, DiskTask *task); // writes are made in order
+
+// A task that is done, or NULL. With `wait`, NULL means that none is outstanding.
+DiskTask *disk_queue_take(DiskQueue *queue, bool wait);

@@ -1,0 +1,20 @@
+// Makes room by moving entries down a tier: from slabs to RAM (on a device), to disk, or out of the cache.
+//
+// The first to go has the least recompute at stake for its age. The stake is the length of the conversation that an
+// entry serves, so a run of short side requests does not push out a long conversation, and a rung has only a share of
+// it.
+#pragma once
+
+#include "cache/tiers.h"
+
+// False if what is pinned leaves no room for `bytes` more of slabs. May wait for the disk.
+bool eviction_make_room(Tiers *tiers, size_t bytes);
+
+// Evicts to keep within the budget. Fails with STATUS_BUSY if that cannot be done.
+Slab *eviction_create_slab(Tiers *tiers, int part, Error *error);
+
+// Queues a snapshot's write, after those of any pages above it that the disk lacks.
+void eviction_write_with_chain(Tiers *tiers, Entry *snapshot);
+
+// Frees an idle entry's memory. One that is worth keeping is written first.
+void eviction_drop_from_memory(Tiers *tiers, Entry *entry);

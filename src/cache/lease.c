@@ -1,0 +1,261 @@
+#include "cache/cache_internal.h"
+#include "cache/eviction.h"
+#include "cache/lookup.h"
+
+#include <stdlib.h>
+
+static void pin(Cache *cache, Entry *entry) {
+    if (entry->pins++ == 0) cache->pinned_bytes += tiers_entry_bytes(&cache->tiers, entry);
+}
+
+static void unpin(Cache *cache, Entry *entry) {
+    if (--entry->pins) return;
+    cache->pinned_bytes -= tiers_entry_bytes(&cache->tiers, entry);
+    if (entry->is_staged && entry->activity == ENTRY_IDLE) tiers_drop_host(&cache->tiers, entry);
+}
+
+static void unpin_all(Lease *lease) {
+    while (lease->shared_count) unpin(lease->cache, lease->path[--lease->shared_count]);
+    if (lease->source) unpin(lease->cache, lease->source);
+    lease->source = NULL;
+}
+
+static void find_resume_point(Lease *lease) {
+    Cache *cache = lease->cache;
+    Found found = lookup_prompt(&cache->tiers, lease->request.tokens, lease->request.token_count);
+    lease->report = found.report;
+    lease->position = found.report.resumed;
+    lease->shared_count = found.page->end / PAGE_TOKENS;
+    for (Entry *page = found.page; page->parent; page = page->parent) {
+        lease->path[page->end / PAGE_TOKENS - 1] = page;
+        pin(cache, page);
+    }
+    lease->source = found.snapshot;
+    if (lease->source) pin(cache, lease->source);
+    if (cache->is_off) lease->report.reason = CACHE_OFF;
+}
+
+static void lease_free(Lease *lease) {
+    if (!lease) return;
+    free((void *)lease->path);
+    free((void *)lease->pages);
+    free(lease);
+}
+
+Lease *lease_begin(Cache *cache, const LeaseRequest *request, Error *error) {
+    size_t page_limit = CEIL_DIV((size_t)request->token_limit, PAGE_TOKENS);
+    Lease *lease = calloc(1, sizeof *lease);
+    if (lease) {
+        lease->path = (Entry **)calloc(page_limit, sizeof(Entry *));
+        lease->pages = (Slab **)calloc(page_limit, sizeof(Slab *));
+    }
+    if (!lease || !lease->path || !lease->pages) {
+        lease_free(lease);
+        return FAIL_NULL(error, STATUS_NO_MEMORY, "out of memory");
+    }
+    lease->cache = cache;
+    lease->request = *request;
+    lease->next = cache->leases;
+    cache->leases = lease;
+    tree_prune(&cache->tree, cache->entry_limit);
+    find_resume_point(lease);
+    return lease;
+}
+
+bool lease_fits(const Lease *lease) {
+    const Tiers *tiers = &lease->cache->tiers;
+    size_t needed = lease->cache->pinned_bytes;
+    for (const Lease *each = lease->cache->leases; each; each = each->next) {
+        int own_pages = CEIL_DIV(MAX(each->request.token_count, each->position) + 1, PAGE_TOKENS) - each->shared_count;
+        needed += (size_t)own_pages * tiers->part_bytes[PART_KV] + tiers->part_bytes[PART_STATE];
+    }
+    return needed <= tiers->slab_budget;
+}
+
+static bool is_usable(const Entry *entry) {
+    return entry_in_slabs(entry) && entry->activity != ENTRY_LOADING;
+}
+
+static bool fetch(Tiers *tiers, Entry *entry, Error *error) {
+    if (entry_in_slabs(entry) || entry->activity != ENTRY_IDLE || !entry_is_alive(entry)) return true;
+    if (entry_on_host(entry) && !eviction_make_room(tiers, tiers_entry_bytes(tiers, entry)))
+        return FAIL(error, STATUS_BUSY, "running requests hold all the memory for KV and state");
+    return tiers_fetch(tiers, entry, error);
+}
+
+// It reads on past a bad record, so that one request finds, and mends, all the damage on its path.
+static LeaseLoad fetch_path(Lease *lease, bool *is_broken, Error *error) {
+    LeaseLoad result = LEASE_READY;
+    for (int i = lease->source ? -1 : 0; i < lease->shared_count; i++) {
+        Entry *entry = i < 0 ? lease->source : lease->path[i];
+        if (!fetch(&lease->cache->tiers, entry, error)) return LEASE_FAILED;
+        if (!entry_is_alive(entry))
+            *is_broken = true;
+        else if (!is_usable(entry))
+            result = LEASE_LOADING;
+    }
+    return result;
+}
+
+static bool copy_source(Lease *lease, Error *error) {
+    Tiers *tiers = &lease->cache->tiers;
+    Slab *copies[PART_COUNT] = {0};
+    bool ok = true;
+    for (int part = 0; ok && part < PART_COUNT; part++) {
+        if (!lease->source->slabs[part]) continue;
+        copies[part] = eviction_create_slab(tiers, part, error);
+        ok = copies[part] &&
+             tiers->backend->table->slab_copy(tiers->backend, copies[part], lease->source->slabs[part], error);
+    }
+    for (int part = 0; !ok && part < PART_COUNT; part++) tiers_destroy_slab(tiers, part, copies[part]);
+    if (!ok) return false;
+    lease->state = copies[PART_STATE];
+    if (copies[PART_KV]) lease->pages[lease->page_count++] = copies[PART_KV];
+    return true;
+}
+
+LeaseLoad lease_load(Lease *lease, Error *error) {
+    if (lease->is_loaded) return LEASE_READY;
+    for (;;) {
+        bool is_broken = false;
+        LeaseLoad result = fetch_path(lease, &is_broken, error);
+        if (result != LEASE_READY) return result;
+        if (!is_broken) break;
+        unpin_all(lease);
+        find_resume_point(lease);
+        if (lease->position) lease->report.tier = TIER_DISK;
+    }
+    for (int i = 0; i < lease->shared_count; i++) lease->pages[i] = lease->path[i]->slabs[PART_KV];
+    lease->page_count = lease->shared_count;
+    if (lease->source && !copy_source(lease, error)) return LEASE_FAILED;
+    snapshots_resume(lease);
+    if (lease->source) unpin(lease->cache, lease->source);
+    lease->source = NULL;
+    lease->is_loaded = true;
+    lease->cache->lease_count++;
+    lease->cache->tiers.now++;
+    return LEASE_READY;
+}
+
+CacheReport lease_report(const Lease *lease) {
+    return lease->report;
+}
+
+int lease_position(const Lease *lease) {
+    return lease->position;
+}
+
+bool lease_add_fork(Lease *lease, int position) {
+    for (int i = 0; i < lease->fork_count; i++)
+        if (lease->forks[i] == position) return true;
+    if (lease->fork_count == FORKS_MAX || lease->cache->is_off) return false;
+    lease->forks[lease->fork_count++] = position;
+    return true;
+}
+
+int lease_row_limit(const Lease *lease) {
+    return snapshots_next_stop(lease) - lease->position;
+}
+
+bool lease_reserve(Lease *lease, int row_count, Span *span, Error *error) {
+    Tiers *tiers = &lease->cache->tiers;
+    if (tiers->part_bytes[PART_STATE] && !lease->state) {
+        lease->state = eviction_create_slab(tiers, PART_STATE, error);
+        if (!lease->state) return false;
+    }
+    for (; lease->page_count * PAGE_TOKENS < lease->position + row_count; lease->page_count++) {
+        lease->pages[lease->page_count] = eviction_create_slab(tiers, PART_KV, error);
+        if (!lease->pages[lease->page_count]) return false;
+    }
+    *span = (Span){
+        .tokens = lease->request.tokens + lease->position,
+        .row_count = row_count,
+        .first_position = lease->position,
+        .pages = lease->pages,
+        .state = lease->state,
+    };
+    return true;
+}
+
+static Entry *last_shared_page(Lease *lease) {
+    return lease->shared_count ? lease->path[lease->shared_count - 1] : &lease->cache->tree.root;
+}
+
+Entry *lease_last_page(Lease *lease) {
+    return lease->shared_count == lease->position / PAGE_TOKENS && !lease->cache->is_off ? last_shared_page(lease)
+                                                                                         : NULL;
+}
+
+// Hands the next whole page to the tree. If the tree has it already, the bits are the same, and one copy goes.
+static bool share_page(Lease *lease) {
+    Cache *cache = lease->cache;
+    Entry *parent = last_shared_page(lease);
+    Entry *page = tree_find_or_add(&cache->tree, parent, RECORD_PAGE, lease->request.tokens + parent->end, PAGE_TOKENS);
+    if (!page) return false;
+    pin(cache, page);
+    Slab **slab = &lease->pages[lease->shared_count];
+    if (!is_usable(page)) tiers_wait_until_idle(&cache->tiers, page);
+    if (entry_in_slabs(page)) {
+        tiers_destroy_slab(&cache->tiers, PART_KV, *slab);
+        *slab = page->slabs[PART_KV];
+    } else {
+        tiers_drop_host(&cache->tiers, page);
+        page->slabs[PART_KV] = *slab;
+    }
+    lease->path[lease->shared_count++] = page;
+    tiers_queue_write(&cache->tiers, page);
+    return true;
+}
+
+void lease_advance(Lease *lease, int row_count) {
+    bool is_at_stop = row_count == lease_row_limit(lease);
+    lease->position += row_count;
+    while (!lease->cache->is_off && lease->shared_count < lease->position / PAGE_TOKENS && share_page(lease)) continue;
+    if (is_at_stop) snapshots_take(lease);
+}
+
+static void discard(Tiers *tiers, Entry *entry) {
+    tiers_wait_until_idle(tiers, entry);
+    if (entry->pins) return;
+    if (entry->on_disk) store_remove(tiers->store, entry->key);
+    entry->on_disk = false;
+    tiers_drop_slabs(tiers, entry);
+    tiers_drop_host(tiers, entry);
+    if (!entry->first_child) tree_remove(tiers->tree, entry);
+}
+
+// Discards what lies past the resume point, below the lease's pages, unless another lease is using it.
+static void discard_computed(Lease *lease) {
+    Tiers *tiers = &lease->cache->tiers;
+    for (Entry *page = last_shared_page(lease);; page = last_shared_page(lease)) {
+        for (Entry *child = page->first_child, *next; child; child = next) {
+            next = child->next_sibling;
+            if (child->kind == RECORD_SNAPSHOT && child->end > lease->report.resumed && child->end <= lease->position &&
+                entry_common_tokens(child, lease->request.tokens + page->end, child->token_count) == child->token_count)
+                discard(tiers, child);
+        }
+        if (page->end <= lease->report.resumed) return;
+        unpin(lease->cache, lease->path[--lease->shared_count]);
+        discard(tiers, page);
+    }
+}
+
+void lease_end(Lease *lease, LeaseEnd end) {
+    if (!lease) return;
+    Cache *cache = lease->cache;
+    if (lease->is_loaded && end == LEASE_KEEP) snapshots_take_last(lease);
+    for (int i = lease->shared_count; i < lease->page_count; i++)
+        tiers_destroy_slab(&cache->tiers, PART_KV, lease->pages[i]);
+    tiers_destroy_slab(&cache->tiers, PART_STATE, lease->state);
+    if (lease->is_loaded && end == LEASE_TAINTED) {
+        discard_computed(lease);
+        lease->position = lease->report.resumed;
+    }
+    if (lease->is_loaded) snapshots_leave(lease);
+    unpin_all(lease);
+
+    Lease **link = &cache->leases;
+    while (*link != lease) link = &(*link)->next;
+    *link = lease->next;
+    lease_free(lease);
+}

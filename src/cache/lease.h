@@ -1,0 +1,48 @@
+// A running sequence's hold on the cache: the pages and state that it computes with.
+// Its life: begin, load until ready, then reserve, step and advance in turn, and end.
+#pragma once
+
+#include "cache/cache.h"
+
+typedef struct Lease Lease;
+
+typedef struct {
+    const int32_t *tokens; // stays in place, and grows as the reply does
+    int token_count;       // to begin with
+    int token_limit;
+    // Where snapshots will be wanted again; 0 if unknown.
+    int system_end, reply_opener;
+} LeaseRequest;
+
+// Finds the resume point and pins it. This is quick, and moves no content.
+Lease *lease_begin(Cache *cache, const LeaseRequest *request, Error *error);
+
+// Whether every lease, this one too, has room for its prompt and one more token.
+bool lease_fits(const Lease *lease);
+
+typedef enum { LEASE_READY, LEASE_LOADING, LEASE_FAILED } LeaseLoad;
+
+// Brings the resume point into slabs without waiting for the disk; call it again after each cache_advance. If a record
+// is bad it falls back to an earlier point. Fails with STATUS_BUSY while other leases hold the room.
+LeaseLoad lease_load(Lease *lease, Error *error);
+
+CacheReport lease_report(const Lease *lease);
+int lease_position(const Lease *lease); // the tokens that have been computed
+
+// Asks for a snapshot at a position ahead, for another sequence to resume from. False if there are too many.
+bool lease_add_fork(Lease *lease, int position);
+
+// The most rows that the next step may have, since a snapshot can only be taken where a step ends.
+int lease_row_limit(const Lease *lease);
+
+// Makes room for the rows, and sets the span's position, pages and state. Fails with STATUS_BUSY as lease_load does.
+bool lease_reserve(Lease *lease, int row_count, Span *span, Error *error);
+void lease_advance(Lease *lease, int row_count); // after the step
+
+typedef enum {
+    LEASE_KEEP,       // all that it computed
+    LEASE_STATE_LOST, // a step failed: only what came before that is kept
+    LEASE_TAINTED,    // its numbers went wrong: nothing that it computed is kept
+} LeaseEnd;
+
+void lease_end(Lease *lease, LeaseEnd end); // takes NULL

@@ -1,0 +1,117 @@
+#include "cache/lookup.h"
+
+// Any two prompts share a template's first tokens, and a retry computes its reply opener again.
+enum { NEGLIGIBLE_TOKENS = 16 };
+
+typedef struct {
+    Tiers *tiers;
+    const int32_t *tokens;
+    int token_count;
+} Lookup;
+
+static int tokens_below(const Lookup *lookup, const Entry *page) {
+    return MIN(lookup->token_count - page->end, PAGE_TOKENS);
+}
+
+static void learn(const Lookup *lookup, Entry *page, RecordKind kind, int token_count, StoreResult result) {
+    const int32_t *tokens = lookup->tokens + page->end;
+    Entry *entry = result == STORE_MISSING ? tree_find(page, kind, tokens, token_count)
+                                           : tree_find_or_add(lookup->tiers->tree, page, kind, tokens, token_count);
+    if (!entry || entry_in_memory(entry)) return;
+    entry->last_used = lookup->tiers->now;
+    // A record that failed to read is not trusted again until it has been written afresh.
+    if (entry->loss == CACHE_DAMAGED) return;
+    entry->on_disk = result == STORE_OK;
+    if (result != STORE_OK && result != STORE_MISSING) entry->loss = loss_from_result(result, false);
+}
+
+// Brings the children of `page` that lie on the prompt's path up to date with the disk.
+static StoreMatch consult_disk(const Lookup *lookup, Entry *page) {
+    if (!lookup->tiers->store) return (StoreMatch){0};
+    int count = tokens_below(lookup, page);
+    StoreMatch match = store_match(lookup->tiers->store, page->key, lookup->tokens + page->end, count);
+    if (count == PAGE_TOKENS) learn(lookup, page, RECORD_PAGE, count, match.page);
+    for (int n = 0; n <= MIN(count, PAGE_TOKENS - 1); n++)
+        if (match.snapshots[n] != STORE_MISSING) learn(lookup, page, RECORD_SNAPSHOT, n, match.snapshots[n]);
+    return match;
+}
+
+static Entry *next_page(const Lookup *lookup, const Entry *page) {
+    if (tokens_below(lookup, page) < PAGE_TOKENS) return NULL;
+    return tree_find(page, RECORD_PAGE, lookup->tokens + page->end, PAGE_TOKENS);
+}
+
+static void measure_match(const Lookup *lookup, const Entry *last_page, StoreMatch on_disk, CacheReport *report) {
+    int count = tokens_below(lookup, last_page), best = on_disk.common;
+    report->diverged = on_disk.diverges;
+    for (const Entry *child = last_page->first_child; child; child = child->next_sibling) {
+        int common = entry_common_tokens(child, lookup->tokens + last_page->end, count);
+        if (common > best) report->diverged = false;
+        best = MAX(best, common);
+        if (common == best && common < MIN(child->token_count, count)) report->diverged = true;
+    }
+    report->matched = last_page->end + best;
+}
+
+static Entry *deepest_snapshot(const Lookup *lookup, const Entry *page, bool must_be_alive) {
+    Entry *deepest = NULL;
+    for (Entry *child = page->first_child; child; child = child->next_sibling)
+        if (child->kind == RECORD_SNAPSHOT && child->end < lookup->token_count &&
+            (!must_be_alive || entry_is_alive(child)) && (!deepest || child->end > deepest->end) &&
+            entry_common_tokens(child, lookup->tokens + page->end, child->token_count) == child->token_count)
+            deepest = child;
+    return deepest;
+}
+
+static CacheTier slowest_tier(const Tiers *tiers, const Found *found) {
+    CacheTier slowest = TIER_NONE;
+    for (const Entry *entry = found->snapshot ? found->snapshot : found->page; entry->parent; entry = entry->parent) {
+        CacheTier tier = tiers->backend->is_device ? TIER_DEVICE : TIER_RAM;
+        if (!entry_in_slabs(entry)) tier = entry_on_host(entry) && !entry->is_staged ? TIER_RAM : TIER_DISK;
+        slowest = MAX(slowest, tier);
+    }
+    return slowest;
+}
+
+static CacheReason explain(const CacheReport *report, const Entry *missed) {
+    if (missed) return missed->loss;
+    if (report->resumed == 0 && report->matched <= NEGLIGIBLE_TOKENS) return CACHE_COLD;
+    if (report->diverged) return CACHE_PROMPT_CHANGED;
+    return report->matched - report->resumed > PAGE_TOKENS ? CACHE_NO_SNAPSHOT : CACHE_HIT;
+}
+
+Found lookup_prompt(Tiers *tiers, const int32_t *tokens, int token_count) {
+    Lookup lookup = {tiers, tokens, token_count};
+    Found found = {.page = &tiers->tree->root};
+
+    // Down, as far as the prompt has been seen.
+    const Entry *first_lost = NULL;
+    for (;;) {
+        Entry *next = next_page(&lookup, found.page);
+        if (!next || !entry_in_memory(next)) {
+            StoreMatch on_disk = consult_disk(&lookup, found.page);
+            next = next_page(&lookup, found.page);
+            if (!next) measure_match(&lookup, found.page, on_disk, &found.report);
+        }
+        if (!next) break;
+        if (!first_lost && !entry_is_alive(next)) first_lost = next;
+        found.page = next;
+    }
+
+    // And up, to the first point that can be resumed, noting a better one that is gone.
+    const Entry *missed = NULL;
+    for (;; found.page = found.page->parent) {
+        bool is_reachable = !first_lost || found.page->end < first_lost->end;
+        bool edge_resumes = !tiers->part_bytes[PART_STATE] && found.page->end < token_count;
+        consult_disk(&lookup, found.page);
+        Entry *known = deepest_snapshot(&lookup, found.page, false);
+        found.snapshot = is_reachable ? deepest_snapshot(&lookup, found.page, true) : NULL;
+        if (!missed && !is_reachable && (known || edge_resumes)) missed = first_lost;
+        if (!missed && known != found.snapshot && known->role != SNAPSHOT_OBSOLETE) missed = known;
+        if (found.snapshot || !found.page->parent || (is_reachable && edge_resumes)) break;
+    }
+    found.report.resumed = found.snapshot ? found.snapshot->end : found.page->end;
+    found.report.tier = slowest_tier(tiers, &found);
+    found.report.reason = explain(&found.report, missed);
+    return found;
+}

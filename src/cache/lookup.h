@@ -1,0 +1,13 @@
+// Finds where a prompt can resume, in memory or on disk, and why it cannot resume later.
+#pragma once
+
+#include "cache/tiers.h"
+
+typedef struct {
+    Entry *page;     // the last whole page before the resume point; the root if there is none
+    Entry *snapshot; // below it; NULL at position 0, and at a page's edge for a model without state
+    CacheReport report;
+} Found;
+
+// At least the prompt's last token is left to compute. Adds what it learns of the disk to the tree.
+Found lookup_prompt(Tiers *tiers, const int32_t *tokens, int token_count);

@@ -1,0 +1,13 @@
+#include "cache/report.h"
+
+const char *cache_tier_name(CacheTier tier) {
+    static const char *const names[] = {"none", "device", "ram", "disk"};
+    return names[tier];
+}
+
+const char *cache_reason_name(CacheReason reason) {
+    static const char *const names[CACHE_REASON_COUNT] = {
+        "hit", "cold", "prompt_changed", "evicted", "damaged", "write_budget", "write_failed", "no_snapshot", "off",
+    };
+    return names[reason];
+}

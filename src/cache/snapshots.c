@@ -1,0 +1,237 @@
+// The snapshot policy: where a lease takes them, which of them stay, and when they are written.
+#include "cache/cache_internal.h"
+#include "cache/eviction.h"
+#include "cache/ladder.h"
+
+enum {
+    DURABLE_INTERVAL = 8192, // the most tokens that a crash can cost
+    NEWEST_TIPS = 2,         // before and after the last reply
+    KEPT_TIPS = 6,           // a side request may extend a conversation for a turn or two without ending it
+    CONTINUED_BONUS = 4,     // a conversation that has come back once is likely to come back again
+};
+
+// Below 1, because a snapshot is of no use without its pages.
+#define TIP_SHARE 0.9F
+#define OLD_TIP_SHARE 0.3F
+#define RUNG_SHARE 0.125F
+
+static bool has_state(const Lease *lease) {
+    return lease->cache->tiers.part_bytes[PART_STATE] > 0;
+}
+
+// Without a hint, the last position that a retry of the prompt could resume from.
+static int reply_opener(const Lease *lease) {
+    int hint = lease->request.reply_opener, last = lease->request.token_count - 1;
+    return hint > 0 && hint <= last ? hint : last;
+}
+
+// Clients rewrite their system prompts, so one has a ladder of its own.
+static int ladder_tip(const Lease *lease, int position) {
+    return position <= lease->request.system_end ? lease->request.system_end
+                                                 : MAX(lease->request.token_count, lease->position);
+}
+
+static int next_rung(const Lease *lease) {
+    int system_end = lease->request.system_end, opener = reply_opener(lease);
+    if (lease->last_snapshot >= opener) return ladder_next_reply_rung(lease->last_snapshot);
+    int top = lease->last_snapshot < system_end && system_end < opener ? system_end : opener;
+    return ladder_next_rung(lease->last_snapshot, top, ladder_tip(lease, top));
+}
+
+static int next_durable_stop(const Lease *lease) {
+    if (!lease->cache->tiers.store) return INT32_MAX;
+    return (lease->last_durable + DURABLE_INTERVAL) / LADDER_ALIGNMENT * LADDER_ALIGNMENT;
+}
+
+static void consider(const Lease *lease, int *stop, int position) {
+    if (position > lease->position && position < *stop) *stop = position;
+}
+
+int snapshots_next_stop(const Lease *lease) {
+    int stop = INT32_MAX;
+    if (lease->cache->is_off) return stop;
+    consider(lease, &stop, reply_opener(lease));
+    for (int i = 0; i < lease->fork_count; i++) consider(lease, &stop, lease->forks[i]);
+    if (!has_state(lease)) return stop; // every page's edge is a resume point
+    consider(lease, &stop, next_rung(lease));
+    consider(lease, &stop, next_durable_stop(lease));
+    return stop;
+}
+
+void snapshots_resume(Lease *lease) {
+    lease->last_snapshot = lease->position;
+    const CacheReport *report = &lease->report;
+    if (has_state(lease) && report->diverged && report->matched - report->resumed >= PAGE_TOKENS &&
+        report->matched < reply_opener(lease))
+        lease_add_fork(lease, report->matched);
+
+    Entry *source = lease->source;
+    if (!source) return;
+    lease->last_durable = source->on_disk ? source->end : source->durable_before;
+    if (source->on_disk) store_touch(lease->cache->tiers.store, source->key);
+    if (source->role == SNAPSHOT_OBSOLETE || source->end == reply_opener(lease)) source->role = SNAPSHOT_TIP;
+    if (source->end == lease->request.system_end) source->role = SNAPSHOT_SYSTEM;
+    if (source->role != SNAPSHOT_TIP) return;
+
+    // The conversation was not idle, so this turn's snapshots will be written instead of the last one's.
+    Entry *partner = source->partner;
+    source->write_time = 0;
+    if (!partner || partner->role != SNAPSHOT_TIP) return;
+    partner->write_time = 0;
+    if (partner->end > source->end) partner->role = SNAPSHOT_OBSOLETE; // the client did not take that reply as it was
+}
+
+static float conversation_worth(const Lease *lease) {
+    int length = MAX(lease->request.token_count, lease->position);
+    return (float)length * (2 * lease->report.resumed > lease->request.token_count ? CONTINUED_BONUS : 1);
+}
+
+static void mark_used(const Lease *lease, Entry *entry) {
+    entry->last_used = lease->cache->tiers.now;
+    entry->worth = MAX(entry->worth, conversation_worth(lease));
+}
+
+static SnapshotRole role_at_stop(const Lease *lease) {
+    if (lease->position == lease->request.system_end) return SNAPSHOT_SYSTEM;
+    for (int i = 0; i < lease->fork_count; i++)
+        if (lease->forks[i] == lease->position && lease->position != reply_opener(lease)) return SNAPSHOT_FORK;
+    return lease->position == reply_opener(lease) ? SNAPSHOT_TIP : SNAPSHOT_RUNG;
+}
+
+// The entry for the lease's position, idle unless it has its slabs already; NULL if none can or need be kept.
+static Entry *add_snapshot(Lease *lease, SnapshotRole role) {
+    Tiers *tiers = &lease->cache->tiers;
+    Entry *page = lease_last_page(lease);
+    if (!page || lease->position == 0 || (!has_state(lease) && page->end == lease->position)) return NULL;
+    Entry *snapshot = tree_find_or_add(tiers->tree, page, RECORD_SNAPSHOT, lease->request.tokens + page->end,
+                                       lease->position - page->end);
+    if (!snapshot) return NULL;
+    if (!entry_in_slabs(snapshot)) tiers_wait_until_idle(tiers, snapshot);
+    if (snapshot->role == SNAPSHOT_OBSOLETE || role > snapshot->role) snapshot->role = role;
+    snapshot->share = snapshot->role == SNAPSHOT_RUNG ? RUNG_SHARE : TIP_SHARE;
+    snapshot->durable_before = lease->last_durable;
+    mark_used(lease, snapshot);
+    return snapshot;
+}
+
+static Slab **own_slab(Lease *lease, int part) {
+    return part == PART_STATE ? &lease->state : &lease->pages[lease->shared_count];
+}
+
+// With no room for a copy there is no snapshot, which only costs time later.
+static void copy_into(Lease *lease, Entry *snapshot) {
+    Tiers *tiers = &lease->cache->tiers;
+    Slab *copies[PART_COUNT] = {0};
+    Error error;
+    bool ok = true;
+    for (int part = 0; ok && part < PART_COUNT; part++) {
+        if (!tiers_has_part(tiers, snapshot, part)) continue;
+        copies[part] = eviction_create_slab(tiers, part, &error);
+        ok = copies[part] &&
+             tiers->backend->table->slab_copy(tiers->backend, copies[part], *own_slab(lease, part), &error);
+    }
+    if (ok) tiers_drop_host(tiers, snapshot);
+    for (int part = 0; part < PART_COUNT; part++) {
+        if (ok)
+            snapshot->slabs[part] = copies[part];
+        else
+            tiers_destroy_slab(tiers, part, copies[part]);
+    }
+}
+
+// The snapshots on the lease's path that have content, as Entry pointers, deepest first.
+static Buffer path_snapshots(Lease *lease) {
+    Buffer found = {0};
+    for (int i = lease->shared_count; i >= 0; i--) {
+        const Entry *page = i ? lease->path[i - 1] : &lease->cache->tree.root;
+        Entry *by_length[PAGE_TOKENS];
+        uint64_t lengths = 0;
+        for (Entry *child = page->first_child; child; child = child->next_sibling) {
+            if (child->kind != RECORD_SNAPSHOT || child->end > lease->position || !entry_is_alive(child) ||
+                entry_common_tokens(child, lease->request.tokens + page->end, child->token_count) < child->token_count)
+                continue;
+            by_length[child->token_count] = child;
+            lengths |= (uint64_t)1 << child->token_count;
+        }
+        for (int n = PAGE_TOKENS - 1; lengths && n >= 0; n--)
+            if (lengths >> n & 1) buffer_append(&found, (const void *)&by_length[n], sizeof(Entry *));
+    }
+    return found;
+}
+
+// One that is being written, or resumed from, stays for now. A copy on disk stays there.
+static void remove_snapshot(Tiers *tiers, Entry *snapshot) {
+    snapshot->role = SNAPSHOT_OBSOLETE;
+    snapshot->write_time = 0;
+    if (snapshot->pins || snapshot->activity != ENTRY_IDLE) return;
+    eviction_drop_from_memory(tiers, snapshot);
+    tree_remove(tiers->tree, snapshot);
+}
+
+// Ages the path's tips into rungs, and removes the rungs that the ladder can do without. Returns the newest tips.
+static void thin(Lease *lease, Entry *newest[NEWEST_TIPS]) {
+    Tiers *tiers = &lease->cache->tiers;
+    Buffer found = path_snapshots(lease);
+    Entry **snapshots = BUFFER_ITEMS(&found, Entry *);
+    size_t count = found.failed ? 0 : BUFFER_COUNT(&found, Entry *);
+    int tips = 0, upper = lease->position;
+    for (size_t i = 0; i < count; i++) {
+        Entry *snapshot = snapshots[i];
+        if (snapshot->role == SNAPSHOT_TIP && tips < NEWEST_TIPS) newest[tips] = snapshot;
+        if (snapshot->role == SNAPSHOT_TIP) snapshot->share = tips++ < NEWEST_TIPS ? TIP_SHARE : OLD_TIP_SHARE;
+        if (snapshot->role == SNAPSHOT_OBSOLETE || (snapshot->role == SNAPSHOT_TIP && tips > KEPT_TIPS))
+            snapshot->role = SNAPSHOT_RUNG;
+        if (snapshot->role == SNAPSHOT_RUNG) snapshot->share = RUNG_SHARE;
+
+        const Entry *lower = i + 1 < count ? snapshots[i + 1] : NULL;
+        bool is_spare = !has_state(lease) || ladder_spans(lower ? lower->end : 0, upper, ladder_tip(lease, upper));
+        if (i > 0 && snapshot->role == SNAPSHOT_RUNG && is_spare) {
+            Entry *partner = snapshot->partner;
+            if (partner && partner->role == SNAPSHOT_OBSOLETE && partner->end > snapshot->end)
+                remove_snapshot(tiers, partner);
+            remove_snapshot(tiers, snapshot);
+            continue;
+        }
+        mark_used(lease, snapshot);
+        upper = snapshot->end;
+    }
+    buffer_free(&found);
+}
+
+static void write_if_overdue(Lease *lease, Entry *snapshot) {
+    if (!has_state(lease) || lease->position < next_durable_stop(lease)) return;
+    lease->last_durable = lease->position;
+    if (snapshot) eviction_write_with_chain(&lease->cache->tiers, snapshot);
+}
+
+void snapshots_take(Lease *lease) {
+    Entry *snapshot = add_snapshot(lease, role_at_stop(lease));
+    if (snapshot && !entry_in_slabs(snapshot)) copy_into(lease, snapshot);
+    if (snapshot && snapshot->role == SNAPSHOT_SYSTEM) cache_write_when_idle(lease->cache, snapshot);
+    lease->last_snapshot = lease->position;
+    write_if_overdue(lease, snapshot);
+    thin(lease, (Entry *[NEWEST_TIPS]){0});
+}
+
+void snapshots_take_last(Lease *lease) {
+    Tiers *tiers = &lease->cache->tiers;
+    Entry *snapshot = add_snapshot(lease, SNAPSHOT_TIP);
+    if (snapshot && !entry_in_slabs(snapshot)) {
+        tiers_drop_host(tiers, snapshot);
+        for (int part = 0; part < PART_COUNT; part++) {
+            if (!tiers_has_part(tiers, snapshot, part)) continue;
+            snapshot->slabs[part] = *own_slab(lease, part);
+            *own_slab(lease, part) = NULL;
+        }
+    }
+    write_if_overdue(lease, snapshot);
+}
+
+void snapshots_leave(Lease *lease) {
+    for (int i = 0; i < lease->shared_count; i++) mark_used(lease, lease->path[i]);
+    Entry *newest[NEWEST_TIPS] = {0};
+    thin(lease, newest);
+    for (int i = 0; i < NEWEST_TIPS; i++)
+        if (newest[i]) cache_write_when_idle(lease->cache, newest[i]);
+    if (newest[1] && newest[1]->end == reply_opener(lease)) tree_pair(newest[0], newest[1]);
+}

@@ -1,0 +1,286 @@
+#include "cache/tiers.h"
+
+#include "base/log.h"
+
+#include <stdlib.h>
+
+static void push(EntryList *list, Entry *entry) {
+    entry->next_active = NULL;
+    *(list->first ? &list->last->next_active : &list->first) = entry;
+    list->last = entry;
+}
+
+static Entry *pop(EntryList *list) {
+    Entry *entry = list->first;
+    if (entry) list->first = entry->next_active;
+    return entry;
+}
+
+bool tiers_has_part(const Tiers *tiers, const Entry *entry, int part) {
+    return part == PART_KV ? entry->token_count > 0 : entry->kind == RECORD_SNAPSHOT && tiers->part_bytes[part];
+}
+
+size_t tiers_entry_bytes(const Tiers *tiers, const Entry *entry) {
+    size_t bytes = 0;
+    for (int part = 0; part < PART_COUNT; part++)
+        if (tiers_has_part(tiers, entry, part)) bytes += tiers->part_bytes[part];
+    return bytes;
+}
+
+Slab *tiers_create_slab(Tiers *tiers, int part, Error *error) {
+    Slab *slab = tiers->backend->table->slab_create(tiers->backend, (SlabKind)part, error);
+    if (slab) tiers->slab_bytes += tiers->part_bytes[part];
+    return slab;
+}
+
+void tiers_destroy_slab(Tiers *tiers, int part, Slab *slab) {
+    if (!slab) return;
+    tiers->backend->table->slab_destroy(tiers->backend, slab);
+    tiers->slab_bytes -= tiers->part_bytes[part];
+}
+
+void tiers_drop_slabs(Tiers *tiers, Entry *entry) {
+    for (int part = 0; part < PART_COUNT; part++) {
+        tiers_destroy_slab(tiers, part, entry->slabs[part]);
+        entry->slabs[part] = NULL;
+    }
+}
+
+static void *take_spare(Tiers *tiers, int part) {
+    Buffer *spare = &tiers->spare[part];
+    if (spare->size == 0) return NULL;
+    void *host = BUFFER_ITEMS(spare, void *)[BUFFER_COUNT(spare, void *) - 1];
+    buffer_truncate(spare, spare->size - sizeof host);
+    tiers->spare_bytes -= tiers->part_bytes[part];
+    return host;
+}
+
+// Spare buffers count as staging, so they are freed to keep within `limit`.
+static void trim_spares(Tiers *tiers, size_t limit) {
+    for (int part = 0; part < PART_COUNT; part++)
+        while (tiers->spare[part].size && tiers->staging_bytes + tiers->spare_bytes > limit)
+            tiers->backend->table->host_destroy(tiers->backend, take_spare(tiers, part), tiers->part_bytes[part]);
+}
+
+static void release_host(Tiers *tiers, Entry *entry) {
+    for (int part = 0; part < PART_COUNT; part++) {
+        if (!entry->host[part]) continue;
+        if (buffer_reserve(&tiers->spare[part], sizeof(void *))) {
+            buffer_append(&tiers->spare[part], (const void *)&entry->host[part], sizeof(void *));
+            tiers->spare_bytes += tiers->part_bytes[part];
+        } else {
+            tiers->backend->table->host_destroy(tiers->backend, entry->host[part], tiers->part_bytes[part]);
+        }
+        entry->host[part] = NULL;
+    }
+}
+
+static size_t *host_account(Tiers *tiers, const Entry *entry) {
+    return entry->is_staged ? &tiers->staging_bytes : &tiers->ram_bytes;
+}
+
+void tiers_drop_host(Tiers *tiers, Entry *entry) {
+    if (!entry_on_host(entry)) return;
+    *host_account(tiers, entry) -= tiers_entry_bytes(tiers, entry);
+    release_host(tiers, entry);
+    trim_spares(tiers, tiers->staging_budget);
+}
+
+static bool create_host(Tiers *tiers, Entry *entry, bool is_staged, Error *error) {
+    entry->is_staged = is_staged;
+    for (int part = 0; part < PART_COUNT; part++)
+        if (tiers_has_part(tiers, entry, part)) entry->host[part] = take_spare(tiers, part);
+    *host_account(tiers, entry) += tiers_entry_bytes(tiers, entry);
+    trim_spares(tiers, tiers->staging_budget);
+    for (int part = 0; part < PART_COUNT; part++) {
+        if (!tiers_has_part(tiers, entry, part) || entry->host[part]) continue;
+        entry->host[part] = tiers->backend->table->host_create(tiers->backend, tiers->part_bytes[part], error);
+        if (entry->host[part]) continue;
+        *host_account(tiers, entry) -= tiers_entry_bytes(tiers, entry);
+        release_host(tiers, entry);
+        return false;
+    }
+    return true;
+}
+
+static bool staging_has_room(const Tiers *tiers, const Entry *entry) {
+    return tiers->staging_bytes + tiers_entry_bytes(tiers, entry) <= tiers->staging_budget;
+}
+
+static bool start_transfers(Tiers *tiers, Entry *entry, bool to_host, Error *error) {
+    Backend *backend = tiers->backend;
+    for (int part = 0; part < PART_COUNT; part++) {
+        if (!entry->slabs[part]) continue;
+        if (to_host ? backend->table->slab_save(backend, entry->slabs[part], entry->host[part], error)
+                    : backend->table->slab_load(backend, entry->slabs[part], entry->host[part], error))
+            continue;
+        Error ignored;
+        backend->table->transfers_wait(backend, &ignored); // for the parts before this one
+        return false;
+    }
+    return true;
+}
+
+CacheReason loss_from_result(StoreResult result, bool was_read) {
+    if (result == STORE_OVER_BUDGET) return CACHE_WRITE_BUDGET;
+    if (result == STORE_FAILED) return was_read ? CACHE_DAMAGED : CACHE_WRITE_FAILED;
+    return result == STORE_DAMAGED ? CACHE_DAMAGED : CACHE_EVICTED;
+}
+
+static void end_activity(Tiers *tiers, Entry *entry) {
+    entry->activity = ENTRY_IDLE;
+    if (entry->is_staged) tiers_drop_host(tiers, entry);
+}
+
+static void finish_disk_task(Tiers *tiers, Entry *entry, StoreResult result) {
+    bool was_read = entry->activity == ENTRY_READING;
+    entry->on_disk = result == STORE_OK;
+    entry->loss = loss_from_result(result, was_read);
+    // What was read stays staged until it is loaded, unless its lease has gone meanwhile.
+    if (was_read && entry->on_disk && entry->pins)
+        entry->activity = ENTRY_IDLE;
+    else
+        end_activity(tiers, entry);
+}
+
+static void submit(Tiers *tiers, Entry *entry, bool is_write) {
+    entry->activity = is_write ? ENTRY_WRITING : ENTRY_READING;
+    DiskTask *task = malloc(sizeof *task);
+    if (!task) {
+        finish_disk_task(tiers, entry, STORE_FAILED);
+        return;
+    }
+    *task = (DiskTask){.is_write = is_write, .owner = entry};
+    Record *record = &task->record;
+    *record = (Record){
+        .kind = entry->kind,
+        .key = entry->key,
+        .root = tiers->tree->root.key,
+        .parent = entry->parent->key,
+        .tokens = entry->tokens,
+        .token_count = entry->token_count,
+        .end_position = entry->end,
+    };
+    for (int part = 0; part < PART_COUNT; part++)
+        if (entry->host[part])
+            record->pieces[record->piece_count++] = (RecordPiece){entry->host[part], tiers->part_bytes[part]};
+    disk_queue_submit(tiers->disk, task);
+}
+
+static bool finish_transfers(Tiers *tiers) {
+    if (!tiers->transferring.first) return false;
+    Error error;
+    bool ok = tiers->backend->table->transfers_wait(tiers->backend, &error);
+    if (!ok) log_warning("cache: a copy between the device and the host failed: %s", error.message);
+    for (Entry *entry; (entry = pop(&tiers->transferring));) {
+        if (entry->activity == ENTRY_SAVING) {
+            if (ok)
+                submit(tiers, entry, true);
+            else
+                finish_disk_task(tiers, entry, STORE_FAILED);
+            continue;
+        }
+        entry->activity = ENTRY_IDLE;
+        tiers_drop_host(tiers, entry);
+        if (ok) continue;
+        tiers_drop_slabs(tiers, entry);
+        entry->on_disk = false;
+        entry->loss = CACHE_DAMAGED;
+    }
+    return true;
+}
+
+bool tiers_copy_to_ram(Tiers *tiers, Entry *entry) {
+    finish_transfers(tiers);
+    Error error;
+    if (create_host(tiers, entry, false, &error) && start_transfers(tiers, entry, true, &error) &&
+        tiers->backend->table->transfers_wait(tiers->backend, &error))
+        return true;
+    log_warning("cache: cannot move to RAM: %s", error.message);
+    tiers_drop_host(tiers, entry);
+    return false;
+}
+
+void tiers_queue_write(Tiers *tiers, Entry *entry) {
+    entry->write_time = 0;
+    if (entry->activity == ENTRY_LOADING) finish_transfers(tiers);
+    if (!tiers->store || entry->on_disk || entry->activity != ENTRY_IDLE || !entry_in_memory(entry)) return;
+    entry->activity = ENTRY_QUEUED;
+    push(&tiers->queued, entry);
+}
+
+static bool start_writes(Tiers *tiers) {
+    bool started = false;
+    for (Entry *entry; (entry = tiers->queued.first); started = true) {
+        if (!entry_on_host(entry) && !staging_has_room(tiers, entry)) break;
+        pop(&tiers->queued);
+        Error error;
+        if (entry_on_host(entry)) {
+            submit(tiers, entry, true);
+        } else if (create_host(tiers, entry, true, &error) && start_transfers(tiers, entry, true, &error)) {
+            entry->activity = ENTRY_SAVING;
+            push(&tiers->transferring, entry);
+        } else {
+            log_warning("cache: cannot prepare a write: %s", error.message);
+            finish_disk_task(tiers, entry, STORE_FAILED);
+        }
+    }
+    return started;
+}
+
+bool tiers_fetch(Tiers *tiers, Entry *entry, Error *error) {
+    if (!entry_on_host(entry)) {
+        if (!staging_has_room(tiers, entry)) return true;
+        if (!create_host(tiers, entry, true, error)) return false;
+        submit(tiers, entry, false);
+        return true;
+    }
+    bool ok = true;
+    for (int part = 0; ok && part < PART_COUNT; part++) {
+        if (!entry->host[part]) continue;
+        entry->slabs[part] = tiers_create_slab(tiers, part, error);
+        ok = entry->slabs[part] != NULL;
+    }
+    if (!ok || !start_transfers(tiers, entry, false, error)) {
+        tiers_drop_slabs(tiers, entry);
+        return false;
+    }
+    entry->activity = ENTRY_LOADING;
+    push(&tiers->transferring, entry);
+    return true;
+}
+
+// Records that were read hold their buffers until their lease loads them, which it cannot do while this thread waits.
+static bool give_up_reads(Tiers *tiers) {
+    size_t before = tiers->staging_bytes;
+    for (size_t i = 0; i < tree_size(tiers->tree); i++)
+        if (tree_entry(tiers->tree, i)->activity == ENTRY_IDLE) end_activity(tiers, tree_entry(tiers->tree, i));
+    return tiers->staging_bytes < before;
+}
+
+bool tiers_progress(Tiers *tiers, bool wait) {
+    bool moved = finish_transfers(tiers);
+    if (!tiers->disk) return moved;
+    moved |= start_writes(tiers);
+    for (DiskTask *task; (task = disk_queue_take(tiers->disk, wait && !moved)); moved = true) {
+        finish_disk_task(tiers, task->owner, task->result);
+        free(task);
+    }
+    moved |= start_writes(tiers);
+    return moved || (wait && tiers->queued.first && give_up_reads(tiers));
+}
+
+void tiers_wait_until_idle(Tiers *tiers, const Entry *entry) {
+    while (entry->activity != ENTRY_IDLE && tiers_progress(tiers, true)) continue;
+}
+
+void tiers_free(Tiers *tiers) {
+    while (tiers_progress(tiers, true)) continue;
+    for (size_t i = 0; i < tree_size(tiers->tree); i++) {
+        tiers_drop_slabs(tiers, tree_entry(tiers->tree, i));
+        tiers_drop_host(tiers, tree_entry(tiers->tree, i));
+    }
+    trim_spares(tiers, 0);
+    for (int part = 0; part < PART_COUNT; part++) buffer_free(&tiers->spare[part]);
+    disk_queue_destroy(tiers->disk);
+}

@@ -1,0 +1,57 @@
+// Moves entries' content between slabs, host memory and disk. It decides nothing: eviction.c says what goes.
+//
+// - Every slab and host buffer of the cache, and of its leases, is counted here.
+// - An entry that is not ENTRY_IDLE keeps the content that its activity reads or fills, and stays in the tree.
+// - A write is never dropped: it waits in the queue, with its content in place, until there is a buffer for it.
+#pragma once
+
+#include "backend/backend.h"
+#include "cache/disk_queue.h"
+#include "cache/tree.h"
+
+typedef struct {
+    Entry *first, *last;
+} EntryList;
+
+typedef struct {
+    Backend *backend;
+    Store *store; // may be NULL
+    DiskQueue *disk;
+    Tree *tree;
+    size_t part_bytes[PART_COUNT]; // the state's is 0 if the model has none
+
+    size_t slab_budget, slab_bytes;
+    size_t ram_budget, ram_bytes;         // host copies of entries that have left their slabs
+    size_t staging_budget, staging_bytes; // host copies on their way to or from disk
+    Buffer spare[PART_COUNT];             // host buffers for reuse, because pinning memory is slow
+    size_t spare_bytes;
+
+    EntryList queued, transferring;
+    double now; // in the units of Entry.last_used
+} Tiers;
+
+size_t tiers_entry_bytes(const Tiers *tiers, const Entry *entry);
+bool tiers_has_part(const Tiers *tiers, const Entry *entry, int part);
+
+// These do not look at the budget.
+Slab *tiers_create_slab(Tiers *tiers, int part, Error *error);
+void tiers_destroy_slab(Tiers *tiers, int part, Slab *slab); // takes NULL
+
+void tiers_drop_slabs(Tiers *tiers, Entry *entry);
+void tiers_drop_host(Tiers *tiers, Entry *entry);
+bool tiers_copy_to_ram(Tiers *tiers, Entry *entry); // waits for the copy
+
+void tiers_queue_write(Tiers *tiers, Entry *entry); // unless it is written, or there is no disk
+
+// Starts the next move of an idle entry towards slabs. From the host that needs room for them; from disk it may have to
+// wait for a buffer, and then does nothing. A record that cannot be read leaves the entry with no content.
+bool tiers_fetch(Tiers *tiers, Entry *entry, Error *error);
+
+// Takes in the moves that are done and starts the queued ones. With `wait`, blocks until one is done.
+// Returns false if nothing was under way.
+bool tiers_progress(Tiers *tiers, bool wait);
+void tiers_wait_until_idle(Tiers *tiers, const Entry *entry);
+
+void tiers_free(Tiers *tiers); // waits for every move, and frees all content in memory
+
+CacheReason loss_from_result(StoreResult result, bool was_read);

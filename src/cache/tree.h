@@ -1,0 +1,95 @@
+// The one tree over tokens. Its inner entries are whole pages; a snapshot is a leaf below the last whole page before
+// it. An entry outlives its content, so that a miss can be explained. The tree itself touches no content.
+#pragma once
+
+#include "cache/report.h"
+#include "cache/store.h"
+
+// An entry's content. A snapshot has KV if it lies inside a page, and state if the model has any.
+enum { PART_KV = SLAB_PAGE, PART_STATE = SLAB_STATE, PART_COUNT };
+
+typedef enum {
+    SNAPSHOT_RUNG,     // of the ladder; thinned as the tip moves on
+    SNAPSHOT_TIP,      // before a reply, after one, or where a prefill was cancelled; becomes a rung later
+    SNAPSHOT_FORK,     // where prompts part
+    SNAPSHOT_SYSTEM,   // at the end of the system prompt
+    SNAPSHOT_OBSOLETE, // first to go, and not worth writing
+} SnapshotRole;
+
+typedef enum {
+    ENTRY_IDLE,
+    ENTRY_QUEUED,  // to be written
+    ENTRY_SAVING,  // from its slabs to the host, to be written
+    ENTRY_WRITING, // from the host to disk
+    ENTRY_READING, // from disk to the host
+    ENTRY_LOADING, // from the host to its slabs
+} EntryActivity;
+
+typedef struct Entry {
+    struct Entry *parent, *first_child, *next_sibling;
+    size_t index; // in the tree's list
+    Key key;
+    RecordKind kind;
+    int end; // the position after its last token
+    int token_count;
+    int32_t tokens[PAGE_TOKENS];
+
+    // Where the content is: in each place either all of its parts or none.
+    Slab *slabs[PART_COUNT];
+    void *host[PART_COUNT];
+    bool is_staged;   // the host copy is on its way to or from disk, and not in the RAM tier
+    bool on_disk;     // as far as this process knows
+    CacheReason loss; // why it is nowhere, or would be once it left memory
+    EntryActivity activity;
+    struct Entry *next_active; // in the list for its activity
+    int pins;                  // leases that need it in slabs
+
+    // For eviction: the longest conversation through it, in tokens, and a snapshot's share of that.
+    float worth, share;
+    double last_used;
+
+    SnapshotRole role;
+    struct Entry *partner; // pairs the snapshots before and after one reply
+    double write_time;     // when it is due on disk; 0 for not yet
+    int durable_before;    // the deepest snapshot on its path that was written when it was taken
+} Entry;
+
+typedef struct {
+    Entry root;
+    Buffer entries; // Entry pointers, without the root
+} Tree;
+
+static inline size_t tree_size(const Tree *tree) {
+    return BUFFER_COUNT(&tree->entries, Entry *);
+}
+
+static inline Entry *tree_entry(const Tree *tree, size_t index) {
+    return BUFFER_ITEMS(&tree->entries, Entry *)[index];
+}
+
+static inline bool entry_in_slabs(const Entry *entry) {
+    return entry->slabs[PART_KV] || entry->slabs[PART_STATE];
+}
+
+static inline bool entry_on_host(const Entry *entry) {
+    return entry->host[PART_KV] || entry->host[PART_STATE];
+}
+
+static inline bool entry_in_memory(const Entry *entry) {
+    return entry_in_slabs(entry) || entry_on_host(entry);
+}
+
+static inline bool entry_is_alive(const Entry *entry) {
+    return entry_in_memory(entry) || entry->on_disk;
+}
+
+int entry_common_tokens(const Entry *entry, const int32_t *tokens, int token_count);
+
+Entry *tree_find(const Entry *parent, RecordKind kind, const int32_t *tokens, int token_count);
+Entry *tree_find_or_add(Tree *tree, Entry *parent, RecordKind kind, const int32_t *tokens, int token_count);
+void tree_remove(Tree *tree, Entry *leaf); // which holds no memory
+void tree_pair(Entry *a, Entry *b);
+
+// Past `limit` entries, forgets the least recently used branches that hold no memory.
+void tree_prune(Tree *tree, size_t limit);
+void tree_free(Tree *tree);
