@@ -3,7 +3,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-enum { THREADS_MAX = 9 };
+enum { THREADS_MAX = 9, WRITE_BATCH_MAX = 64 };
 
 typedef struct {
     DiskTask *first, *last;
@@ -35,16 +35,20 @@ static DiskTask *pop(TaskList *list) {
     return task;
 }
 
-// Runs one read, or a list of writes under one commit.
+// Runs one read, or up to WRITE_BATCH_MAX writes, which then share their waits for the disk.
 static void run_tasks(DiskQueue *queue, TaskList tasks) {
-    bool is_write = tasks.first->is_write;
-    for (DiskTask *task = tasks.first; task; task = task->next)
-        task->result = (is_write ? store_put : store_get)(queue->store, &task->record);
-    StoreResult committed = is_write ? store_commit(queue->store) : STORE_OK;
+    Record records[WRITE_BATCH_MAX];
+    StoreResult results[WRITE_BATCH_MAX];
+    size_t count = 0;
+    for (DiskTask *task = tasks.first; task; task = task->next) records[count++] = task->record;
+    if (tasks.first->is_write)
+        store_write(queue->store, records, count, results);
+    else
+        results[0] = store_get(queue->store, records);
     pthread_mutex_lock(&queue->lock);
-    for (DiskTask *task; (task = pop(&tasks));) {
-        if (task->result == STORE_OK) task->result = committed;
-        push(&queue->done, task);
+    for (size_t i = 0; i < count; i++) {
+        tasks.first->result = results[i];
+        push(&queue->done, pop(&tasks));
     }
     pthread_cond_signal(&queue->has_done);
     pthread_mutex_unlock(&queue->lock);
@@ -58,7 +62,7 @@ static void serve(DiskQueue *queue, bool writes) {
         while (!list->first && !queue->is_stopping)
             pthread_cond_wait(writes ? &queue->has_write : &queue->has_read, &queue->lock);
         TaskList taken = {0};
-        while (list->first && (writes || !taken.first)) push(&taken, pop(list));
+        for (int i = 0; list->first && i < (writes ? WRITE_BATCH_MAX : 1); i++) push(&taken, pop(list));
         pthread_mutex_unlock(&queue->lock);
         if (!taken.first) return;
         run_tasks(queue, taken);

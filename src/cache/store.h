@@ -5,21 +5,22 @@
 
 #include "backend/step.h"
 #include "base/buffer.h"
+#include "base/file_system.h"
 #include "cache/key.h"
 
 typedef struct Store Store;
 
 typedef struct {
     const char *folder;
-    uint64_t cap_bytes;             // on all that the folder holds
-    uint64_t free_floor_bytes;      // of its file system, never taken
-    uint64_t daily_write_bytes;     // over any 24 hours, restarts included; 0 for no limit
-    const struct FileSystem *files; // NULL for the real one and the real clock
+    uint64_t cap_bytes;         // on all that the folder holds
+    uint64_t free_floor_bytes;  // of its file system, never taken
+    uint64_t daily_write_bytes; // over any 24 hours, restarts included; 0 for no limit
+    const FileSystem *files;    // NULL for the real one
 } StoreOptions;
 
 // A folder that cannot be written opens read-only, and a damaged index is rebuilt; the log says so.
 Store *store_open(const StoreOptions *options, Error *error);
-void store_close(Store *store); // commits; takes NULL
+void store_close(Store *store); // takes NULL
 
 // A payload is the concatenation of its pieces.
 typedef struct {
@@ -41,7 +42,7 @@ typedef struct {
 } Record;
 
 typedef enum {
-    STORE_OK,
+    STORE_OK,          // the values are stored
     STORE_MISSING,     // not in the index
     STORE_DAMAGED,     // in the index, but its bytes were gone or wrong. It has been removed
     STORE_NO_ROOM,     // the cap or the floor leaves none, even after evicting
@@ -49,17 +50,18 @@ typedef enum {
     STORE_FAILED,      // an I/O error, which has been logged
 } StoreResult;
 
-// Writes a record unless it is there already, evicting others to make room: chains from their ends, least recently used
-// first, and notes last. It is durable, and can be found, after the next commit.
-StoreResult store_put(Store *store, const Record *record);
-StoreResult store_commit(Store *store); // after a failure, the records put since the last commit may be absent
+// Writes, in order, the records that are not there already, and returns once they are durable and can be found.
+// It makes room by evicting chains from their ends, least recently used first, and notes last. A chain's record is
+// refused unless its parent is there. Notes count toward the day's writes, but are never refused for them.
+void store_write(Store *store, const Record *records, size_t count, StoreResult *results);
 
 // Fills the pieces of the record with `record->key`, and checks them.
 StoreResult store_get(Store *store, const Record *record);
 StoreResult store_get_note(Store *store, Key key, Buffer *out); // appends
+StoreResult store_put_note(Store *store, Key key, Str content);
 
 bool store_has(Store *store, Key key);
-void store_touch(Store *store, Key key); // marks it as used, and so the chain above it; stored with the next commit
+void store_touch(Store *store, Key key); // marks it as used, and so the chain above it; stored with the next write
 void store_remove(Store *store, Key key);
 
 // What is known below one page, for the tokens that a prompt has there. The index remembers, for a while, records that
@@ -82,3 +84,18 @@ typedef struct {
 } StoreStats;
 
 StoreStats store_stats(Store *store);
+
+// What one model, under one arithmetic, has stored. Notes are listed under a root with no name.
+typedef struct {
+    const char *model_name, *arithmetic_id;
+    uint64_t pages, snapshots, notes, bytes;
+    int longest;      // in tokens
+    double last_used; // Unix time
+} StoreListing;
+
+bool store_list(Store *store, void (*visit)(void *context, const StoreListing *listing), void *context, Error *error);
+
+// Checks the index and reads every record, removing the bad ones. Servers may be running meanwhile.
+bool store_verify(Store *store, uint64_t *good_records, uint64_t *bad_records, Error *error);
+
+bool store_clear(Store *store, Error *error);

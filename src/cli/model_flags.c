@@ -15,9 +15,10 @@ static const Flag engine_flags[] = {
      "CPU threads (default: the physical cores that this process may use)"},
     {"context", "N", FLAG_COUNT, FIELD(engine.context), 2, 1 << 24,
      "tokens of prompt and reply together, such as 32k (default: the model's own)"},
-    {"prefill-chunk", "N", FLAG_COUNT, FIELD(engine.prefill_chunk), 1, 1 << 16,
+    {"prefill-chunk", "N", FLAG_COUNT, FIELD(engine.prefill_chunk), 1, ENGINE_CHUNK_MAX,
      "prompt tokens computed in one step (default: the device's fastest)"},
-    {"parallel", "N", FLAG_COUNT, FIELD(engine.parallel), 1, 256, "requests that run at once; the others wait"},
+    {"parallel", "N", FLAG_COUNT, FIELD(engine.parallel), 1, ENGINE_PARALLEL_MAX,
+     "requests that run at once; the others wait (default: 8)"},
     {"chat-template", "FILE", FLAG_TEXT, FIELD(chat_template_path),
      .help = "a Jinja template to use instead of the model's own"},
 };

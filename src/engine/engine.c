@@ -1,6 +1,7 @@
 #include "engine/engine.h"
 
 #include "base/clock.h"
+#include "cache/digest.h"
 #include "engine/scheduler.h"
 
 #include <math.h>
@@ -125,18 +126,18 @@ static bool choose_limits(Engine *engine, const EngineOptions *options, Error *e
 }
 
 // Names all that decides the bits of a cached record.
-static Key cache_root(const Engine *engine, const EngineOptions *options) {
-    uint64_t layout[] = {MODEL_ARITHMETIC_VERSION, PAGE_TOKENS, engine->info.plan.page_bytes,
-                         engine->info.plan.state_bytes};
+static Key cache_root(const Engine *engine, Key weights) {
+    uint64_t layout[] = {PAGE_TOKENS, engine->info.plan.page_bytes, engine->info.plan.state_bytes};
     Str parts[] = {
-        {(const char *)options->weights_digest.bytes, sizeof options->weights_digest.bytes},
+        {(const char *)weights.bytes, sizeof weights.bytes},
+        str_from(engine->info.model.signature),
         str_from(engine->backend->arithmetic_id),
         {(const char *)layout, sizeof layout},
     };
     return key_of(parts, COUNT_OF(parts));
 }
 
-static bool create_cache(Engine *engine, const EngineOptions *options, Error *error) {
+static bool create_cache(Engine *engine, const Checkpoint *checkpoint, const EngineOptions *options, Error *error) {
     EngineInfo *info = &engine->info;
     Store *store = options->no_cache ? NULL : options->store;
     bool has_state = info->model.delta_layers > 0;
@@ -144,12 +145,14 @@ static bool create_cache(Engine *engine, const EngineOptions *options, Error *er
     if (!plan_memory(engine->backend, has_state, store != NULL, options->memory, needed, &info->plan, error))
         return false;
     info->context = MIN(info->context, info->plan.longest_context);
+    Key weights = {0};
+    if (store && !weights_digest(checkpoint, store, &weights, error)) return false;
     CacheOptions cache = {
         .backend = engine->backend,
         .has_state = has_state,
         .is_off = options->no_cache,
         .store = store,
-        .root = cache_root(engine, options),
+        .root = cache_root(engine, weights),
         .slab_budget = info->plan.slabs,
         .ram_budget = info->plan.ram_cache,
         .staging_budget = info->plan.staging,
@@ -174,7 +177,7 @@ static bool load(Engine *engine, const Checkpoint *checkpoint, const EngineOptio
     info->backend_description = backend->description;
     info->arithmetic_id = backend->arithmetic_id;
     engine->scheduler = (Scheduler){.backend = backend, .planner.max_rows = limits.max_rows};
-    return create_cache(engine, options, error);
+    return create_cache(engine, checkpoint, options, error);
 }
 
 static bool start_thread(Engine *engine, Error *error) {

@@ -14,10 +14,9 @@ typedef struct {
     int prefill_chunk; // rows in a step; 0 for the back end's choice
     int parallel;      // jobs that run at once; 0 for the default
     MemoryLimits memory;
-    bool no_cache;      // keep nothing between jobs
-    Store *store;       // the cache's disk tier, which must outlive the engine; may be NULL
-    Key weights_digest; // with a store: changes whenever the model's numbers could
-    const char *name;   // with a store: what its listing calls the model
+    bool no_cache;    // keep nothing between jobs
+    Store *store;     // the cache's disk tier, which must outlive the engine; may be NULL
+    const char *name; // with a store: what its listing calls the model
 } EngineOptions;
 
 typedef struct {

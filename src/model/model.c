@@ -2,7 +2,12 @@
 
 #include "model/family.h"
 
+#include <stdio.h>
 #include <stdlib.h>
+
+// Raise it with any change to a forward pass, or to how settings or constants are read, that could change a bit:
+// it keeps older numbers in the disk cache from being served.
+enum { MODEL_ARITHMETIC_VERSION = 1 };
 
 struct Model {
     Config config;
@@ -17,6 +22,17 @@ static void describe_sequence_memory(ModelInfo *info) {
     info->kv_bytes_per_token = (size_t)info->attention_layers * 2 * info->kv_heads * info->head_size * sizeof(uint16_t);
     info->state_bytes =
         (size_t)info->delta_layers * (value_heads * head * head + channels * (DELTA_CONV_WIDTH - 1)) * sizeof(float);
+}
+
+static void write_signature(const Config *config, ModelInfo *info) {
+    const RopeConfig *rope = &config->rope;
+    snprintf(info->signature, sizeof info->signature,
+             "%d %s %d %d %d %d %d %d %a rope %d %a %d %d %a %a %a %a %a %a %a %d", MODEL_ARITHMETIC_VERSION,
+             info->family, config->layers, config->query_heads, config->kv_heads, config->head_size,
+             config->delta_key_heads, config->tied_head, config->epsilon, rope->dimensions, rope->base,
+             rope->adjacent_pairs, (int)rope->scaling, rope->factor,
+             rope->scaling == ROPE_PLAIN ? 0 : rope->original_context, rope->low_frequency_factor,
+             rope->high_frequency_factor, rope->beta_fast, rope->beta_slow, rope->magnitude, rope->truncate);
 }
 
 // With no back end, only checks and counts.
@@ -45,6 +61,7 @@ static bool read_model(Model *model, const Checkpoint *checkpoint, Backend *back
     model->weights = config->family->load(&loader);
     if (loader.failed) return false;
     describe_sequence_memory(&model->info);
+    write_signature(config, &model->info);
     return model->info.attention_layers > 0 || FAIL(error, STATUS_UNSUPPORTED, "the model has no attention layer");
 }
 

@@ -6,10 +6,6 @@
 
 typedef struct Model Model;
 
-// Raise it with any change to a forward pass, or to how settings or constants are read, that could change a bit:
-// it keeps older numbers in the disk cache from being served.
-enum { MODEL_ARITHMETIC_VERSION = 1 };
-
 // The sampling that a model's makers recommend.
 typedef struct {
     float temperature, top_p, min_p, repeat_penalty;
@@ -26,6 +22,7 @@ typedef struct {
     size_t type_bytes[WEIGHT_TYPE_COUNT]; // the same, by type
     size_t kv_bytes_per_token, state_bytes;
     ModelSampling sampling;
+    char signature[512]; // all but the tensors that decides the model's numbers
 } ModelInfo;
 
 // Checks the settings, and every tensor's presence and shape, without reading weights.

@@ -1,0 +1,116 @@
+#include "cache/digest.h"
+
+#include "base/file.h"
+#include "base/host.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <time.h>
+#include <xxhash.h>
+
+#define READ_BYTES (256 * KIB)
+#define PIECE_BYTES (16 * MIB) // the unit of work; part of the digest's definition
+enum { THREADS_MAX = 16, SETTLED_SECONDS = 3 };
+
+typedef struct {
+    const TensorBytes *source;
+    uint64_t offset;
+    size_t size;
+} Piece;
+
+typedef struct {
+    Buffer pieces;
+    XXH128_hash_t *hashes;
+    atomic_size_t next;
+    atomic_bool failed;
+    Error *error;
+} Work;
+
+static bool hash_piece(const Piece *piece, char *chunk, XXH128_hash_t *hash, Error *error) {
+    XXH128_hash_t chained[2] = {0};
+    for (size_t done = 0; done < piece->size; done += READ_BYTES) {
+        size_t size = MIN(READ_BYTES, piece->size - done);
+        if (!file_read_at(piece->source->descriptor, piece->source->path, piece->offset + done, chunk, size, error))
+            return false;
+        chained[1] = XXH3_128bits(chunk, size);
+        chained[0] = XXH3_128bits(chained, sizeof chained);
+    }
+    *hash = chained[0];
+    return true;
+}
+
+static void *hash_pieces(void *argument) {
+    Work *work = argument;
+    Error error;
+    char *chunk = malloc(READ_BYTES);
+    bool ok = chunk || FAIL_NO_MEMORY(&error);
+    for (size_t i; ok && !work->failed && (i = work->next++) < BUFFER_COUNT(&work->pieces, Piece);)
+        ok = hash_piece(&BUFFER_ITEMS(&work->pieces, Piece)[i], chunk, &work->hashes[i], &error);
+    if (!ok && !atomic_exchange(&work->failed, true)) *work->error = error;
+    free(chunk);
+    return NULL;
+}
+
+static bool hash_all(Work *work, Str description, Key *digest) {
+    size_t size = BUFFER_COUNT(&work->pieces, Piece) * sizeof *work->hashes;
+    work->hashes = malloc(size + 1);
+    if (!work->hashes) return FAIL_NO_MEMORY(work->error);
+    pthread_t threads[THREADS_MAX];
+    int started = 0, wanted = MIN(host_core_count() - 1, THREADS_MAX);
+    while (started < wanted && pthread_create(&threads[started], NULL, hash_pieces, work) == 0) started++;
+    hash_pieces(work);
+    while (started) pthread_join(threads[--started], NULL);
+    if (!work->failed) *digest = key_of((Str[]){description, {(const char *)work->hashes, size}}, 2);
+    free(work->hashes);
+    return !work->failed;
+}
+
+// Lists the bytes to hash and where they lie. False if a file changed so lately that it could again, unseen.
+static bool add_source(const TensorBytes *source, size_t size, Buffer *pieces, Buffer *identity) {
+    for (size_t done = 0; done < size; done += PIECE_BYTES)
+        buffer_append(pieces, &(Piece){source, source->offset + done, MIN(PIECE_BYTES, size - done)}, sizeof(Piece));
+    struct stat info;
+    if (size == 0) return true;
+    if (fstat(source->descriptor, &info) != 0) return false;
+    uint64_t facts[] = {
+        info.st_dev,   info.st_ino, (uint64_t)info.st_size, (uint64_t)info.st_mtime, (uint64_t)info.st_ctime,
+        source->offset};
+    buffer_append(identity, facts, sizeof facts);
+    return time(NULL) - info.st_ctime >= SETTLED_SECONDS;
+}
+
+bool weights_digest(const Checkpoint *checkpoint, Store *store, Key *digest, Error *error) {
+    Work work = {.error = error};
+    Buffer description = {0}, identity = {0}, remembered = {0};
+    bool is_settled = true;
+    for (size_t i = 0; i < checkpoint_tensor_count(checkpoint); i++) {
+        const Tensor *tensor = checkpoint_tensor_at(checkpoint, i);
+        WeightLayout layout = tensor->layout;
+        buffer_printf(&description, "%s %s %d %d %d %lld %lld\n", tensor->name, weight_type_name(tensor->type),
+                      layout.code_bits, layout.group, (int)layout.floats, (long long)tensor->rows,
+                      (long long)tensor->columns);
+        size_t packed = tensor->stored_bytes, apart = 0;
+        if (tensor->scales.path) {
+            packed = weight_packed_bytes(tensor->type, layout, (size_t)(tensor->rows * tensor->columns));
+            apart = (tensor->stored_bytes - packed) / (tensor->offsets.path ? 2 : 1);
+        }
+        is_settled &= add_source(&tensor->data, packed, &work.pieces, &identity);
+        is_settled &= add_source(&tensor->scales, apart, &work.pieces, &identity);
+        is_settled &= add_source(&tensor->offsets, tensor->offsets.path ? apart : 0, &work.pieces, &identity);
+    }
+    bool ok = !(work.pieces.failed || description.failed || identity.failed) || FAIL_NO_MEMORY(error);
+    Key note = key_of((Str[]){STR("weights digest 1"), buffer_str(&description), buffer_str(&identity)}, 3);
+    if (ok && store_get_note(store, note, &remembered) == STORE_OK && remembered.size == sizeof digest->bytes) {
+        memcpy(digest->bytes, remembered.data, remembered.size);
+    } else if (ok) {
+        ok = hash_all(&work, buffer_str(&description), digest);
+        if (ok && is_settled) store_put_note(store, note, (Str){(const char *)digest->bytes, sizeof digest->bytes});
+    }
+    buffer_free(&work.pieces);
+    buffer_free(&description);
+    buffer_free(&identity);
+    buffer_free(&remembered);
+    return ok;
+}

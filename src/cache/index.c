@@ -1,0 +1,370 @@
+#include "cache/index.h"
+
+#include <sqlite3.h>
+
+enum { INDEX_FORMAT_VERSION = 1, BUSY_MILLISECONDS = 5000, SECONDS_PER_HOUR = 3600 };
+
+#define JOURNAL_BYTES MIB // the write-ahead log is folded in at half of this
+
+// In SQL a state of at most 1 is WRITING or PRESENT, and kind 3 is a note. `children` counts those of such a state.
+static const char schema[] =
+    "CREATE TABLE records(key BLOB PRIMARY KEY, root BLOB, parent BLOB, kind INT, tokens BLOB, end_position INT,"
+    "  bytes INT, state INT, loss INT, used REAL, children INT DEFAULT 0) WITHOUT ROWID;"
+    "CREATE INDEX by_parent ON records(parent, tokens);"
+    "CREATE INDEX leaves ON records(kind = 3, used) WHERE state = 1 AND children = 0;"
+    "CREATE INDEX unsettled ON records(state) WHERE state IN (0, 2);"
+    "CREATE INDEX lost ON records(used) WHERE state = 3;"
+    "CREATE TABLE totals(bytes INT, lost INT);"
+    "INSERT INTO totals VALUES (0, 0);"
+    "CREATE TABLE writes(hour INTEGER PRIMARY KEY, bytes INT);"
+    "CREATE TABLE roots(key BLOB PRIMARY KEY, model TEXT, arithmetic TEXT) WITHOUT ROWID;"
+    "CREATE TRIGGER added AFTER INSERT ON records BEGIN"
+    "  UPDATE totals SET bytes = bytes + new.bytes * (new.state <= 1), lost = lost + (new.state = 3);"
+    "  UPDATE records SET children = children + 1 WHERE key = new.parent AND new.state <= 1;"
+    "END;"
+    "CREATE TRIGGER changed AFTER UPDATE OF state ON records BEGIN"
+    "  UPDATE totals SET bytes = bytes + new.bytes * (new.state <= 1) - old.bytes * (old.state <= 1),"
+    "    lost = lost + (new.state = 3) - (old.state = 3);"
+    "  UPDATE records SET children = children + (new.state <= 1) - (old.state <= 1)"
+    "    WHERE key = new.parent AND (new.state <= 1) != (old.state <= 1);"
+    "END;"
+    "CREATE TRIGGER forgotten AFTER DELETE ON records BEGIN UPDATE totals SET lost = lost - 1; END;"
+    "PRAGMA user_version = 1;";
+
+static void check(Index *index, int result) {
+    if (!index->failure && result != SQLITE_OK && result != SQLITE_ROW && result != SQLITE_DONE)
+        index->failure = result;
+}
+
+static void execute(Index *index, const char *sql) {
+    if (!index->failure)
+        check(index, index->database ? sqlite3_exec(index->database, sql, NULL, NULL, NULL) : SQLITE_CANTOPEN);
+}
+
+// `sql` is a literal, known by its address. SQLite's bind, column and reset calls all take a NULL statement.
+static sqlite3_stmt *prepare(Index *index, const char *sql) {
+    if (!index->database) check(index, SQLITE_CANTOPEN);
+    for (size_t i = 0; !index->failure && i < INDEX_STATEMENTS_MAX; i++) {
+        if (!index->prepared[i].statement) {
+            index->prepared[i].sql = sql;
+            check(index, sqlite3_prepare_v2(index->database, sql, -1, &index->prepared[i].statement, NULL));
+        }
+        if (index->prepared[i].sql == sql) return index->prepared[i].statement;
+    }
+    check(index, SQLITE_INTERNAL);
+    return NULL;
+}
+
+// Resets the statement once it has no more rows.
+static bool next_row(Index *index, sqlite3_stmt *statement) {
+    int result = statement ? sqlite3_step(statement) : SQLITE_DONE;
+    check(index, result);
+    if (result != SQLITE_ROW) sqlite3_reset(statement);
+    return result == SQLITE_ROW;
+}
+
+static int64_t run(Index *index, sqlite3_stmt *statement) {
+    int64_t first_value = next_row(index, statement) ? sqlite3_column_int64(statement, 0) : 0;
+    sqlite3_reset(statement);
+    return first_value;
+}
+
+static void bind_key(sqlite3_stmt *statement, int parameter, Key key) {
+    sqlite3_bind_blob(statement, parameter, key.bytes, sizeof key.bytes, SQLITE_TRANSIENT);
+}
+
+static void bind_tokens(sqlite3_stmt *statement, int parameter, const int32_t *tokens, int count) {
+    sqlite3_bind_blob(statement, parameter, tokens, count * (int)sizeof *tokens, SQLITE_STATIC);
+}
+
+static Key column_key(Index *index, sqlite3_stmt *statement) {
+    Key key = {0};
+    const void *bytes = sqlite3_column_blob(statement, 0);
+    if (bytes && sqlite3_column_bytes(statement, 0) == sizeof key.bytes)
+        memcpy(key.bytes, bytes, sizeof key.bytes);
+    else
+        check(index, SQLITE_CORRUPT);
+    return key;
+}
+
+static void configure_writer(Index *index) {
+    execute(index, "PRAGMA auto_vacuum = FULL; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;"
+                   "PRAGMA secure_delete = FAST; PRAGMA wal_autocheckpoint = 128; PRAGMA journal_size_limit = 524288; "
+                   "PRAGMA temp_store = MEMORY;");
+}
+
+void index_open(Index *index, const char *path, const char *vfs, IndexAccess access) {
+    *index = (Index){0};
+    Buffer uri = {0};
+    buffer_append_text(&uri, "file:");
+    for (; *path; path++) buffer_printf(&uri, "%%%02x", (uint8_t)*path);
+    if (access == INDEX_READ_FROZEN) buffer_append_text(&uri, "?immutable=1");
+    int mode = access == INDEX_WRITE ? SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE : SQLITE_OPEN_READONLY;
+    check(index, uri.failed
+                     ? SQLITE_NOMEM
+                     : sqlite3_open_v2(uri.data, &index->database, mode | SQLITE_OPEN_URI | SQLITE_OPEN_NOMUTEX, vfs));
+    buffer_free(&uri);
+    if (index->failure) {
+        index_close(index);
+        return;
+    }
+    sqlite3_busy_timeout(index->database, BUSY_MILLISECONDS);
+    if (access == INDEX_WRITE) configure_writer(index);
+    execute(index, "PRAGMA cache_size = -512; SELECT count(*) FROM sqlite_schema");
+}
+
+static void finalize_statements(Index *index) {
+    for (size_t i = 0; i < INDEX_STATEMENTS_MAX; i++) {
+        sqlite3_finalize(index->prepared[i].statement);
+        index->prepared[i].statement = NULL;
+    }
+}
+
+void index_close(Index *index) {
+    finalize_statements(index);
+    sqlite3_close(index->database);
+    index->database = NULL;
+}
+
+void index_fail(Index *index) {
+    check(index, SQLITE_IOERR);
+}
+
+int index_take_failure(Index *index) {
+    int failure = index->failure;
+    index->failure = 0;
+    if (failure && index->database) sqlite3_exec(index->database, "ROLLBACK", NULL, NULL, NULL);
+    return failure;
+}
+
+bool index_failure_is_damage(int failure) {
+    // Our statements are sound, so a plain error means a table or column that is not as we made it.
+    return failure == SQLITE_CORRUPT || failure == SQLITE_NOTADB || failure == SQLITE_ERROR ||
+           failure == SQLITE_CONSTRAINT;
+}
+
+const char *index_failure_text(int failure) {
+    return sqlite3_errstr(failure);
+}
+
+bool index_has_moved(Index *index) {
+    int moved = !index->database;
+    if (index->database) sqlite3_file_control(index->database, "main", SQLITE_FCNTL_HAS_MOVED, &moved);
+    return moved;
+}
+
+bool index_is_built(Index *index) {
+    return run(index, prepare(index, "PRAGMA user_version")) == INDEX_FORMAT_VERSION;
+}
+
+void index_check_integrity(Index *index) {
+    int64_t faults =
+        run(index, prepare(index, "SELECT count(*) FROM pragma_integrity_check WHERE integrity_check != 'ok'"));
+    faults +=
+        run(index, prepare(index, "SELECT bytes != (SELECT total(bytes) FROM records WHERE state <= 1) FROM totals"));
+    if (faults) check(index, SQLITE_CORRUPT);
+}
+
+void index_begin_build(Index *index) {
+    // Emptied in place, so that other processes that have it open see the new one.
+    finalize_statements(index);
+    if (index->database) sqlite3_db_config(index->database, SQLITE_DBCONFIG_RESET_DATABASE, 1, NULL);
+    execute(index, "VACUUM");
+    if (index->database) sqlite3_db_config(index->database, SQLITE_DBCONFIG_RESET_DATABASE, 0, NULL);
+    configure_writer(index);
+    index_begin(index);
+    execute(index, schema);
+}
+
+void index_begin(Index *index) {
+    execute(index, "BEGIN IMMEDIATE");
+}
+
+void index_commit(Index *index) {
+    execute(index, "COMMIT");
+}
+
+// Of a row whose first two columns are its state and loss.
+static StoreResult row_result(sqlite3_stmt *statement, bool or_writing) {
+    int state = sqlite3_column_int(statement, 0), loss = sqlite3_column_int(statement, 1);
+    if (state == ROW_PRESENT || (state == ROW_WRITING && or_writing)) return STORE_OK;
+    return state != ROW_WRITING && loss > STORE_OK && loss <= STORE_FAILED ? (StoreResult)loss : STORE_MISSING;
+}
+
+StoreResult index_find(Index *index, Key key, bool or_writing) {
+    sqlite3_stmt *statement = prepare(index, "SELECT state, loss FROM records WHERE key = ?1");
+    bind_key(statement, 1, key);
+    StoreResult result = next_row(index, statement) ? row_result(statement, or_writing) : STORE_MISSING;
+    sqlite3_reset(statement);
+    return result;
+}
+
+// Takes in the neighbour of tokens[0, length) that `statement` finds. Returns the longest prefix that could still be
+// another record's tokens, or -1.
+static int match_neighbour(Index *index, sqlite3_stmt *statement, Key parent, const int32_t *tokens, int count,
+                           int length, StoreMatch *match) {
+    bind_key(statement, 1, parent);
+    bind_tokens(statement, 2, tokens, length);
+    if (!next_row(index, statement)) return -1;
+    int32_t stored[PAGE_TOKENS];
+    const void *blob = sqlite3_column_blob(statement, 2);
+    int stored_count = blob ? MIN(sqlite3_column_bytes(statement, 2) / (int)sizeof *stored, PAGE_TOKENS) : 0,
+        common = 0;
+    if (blob) memcpy(stored, blob, (size_t)stored_count * sizeof *stored);
+    while (common < MIN(stored_count, count) && stored[common] == tokens[common]) common++;
+    if (common > match->common) match->diverges = false;
+    match->common = MAX(match->common, common);
+    if (common == match->common && common < MIN(stored_count, count)) match->diverges = true;
+    if (common == stored_count)
+        *(common == PAGE_TOKENS ? &match->page : &match->snapshots[common]) = row_result(statement, false);
+    sqlite3_reset(statement);
+    return MIN(common == stored_count ? common - 1 : common, length - 1);
+}
+
+// Siblings are sorted by their tokens, so only a few neighbours matter, however many prompts start at one page.
+StoreMatch index_match(Index *index, Key parent, const int32_t *tokens, int token_count) {
+    StoreMatch match = {.page = STORE_MISSING};
+    for (int n = 0; n < PAGE_TOKENS; n++) match.snapshots[n] = STORE_MISSING;
+    sqlite3_stmt *below = prepare(
+        index,
+        "SELECT state, loss, tokens FROM records WHERE parent = ?1 AND tokens <= ?2 ORDER BY tokens DESC LIMIT 1");
+    for (int length = token_count; length >= 0;)
+        length = match_neighbour(index, below, parent, tokens, token_count, length, &match);
+    if (match.common == PAGE_TOKENS) return match;
+    sqlite3_stmt *above = prepare(
+        index, "SELECT state, loss, tokens FROM records WHERE parent = ?1 AND tokens > ?2 ORDER BY tokens LIMIT 1");
+    match_neighbour(index, above, parent, tokens, token_count, token_count, &match);
+    return match;
+}
+
+void index_put(Index *index, const RecordHeader *header, RowState state, StoreResult loss, double time) {
+    sqlite3_stmt *statement = prepare(
+        index, "INSERT INTO records VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10,"
+               "  (SELECT count(*) FROM records WHERE parent = ?1 AND state <= 1))"
+               "ON CONFLICT DO UPDATE SET bytes = ?7, loss = ?9, used = ?10, state = iif(state = 2 AND ?8 = 3, 2, ?8)");
+    bind_key(statement, 1, header->key);
+    bind_key(statement, 2, header->root);
+    bind_key(statement, 3, header->parent);
+    sqlite3_bind_int(statement, 4, (int)header->kind);
+    bind_tokens(statement, 5, header->tokens, header->token_count);
+    sqlite3_bind_int(statement, 6, header->end_position);
+    sqlite3_bind_int64(statement, 7, (int64_t)record_disk_bytes(header));
+    sqlite3_bind_int(statement, 8, (int)state);
+    sqlite3_bind_int(statement, 9, (int)loss);
+    sqlite3_bind_double(statement, 10, time);
+    run(index, statement);
+}
+
+void index_set_state(Index *index, Key key, RowState state, StoreResult loss) {
+    sqlite3_stmt *statement = prepare(index, "UPDATE records SET state = ?2, loss = ?3 WHERE key = ?1");
+    bind_key(statement, 1, key);
+    sqlite3_bind_int(statement, 2, (int)state);
+    sqlite3_bind_int(statement, 3, (int)loss);
+    run(index, statement);
+}
+
+void index_touch(Index *index, Key key, double time) {
+    sqlite3_stmt *statement = prepare(index, "UPDATE records SET used = ?2 WHERE key = ?1");
+    bind_key(statement, 1, key);
+    sqlite3_bind_double(statement, 2, time);
+    run(index, statement);
+}
+
+static void append_keys(Index *index, sqlite3_stmt *statement, Buffer *keys) {
+    while (next_row(index, statement)) {
+        Key key = column_key(index, statement);
+        buffer_append(keys, &key, sizeof key);
+    }
+    if (keys->failed) check(index, SQLITE_NOMEM);
+}
+
+void index_append_unsettled(Index *index, Buffer *keys) {
+    append_keys(index, prepare(index, "SELECT key FROM records WHERE state IN (0, 2)"), keys);
+}
+
+void index_append_present(Index *index, Buffer *keys) {
+    append_keys(index, prepare(index, "SELECT key FROM records WHERE state = 1"), keys);
+}
+
+void index_remove_all(Index *index) {
+    execute(index, "UPDATE records SET state = 2, loss = 1 WHERE state != 3");
+}
+
+void index_mark_removed(Index *index, Key key) {
+    sqlite3_stmt *statement = prepare(index, "UPDATE records SET state = 3 WHERE key = ?1");
+    bind_key(statement, 1, key);
+    run(index, statement);
+}
+
+void index_forget_lost(Index *index, int64_t keep) {
+    sqlite3_stmt *statement = prepare(index, "DELETE FROM records WHERE key IN (SELECT key FROM records WHERE state = 3"
+                                             "  ORDER BY used LIMIT max(0, (SELECT lost FROM totals) - ?1))");
+    sqlite3_bind_int64(statement, 1, keep);
+    run(index, statement);
+}
+
+uint64_t index_evict_one(Index *index, Key spared) {
+    sqlite3_stmt *statement =
+        prepare(index, "SELECT key, bytes FROM records INDEXED BY leaves"
+                       "  WHERE state = 1 AND children = 0 AND key != ?1 ORDER BY kind = 3, used LIMIT 1");
+    bind_key(statement, 1, spared);
+    if (!next_row(index, statement)) return 0;
+    Key key = column_key(index, statement);
+    int64_t bytes = MAX(sqlite3_column_int64(statement, 1), 1);
+    sqlite3_reset(statement);
+    index_set_state(index, key, ROW_REMOVING, STORE_NO_ROOM);
+    if (sqlite3_changes(index->database) != 1) check(index, SQLITE_CORRUPT);
+    return index->failure ? 0 : (uint64_t)bytes;
+}
+
+uint64_t index_used_bytes(Index *index) {
+    int64_t records = run(index, prepare(index, "SELECT bytes FROM totals"));
+    int64_t own = run(index, prepare(index, "PRAGMA page_count")) * run(index, prepare(index, "PRAGMA page_size"));
+    if (records < 0) check(index, SQLITE_CORRUPT);
+    return (uint64_t)MAX(records, 0) + (uint64_t)own + JOURNAL_BYTES;
+}
+
+uint64_t index_written_in_a_day(Index *index, double time) {
+    sqlite3_stmt *statement = prepare(index, "SELECT total(bytes) FROM writes WHERE hour BETWEEN ?1 - 24 AND ?1");
+    sqlite3_bind_int64(statement, 1, (int64_t)time / SECONDS_PER_HOUR);
+    return (uint64_t)run(index, statement);
+}
+
+void index_count_written(Index *index, uint64_t bytes, double time) {
+    sqlite3_stmt *add =
+        prepare(index, "INSERT INTO writes VALUES (?1, ?2) ON CONFLICT DO UPDATE SET bytes = bytes + ?2");
+    sqlite3_bind_int64(add, 1, (int64_t)time / SECONDS_PER_HOUR);
+    sqlite3_bind_int64(add, 2, (int64_t)bytes);
+    run(index, add);
+    sqlite3_stmt *expire = prepare(index, "DELETE FROM writes WHERE hour < ?1 - 24");
+    sqlite3_bind_int64(expire, 1, (int64_t)time / SECONDS_PER_HOUR);
+    run(index, expire);
+}
+
+void index_name_root(Index *index, Key root, const char *model_name, const char *arithmetic_id) {
+    sqlite3_stmt *statement = prepare(index, "INSERT OR REPLACE INTO roots VALUES (?1, ?2, ?3)");
+    bind_key(statement, 1, root);
+    sqlite3_bind_text(statement, 2, model_name, -1, SQLITE_STATIC);
+    sqlite3_bind_text(statement, 3, arithmetic_id, -1, SQLITE_STATIC);
+    run(index, statement);
+}
+
+void index_list(Index *index, void (*visit)(void *context, const StoreListing *listing), void *context) {
+    sqlite3_stmt *statement =
+        prepare(index, "SELECT model, arithmetic, sum(kind = 1), sum(kind = 2), sum(kind = 3), total(bytes),"
+                       "  max(end_position), max(used) FROM records LEFT JOIN roots ON roots.key = root"
+                       "  WHERE state = 1 GROUP BY root ORDER BY max(used) DESC");
+    while (next_row(index, statement)) {
+        StoreListing listing = {
+            .model_name = (const char *)sqlite3_column_text(statement, 0),
+            .arithmetic_id = (const char *)sqlite3_column_text(statement, 1),
+            .pages = (uint64_t)sqlite3_column_int64(statement, 2),
+            .snapshots = (uint64_t)sqlite3_column_int64(statement, 3),
+            .notes = (uint64_t)sqlite3_column_int64(statement, 4),
+            .bytes = (uint64_t)sqlite3_column_int64(statement, 5),
+            .longest = sqlite3_column_int(statement, 6),
+            .last_used = sqlite3_column_double(statement, 7),
+        };
+        visit(context, &listing);
+    }
+}

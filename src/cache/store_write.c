@@ -1,0 +1,210 @@
+// Changes to the store. The index learns of a file before it is made and after it is gone, each time durably, so a
+// crash never leaves bytes that the cap does not count.
+#include "base/log.h"
+#include "cache/store_internal.h"
+
+#include <stdio.h>
+
+#define COMPLAINT_SECONDS 60.0
+#define ROW_BYTES (2 * KIB)               // what a row may add to the index
+#define CAP_BYTES_PER_LOST_ROW (64 * KIB) // so that remembering misses takes little of the cap
+enum { LOST_ROWS_MAX = 100000 };
+
+// A full disk fails every write, and one line a minute says so well enough.
+static void complain(Store *store, StoreResult result, const char *cause) {
+    double now = store_time(store);
+    pthread_mutex_lock(&store->read_lock);
+    bool is_due = now >= store->complaint_times[result] + COMPLAINT_SECONDS;
+    if (is_due) store->complaint_times[result] = now;
+    pthread_mutex_unlock(&store->read_lock);
+    if (is_due) log_warning("cache: not writing to disk: %s", cause);
+}
+
+void store_name_root(Store *store, Key root, const char *model_name, const char *arithmetic_id) {
+    RootName name = {.key = root};
+    snprintf(name.model_name, sizeof name.model_name, "%s", model_name);
+    snprintf(name.arithmetic_id, sizeof name.arithmetic_id, "%s", arithmetic_id);
+    pthread_mutex_lock(&store->read_lock);
+    size_t count = BUFFER_COUNT(&store->roots, RootName), i = 0;
+    while (i < count && !key_equal(BUFFER_ITEMS(&store->roots, RootName)[i].key, root)) i++;
+    if (i == count) buffer_append(&store->roots, &name, sizeof name);
+    store->has_new_roots = true;
+    pthread_mutex_unlock(&store->read_lock);
+}
+
+static void save_touches_and_names(Store *store, double time) {
+    Buffer roots = {0};
+    pthread_mutex_lock(&store->read_lock);
+    Buffer touched = store->touched;
+    store->touched = (Buffer){0};
+    if (store->has_new_roots) buffer_append_str(&roots, buffer_str(&store->roots));
+    store->has_new_roots = false;
+    pthread_mutex_unlock(&store->read_lock);
+    for (size_t i = 0; i < BUFFER_COUNT(&touched, Key); i++)
+        index_touch(&store->writer, BUFFER_ITEMS(&touched, Key)[i], time);
+    for (size_t i = 0; i < BUFFER_COUNT(&roots, RootName); i++) {
+        const RootName *name = &BUFFER_ITEMS(&roots, RootName)[i];
+        index_name_root(&store->writer, name->key, name->model_name, name->arithmetic_id);
+    }
+    buffer_free(&touched);
+    buffer_free(&roots);
+}
+
+typedef struct {
+    double time;
+    uint64_t limit; // on index_used_bytes: the cap, or less if the file system is nearly full
+    bool is_at_floor;
+    uint64_t written_today, reserved;
+} Room;
+
+static Room measure_room(Store *store) {
+    const FileSystem *files = store->records.files;
+    Room room = {.time = store_time(store), .limit = store->options.cap_bytes};
+    room.written_today = index_written_in_a_day(&store->writer, room.time);
+    int64_t free_bytes = files->free_bytes(files->context, store->records_path);
+    uint64_t reachable = (uint64_t)MAX(free_bytes, 0) + index_used_bytes(&store->writer);
+    reachable -= MIN(reachable, store->options.free_floor_bytes);
+    room.is_at_floor = free_bytes >= 0 && reachable < room.limit;
+    if (room.is_at_floor) room.limit = reachable;
+    return room;
+}
+
+static StoreResult make_room(Store *store, const RecordHeader *header, const Room *room) {
+    Index *index = &store->writer;
+    uint64_t bytes = record_disk_bytes(header) + ROW_BYTES, budget = store->options.daily_write_bytes;
+    bool is_note = header->kind == RECORD_NOTE;
+    if (!is_note && budget && room->written_today + room->reserved + bytes > budget) {
+        complain(store, STORE_OVER_BUDGET, "the day's write budget is used up (--cache-write-budget)");
+        return STORE_OVER_BUDGET;
+    }
+    if (!is_note && !key_equal(header->parent, header->root)) {
+        StoreResult parent = index_find(index, header->parent, true);
+        if (parent != STORE_OK) return parent == STORE_MISSING ? STORE_NO_ROOM : parent;
+    }
+    while (bytes <= room->limit && index_used_bytes(index) + bytes > room->limit) {
+        if (!index_evict_one(index, header->parent)) break;
+        store_count(store, &store->stats.evicted_records, 1);
+    }
+    if (index_used_bytes(index) + bytes <= room->limit) return STORE_OK;
+    complain(store, STORE_NO_ROOM,
+             room->is_at_floor ? "the disk's free space is at its floor (--cache-min-free)"
+                               : "this conversation alone fills the cap (--cache-disk)");
+    return STORE_NO_ROOM;
+}
+
+// Gives each record a WRITING row, and then STORE_MISSING as its result; or its final result.
+static void reserve(Store *store, const Record *records, size_t count, StoreResult *results) {
+    Index *index = &store->writer;
+    bool is_settled = store_settle(store);
+    Room room = measure_room(store);
+    save_touches_and_names(store, room.time);
+    for (size_t i = 0; i < count; i++) {
+        RecordHeader header = record_header(&records[i]);
+        results[i] = index_find(index, header.key, false);
+        if (results[i] == STORE_OK) continue;
+        results[i] = is_settled ? make_room(store, &header, &room) : STORE_FAILED;
+        if (is_settled)
+            index_put(index, &header, results[i] == STORE_OK ? ROW_WRITING : ROW_LOST, results[i], room.time);
+        if (results[i] != STORE_OK) continue;
+        results[i] = STORE_MISSING;
+        room.reserved += record_disk_bytes(&header);
+    }
+    if (room.reserved) index_count_written(index, room.reserved, room.time);
+    index_forget_lost(index, (int64_t)MIN(store->options.cap_bytes / CAP_BYTES_PER_LOST_ROW, LOST_ROWS_MAX));
+}
+
+static int remove_evicted(Store *store) {
+    Buffer keys = {0};
+    index_append_unsettled(&store->writer, &keys);
+    int result = 0;
+    for (size_t i = 0; result == 0 && i < BUFFER_COUNT(&keys, Key); i++)
+        result = record_file_remove(store->records, BUFFER_ITEMS(&keys, Key)[i]);
+    buffer_free(&keys);
+    return result;
+}
+
+// Returns the first error, after which nothing more is written: the rest are most likely its children.
+static int write_files(Store *store, const Record *records, size_t count, const StoreResult *results, size_t *written) {
+    const FileSystem *files = store->records.files;
+    int cause = remove_evicted(store);
+    for (*written = 0; cause == 0 && *written < count; *written += cause == 0)
+        if (results[*written] == STORE_MISSING) cause = record_file_write(store->records, &records[*written]);
+    int synced = files->sync_folder(files->context, store->records_path);
+    if (synced) *written = 0;
+    return cause ? cause : synced;
+}
+
+static void write_locked(Store *store, const Record *records, size_t count, StoreResult *results) {
+    Index *index = &store->writer;
+    index_begin(index);
+    reserve(store, records, count, results);
+    index_commit(index);
+    if (index->failure) return;
+
+    size_t written;
+    int cause = write_files(store, records, count, results, &written);
+    if (cause) complain(store, STORE_FAILED, strerror(-cause));
+
+    index_begin(index);
+    for (size_t i = 0; i < count; i++) {
+        if (results[i] != STORE_MISSING) continue;
+        results[i] = i < written ? STORE_OK : STORE_FAILED;
+        index_set_state(index, records[i].key, i < written ? ROW_PRESENT : ROW_REMOVING, results[i]);
+        if (i < written) store_count(store, &store->stats.written_bytes, record_header(&records[i]).payload_bytes);
+    }
+    store_settle(store);
+    index_commit(index);
+}
+
+static bool try_write(Store *store, const Record *records, size_t count, StoreResult *results, Error *error) {
+    if (!store_begin_change(store, error)) return false;
+    write_locked(store, records, count, results);
+    return store_end_change(store, error);
+}
+
+void store_write(Store *store, const Record *records, size_t count, StoreResult *results) {
+    Error error;
+    // Damage to the index may only show now, and the second try rebuilds it.
+    if (try_write(store, records, count, results, &error) ||
+        (store->needs_rebuild && try_write(store, records, count, results, &error)))
+        return;
+    complain(store, STORE_FAILED, error.message);
+    for (size_t i = 0; i < count; i++) results[i] = STORE_FAILED;
+}
+
+StoreResult store_put_note(Store *store, Key key, Str content) {
+    Record note = {.kind = RECORD_NOTE, .key = key, .pieces = {{(void *)content.data, content.size}}, .piece_count = 1};
+    StoreResult result;
+    store_write(store, &note, 1, &result);
+    return result;
+}
+
+void store_remove_as(Store *store, Key key, StoreResult loss) {
+    Error error;
+    if (!store_begin_change(store, &error)) return;
+    index_set_state(&store->writer, key, ROW_REMOVING, loss);
+    index_begin(&store->writer);
+    store_settle(store);
+    index_commit(&store->writer);
+    store_end_change(store, &error);
+}
+
+void store_remove(Store *store, Key key) {
+    store_remove_as(store, key, STORE_MISSING);
+}
+
+bool store_clear(Store *store, Error *error) {
+    if (!store_begin_change(store, error)) return false;
+    Index *index = &store->writer;
+    store_rebuild(store); // so that the index knows every file
+    index_remove_all(index);
+    index_begin(index);
+    bool is_empty = store_settle(store);
+    index_commit(index);
+    if (is_empty) {
+        index_begin_build(index);
+        index_commit(index);
+    }
+    return store_end_change(store, error) &&
+           (is_empty || FAIL(error, STATUS_IO, "%s: some records cannot be removed", store->records_path));
+}
