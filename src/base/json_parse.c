@@ -18,7 +18,7 @@ enum { SAFE_INTEGER_CHARACTERS = 18 };
 typedef struct {
     Str text;
     size_t offset;
-    Buffer marked; // text[0, copied) with its long integers marked
+    Buffer marked; // text[0, copied) as json-c should see it
     size_t copied;
     Error *error;
 } Scan;
@@ -47,6 +47,32 @@ static void skip_space(Scan *scan) {
     while (peek(scan) == ' ' || peek(scan) == '\n' || peek(scan) == '\r' || peek(scan) == '\t') scan->offset++;
 }
 
+// What is appended to `marked` next stands in for the text from `start` to the scan's offset.
+static void rewrite(Scan *scan, size_t start) {
+    buffer_append_str(&scan->marked, str_slice(scan->text, scan->copied, start));
+    scan->copied = scan->offset;
+}
+
+// The value of a \uXXXX at `offset`, or -1.
+static int32_t escaped_unit(const Scan *scan, size_t offset) {
+    if (scan->text.size - offset < 6 || memcmp(scan->text.data + offset, "\\u", 2) != 0) return -1;
+    char digits[5] = "";
+    memcpy(digits, scan->text.data + offset + 2, 4);
+    return strspn(digits, "0123456789abcdefABCDEF") == 4 ? (int32_t)strtol(digits, NULL, 16) : -1;
+}
+
+// json-c 0.16 takes some characters past U+FFFF for lone surrogates, so escaped pairs reach it as UTF-8.
+static bool take_surrogate_pair(Scan *scan) {
+    int32_t high = escaped_unit(scan, scan->offset);
+    if (high < 0xd800 || high >= 0xdc00) return false;
+    int32_t low = escaped_unit(scan, scan->offset + 6);
+    if (low < 0xdc00 || low >= 0xe000) return false;
+    scan->offset += 12;
+    rewrite(scan, scan->offset - 12);
+    utf8_append(&scan->marked, 0x10000 + (high - 0xd800) * 0x400 + (low - 0xdc00));
+    return true;
+}
+
 static bool scan_string(Scan *scan) {
     bool has_nul = false;
     for (scan->offset++; peek(scan) != '"';) {
@@ -57,7 +83,7 @@ static bool scan_string(Scan *scan) {
             if (utf8_next(scan->text, &scan->offset) < 0) return refuse(scan, "not UTF-8");
         } else if (c == '\\' && take(scan, STR("\\u0000"))) {
             has_nul = true;
-        } else {
+        } else if (c != '\\' || !take_surrogate_pair(scan)) {
             scan->offset = MIN(scan->offset + 1 + (c == '\\'), scan->text.size);
         }
     }
@@ -78,9 +104,8 @@ static bool scan_number(Scan *scan) {
         if (!take_digits(scan)) return refuse(scan, "an exponent has no digits");
     }
     if (scan->offset == integer_end && integer_end - start > SAFE_INTEGER_CHARACTERS) {
-        buffer_append_str(&scan->marked, str_slice(scan->text, scan->copied, integer_end));
+        rewrite(scan, integer_end);
         buffer_append_text(&scan->marked, LONG_INTEGER_MARK);
-        scan->copied = integer_end;
     }
     return true;
 }

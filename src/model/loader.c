@@ -67,9 +67,9 @@ static const Tensor *require(Loader *loader, TensorName name, int64_t rows, int6
     if (loader->failed) return NULL;
     char full_name[NAME_MAX_BYTES];
     write_full_name(loader, name, full_name);
-    const Tensor *tensor = checkpoint_tensor(loader->checkpoint, full_name);
-    if (!tensor)
-        return checked(loader, FAIL_NULL(loader->error, STATUS_INVALID, "the tensor %s is missing", full_name));
+    const Tensor *tensor =
+        checked(loader, (void *)checkpoint_require_tensor(loader->checkpoint, full_name, loader->error));
+    if (!tensor) return NULL;
     int64_t count = tensor->rows * tensor->columns;
     if (rows ? tensor->rows != rows || tensor->columns != columns : count != columns)
         return checked(loader, FAIL_NULL(loader->error, STATUS_INVALID,

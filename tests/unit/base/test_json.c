@@ -25,6 +25,7 @@ TEST(keeps_order_and_spelling) {
     const char *text = "{\"z\":[1.10,1e3,-7,123456789012345678901234567890],\"a\":\"\\u0000\\n\\\"é\",\"\":null}";
     assert_rewritten(text, text);
     assert_rewritten("\xef\xbb\xbf 5\r\n", "5");
+    assert_rewritten("\"\\ud876\\udc00\"", "\"\xf0\xad\xa0\x80\"");
     assert_rewritten("null", "null");
     assert_rewritten("\"\\ud83d\\ude00\\ud83d\\/\"", "\"😀\xef\xbf\xbd/\"");
     assert_rewritten("{\"a\":1,\"a\":2}", "{\"a\":2}");
