@@ -69,7 +69,9 @@ static bool load_parts(ChatModel *model, const Checkpoint *checkpoint, const Cha
                                  .top_k = info.sampling.top_k,
                                  .repeat_penalty = info.sampling.repeat_penalty,
                                  .repeat_window = DEFAULT_REPEAT_WINDOW};
-    model->engine = engine_start(checkpoint, &options->engine, error);
+    EngineOptions engine = options->engine;
+    engine.name = model->name;
+    model->engine = engine_start(checkpoint, &engine, error);
     return model->engine != NULL;
 }
 

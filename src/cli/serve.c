@@ -1,5 +1,6 @@
 #include "base/file.h"
 #include "base/log.h"
+#include "cli/cache_flags.h"
 #include "cli/fetch.h"
 #include "cli/model_flags.h"
 #include "cli/quantity.h"
@@ -49,8 +50,9 @@ static ChatModel *load_model(const char *name, const ModelFlags *flags, Error *e
 int serve_main(int argc, char **argv) {
     ServerFlags flags = {.host = "127.0.0.1", .port = 8080, .idle_seconds = 120};
     ModelFlags model_flags = model_flags_default();
+    CacheFlags cache_flags = cache_flags_default();
     const FlagGroup groups[] = {FLAG_GROUP("Server", server_flags, &flags), model_flags_engine_group(&model_flags),
-                                model_flags_sampling_group(&model_flags)};
+                                cache_flags_group(&cache_flags), model_flags_sampling_group(&model_flags)};
     const Command command = {.verb = "serve",
                              .operands = "MODEL",
                              .description = "Serves a model over HTTP, with OpenAI's API. " MODEL_HELP,
@@ -68,9 +70,12 @@ int serve_main(int argc, char **argv) {
     Error error;
     Server *server = server_start(&options, &error);
     if (!server) return verb_fail(&error);
-    ChatModel *model = load_model(arguments.operands.items[0], &model_flags, &error);
+    bool has_store =
+        model_flags.engine.no_cache || cache_flags_open_store(&cache_flags, &model_flags.engine.store, &error);
+    ChatModel *model = has_store ? load_model(arguments.operands.items[0], &model_flags, &error) : NULL;
     bool served = model && server_serve(server, model, &error);
     server_destroy(server);
     chat_model_destroy(model);
+    store_close(model_flags.engine.store);
     return served ? 0 : verb_fail(&error);
 }
