@@ -34,8 +34,8 @@ configure_checked = $(call configure,$(BUILD)/$(1),-DCMAKE_C_COMPILER=clang-$(LL
 unit_tests = ctest --test-dir $(1) -j$(JOBS) --output-on-failure --no-tests=error
 e2e_tests = HEARTH_BINARY=$(1)/hearth $(VENV)/bin/pytest -q tests/e2e $(PYTEST_FLAGS)
 
-.PHONY: hearth all configured run test test-unit test-e2e test-neon test-oracle oracle-setup lint format sanitize \
-	sanitize-threads fuzz clean
+.PHONY: hearth all configured run test test-unit test-e2e test-neon test-oracle oracle-setup linters lint \
+	lint-format lint-python lint-shell lint-c format sanitize sanitize-threads fuzz clean
 .NOTPARALLEL:
 
 hearth: configured
@@ -102,17 +102,26 @@ test-oracle: all oracle-setup
 	HEARTH_BINARY=$(BUILD)/hearth LLAMA_CPP_SOURCE=$(LLAMA_CPP_SOURCE) \
 		$(ORACLE)/bin/pytest -q tests/oracle $(PYTEST_FLAGS)
 
-lint: configured $(VENV)/lint.done
+linters: $(VENV)/lint.done
 	@$(call packages,lint)
+
+lint: lint-format lint-python lint-shell lint-c
+
+lint-format: linters
 	@clang-format-$(LLVM) --dry-run --Werror $(C_FILES)
 	$(VENV)/bin/ruff format --check --quiet
+
+lint-python: linters
 	$(VENV)/bin/ruff check --quiet
 	$(VENV)/bin/mypy
+
+lint-shell: linters
 	shellcheck $(SHELL_FILES)
+
+lint-c: linters configured
 	LLVM=$(LLVM) $(VENV)/bin/python tools/tidy.py $(BUILD)
 
-format: $(VENV)/lint.done
-	@$(call packages,lint)
+format: linters
 	@clang-format-$(LLVM) -i $(C_FILES)
 	$(VENV)/bin/ruff format --quiet
 

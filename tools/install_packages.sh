@@ -33,7 +33,8 @@ is_installed() {
 first_offered() {
     local name
     for name in ${1//|/ }; do
-        [[ $(LC_ALL=C apt-cache policy "$name") =~ Candidate:\ [0-9] ]] && break
+        # The last is not looked up: where apt keeps no cache, as in containers, a look-up takes seconds.
+        [[ $name == "${1##*|}" || $(LC_ALL=C apt-cache policy "$name") =~ Candidate:\ [0-9] ]] && break
     done
     echo "$name"
 }
