@@ -91,7 +91,10 @@ static Value join(Renderer *r, Value a, Value b) {
 
 static Value repeat(Renderer *r, Value part, int64_t times) {
     Value out = part.kind == VALUE_STRING ? value_string(text_slice(part.text, 0, 0)) : list_empty(part.kind);
-    for (int64_t i = 0; i < times && value_truth(part); i++) out = join(r, out, part);
+    for (; times > 0; times /= 2) { // by doubling, so that an absurd count meets the limit on memory at once
+        if (times % 2) out = join(r, out, part);
+        if (times > 1) part = join(r, part, part);
+    }
     return out;
 }
 

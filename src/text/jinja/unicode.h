@@ -9,8 +9,7 @@ static inline bool is_continuation_byte(char c) {
 
 // The character that ends at `*offset` (> 0), which moves to its start.
 static inline int32_t previous_character(Str text, size_t *offset) {
-    do --*offset;
-    while (*offset && is_continuation_byte(text.data[*offset]));
+    for (bool is_inside = true; *offset && is_inside;) is_inside = is_continuation_byte(text.data[--*offset]);
     size_t start = *offset;
     return utf8_next(text, &start);
 }
