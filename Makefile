@@ -71,7 +71,9 @@ endef
 $(VENV)/%.done: tests/requirements/%.txt tests/requirements/versions.txt
 	$(call python_packages,$(VENV),$*)
 
+# Each set of requirements takes gigabytes, so a new one displaces those of earlier days.
 $(ORACLE)/oracle.done:
+	@mkdir -p $(CACHE) && find $(CACHE) -maxdepth 1 -name 'oracle-*' -mtime +0 -exec rm -rf {} +
 	$(call python_packages,$(ORACLE),oracle)
 
 # Only its templates, vocabularies and converter are read. Nothing in it is built.
