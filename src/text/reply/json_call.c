@@ -38,7 +38,7 @@ static Match accept_key(Input *input, Arena *arena, Str *key) {
     Match colon = input_match(&ahead, " :");
     if (colon != MATCH_YES) return colon;
     const Json *value = argument_parse(arena, spelling);
-    if (!value) return MATCH_NO;
+    if (!value || memchr(value->string.data, 0, value->string.size)) return MATCH_NO; // as json_parse does for a key
     *key = value->string;
     input_take_blanks(&ahead);
     input_take(&ahead, 1);

@@ -44,6 +44,7 @@ TEST(a_key_with_a_nul_is_no_argument) {
     Buffer line = transcribe(xml, STR(XML_CALL("f", PARAMETER("a\0", "1"))), true, 0);
     assert_true(str_starts_with(buffer_str(&line), STR("[call f]{}[end][text]")));
     buffer_free(&line);
+    check(json, JSON_CALL("{\"\\u0000\": 1}"), "[call f][text]\"\\u0000\": 1}}\n</tool_call>[cut]");
 }
 
 TEST(reads_parallel_calls) {
