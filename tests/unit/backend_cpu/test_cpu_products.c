@@ -155,7 +155,7 @@ TEST(a_tensor_that_cannot_be_repacked_is_named) {
     assert_contains(error.message, "odd: the CPU has no kernel for 4-bit codes in groups of 256");
 
     FILE *empty = tmpfile();
-    assert_non_null(empty);
+    assert_ok(empty, (Error){.message = "no temporary file"});
     tensor = tensor_in_memory("cut", WEIGHT_Q8_0, weight_type_layout(WEIGHT_Q8_0), 64, 256, NULL);
     tensor.data = (TensorBytes){.path = "cut.gguf", .descriptor = fileno(empty)};
     assert_null(matrix_repack(&tensor, 16, &region, pool, &error));
