@@ -15,6 +15,15 @@ typedef struct {
     int max_positions;
     Forward *forward;
     const void *model;
+
+    // A drafter keeps its KV at the end of each page, and its ring at the end of each state. The bytes before them are
+    // laid out as they are with no drafter, and hold the same bits.
+    struct {
+        int attention_layers, kv_heads, head_size;
+        int ring_width;   // 0 for no ring
+        Forward *forward; // NULL for no drafter. It ends in a draw, and its steps have at most 16 rows a span
+        const void *model;
+    } drafter;
 } Workload;
 
 typedef struct {
@@ -34,7 +43,13 @@ typedef struct {
     // Returns once `step->drawn` is filled. Allocates nothing. After a failure the spans' states are lost.
     bool (*run)(Backend *backend, const Step *step, Error *error);
 
+    // Draws again from the logits of the step just run, with `step->draws[index]` as it is now, into
+    // `step->drawn[index]`. What a row after a draft may draw is only known once that draft has been kept.
+    bool (*redraw)(Backend *backend, const Step *step, int index, Error *error);
+
     size_t (*slab_bytes)(const Backend *backend, SlabKind kind);
+    size_t (*slab_drafter_bytes)(const Backend *backend,
+                                 SlabKind kind); // of those, at the end; all zeros is valid there
     Slab *(*slab_create)(Backend *backend, SlabKind kind, Error *error); // holds any bytes
     void (*slab_destroy)(Backend *backend, Slab *slab);
     bool (*slab_copy)(Backend *backend, Slab *to, const Slab *from, Error *error); // in order with the steps

@@ -11,7 +11,7 @@ typedef struct Vector Vector; // f32 constants
 typedef struct Rows Rows;     // activations [row of the step][width]
 
 typedef enum {
-    ROWS_RESIDUAL,  // the f32 stream between layers: written by embed and project_add, read through a Norm
+    ROWS_RESIDUAL,  // the f32 stream between layers: written by embed, project and project_add, read through a Norm
     ROWS_PROJECTED, // written by project; read once, and perhaps overwritten, by attend or delta_rule
     ROWS_OPERAND,   // written by attend, delta_rule or project_gated; read by project_add
 } RowsRole;
@@ -61,6 +61,12 @@ typedef struct {
     Rope rope;
     Rows *queries, *keys, *values;
     Rows *output; // [query_heads * head_size]
+
+    // What drafters add.
+    bool is_drafters; // `layer` is among the drafter's layers, which have their own part of a page
+    bool only_stores; // the keys and values; there are no queries and no output
+    bool sees_ahead;  // a row also attends to the later rows of its span, which has at most 16
+    int window;       // a row sees no key this far behind it, or further; 0 for no limit
 } Attention;
 
 enum { DELTA_HEAD_SIZE = 128, DELTA_CONV_WIDTH = 4 };
@@ -89,7 +95,33 @@ typedef struct {
 typedef struct {
     Norm norm;
     const Matrix *matrix;
+    const Rows *features; // NULL, or ROWS_PROJECTED rows that a draw may ask for
 } Head;
+
+// Moves ROWS_RESIDUAL rows into columns of wider ones: to[first_column + i] = norm(from)[i].
+typedef struct {
+    const Rows *from; // NULL fills all of `to` with zeros
+    Norm norm;
+    Rows *to;
+    int first_column;
+} RowCopy;
+
+enum { MIX_GROUP = 16 };
+
+// Mixes each row with the one before it in its span (zeros before the first), by weights that vary by row. With
+// x = norm(input), g = c / MIX_GROUP, and `kernels` as [side 2][tap 2][width / MIX_GROUP]:
+//
+//     y[row][c] = sum over tap of (base[side][tap][c] + kernels[row][side][tap][g]) * x[row - tap][c]
+//
+// Side 0 sets output = y, and side 1 adds y to it.
+typedef struct {
+    const Rows *input; // ROWS_RESIDUAL, as is the output, which is other rows
+    Norm norm;
+    const Rows *kernels; // ROWS_PROJECTED, and left as they are
+    const Vector *base;  // [side 2][tap 2][width]
+    int side;
+    Rows *output;
+} RowMix;
 
 // A step in progress. A back end's own type begins with this one, and holds the step and any failure.
 typedef struct Pass {
@@ -104,6 +136,15 @@ typedef struct Operations {
     void (*attend)(Pass *pass, const Attention *attention);
     void (*delta_rule)(Pass *pass, const DeltaRule *rule);
     void (*draw)(Pass *pass, const Rows *residual, const Head *head);
+
+    // What drafters add.
+    void (*copy)(Pass *pass, const RowCopy *copy);
+    // Puts each span's last RING_POSITIONS rows into the ring in the drafter's part of its state.
+    void (*remember)(Pass *pass, const Rows *residual);
+    // As copy, but from the position before each row's: `from`'s previous row, or for a span's first row the ring's
+    // slot, or at position 0 zeros.
+    void (*recall)(Pass *pass, const RowCopy *copy);
+    void (*mix)(Pass *pass, const RowMix *mix);
 } Operations;
 
 // A model's forward pass. It makes the same calls for every step and has no other effect, so a back end may record it

@@ -7,14 +7,17 @@
 enum {
     PAGE_TOKENS = 64, // positions in a page of KV
     TOP_TOKENS_MAX = 20,
+    TENTATIVE_ROWS_MAX = 15,
+    RING_POSITIONS = 32, // a ring keeps position p in slot p % RING_POSITIONS, so old and new tentative rows never meet
 };
 
 // Back-end memory that belongs to a sequence. Its layout is the back end's own.
 typedef struct Slab Slab;
 
 typedef enum {
-    SLAB_PAGE,  // the keys and values of PAGE_TOKENS positions, for every attention layer
-    SLAB_STATE, // what cannot rewind: the recurrent and convolution state of every delta layer
+    SLAB_PAGE,    // the keys and values of PAGE_TOKENS positions, for every attention layer
+    SLAB_STATE,   // what cannot rewind: the recurrent and convolution state of every delta layer
+    SLAB_JOURNAL, // a ring of what the delta layers need to fold tentative rows into a state later
 } SlabKind;
 
 // Consecutive rows of one sequence. A sequence appears at most once in a step.
@@ -29,6 +32,13 @@ typedef struct {
     // NULL if the model has no delta layers.
     Slab *state;
     int draw_count; // how many of the last rows draw a token
+
+    // Drafts. The last `tentative_count` rows (never all) are computed like any other, but the state is not advanced
+    // over them: they go to the journal. The next span of the sequence says how many were kept as its `lag`: its state
+    // stands that many positions before its first row, and those are folded in first, with the bits they would have
+    // had. Without delta layers neither count matters.
+    int tentative_count, lag;
+    Slab *journal; // may be NULL if both are 0
 } Span;
 
 // logit = (logit > 0 ? logit / penalty : logit * penalty) + bias
@@ -51,6 +61,7 @@ typedef struct {
     bool wants_logprobs;
     int top_count;     // with wants_logprobs, up to TOP_TOKENS_MAX
     float *raw_logits; // NULL, or where to copy the row's logits
+    float *features;   // NULL, or where to copy the row of the head's `features`
 } Draw;
 
 typedef struct {
@@ -75,4 +86,5 @@ typedef struct {
     const Draw *draws; // in row order
     Drawn *drawn;      // receives one result a draw
     int draw_count;
+    bool is_draft; // runs the drafter's forward pass, which leaves the model's own KV and state alone
 } Step;

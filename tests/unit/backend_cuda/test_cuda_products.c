@@ -94,7 +94,7 @@ static void net_open(Net *net, const char *kernels, int layout, int hidden, int 
     Norm norm = {add_vector(net, &random, hidden, &net->norm), EPSILON};
     net->residual = add_rows(net, ROWS_RESIDUAL, hidden);
     net->gated = (GatedProjection){norm, net->matrices[GATE], net->matrices[UP], add_rows(net, ROWS_OPERAND, wide)};
-    net->head = (Head){norm, net->matrices[HEAD]};
+    net->head = (Head){.norm = norm, .matrix = net->matrices[HEAD]};
     net->projection = (Projection){.part_count = PART_COUNT}; // with no norm
     for (int i = 0; i < PART_COUNT; i++) {
         add_matrix(net, &random, FIRST_PART + i, layout, part_outputs[i], hidden);

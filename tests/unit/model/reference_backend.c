@@ -188,7 +188,13 @@ static void draw(Pass *pass, const Rows *residual, const Head *head) {
 }
 
 static bool run(Backend *backend, const Step *step, Error *error) {
-    static const Operations operations = {embed, project, project_gated, project_add, attend, delta_rule, draw};
+    static const Operations operations = {.embed = embed,
+                                          .project = project,
+                                          .project_gated = project_gated,
+                                          .project_add = project_add,
+                                          .attend = attend,
+                                          .delta_rule = delta_rule,
+                                          .draw = draw};
     (void)error;
     const Workload *workload = &((Reference *)backend)->workload;
     const Draw *next_draw = step->draws;

@@ -70,8 +70,12 @@ void rig_step(const Rig *rig, const Piece *pieces, int piece_count, const Draw *
     int32_t *tokens = allocate((size_t)step.row_count, sizeof *tokens), *next = tokens;
     for (int i = 0; i < piece_count; i++) {
         Sequence *sequence = pieces[i].sequence;
-        spans[i] = (Span){
-            next, pieces[i].row_count, sequence->position, sequence->pages, sequence->state, pieces[i].draw_count};
+        spans[i] = (Span){.tokens = next,
+                          .row_count = pieces[i].row_count,
+                          .first_position = sequence->position,
+                          .pages = sequence->pages,
+                          .state = sequence->state,
+                          .draw_count = pieces[i].draw_count};
         step.draw_count += pieces[i].draw_count;
         for (int row = 0; row < pieces[i].row_count; row++)
             *next++ =
