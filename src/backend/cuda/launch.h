@@ -38,6 +38,8 @@ typedef struct {
     void *state;
     int32_t first_row, row_count, first_position;
     int32_t draw_count;
+    int32_t tentative_count, lag;
+    void *journal;
 } DeviceSpan;
 
 // All that a launch's choice of kernel, grid and arguments may depend on. Steps of one shape replay one graph, so
@@ -45,6 +47,8 @@ typedef struct {
 typedef struct {
     int row_count, span_count, draw_count;
     int longest_span, shortest_span; // in rows
+    int is_draft;
+    int uses_journal; // some span has a lag or tentative rows
 } StepShape;
 
 // Passed to kernels by value. The tables are on the device before the step's first kernel starts.

@@ -43,8 +43,15 @@ static void write_spans(TableWriter *writer, const Step *step, const DeviceStep 
         size_t page_count = (size_t)CEIL_DIV(span->first_position + span->row_count, PAGE_TOKENS);
         void *const *pages = (void *const *)write_table(writer, (const void *)span->pages, page_count * sizeof(void *));
         if (!writer->host) continue;
-        *(DeviceSpan *)on_host(writer, tables->spans + i) =
-            (DeviceSpan){pages, span->state, first_row, span->row_count, span->first_position, span->draw_count};
+        *(DeviceSpan *)on_host(writer, tables->spans + i) = (DeviceSpan){pages,
+                                                                         span->state,
+                                                                         first_row,
+                                                                         span->row_count,
+                                                                         span->first_position,
+                                                                         span->draw_count,
+                                                                         span->tentative_count,
+                                                                         span->lag,
+                                                                         span->journal};
         DeviceRow *rows = on_host(writer, tables->rows + first_row);
         for (int row = 0; row < span->row_count; row++) {
             bool draws = row >= span->row_count - span->draw_count;
@@ -113,7 +120,7 @@ void runner_destroy(Runner *runner) {
 // A stray index would cost the whole context, so the step is checked here.
 static bool measure_step(const Program *program, const Step *step, StepShape *shape, Error *error) {
     const Workload *workload = &program->workload;
-    *shape = (StepShape){.span_count = step->span_count, .shortest_span = INT32_MAX};
+    *shape = (StepShape){.span_count = step->span_count, .shortest_span = INT32_MAX, .is_draft = step->is_draft};
     for (const Span *span = step->spans; span < step->spans + step->span_count; span++) {
         if (span->row_count < 1 || span->first_position > workload->max_positions - span->row_count)
             return FAIL(error, STATUS_INVALID, "%d rows at position %d do not fit in a context of %d", span->row_count,
@@ -122,6 +129,7 @@ static bool measure_step(const Program *program, const Step *step, StepShape *sh
             if (span->tokens[row] < 0 || span->tokens[row] >= program->token_count)
                 return FAIL(error, STATUS_INVALID, "token %d is not among the model's %d", span->tokens[row],
                             program->token_count);
+        shape->uses_journal |= span->tentative_count || span->lag;
         shape->row_count += span->row_count;
         shape->draw_count += span->draw_count;
         shape->longest_span = MAX(shape->longest_span, span->row_count);
