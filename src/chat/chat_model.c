@@ -3,13 +3,20 @@
 #include "base/file.h"
 #include "base/log.h"
 
+#include <pthread.h>
 #include <sodium.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
 
 #define TEMPLATE_BYTES_MAX MIB
+#define NOTEBOOK_BYTES (40 * MIB) // more than the largest request
 enum { DEFAULT_REPEAT_WINDOW = 64 };
+
+struct LazyVocabulary {
+    pthread_mutex_t lock;
+    GrammarVocabulary *built;
+};
 
 static Str last_path_part(const char *path) {
     size_t end = strlen(path);
@@ -71,6 +78,11 @@ static bool load_parts(ChatModel *model, const Checkpoint *checkpoint, const Cha
                                  .repeat_window = DEFAULT_REPEAT_WINDOW};
     EngineOptions engine = options->engine;
     engine.name = model->name;
+    model->grammar_vocabulary = calloc(1, sizeof *model->grammar_vocabulary);
+    if (!model->grammar_vocabulary) return FAIL_NO_MEMORY(error);
+    pthread_mutex_init(&model->grammar_vocabulary->lock, NULL);
+    model->notebook = notebook_create(options->engine.store, NOTEBOOK_BYTES, error);
+    if (!model->notebook) return false;
     model->engine = engine_start(checkpoint, &engine, error);
     return model->engine != NULL;
 }
@@ -94,8 +106,24 @@ ChatModel *chat_model_load(const char *path, const ChatModelOptions *options, Er
 void chat_model_destroy(ChatModel *model) {
     if (!model) return;
     if (model->engine) engine_stop(model->engine);
+    notebook_destroy(model->notebook);
+    if (model->grammar_vocabulary) {
+        if (model->grammar_vocabulary->built) grammar_vocabulary_destroy(model->grammar_vocabulary->built);
+        pthread_mutex_destroy(&model->grammar_vocabulary->lock);
+        free(model->grammar_vocabulary);
+    }
     chat_template_destroy(model->chat_template);
     chat_template_destroy(model->tool_template);
     if (model->tokenizer) tokenizer_destroy(model->tokenizer);
     free(model);
+}
+
+const GrammarVocabulary *chat_model_grammar_vocabulary(const ChatModel *model, Error *error) {
+    struct LazyVocabulary *lazy = model->grammar_vocabulary;
+    pthread_mutex_lock(&lazy->lock);
+    if (!lazy->built)
+        lazy->built = grammar_vocabulary_create(model->tokenizer, engine_info(model->engine)->model.vocabulary, error);
+    const GrammarVocabulary *built = lazy->built;
+    pthread_mutex_unlock(&lazy->lock);
+    return built;
 }

@@ -2,8 +2,9 @@
 #pragma once
 
 #include "chat/chat_template.h"
+#include "chat/notebook.h"
 #include "engine/engine.h"
-#include "text/tokenizer.h"
+#include "text/grammar.h"
 
 typedef struct {
     EngineOptions engine;
@@ -20,9 +21,14 @@ typedef struct {
     Error template_error;        // why
     ChatTemplate *tool_template; // for conversations with tools; NULL unless the model has one apart
     Engine *engine;
+    Notebook *notebook;
+    struct LazyVocabulary *grammar_vocabulary;
     Sampling sampling; // the defaults: the model's own, which the owner may replace before the first generation
 } ChatModel;
 
 // `path` is as for checkpoint_open. Can take long.
 ChatModel *chat_model_load(const char *path, const ChatModelOptions *options, Error *error);
 void chat_model_destroy(ChatModel *model); // stops the engine; takes NULL
+
+// Built at the first call, as most uses of a model never need it.
+const GrammarVocabulary *chat_model_grammar_vocabulary(const ChatModel *model, Error *error);

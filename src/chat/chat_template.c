@@ -115,7 +115,8 @@ static void probe_late_system(ChatTemplate *self) {
 static void probe_calls(ChatTemplate *self) {
     Error ignored;
     const Str schema = STR("{\"type\":\"object\",\"properties\":{\"key\":{\"type\":\"string\"}}}");
-    const Tool tool = {STR("sample_tool"), STR("sample_purpose"), json_parse(&self->arena, schema, &ignored), NULL};
+    const Tool tool = {STR("sample_tool"), STR("sample_purpose"),
+                       .parameters = json_parse(&self->arena, schema, &ignored)};
     const ToolCall call = {STR("call12345"), tool.name, STR("{\"key\":\"value\"}")};
     const Message messages[] = {{.role = ROLE_USER, .text = STR("question")},
                                 {.role = ROLE_ASSISTANT, .calls = &call, .call_count = 1},

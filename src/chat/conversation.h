@@ -22,11 +22,18 @@ typedef struct {
     size_t source_index; // in the request's own list, for errors and logs
 } Message;
 
+#define SOURCE_ELSEWHERE SIZE_MAX // a source_index outside that list: a top-level system prompt, or a stored turn
+
+// Templates show no call ids, so the model tells results apart by their order. This puts the results that follow a
+// turn in the order of its calls. False without memory.
+bool messages_sort_results(Message *messages, size_t count);
+
 typedef struct {
     Str name, description;
     const Json *parameters; // a JSON Schema; may be NULL
     // What the template sees: {"type": "function", "function": {...}}. NULL builds that from the members above.
     const Json *definition;
+    bool strict; // its calls are held to the schema
 } Tool;
 
 typedef enum { THINKING_DEFAULT, THINKING_ON, THINKING_OFF } Thinking;
@@ -49,6 +56,8 @@ typedef struct {
     size_t message_count;
     const Tool *tools;
     size_t tool_count;
+    const Tool *deferred_tools; // may be called too, but a message describes them instead of the template's list
+    size_t deferred_tool_count;
     Thinking thinking;
     Effort effort;                  // the template gets the nearest level that it accepts
     const Json *template_arguments; // NULL, or an object of variables, which win over `thinking` and `effort`

@@ -1,6 +1,8 @@
 // The reply parser runs on the engine's thread, so that a stop ends the job at the very token that completes it.
 #include "chat/generation.h"
 
+#include "chat/constraint.h"
+
 #include <math.h>
 #include <pthread.h>
 #include <sodium.h>
@@ -10,6 +12,8 @@ struct Generation {
     const ChatModel *model;
     GenerationOptions options;
     Arena arena;
+    Tool *tools; // the listed ones and the deferred ones
+    size_t tool_count;
     JobId job;
 
     // The engine's thread holds the lock for the whole of each of its calls, so once `job_ended` has been seen it is
@@ -17,6 +21,9 @@ struct Generation {
     pthread_mutex_t lock;
     pthread_cond_t changed;
     ReplyParser *parser;
+    Constraint *constraint; // may be NULL
+    int reasoning_tokens;
+    CacheReport start;
     Buffer queued; // each event is followed by its text
     bool call_limit_reached, job_ended;
     JobResult result;
@@ -53,6 +60,19 @@ static void on_reply_event(void *context, ReplyEventKind kind, Str text) {
     self->call_limit_reached = kind == REPLY_CALL_END && self->options.single_call;
 }
 
+static void on_start(void *context, const CacheReport *cache) {
+    Generation *self = context;
+    pthread_mutex_lock(&self->lock);
+    self->start = *cache;
+    enqueue(self, &(GenerationEvent){.kind = GENERATION_START});
+    publish_and_unlock(self);
+}
+
+static const uint32_t *allowed_tokens(void *context) {
+    Generation *self = context;
+    return constraint_allowed(self->constraint, reply_parser_in_reasoning(self->parser) ? self->reasoning_tokens : -1);
+}
+
 static void on_prefill(void *context, int done_tokens, int prompt_tokens) {
     Generation *self = context;
     pthread_mutex_lock(&self->lock);
@@ -75,6 +95,8 @@ static bool on_token(void *context, const Drawn *drawn) {
     int32_t token = drawn->chosen.token;
     pthread_mutex_lock(&self->lock);
     enqueue(self, &(GenerationEvent){.kind = GENERATION_TOKEN, .drawn = *drawn});
+    if (self->constraint) constraint_accept(self->constraint, token);
+    self->reasoning_tokens += reply_parser_in_reasoning(self->parser);
     bool goes_on = !is_shown(tokenizer, token) || reply_parser_feed(self->parser, tokenizer_bytes(tokenizer, token));
     goes_on = goes_on && !self->call_limit_reached && !self->queued.failed;
     publish_and_unlock(self);
@@ -86,14 +108,25 @@ static void on_end(void *context, const JobResult *result) {
     pthread_mutex_lock(&self->lock);
     self->outcome = reply_parser_finish(self->parser, result->end == JOB_STOP_TOKEN);
     self->result = *result;
+    if (result->end == JOB_FAILED && self->constraint) constraint_failed(self->constraint, &self->result.error);
     self->job_ended = true;
     publish_and_unlock(self);
 }
 
 GenerationOptions generation_defaults(const ChatModel *model) {
-    GenerationOptions options = {.sampling = model->sampling, .max_tokens = -1};
+    GenerationOptions options = {.sampling = model->sampling, .max_tokens = -1, .thinking_budget = -1};
     randombytes_buf(&options.sampling.seed, sizeof options.sampling.seed);
     return options;
+}
+
+static bool gather_tools(Generation *self, const Prompt *prompt, Error *error) {
+    self->tool_count = prompt->tool_count + self->options.deferred_tool_count;
+    self->tools = ARENA_NEW(&self->arena, Tool, self->tool_count);
+    if (!self->tools) return FAIL_NO_MEMORY(error);
+    for (size_t i = 0; i < self->tool_count; i++)
+        self->tools[i] =
+            i < prompt->tool_count ? prompt->tools[i] : self->options.deferred_tools[i - prompt->tool_count];
+    return true;
 }
 
 static bool create_parser(Generation *self, const Prompt *prompt, Error *error) {
@@ -102,14 +135,14 @@ static bool create_parser(Generation *self, const Prompt *prompt, Error *error) 
         return FAIL(
             error, STATUS_UNSUPPORTED,
             "tools cannot be used: this model's chat template writes no tool calls in a form that Hearth reads");
-    ToolSchema *tools = ARENA_NEW(&self->arena, ToolSchema, prompt->tool_count);
+    ToolSchema *tools = ARENA_NEW(&self->arena, ToolSchema, self->tool_count);
     if (!tools) return FAIL_NO_MEMORY(error);
-    for (size_t i = 0; i < prompt->tool_count; i++)
-        tools[i] = (ToolSchema){prompt->tools[i].name, prompt->tools[i].parameters};
+    for (size_t i = 0; i < self->tool_count; i++)
+        tools[i] = (ToolSchema){self->tools[i].name, self->tools[i].parameters};
     self->parser = reply_parser_create(&(ReplyParserOptions){.reasoning = prompt->reasoning,
                                                              .calls = may_call ? prompt->calls : CALLS_NONE,
                                                              .tools = tools,
-                                                             .tool_count = prompt->tool_count,
+                                                             .tool_count = self->tool_count,
                                                              .stops = self->options.stops,
                                                              .stop_count = self->options.stop_count,
                                                              .on_event = on_reply_event,
@@ -136,16 +169,20 @@ static bool submit(Generation *self, const Prompt *prompt, Error *error) {
     if (prompt->tool_count && options->tool_choice == TOOLS_NONE)
         ban_token(&biases, tokenizer_find_added(self->model->tokenizer, STR("<tool_call>")));
 
-    JobRequest request = {
-        .prompt = BUFFER_ITEMS(&prompt->tokens, int32_t),
-        .prompt_count = BUFFER_COUNT(&prompt->tokens, int32_t),
-        .max_tokens = options->max_tokens,
-        .stop_tokens = settings->stop_tokens,
-        .stop_token_count = settings->stop_token_count,
-        .sampling = options->sampling,
-        .wants_logprobs = options->wants_logprobs,
-        .top_count = options->top_count,
-        .listener = {.context = self, .on_prefill = on_prefill, .on_token = on_token, .on_end = on_end}};
+    JobRequest request = {.prompt = BUFFER_ITEMS(&prompt->tokens, int32_t),
+                          .prompt_count = BUFFER_COUNT(&prompt->tokens, int32_t),
+                          .max_tokens = options->max_tokens,
+                          .stop_tokens = settings->stop_tokens,
+                          .stop_token_count = settings->stop_token_count,
+                          .sampling = options->sampling,
+                          .wants_logprobs = options->wants_logprobs,
+                          .top_count = options->top_count,
+                          .listener = {.context = self,
+                                       .on_start = on_start,
+                                       .on_prefill = on_prefill,
+                                       .allowed_tokens = self->constraint ? allowed_tokens : NULL,
+                                       .on_token = on_token,
+                                       .on_end = on_end}};
     request.sampling.biases = BUFFER_ITEMS(&biases, LogitBias);
     request.sampling.bias_count = BUFFER_COUNT(&biases, LogitBias);
     self->job = biases.failed ? FAIL_NO_MEMORY(error) : engine_submit(self->model->engine, &request, error);
@@ -161,13 +198,22 @@ Generation *generation_start(const ChatModel *model, const Prompt *prompt, const
     self->options = *options;
     pthread_mutex_init(&self->lock, NULL);
     pthread_cond_init(&self->changed, NULL);
-    if (create_parser(self, prompt, error) && submit(self, prompt, error)) return self;
+    self->reply.job.prompt_tokens = (int)BUFFER_COUNT(&prompt->tokens, int32_t);
+    if (gather_tools(self, prompt, error) && create_parser(self, prompt, error) &&
+        constraint_create(model, prompt, options, self->tools, self->tool_count, &self->constraint, error) &&
+        submit(self, prompt, error))
+        return self;
     generation_destroy(self);
     return NULL;
 }
 
-static void add_to_reply(Reply *reply, const GenerationEvent *event) {
+static void add_to_reply(Generation *self, const GenerationEvent *event) {
+    Reply *reply = &self->reply;
     switch (event->kind) {
+    case GENERATION_START:
+        reply->job.cache = self->start;
+        reply->job.cached_tokens = self->start.resumed;
+        break;
     case GENERATION_TOKEN: buffer_append(&reply->tokens, &event->drawn.chosen.token, sizeof(int32_t)); break;
     case GENERATION_REASONING: buffer_append_str(&reply->reasoning, event->text); break;
     case GENERATION_TEXT: buffer_append_str(&reply->text, event->text); break;
@@ -197,6 +243,7 @@ static void end_reply(Generation *self) {
     self->reply.finish = finish_of(self);
     self->reply.stop_index = self->outcome.stop_index;
     self->reply.job = self->result;
+    self->reply.reasoning_tokens = self->reasoning_tokens;
     self->end_was_taken = true;
 }
 
@@ -229,7 +276,7 @@ static bool take_event(Generation *self, bool blocks, GenerationEvent *event) {
         memcpy(event, self->taken.data + self->taken_offset, sizeof *event);
         event->text.data = self->taken.data + self->taken_offset + sizeof *event;
         self->taken_offset += sizeof *event + event->text.size;
-        add_to_reply(&self->reply, event);
+        add_to_reply(self, event);
         if (reply_is_intact(&self->reply)) return true;
         generation_cancel(self); // events would point at parts of the reply that it lacks
     }
@@ -259,6 +306,7 @@ void generation_destroy(Generation *generation) {
         for (GenerationEvent event; generation_wait(generation, &event);) continue;
     }
     if (generation->parser) reply_parser_destroy(generation->parser);
+    constraint_destroy(generation->constraint);
     pthread_mutex_destroy(&generation->lock);
     pthread_cond_destroy(&generation->changed);
     buffer_free(&generation->queued);

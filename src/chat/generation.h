@@ -7,7 +7,15 @@
 
 typedef struct Generation Generation;
 
-typedef enum { TOOLS_AUTO, TOOLS_NONE } ToolChoice;
+typedef enum { TOOLS_AUTO, TOOLS_NONE, TOOLS_REQUIRED } ToolChoice;
+
+// As in GrammarOptions. `{0}` is free text.
+typedef struct {
+    AnswerForm form;
+    const Json *schema;
+    bool strict;
+    Str regex;
+} Answer;
 
 typedef struct {
     Sampling sampling;
@@ -17,7 +25,13 @@ typedef struct {
     bool ignore_eos; // the tokens that end a reply are never drawn
     bool wants_logprobs;
     int top_count;
+    int thinking_budget; // tokens of reasoning, after which the thought is closed for the model; -1 for no limit
+    Answer answer;
+    const Tool *deferred_tools; // the conversation's
+    size_t deferred_tool_count;
     ToolChoice tool_choice;
+    const Str *allowed_tools; // the names of the only ones that may be called; with none, all may
+    size_t allowed_tool_count;
     bool single_call; // the reply ends with its first call
     // May be NULL. Called on the engine's thread when there are new events; must not block or use the generation.
     void (*wake)(void *context);
@@ -25,6 +39,7 @@ typedef struct {
 } GenerationOptions;
 
 typedef enum {
+    GENERATION_START,    // the job has left the queue, and the reply says how much of its prompt was cached
     GENERATION_PROGRESS, // of the prefill
     GENERATION_TOKEN,    // each one drawn, before the events that it causes
     GENERATION_REASONING,
@@ -45,8 +60,8 @@ typedef struct {
 // The model's sampling with a fresh seed, and no limits.
 GenerationOptions generation_defaults(const ChatModel *model);
 
-// Fails as engine_submit does, or with STATUS_UNSUPPORTED for tools that the model cannot call. The prompt's tools and
-// the stops must outlive the generation; the rest is copied.
+// Fails as engine_submit does, or for tools that the model cannot call, or a constraint that cannot be met. The tools
+// and the stops must outlive the generation; the rest is copied.
 Generation *generation_start(const ChatModel *model, const Prompt *prompt, const GenerationOptions *options,
                              Error *error);
 

@@ -23,10 +23,11 @@ typedef struct {
     Buffer reasoning, text;
     Buffer calls;  // ReplyCall items
     Buffer tokens; // int32_t items, as drawn
+    JobResult job; // from the start, the counts of the prompt and the cache's report; the rest at the end
     // Once it has ended:
     Finish finish;
     int stop_index; // of FINISH_STOP
-    JobResult job;  // token counts and times
+    int reasoning_tokens;
 } Reply;
 
 static inline size_t reply_call_count(const Reply *reply) {

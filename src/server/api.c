@@ -6,8 +6,24 @@ void *api_allocate(ApiCall *call, size_t count, size_t item_size) {
     return items;
 }
 
+Str api_keep(ApiCall *call, Buffer *text) {
+    char *copy = API_NEW(call, char, text->size + 1);
+    if (text->failed) api_error_set(&call->error, 503, "out of memory");
+    Str kept = copy ? (Str){memcpy(copy, buffer_str(text).data, text->size), text->size} : STR("");
+    buffer_free(text);
+    return kept;
+}
+
+Str api_json_text(ApiCall *call, const Json *value) {
+    Buffer text = {0};
+    json_put_value(&(JsonWriter){.out = &text}, NULL, value);
+    return api_keep(call, &text);
+}
+
 bool api_build_prompt(ApiCall *call, const Conversation *conversation) {
     if (call->error.status) return false;
+    call->options.deferred_tools = conversation->deferred_tools;
+    call->options.deferred_tool_count = conversation->deferred_tool_count;
     Error cause;
     return prompt_from_conversation(call->model, conversation, &call->prompt, &cause) ||
            API_FAIL_FROM(&call->error, &cause);

@@ -9,6 +9,8 @@
 
 typedef struct ApiCall ApiCall;
 
+enum { TOOLS_MAX = 2048 }; // of one request
+
 // How a reply is written. All of these run on the socket thread, and append to the call's `out`.
 typedef struct {
     // For a stream:
@@ -57,6 +59,10 @@ typedef struct {
 // Zeroed items in the call's arena. Without memory, NULL, and the call has failed.
 #define API_NEW(call, type, count) ((type *)api_allocate(call, count, sizeof(type)))
 void *api_allocate(ApiCall *call, size_t count, size_t item_size);
+
+// Text in the call's arena; empty if the call fails for want of memory.
+Str api_keep(ApiCall *call, Buffer *text); // frees the buffer
+Str api_json_text(ApiCall *call, const Json *value);
 
 // These two do nothing, and return false, if the call has already failed.
 bool api_build_prompt(ApiCall *call, const Conversation *conversation);

@@ -1,6 +1,7 @@
 #include "server/openai.h"
 
 #include "chat/random_id.h"
+#include "server/form_fields.h"
 #include "server/sampling_fields.h"
 
 #include <math.h>
@@ -24,13 +25,14 @@ void openai_write_error(JsonWriter *json, const ApiError *error) {
 }
 
 void completion_read(ApiCall *call, const char *id_prefix, const char *whole_object, const char *chunk_object) {
-    static const UnsupportedField unsupported[] = {
-        {"n", "1"}, {"best_of", "1"}, {"echo", "false"}, {"response_format", "{\"type\": \"text\"}"}};
+    static const UnsupportedField unsupported[] = {{"n", "1"}, {"best_of", "1"}, {"echo", "false"}};
     const Fields *fields = &call->fields;
     fields_refuse(fields, call->body, unsupported, COUNT_OF(unsupported));
     field_string(fields, call->body, "model"); // any name is served
     read_sampling(call);
     read_stops(call, "stop");
+    const Json *format = field_optional(fields, call->body, "response_format", JSON_OBJECT);
+    read_answer_format(call, format, "json_schema");
     read_max_tokens(call, "n_predict");
     read_max_tokens(call, "max_tokens");
     read_max_tokens(call, "max_completion_tokens");
@@ -106,10 +108,11 @@ static void put_timings(JsonWriter *json, const JobResult *job) {
     json_end_object(json);
 }
 
-static void put_progress(JsonWriter *json, Completion *completion) {
+static void put_progress(JsonWriter *json, Completion *completion, const JobResult *job) {
     if (completion->prompt_tokens == 0) return;
     json_begin_object(json, "prompt_progress");
     json_put_integer(json, "total", completion->prompt_tokens);
+    json_put_integer(json, "cache", job->cached_tokens);
     json_put_integer(json, "processed", completion->done_tokens);
     json_end_object(json);
     completion->prompt_tokens = 0;
@@ -139,7 +142,7 @@ void completion_end_choice(ApiCall *call, const Reply *reply) {
     json_end_object(json);
     json_end_array(json);
     if (!reply) {
-        put_progress(json, call->state);
+        put_progress(json, call->state, &generation_reply(call->generation)->job);
         api_end_event(call);
     } else if (call->streams) {
         end_stream(call, &reply->job);

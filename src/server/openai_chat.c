@@ -1,4 +1,5 @@
 // POST /v1/chat/completions, and /apply-template, which takes the same request.
+#include "server/form_fields.h"
 #include "server/openai.h"
 #include "server/routes.h"
 
@@ -128,15 +129,9 @@ static void whole(ApiCall *call, const Reply *reply) {
     end_message(call, reply);
 }
 
-static void read_tool_choice(ApiCall *call) {
-    static const char *const choices[] = {[TOOLS_AUTO] = "auto", [TOOLS_NONE] = "none"};
-    const Fields *fields = &call->fields;
-    const Json *choice = json_get(call->body, "tool_choice");
-    if (json_is(choice, JSON_OBJECT) || json_is_text(choice, "required"))
-        field_fail(fields, choice, NULL, "is supported only as \"auto\" or \"none\"");
-    call->options.tool_choice =
-        (ToolChoice)field_choice(fields, call->body, "tool_choice", choices, COUNT_OF(choices), TOOLS_AUTO);
-    call->options.single_call = !field_bool(fields, call->body, "parallel_tool_calls", true);
+static Str read_chosen_name(ApiCall *call, const Json *choice) {
+    const Json *function = field_required(&call->fields, choice, "function", JSON_OBJECT);
+    return field_required_string(&call->fields, function, "name");
 }
 
 void handle_chat_completions(ApiCall *call) {
@@ -152,7 +147,7 @@ void handle_chat_completions(ApiCall *call) {
     Conversation conversation = {0};
     openai_read_conversation(call, &conversation);
     completion_read(call, "chatcmpl-", "chat.completion", "chat.completion.chunk");
-    read_tool_choice(call);
+    read_openai_tool_choice(call, read_chosen_name);
     call->options.top_count = (int)field_integer(fields, call->body, "top_logprobs", 0, TOP_TOKENS_MAX, 0);
     call->options.wants_logprobs = field_bool(fields, call->body, "logprobs", false);
     if (call->options.top_count && !call->options.wants_logprobs)

@@ -31,13 +31,8 @@ static Str read_content(ApiCall *call, const Json *content) {
 // Some clients send the object itself instead of its text.
 static Str read_arguments(ApiCall *call, const Json *function) {
     const Json *arguments = json_get(function, "arguments");
-    if (!json_is(arguments, JSON_OBJECT)) return field_string(&call->fields, function, "arguments");
-    Buffer text = {0};
-    json_put_value(&(JsonWriter){.out = &text}, NULL, arguments);
-    Str copy = arena_str(&call->arena, buffer_str(&text));
-    if (text.failed || !copy.data) api_error_set(&call->error, 503, "out of memory");
-    buffer_free(&text);
-    return copy;
+    if (json_is(arguments, JSON_OBJECT)) return api_json_text(call, arguments);
+    return field_string(&call->fields, function, "arguments");
 }
 
 static void read_calls(ApiCall *call, const Json *entry, Message *message) {
@@ -87,16 +82,18 @@ static void read_messages(ApiCall *call, Conversation *conversation) {
         messages[i].source_index = i;
         read_message(call, &list->items[i], &messages[i]);
     }
+    if (fields_ok(fields) && !messages_sort_results(messages, list->count))
+        api_error_set(&call->error, 503, "out of memory");
     conversation->messages = messages;
     conversation->message_count = list->count;
 }
 
 static void read_tool(const Fields *fields, const Json *entry, Tool *tool) {
-    static const UnsupportedField other_types[] = {{"type", "\"function\""}}, strictness[] = {{"strict", "false"}};
+    static const UnsupportedField other_types[] = {{"type", "\"function\""}};
     if (!field_expect(fields, entry, JSON_OBJECT)) return;
     fields_refuse(fields, entry, other_types, COUNT_OF(other_types));
     const Json *function = field_required(fields, entry, "function", JSON_OBJECT);
-    fields_refuse(fields, function, strictness, COUNT_OF(strictness));
+    tool->strict = field_bool(fields, function, "strict", false);
     tool->name = field_required_string(fields, function, "name");
     tool->description = field_string(fields, function, "description");
     tool->parameters = field_optional(fields, function, "parameters", JSON_OBJECT);
@@ -106,6 +103,7 @@ static void read_tool(const Fields *fields, const Json *entry, Tool *tool) {
 static void read_tools(ApiCall *call, Conversation *conversation) {
     const Json *list = field_optional(&call->fields, call->body, "tools", JSON_ARRAY);
     if (!list) return;
+    if (list->count > TOOLS_MAX) field_fail(&call->fields, list, NULL, "may have at most %d items", TOOLS_MAX);
     Tool *tools = API_NEW(call, Tool, list->count);
     for (size_t i = 0; i < list->count && fields_ok(&call->fields); i++)
         read_tool(&call->fields, &list->items[i], &tools[i]);

@@ -6,10 +6,9 @@
 
 // Samplers and limits of llama.cpp and vLLM, whose clients may send them here.
 static const UnsupportedField FOREIGN_SAMPLING[] = {
-    {"typical_p", "1"},      {"mirostat", "0"},        {"dry_multiplier", "0"},      {"xtc_probability", "0"},
-    {"dynatemp_range", "0"}, {"top_n_sigma", "-1"},    {"min_tokens", "0"},          {"stop_token_ids", "[]"},
-    {"grammar", "\"\""},     {"json_schema", NULL},    {"guided_json", NULL},        {"guided_regex", NULL},
-    {"guided_choice", NULL}, {"guided_grammar", NULL}, {"structured_outputs", NULL},
+    {"typical_p", "1"},      {"mirostat", "0"},       {"dry_multiplier", "0"},  {"xtc_probability", "0"},
+    {"dynatemp_range", "0"}, {"top_n_sigma", "-1"},   {"min_tokens", "0"},      {"stop_token_ids", "[]"},
+    {"grammar", "\"\""},     {"guided_choice", NULL}, {"guided_grammar", NULL},
 };
 
 static int vocabulary_of(const ApiCall *call) {
@@ -45,6 +44,11 @@ static void read_biases(ApiCall *call) {
     call->options.sampling.bias_count = count;
 }
 
+void read_thinking_budget(ApiCall *call, const Json *owner, const char *key) {
+    call->options.thinking_budget =
+        (int)field_integer(&call->fields, owner, key, -1, INT_MAX, call->options.thinking_budget);
+}
+
 void read_sampling(ApiCall *call) {
     const Fields *fields = &call->fields;
     const Json *body = call->body;
@@ -62,6 +66,9 @@ void read_sampling(ApiCall *call) {
     int64_t seed = field_integer(fields, body, "seed", INT64_MIN, INT64_MAX, -1);
     if (seed != -1) sampling->seed = (uint64_t)seed;
     call->options.ignore_eos = field_bool(fields, body, "ignore_eos", false);
+    read_thinking_budget(call, body, "thinking_budget_tokens");
+    read_thinking_budget(call, body, "reasoning_budget_tokens");
+    read_thinking_budget(call, body, "thinking_token_budget");
     read_biases(call);
     fields_refuse(fields, body, FOREIGN_SAMPLING, COUNT_OF(FOREIGN_SAMPLING));
 }

@@ -7,7 +7,8 @@ enum { STOPS_MAX = 64, STOP_BYTES_MAX = 1024, LOGIT_BIASES_MAX = 4096 };
 
 // Each changes the call's options only if its members are present.
 
-void read_sampling(ApiCall *call); // temperature, filters, penalties, logit_bias, seed and ignore_eos
+void read_sampling(ApiCall *call); // temperature, filters, penalties, logit_bias, seed, ignore_eos and thinking budgets
+void read_thinking_budget(ApiCall *call, const Json *owner, const char *key);
 void read_stops(ApiCall *call, const char *key);
 void read_max_tokens(ApiCall *call, const char *key);
 

@@ -1,0 +1,142 @@
+#include "chat/constraint.h"
+
+#include "base/utf8.h"
+
+#include <stdlib.h>
+
+enum { CHARACTER_BYTES_MAX = 4 };
+
+struct Constraint {
+    const Tokenizer *tokenizer;
+    Grammar *grammar; // NULL if only the reasoning is limited
+
+    int budget;                     // -1 for none
+    char tail[CHARACTER_BYTES_MAX]; // the reply's last bytes
+    Buffer closing;                 // int32_t items: a line break, then the rest of what ends a thought
+    size_t next_closing;            // of those, once `is_closing`
+    bool is_closing;
+    size_t mask_words;
+    uint32_t mask[];
+};
+
+static bool is_allowed(const GenerationOptions *options, Str name) {
+    for (size_t i = 0; i < options->allowed_tool_count; i++)
+        if (str_equal(options->allowed_tools[i], name)) return true;
+    return options->allowed_tool_count == 0;
+}
+
+static bool needs_grammar(const GenerationOptions *options, const Tool *tools, size_t tool_count) {
+    if (options->answer.form != ANSWER_TEXT || options->tool_choice == TOOLS_REQUIRED) return true;
+    if (options->tool_choice == TOOLS_NONE) return false;
+    for (size_t i = 0; i < tool_count; i++)
+        if (tools[i].strict) return true;
+    return options->allowed_tool_count > 0;
+}
+
+static bool check_options(const GenerationOptions *options, const Tool *tools, size_t tool_count, Error *error) {
+    if (options->ignore_eos && (options->answer.form != ANSWER_TEXT || options->tool_choice == TOOLS_REQUIRED))
+        return FAIL(error, STATUS_INVALID, "ignore_eos cannot be used with a form of answer or a required call");
+    for (size_t i = 0; i < options->allowed_tool_count; i++) {
+        Str name = options->allowed_tools[i];
+        size_t found = 0;
+        while (found < tool_count && !str_equal(tools[found].name, name)) found++;
+        if (found == tool_count)
+            return FAIL(error, STATUS_INVALID, "tool_choice names '%.*s', which is not among the tools",
+                        (int)MIN(name.size, 128), name.data);
+    }
+    return true;
+}
+
+static bool compile(Constraint *self, const ChatModel *model, const Prompt *prompt, const GenerationOptions *options,
+                    const Tool *tools, size_t tool_count, Error *error) {
+    const GrammarVocabulary *vocabulary = chat_model_grammar_vocabulary(model, error);
+    if (!vocabulary) return false;
+    bool may_call = options->tool_choice != TOOLS_NONE;
+    Buffer callable = {0};
+    for (size_t i = 0; may_call && i < tool_count; i++)
+        if (is_allowed(options, tools[i].name))
+            buffer_append(&callable, &(GrammarTool){tools[i].name, tools[i].parameters, tools[i].strict},
+                          sizeof(GrammarTool));
+    const GrammarOptions form = {.reasoning = prompt->reasoning,
+                                 .answer = options->tool_choice == TOOLS_REQUIRED ? ANSWER_CALLS : options->answer.form,
+                                 .schema = options->answer.schema,
+                                 .strict = options->answer.strict,
+                                 .regex = options->answer.regex,
+                                 .calls = may_call ? prompt->calls : CALLS_NONE,
+                                 .tools = BUFFER_ITEMS(&callable, GrammarTool),
+                                 .tool_count = BUFFER_COUNT(&callable, GrammarTool),
+                                 .single_call = options->single_call};
+    self->grammar = callable.failed ? FAIL_NULL(error, STATUS_NO_MEMORY, "out of memory")
+                                    : grammar_create(vocabulary, &form, error);
+    buffer_free(&callable);
+    // From a generation, that status means an overflow of the context, which clients answer by compacting.
+    if (!self->grammar && error->status == STATUS_TOO_LARGE) error->status = STATUS_INVALID;
+    return self->grammar != NULL;
+}
+
+static bool spell_closing(Constraint *self, Error *error) {
+    return tokenizer_encode(self->tokenizer, STR("\n"), NULL, 0, &self->closing, error) &&
+           tokenizer_encode(self->tokenizer, STR(THOUGHT_CLOSE_TAG "\n\n"), NULL, 0, &self->closing, error);
+}
+
+bool constraint_create(const ChatModel *model, const Prompt *prompt, const GenerationOptions *options,
+                       const Tool *tools, size_t tool_count, Constraint **constraint, Error *error) {
+    *constraint = NULL;
+    if (!check_options(options, tools, tool_count, error)) return false;
+    bool has_budget = options->thinking_budget >= 0 && prompt->reasoning != REASONING_NONE;
+    bool has_grammar = needs_grammar(options, tools, tool_count);
+    if (!has_budget && !has_grammar) return true;
+
+    size_t mask_words = CEIL_DIV((size_t)engine_info(model->engine)->model.vocabulary, 32);
+    Constraint *self = *constraint = calloc(1, sizeof *self + mask_words * sizeof(uint32_t));
+    if (!self) return FAIL_NO_MEMORY(error);
+    self->tokenizer = model->tokenizer;
+    self->budget = has_budget ? options->thinking_budget : -1;
+    self->mask_words = mask_words;
+    return (!has_budget || spell_closing(self, error)) &&
+           (!has_grammar || compile(self, model, prompt, options, tools, tool_count, error));
+}
+
+void constraint_destroy(Constraint *constraint) {
+    if (!constraint) return;
+    grammar_destroy(constraint->grammar);
+    buffer_free(&constraint->closing);
+    free(constraint);
+}
+
+static bool is_forcing(const Constraint *self) {
+    return self->is_closing && self->next_closing < BUFFER_COUNT(&self->closing, int32_t);
+}
+
+// A character that has begun may end, however many tokens its bytes take.
+static bool must_close(const Constraint *self, int thought_tokens) {
+    if (self->budget < 0 || self->is_closing || thought_tokens < self->budget) return false;
+    return utf8_complete_size((Str){self->tail, sizeof self->tail}) == sizeof self->tail ||
+           thought_tokens - self->budget >= CHARACTER_BYTES_MAX - 1;
+}
+
+const uint32_t *constraint_allowed(Constraint *constraint, int thought_tokens) {
+    if (must_close(constraint, thought_tokens)) {
+        constraint->is_closing = true;
+        constraint->next_closing = constraint->tail[CHARACTER_BYTES_MAX - 1] == '\n';
+    }
+    if (!is_forcing(constraint)) return constraint->grammar ? grammar_allowed(constraint->grammar) : NULL;
+    size_t token = (size_t)BUFFER_ITEMS(&constraint->closing, int32_t)[constraint->next_closing];
+    memset(constraint->mask, 0, constraint->mask_words * sizeof(uint32_t));
+    if (token / 32 < constraint->mask_words) constraint->mask[token / 32] = 1U << (token % 32);
+    return constraint->mask;
+}
+
+void constraint_accept(Constraint *constraint, int32_t token) {
+    if (constraint->grammar) grammar_accept(constraint->grammar, token);
+    if (is_forcing(constraint)) constraint->next_closing++;
+    Str bytes = tokenizer_bytes(constraint->tokenizer, token);
+    size_t added = MIN(bytes.size, sizeof constraint->tail), kept = sizeof constraint->tail - added;
+    if (added == 0) return;
+    memmove(constraint->tail, constraint->tail + added, kept);
+    memcpy(constraint->tail + kept, bytes.data + bytes.size - added, added);
+}
+
+bool constraint_failed(const Constraint *constraint, Error *error) {
+    return constraint->grammar && grammar_failed(constraint->grammar, error);
+}

@@ -1,0 +1,17 @@
+// Holds a reply to what its options ask: the form of its answer, its calls, and its thinking budget.
+#pragma once
+
+#include "chat/generation.h"
+
+typedef struct Constraint Constraint;
+
+// `tools` are all that the reply could call. Sets `*constraint` to NULL if every token is always allowed.
+bool constraint_create(const ChatModel *model, const Prompt *prompt, const GenerationOptions *options,
+                       const Tool *tools, size_t tool_count, Constraint **constraint, Error *error);
+void constraint_destroy(Constraint *constraint); // takes NULL
+
+// As JobListener.allowed_tokens. `thought_tokens` is the length of the open reasoning, or -1 outside it.
+const uint32_t *constraint_allowed(Constraint *constraint, int thought_tokens);
+void constraint_accept(Constraint *constraint, int32_t token);
+
+bool constraint_failed(const Constraint *constraint, Error *error); // true, with the cause, if it passed a limit

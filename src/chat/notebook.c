@@ -1,0 +1,153 @@
+#include "chat/notebook.h"
+
+#include "base/log.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+#include <sys/queue.h>
+
+enum { BUCKETS = 4096, BATCH_MAX = 64 };
+
+typedef struct Note {
+    LIST_ENTRY(Note) in_bucket;
+    TAILQ_ENTRY(Note) in_queue; // `unwritten` or `settled`
+    bool is_settled;
+    Key key;
+    size_t size;
+    char content[];
+} Note;
+
+struct Notebook {
+    Store *store;
+    size_t memory_bytes;
+    pthread_t writer; // runs if there is a store
+
+    pthread_mutex_t lock;
+    pthread_cond_t has_work;
+    LIST_HEAD(, Note) buckets[BUCKETS];
+    TAILQ_HEAD(, Note) unwritten, settled; // oldest first; only settled notes may be dropped
+    size_t used_bytes;
+    bool is_stopping;
+};
+
+static size_t bucket_of(Key key) {
+    return (key.bytes[0] | (size_t)key.bytes[1] << 8) % BUCKETS;
+}
+
+static Note *find(Notebook *self, Key key) {
+    Note *note = LIST_FIRST(&self->buckets[bucket_of(key)]);
+    while (note && !key_equal(note->key, key)) note = LIST_NEXT(note, in_bucket);
+    return note;
+}
+
+static void settle(Notebook *self, Note *note) {
+    note->is_settled = true;
+    TAILQ_INSERT_TAIL(&self->settled, note, in_queue);
+}
+
+static void shrink_to(Notebook *self, size_t bytes) {
+    for (Note *note = TAILQ_FIRST(&self->settled), *next; note && self->used_bytes > bytes; note = next) {
+        next = TAILQ_NEXT(note, in_queue);
+        TAILQ_REMOVE(&self->settled, note, in_queue);
+        LIST_REMOVE(note, in_bucket);
+        self->used_bytes -= sizeof *note + note->size;
+        free(note);
+    }
+}
+
+// Called with the lock, which it lets go while it writes.
+static void write_batch(Notebook *self) {
+    Record records[BATCH_MAX];
+    StoreResult results[BATCH_MAX];
+    size_t count = 0;
+    for (Note *note = TAILQ_FIRST(&self->unwritten); note && count < BATCH_MAX; note = TAILQ_NEXT(note, in_queue))
+        records[count++] =
+            (Record){.kind = RECORD_NOTE, .key = note->key, .pieces = {{note->content, note->size}}, .piece_count = 1};
+    pthread_mutex_unlock(&self->lock);
+    store_write(self->store, records, count, results);
+    pthread_mutex_lock(&self->lock);
+    for (size_t i = 0; i < count; i++) {
+        Note *note = TAILQ_FIRST(&self->unwritten);
+        TAILQ_REMOVE(&self->unwritten, note, in_queue);
+        settle(self, note);
+    }
+}
+
+static void *run_writer(void *context) {
+    Notebook *self = context;
+    pthread_mutex_lock(&self->lock);
+    while (!self->is_stopping || !TAILQ_EMPTY(&self->unwritten)) {
+        if (TAILQ_EMPTY(&self->unwritten))
+            pthread_cond_wait(&self->has_work, &self->lock);
+        else
+            write_batch(self);
+    }
+    pthread_mutex_unlock(&self->lock);
+    return NULL;
+}
+
+Notebook *notebook_create(Store *store, size_t memory_bytes, Error *error) {
+    Notebook *self = calloc(1, sizeof *self);
+    if (!self) return FAIL_NULL(error, STATUS_NO_MEMORY, "out of memory");
+    self->store = store;
+    self->memory_bytes = memory_bytes;
+    pthread_mutex_init(&self->lock, NULL);
+    pthread_cond_init(&self->has_work, NULL);
+    TAILQ_INIT(&self->unwritten);
+    TAILQ_INIT(&self->settled);
+    if (!store || pthread_create(&self->writer, NULL, run_writer, self) == 0) return self;
+    self->store = NULL;
+    notebook_destroy(self);
+    return FAIL_NULL(error, STATUS_NO_MEMORY, "cannot start a thread");
+}
+
+void notebook_destroy(Notebook *notebook) {
+    if (!notebook) return;
+    pthread_mutex_lock(&notebook->lock);
+    notebook->is_stopping = true;
+    pthread_cond_signal(&notebook->has_work);
+    pthread_mutex_unlock(&notebook->lock);
+    if (notebook->store) pthread_join(notebook->writer, NULL);
+    shrink_to(notebook, 0);
+    pthread_mutex_destroy(&notebook->lock);
+    pthread_cond_destroy(&notebook->has_work);
+    free(notebook);
+}
+
+static bool add(Notebook *self, Key key, Str content) {
+    size_t bytes = sizeof(Note) + content.size;
+    if (bytes > self->memory_bytes) return false;
+    shrink_to(self, self->memory_bytes - bytes);
+    Note *note = self->used_bytes + bytes <= self->memory_bytes ? malloc(bytes) : NULL;
+    if (!note) return false;
+    *note = (Note){.key = key, .size = content.size};
+    if (content.size) memcpy(note->content, content.data, content.size);
+    self->used_bytes += bytes;
+    LIST_INSERT_HEAD(&self->buckets[bucket_of(key)], note, in_bucket);
+    if (self->store)
+        TAILQ_INSERT_TAIL(&self->unwritten, note, in_queue);
+    else
+        settle(self, note);
+    pthread_cond_signal(&self->has_work);
+    return true;
+}
+
+void notebook_put(Notebook *notebook, Key key, Str content) {
+    pthread_mutex_lock(&notebook->lock);
+    bool is_kept = find(notebook, key) || add(notebook, key, content);
+    pthread_mutex_unlock(&notebook->lock);
+    if (!is_kept) log_warning("there was no room to keep a record of %zu bytes about a reply", content.size);
+}
+
+bool notebook_get(Notebook *notebook, Key key, Buffer *out) {
+    pthread_mutex_lock(&notebook->lock);
+    Note *note = find(notebook, key);
+    if (note) buffer_append(out, note->content, note->size);
+    if (note && note->is_settled) {
+        TAILQ_REMOVE(&notebook->settled, note, in_queue);
+        settle(notebook, note);
+    }
+    pthread_mutex_unlock(&notebook->lock);
+    if (note) return !out->failed;
+    return notebook->store && store_get_note(notebook->store, key, out) == STORE_OK;
+}
