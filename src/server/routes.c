@@ -1,5 +1,6 @@
 #include "server/routes.h"
 
+#include "server/anthropic.h"
 #include "server/openai.h"
 
 static const Route ROUTES[] = {
@@ -7,6 +8,10 @@ static const Route ROUTES[] = {
     {"GET", "/v1/models", handle_models, openai_write_error},
     {"GET", "/v1/models/*", handle_model, openai_write_error},
     {"POST", "/v1/chat/completions", handle_chat_completions, openai_write_error},
+    {"POST", "/v1/responses", handle_responses, openai_write_error},
+    {"POST", "/v1/responses/input_tokens", handle_input_tokens, openai_write_error},
+    {"POST", "/v1/messages", handle_messages, anthropic_write_error},
+    {"POST", "/v1/messages/count_tokens", handle_count_tokens, anthropic_write_error},
     {"POST", "/v1/completions", handle_completions, openai_write_error},
     {"POST", "/apply-template", handle_apply_template, openai_write_error},
     {"POST", "/tokenize", handle_tokenize, openai_write_error},

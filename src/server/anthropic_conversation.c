@@ -1,0 +1,210 @@
+// Reads the conversation of a Messages request.
+#include "server/anthropic.h"
+#include "server/transcript.h"
+
+typedef struct {
+    Transcript transcript;
+    const Fields *fields;
+    Buffer waiting; // Tool items with "defer_loading", which the model sees only once a result refers to them
+} Reader;
+
+static void read_content(Reader *reader, const Json *content);
+
+static void read_reference(Reader *reader, const Json *block) {
+    Tool tool = {.name = field_required_string(reader->fields, block, "tool_name")};
+    bool is_known = transcript_has_tool(&reader->transcript, tool.name);
+    for (size_t i = 0; !is_known && i < BUFFER_COUNT(&reader->waiting, Tool); i++) {
+        const Tool *waiting = &BUFFER_ITEMS(&reader->waiting, Tool)[i];
+        is_known = str_equal(waiting->name, tool.name);
+        if (is_known) tool = *waiting;
+    }
+    if (is_known)
+        transcript_defer_tool(&reader->transcript, &tool);
+    else
+        transcript_add_text(&reader->transcript, tool.name);
+}
+
+static void read_document(Reader *reader, const Json *block) {
+    const Json *source = field_required(reader->fields, block, "source", JSON_OBJECT), *type = json_get(source, "type");
+    transcript_add_text(&reader->transcript, field_string(reader->fields, block, "title"));
+    if (json_is_text(type, "text"))
+        transcript_add_text(&reader->transcript, field_required_string(reader->fields, source, "data"));
+    else if (json_is_text(type, "content"))
+        read_content(reader, json_get(source, "content"));
+    else
+        transcript_add_text(&reader->transcript, STR(ATTACHMENT_NOTE));
+}
+
+static void read_search_result(Reader *reader, const Json *block) {
+    transcript_add_text(&reader->transcript, field_string(reader->fields, block, "title"));
+    transcript_add_text(&reader->transcript, field_string(reader->fields, block, "source"));
+    read_content(reader, json_get(block, "content"));
+}
+
+static void read_call(Reader *reader, const Json *block) {
+    const Json *input = json_get(block, "input");
+    ToolCall call = {.id = field_required_string(reader->fields, block, "id"),
+                     .name = field_required_string(reader->fields, block, "name")};
+    if (input)
+        call.arguments = input->type == JSON_STRING ? input->string : api_json_text(reader->transcript.call, input);
+    transcript_add_call(&reader->transcript, call);
+}
+
+// What only Anthropic's own servers can have made, or read.
+static bool is_hosted(Str type) {
+    return str_is(type, "redacted_thinking") || str_ends_with(type, STR("_tool_use")) ||
+           str_ends_with(type, STR("_tool_result"));
+}
+
+static void read_block(Reader *reader, const Json *block) {
+    const Fields *fields = reader->fields;
+    Transcript *transcript = &reader->transcript;
+    if (!field_expect(fields, block, JSON_OBJECT)) return;
+    Str type = field_required_string(fields, block, "type");
+    bool is_assistant = transcript->message.role == ROLE_ASSISTANT;
+    if (str_is(type, "text"))
+        transcript_add_text(transcript, field_required_string(fields, block, "text"));
+    else if (str_is(type, "thinking") && is_assistant)
+        transcript_add_reasoning(transcript, field_string(fields, block, "thinking"),
+                                 field_string(fields, block, "signature"));
+    else if (str_is(type, "tool_use") && is_assistant)
+        read_call(reader, block);
+    else if (str_is(type, "tool_reference"))
+        read_reference(reader, block);
+    else if (str_is(type, "document"))
+        read_document(reader, block);
+    else if (str_is(type, "search_result"))
+        read_search_result(reader, block);
+    else if (str_is(type, "image") || str_is(type, "container_upload") || str_is(type, "browser_state"))
+        transcript_add_text(transcript, STR(ATTACHMENT_NOTE));
+    else if (!is_hosted(type))
+        field_fail(fields, block, "type", "cannot be '%.40s' here", type.data);
+}
+
+static void read_content(Reader *reader, const Json *content) {
+    if (json_is(content, JSON_STRING))
+        transcript_add_text(&reader->transcript, content->string);
+    else if (content && content->type != JSON_ARRAY)
+        field_fail(reader->fields, content, NULL, "must be a string or an array of blocks");
+    for (size_t i = 0; i < json_count(content) && fields_ok(reader->fields); i++)
+        read_block(reader, &content->items[i]);
+}
+
+static bool is_result(const Json *block) {
+    return json_is_text(json_get(block, "type"), "tool_result");
+}
+
+static void read_result(Reader *reader, const Json *block, size_t index) {
+    Transcript *transcript = &reader->transcript;
+    transcript_begin(transcript, ROLE_TOOL, index);
+    transcript->message.call_id = field_required_string(reader->fields, block, "tool_use_id");
+    if (field_bool(reader->fields, block, "is_error", false)) transcript_add_text(transcript, STR("Error:\n"));
+    read_content(reader, json_get(block, "content"));
+}
+
+// Each result becomes a message, and whatever else the user sent follows them.
+static void read_user_blocks(Reader *reader, const Json *blocks, size_t index) {
+    size_t result_count = 0;
+    for (size_t i = 0; i < blocks->count && fields_ok(reader->fields); i++) {
+        if (!is_result(&blocks->items[i])) continue;
+        read_result(reader, &blocks->items[i], index);
+        result_count++;
+    }
+    if (result_count && result_count == blocks->count) return;
+    transcript_begin(&reader->transcript, ROLE_USER, index);
+    for (size_t i = 0; i < blocks->count && fields_ok(reader->fields); i++)
+        if (!is_result(&blocks->items[i])) read_block(reader, &blocks->items[i]);
+}
+
+static void read_message(Reader *reader, const Json *entry, size_t index) {
+    static const char *const roles[] = {[ROLE_SYSTEM] = "system", [ROLE_USER] = "user", [ROLE_ASSISTANT] = "assistant"};
+    const Fields *fields = reader->fields;
+    if (!field_expect(fields, entry, JSON_OBJECT) || !field_required(fields, entry, "role", JSON_STRING)) return;
+    Role role = (Role)field_choice(fields, entry, "role", roles, COUNT_OF(roles), ROLE_USER);
+    const Json *content = json_get(entry, "content");
+    if (!content && role != ROLE_SYSTEM) field_fail(fields, entry, "content", "is required");
+    if (role == ROLE_USER && json_is(content, JSON_ARRAY)) {
+        read_user_blocks(reader, content, index);
+    } else if (content) {
+        transcript_begin(&reader->transcript, role, index);
+        read_content(reader, content);
+    }
+}
+
+// Claude Code opens its system prompt with a line for billing, which differs between requests of one conversation.
+static void add_system_text(Transcript *transcript, Str text) {
+    if (str_starts_with(text, STR("x-anthropic-billing-header:"))) {
+        size_t line_end = str_find(text, STR("\n"));
+        text = str_slice(text, line_end == STR_NOT_FOUND ? text.size : line_end + 1, text.size);
+    }
+    if (text.size == 0) return;
+    if (!transcript->is_open) transcript_begin(transcript, ROLE_SYSTEM, SOURCE_ELSEWHERE);
+    transcript_add_text(transcript, text);
+}
+
+static void read_system(Reader *reader, const Json *system) {
+    if (json_is(system, JSON_STRING))
+        add_system_text(&reader->transcript, system->string);
+    else if (system && system->type != JSON_ARRAY)
+        field_fail(reader->fields, system, NULL, "must be a string or an array of text blocks");
+    for (size_t i = 0; i < json_count(system) && fields_ok(reader->fields); i++)
+        if (field_expect(reader->fields, &system->items[i], JSON_OBJECT))
+            add_system_text(&reader->transcript, field_required_string(reader->fields, &system->items[i], "text"));
+}
+
+static bool asks_server_to_search(const Json *tools) {
+    for (size_t i = 0; i < json_count(tools); i++)
+        if (str_starts_with(json_string_or(json_get(&tools->items[i], "type"), STR("")), STR("tool_search_tool")))
+            return true;
+    return false;
+}
+
+static void read_tools(Reader *reader, const Json *tools) {
+    const Fields *fields = reader->fields;
+    if (json_count(tools) > TOOLS_MAX) field_fail(fields, tools, NULL, "may have at most %d items", TOOLS_MAX);
+    bool defers = !asks_server_to_search(tools); // nothing here would find a deferred tool
+    for (size_t i = 0; i < json_count(tools) && fields_ok(fields); i++) {
+        const Json *entry = &tools->items[i];
+        if (!field_expect(fields, entry, JSON_OBJECT)) return;
+        Str type = field_string(fields, entry, "type");
+        if (type.data && !str_is(type, "custom")) continue;
+        const Tool tool = {.name = field_required_string(fields, entry, "name"),
+                           .description = field_string(fields, entry, "description"),
+                           .parameters = field_required(fields, entry, "input_schema", JSON_OBJECT),
+                           .strict = field_bool(fields, entry, "strict", false)};
+        if (field_bool(fields, entry, "defer_loading", false) && defers)
+            buffer_append(&reader->waiting, &tool, sizeof tool);
+        else
+            transcript_list_tool(&reader->transcript, &tool);
+    }
+    if (json_count(tools) && reader->transcript.tools.size == 0 && reader->waiting.size == 0)
+        field_fail(fields, tools, NULL, "has only built-in tools, which Hearth lacks");
+}
+
+static void read_thinking(ApiCall *call, Conversation *conversation) {
+    static const char *const types[] = {"disabled", "enabled", "adaptive", "between_tools"};
+    const Fields *fields = &call->fields;
+    const Json *thinking = field_optional(fields, call->body, "thinking", JSON_OBJECT);
+    if (field_required(fields, thinking, "type", JSON_STRING))
+        conversation->thinking =
+            field_choice(fields, thinking, "type", types, COUNT_OF(types), 0) ? THINKING_ON : THINKING_OFF;
+    const Json *output = field_optional(fields, call->body, "output_config", JSON_OBJECT);
+    Effort effort = (Effort)field_choice(fields, output, "effort", EFFORT_NAMES, EFFORT_COUNT, EFFORT_DEFAULT);
+    if (conversation->thinking != THINKING_OFF) conversation->effort = effort;
+    conversation->template_arguments = field_optional(fields, call->body, "chat_template_kwargs", JSON_OBJECT);
+}
+
+void anthropic_read_conversation(ApiCall *call, Conversation *conversation) {
+    const Fields *fields = &call->fields;
+    Reader reader = {.transcript = {.call = call}, .fields = fields};
+    const Json *messages = field_required(fields, call->body, "messages", JSON_ARRAY);
+    if (messages && messages->count == 0) field_fail(fields, messages, NULL, "must have at least one message");
+    read_tools(&reader, field_optional(fields, call->body, "tools", JSON_ARRAY));
+    read_system(&reader, json_get(call->body, "system"));
+    for (size_t i = 0; i < json_count(messages) && fields_ok(fields); i++)
+        read_message(&reader, &messages->items[i], i);
+    if (reader.waiting.failed) api_error_set(&call->error, 503, "out of memory");
+    buffer_free(&reader.waiting);
+    transcript_finish(&reader.transcript, conversation);
+    read_thinking(call, conversation);
+}

@@ -1,0 +1,176 @@
+// POST /v1/responses and /v1/responses/input_tokens.
+#include "server/responses.h"
+
+#include "server/form_fields.h"
+#include "server/routes.h"
+#include "server/sampling_fields.h"
+
+#include <stdio.h>
+#include <time.h>
+
+static void put_usage(JsonWriter *json, const Reply *reply) {
+    const JobResult *job = &reply->job;
+    json_begin_object(json, "usage");
+    json_put_integer(json, "input_tokens", job->prompt_tokens);
+    json_begin_object(json, "input_tokens_details");
+    json_put_integer(json, "cached_tokens", job->cached_tokens);
+    json_put_integer(json, "cache_write_tokens", 0);
+    json_end_object(json);
+    json_put_integer(json, "output_tokens", job->reply_tokens);
+    json_begin_object(json, "output_tokens_details");
+    json_put_integer(json, "reasoning_tokens", reply->reasoning_tokens);
+    json_end_object(json);
+    json_put_integer(json, "total_tokens", (int64_t)job->prompt_tokens + job->reply_tokens);
+    json_end_object(json);
+}
+
+// A response repeats its request's settings.
+static void put_settings(ApiCall *call) {
+    static const struct {
+        const char *key, *absent; // JSON text
+    } settings[] = {{"instructions", "null"},
+                    {"max_output_tokens", "null"},
+                    {"metadata", "{}"},
+                    {"parallel_tool_calls", "true"},
+                    {"previous_response_id", "null"},
+                    {"reasoning", "null"},
+                    {"store", "true"},
+                    {"temperature", "null"},
+                    {"text", "{\"format\":{\"type\":\"text\"}}"},
+                    {"tool_choice", "\"auto\""},
+                    {"tools", "[]"},
+                    {"top_p", "null"}};
+    for (size_t i = 0; i < COUNT_OF(settings); i++) {
+        const Json *value = json_get(call->body, settings[i].key);
+        if (value)
+            json_put_value(&call->json, settings[i].key, value);
+        else
+            json_put_raw(&call->json, settings[i].key, str_from(settings[i].absent));
+    }
+}
+
+static void put_error(JsonWriter *json, const ApiError *error) {
+    if (!error->status) {
+        json_put_null(json, "error");
+        return;
+    }
+    json_begin_object(json, "error");
+    json_put_text(json, "code", error->status < 500 ? "invalid_prompt" : "server_error");
+    json_put_text(json, "message", error->message);
+    json_end_object(json);
+}
+
+static const char *status_of(const Reply *reply) {
+    return reply->finish == FINISH_LENGTH ? "incomplete" : "completed";
+}
+
+// `ended` is NULL while the reply is in progress, or if it has failed.
+static void put_response_members(ApiCall *call, const char *status, const Reply *ended) {
+    const ResponseState *state = call->state;
+    JsonWriter *json = &call->json;
+    char id[48];
+    snprintf(id, sizeof id, "resp_%s", state->serial);
+    json_put_text(json, "id", id);
+    json_put_text(json, "object", "response");
+    json_put_integer(json, "created_at", state->created);
+    json_put_text(json, "model", call->model->name);
+    json_put_text(json, "status", status);
+    put_error(json, &call->error);
+    json_put_raw(json, "incomplete_details",
+                 ended && ended->finish == FINISH_LENGTH ? STR("{\"reason\":\"max_output_tokens\"}") : STR("null"));
+    json_begin_array(json, "output");
+    for (size_t i = 0; ended && i < block_count(call); i++) responses_put_item(call, json, NULL, block_at(call, i));
+    json_end_array(json);
+    if (ended)
+        put_usage(json, ended);
+    else
+        json_put_null(json, "usage");
+    put_settings(call);
+}
+
+static void send_response(ApiCall *call, const char *type, const char *status, const Reply *ended) {
+    json_begin_object(responses_begin_event(call, type), "response");
+    put_response_members(call, status, ended);
+    json_end_object(&call->json);
+    api_end_event(call);
+}
+
+static void keep_alive(ApiCall *call) {
+    send_response(call, "response.in_progress", "in_progress", NULL);
+}
+
+static void begin(ApiCall *call) {
+    send_response(call, "response.created", "in_progress", NULL);
+    keep_alive(call);
+}
+
+static void on_event(ApiCall *call, const GenerationEvent *event) {
+    blocks_take_event(call, &RESPONSES_BLOCK_WRITER, event);
+}
+
+static void finish_output(ApiCall *call) {
+    blocks_end(call, &RESPONSES_BLOCK_WRITER);
+    if (((const ResponseState *)call->state)->is_stored) responses_store(call);
+}
+
+static void end(ApiCall *call, const Reply *reply) {
+    finish_output(call);
+    send_response(call, reply->finish == FINISH_LENGTH ? "response.incomplete" : "response.completed", status_of(reply),
+                  reply);
+}
+
+static void fail(ApiCall *call) {
+    send_response(call, "response.failed", "failed", NULL);
+}
+
+static void whole(ApiCall *call, const Reply *reply) {
+    finish_output(call);
+    api_begin_answer(call);
+    put_response_members(call, status_of(reply), reply);
+    api_end_answer(call);
+}
+
+static Str read_chosen_name(ApiCall *call, const Json *choice) {
+    const ResponseState *state = call->state;
+    return responses_flat_name(state->routes, state->route_count, field_string(&call->fields, choice, "namespace"),
+                               field_required_string(&call->fields, choice, "name"));
+}
+
+static bool read_conversation(ApiCall *call, Conversation *conversation) {
+    static const UnsupportedField unsupported[] = {{"conversation", NULL}, {"prompt", NULL}};
+    call->state = API_NEW(call, ResponseState, 1);
+    fields_refuse(&call->fields, call->body, unsupported, COUNT_OF(unsupported));
+    if (fields_ok(&call->fields)) responses_read_conversation(call, conversation);
+    return fields_ok(&call->fields);
+}
+
+void handle_responses(ApiCall *call) {
+    static const ReplyWriter writer = {
+        .begin = begin, .keep_alive = keep_alive, .end = end, .fail = fail, .whole = whole, .on_event = on_event};
+    static const UnsupportedField unsupported[] = {{"background", "false"}, {"top_logprobs", "0"}};
+    const Fields *fields = &call->fields;
+    Conversation conversation = {0};
+    if (!read_conversation(call, &conversation)) return;
+    ResponseState *state = call->state;
+    random_id(state->serial, sizeof state->serial, "");
+    state->created = time(NULL);
+    state->is_stored = field_bool(fields, call->body, "store", true);
+    call->streams = field_bool(fields, call->body, "stream", false);
+    read_sampling(call);
+    read_stops(call, "stop");
+    read_max_tokens(call, "max_output_tokens");
+    read_openai_tool_choice(call, read_chosen_name);
+    const Json *text = field_optional(fields, call->body, "text", JSON_OBJECT);
+    read_answer_format(call, field_optional(fields, text, "format", JSON_OBJECT), NULL);
+    fields_refuse(fields, call->body, unsupported, COUNT_OF(unsupported));
+    if (api_build_prompt(call, &conversation)) api_generate(call, &writer);
+}
+
+void handle_input_tokens(ApiCall *call) {
+    Conversation conversation = {0};
+    if (!read_conversation(call, &conversation) || !api_build_prompt(call, &conversation)) return;
+    JsonWriter *json = api_begin_answer(call);
+    json_put_text(json, "object", "response.input_tokens");
+    json_put_integer(json, "input_tokens", (int64_t)BUFFER_COUNT(&call->prompt.tokens, int32_t));
+    api_end_answer(call);
+}

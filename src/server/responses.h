@@ -1,0 +1,63 @@
+// What the parts of the Responses adapter share.
+#pragma once
+
+#include "chat/random_id.h"
+#include "server/blocks.h"
+#include "server/transcript.h"
+
+typedef enum {
+    CALLED_AS_FUNCTION,
+    CALLED_AS_CUSTOM, // takes text, which the model writes as the one argument "input"
+    CALLED_AS_SEARCH, // the client's tool_search
+} CalledAs;
+
+// How the client knows a tool. The model knows it by one flat name, which has the namespace only to avoid a clash.
+typedef struct {
+    Str flat_name, namespace, name;
+    CalledAs called_as;
+} ToolRoute;
+
+// The `state` of a call. An item's id is its prefix, the response's serial and its index.
+typedef struct {
+    char serial[RANDOM_ID_LETTERS + 1];
+    int64_t created;
+    int64_t event_count;
+    bool is_stored;
+    const ToolRoute *routes;
+    size_t route_count;
+} ResponseState;
+
+// responses_input.c: the instructions, earlier responses, input and tools. Sets the state's routes.
+void responses_read_conversation(ApiCall *call, Conversation *conversation);
+
+// responses_tools.c
+
+typedef struct {
+    Transcript transcript;
+    Buffer routes;        // ToolRoute items
+    bool client_searches; // so "defer_loading" can be honoured
+    bool defers;          // tools are now described in the open message instead of listed
+} ResponsesReader;
+
+void responses_read_tools(ResponsesReader *reader, const Json *tools);
+Str responses_flat_name(const ToolRoute *routes, size_t count, Str namespace, Str name);
+
+// responses_output.c
+
+JsonWriter *responses_begin_event(ApiCall *call, const char *type);
+void responses_put_item(ApiCall *call, JsonWriter *json, const char *key, const Block *block);
+extern const BlockWriter RESPONSES_BLOCK_WRITER;
+
+// responses_store.c
+
+void responses_store(ApiCall *call);
+
+// Finds earlier responses, up to a limit on all that one request reads. Start with `{.call = call}`.
+typedef struct {
+    ApiCall *call;
+    size_t bytes_read;
+} ResponseFinder;
+
+// These fail the call, and give NULL, if `id` names nothing.
+const Json *responses_find(ResponseFinder *finder, Str id); // has "previous_response_id", "input" and "output"
+const Json *responses_find_item(ResponseFinder *finder, Str id);
