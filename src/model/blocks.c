@@ -4,7 +4,7 @@
 
 #include <math.h>
 
-Trunk load_trunk(Loader *loader) {
+Trunk load_trunk(Loader *loader, bool gates_attention) {
     const Config *config = loader->config;
     int vocabulary = config->vocabulary, hidden = config->hidden_size;
     Trunk trunk = {.residual = loader_rows(loader, ROWS_RESIDUAL, hidden)};
@@ -15,6 +15,8 @@ Trunk load_trunk(Loader *loader) {
     trunk.head.matrix = config->tied_head
                             ? trunk.embedding
                             : load_matrix(loader, (TensorName){"output.weight", "lm_head.weight"}, vocabulary, hidden);
+    trunk.attention = load_shared_attention(loader, gates_attention);
+    trunk.ffn_hidden = loader_rows(loader, ROWS_OPERAND, config->ffn_size);
     return trunk;
 }
 

@@ -3,10 +3,14 @@
 
 #include "model/loader.h"
 
-typedef struct {
+// A family's own type begins with this one.
+typedef struct Trunk {
     const Matrix *embedding;
     Rows *residual;
     Head head;
+    Attention attention; // what the attention layers have in common
+    Rows *ffn_hidden;
+    const struct Drafter *drafter; // may be NULL
 } Trunk;
 
 typedef struct {
@@ -20,7 +24,7 @@ typedef struct {
     const Matrix *output;
 } FeedForwardBlock;
 
-Trunk load_trunk(Loader *loader);
+Trunk load_trunk(Loader *loader, bool gates_attention);
 
 // What all of a model's attention layers have in common.
 Attention load_shared_attention(Loader *loader, bool gated);

@@ -3,8 +3,13 @@
 #include "model/family.h"
 
 #include <math.h>
+#include <stdio.h>
 
 enum { WIDTH_MAX = 1 << 20, HEADS_MAX = 1024, CONTEXT_MAX = 1 << 24, VOCABULARY_MAX = 1 << 22 };
+
+// Raise it with any change to a forward pass, or to how settings or constants are read, that could change a bit:
+// it keeps older numbers in the disk cache from being served.
+enum { MODEL_ARITHMETIC_VERSION = 1 };
 
 int config_count(int64_t value) {
     return value >= 0 && value <= INT32_MAX ? (int)value : -1;
@@ -72,6 +77,10 @@ bool config_read(const Checkpoint *checkpoint, Config *config, Error *error) {
     *config = (Config){0};
     if (!(checkpoint_gguf(checkpoint) ? config_from_gguf : config_from_json)(checkpoint, config, error)) return false;
     drop_bad_sampling(&config->sampling);
+    return config_check(config, error);
+}
+
+bool config_check(Config *config, Error *error) {
     bool ok = check_range("layer count", config->layers, 1, LAYERS_MAX, error) &&
               check_range("hidden size", config->hidden_size, 1, WIDTH_MAX, error) &&
               check_range("feed-forward size", config->ffn_size, 1, WIDTH_MAX, error) &&
@@ -88,4 +97,15 @@ bool config_read(const Checkpoint *checkpoint, Config *config, Error *error) {
         config->context =
             (int)fmin(fmax(config->context, config->rope.factor * config->rope.original_context), CONTEXT_MAX);
     return ok;
+}
+
+size_t config_write_signature(const Config *config, char *out, size_t size) {
+    const RopeConfig *rope = &config->rope;
+    return (size_t)snprintf(out, size, "%d %s %d %d %d %d %d %d %a rope %d %a %d %d %a %a %a %a %a %a %a %d",
+                            MODEL_ARITHMETIC_VERSION, config->family->name, config->layers, config->query_heads,
+                            config->kv_heads, config->head_size, config->delta_key_heads, config->tied_head,
+                            config->epsilon, rope->dimensions, rope->base, rope->adjacent_pairs, (int)rope->scaling,
+                            rope->factor, rope->scaling == ROPE_PLAIN ? 0 : rope->original_context,
+                            rope->low_frequency_factor, rope->high_frequency_factor, rope->beta_fast, rope->beta_slow,
+                            rope->magnitude, rope->truncate);
 }

@@ -32,9 +32,18 @@ typedef struct {
 
 bool config_read(const Checkpoint *checkpoint, Config *config, Error *error);
 
+bool config_check(Config *config, Error *error);
+
+// Writes all but the tensors that decides the numbers. Returns the length, as snprintf does.
+size_t config_write_signature(const Config *config, char *out, size_t size);
+
 // The halves of config_read. They fill in what their format says, and leave the range checks to it.
 bool config_from_json(const Checkpoint *checkpoint, Config *config, Error *error);
 bool config_from_gguf(const Checkpoint *checkpoint, Config *config, Error *error);
+
+// What a drafter's stack has in common with a model. The family is set already, and for GGUF the vocabulary.
+bool config_stack_from_json(const Json *text, Config *config, Error *error);
+bool config_stack_from_gguf(const Checkpoint *checkpoint, const char *architecture, Config *config, Error *error);
 
 // For those halves: a count, or -1 if it cannot be one.
 int config_count(int64_t value);

@@ -62,6 +62,21 @@ static ModelSampling read_sampling(Section sampling) {
     };
 }
 
+bool config_stack_from_gguf(const Checkpoint *checkpoint, const char *architecture, Config *config, Error *error) {
+    Section model = {checkpoint_gguf(checkpoint), architecture};
+    // The block count includes the draft layers that follow the trunk.
+    config->layers =
+        config_count((int64_t)count_or(model, "block_count", -1) - MAX(count_or(model, "nextn_predict_layers", 0), 0));
+    config->hidden_size = count_or(model, "embedding_length", -1);
+    config->ffn_size = count_or(model, "feed_forward_length", -1);
+    config->context = count_or(model, "context_length", -1);
+    config->query_heads = count_or(model, "attention.head_count", -1);
+    config->kv_heads = count_or(model, "attention.head_count_kv", config->query_heads);
+    config->head_size = count_or(model, "attention.key_length", config->hidden_size / MAX(config->query_heads, 1));
+    config->epsilon = (float)number_or(model, "attention.layer_norm_rms_epsilon", 0);
+    return read_rope(model, config, error);
+}
+
 bool config_from_gguf(const Checkpoint *checkpoint, Config *config, Error *error) {
     const Gguf *gguf = checkpoint_gguf(checkpoint);
     config->family = family_find(gguf_string_or(gguf_find(gguf, "general.architecture"), STR("")), error);
@@ -72,18 +87,9 @@ bool config_from_gguf(const Checkpoint *checkpoint, Config *config, Error *error
     const Tensor *embedding = checkpoint_tensor(checkpoint, "token_embd.weight");
     if (!embedding) return FAIL(error, STATUS_INVALID, "the tensor token_embd.weight is missing");
 
-    // The block count includes the draft layers that follow the trunk.
-    config->layers =
-        config_count((int64_t)count_or(model, "block_count", -1) - MAX(count_or(model, "nextn_predict_layers", 0), 0));
-    config->hidden_size = count_or(model, "embedding_length", -1);
-    config->ffn_size = count_or(model, "feed_forward_length", -1);
     config->vocabulary = config_count(embedding->rows);
-    config->context = count_or(model, "context_length", -1);
-    config->query_heads = count_or(model, "attention.head_count", -1);
-    config->kv_heads = count_or(model, "attention.head_count_kv", config->query_heads);
-    config->head_size = count_or(model, "attention.key_length", config->hidden_size / MAX(config->query_heads, 1));
-    config->epsilon = (float)number_or(model, "attention.layer_norm_rms_epsilon", 0);
     config->tied_head = !checkpoint_tensor(checkpoint, "output.weight");
     config->sampling = read_sampling((Section){gguf, "general.sampling"});
-    return (!config->family->is_hybrid || read_delta_layers(model, config, error)) && read_rope(model, config, error);
+    return config_stack_from_gguf(checkpoint, model.prefix, config, error) &&
+           (!config->family->is_hybrid || read_delta_layers(model, config, error));
 }

@@ -80,12 +80,7 @@ static ModelSampling read_sampling(const Json *generation) {
     };
 }
 
-bool config_from_json(const Checkpoint *checkpoint, Config *config, Error *error) {
-    const Json *whole = checkpoint_config(checkpoint);
-    const Json *text = json_get(whole, "text_config") ? json_get(whole, "text_config") : whole;
-    config->family = family_find(json_string_or(json_get(whole, "model_type"), STR("")), error);
-    if (!config->family) return false;
-
+bool config_stack_from_json(const Json *text, Config *config, Error *error) {
     config->layers = count_or(text, "num_hidden_layers", -1);
     config->hidden_size = count_or(text, "hidden_size", -1);
     config->ffn_size = count_or(text, "intermediate_size", -1);
@@ -95,8 +90,18 @@ bool config_from_json(const Checkpoint *checkpoint, Config *config, Error *error
     config->kv_heads = count_or(text, "num_key_value_heads", config->query_heads);
     config->head_size = count_or(text, "head_dim", config->hidden_size / MAX(config->query_heads, 1));
     config->epsilon = (float)number_or(text, "rms_norm_eps", 1e-6);
+    return read_rope(text, config, error);
+}
+
+bool config_from_json(const Checkpoint *checkpoint, Config *config, Error *error) {
+    const Json *whole = checkpoint_config(checkpoint);
+    const Json *text = json_get(whole, "text_config") ? json_get(whole, "text_config") : whole;
+    config->family = family_find(json_string_or(json_get(whole, "model_type"), STR("")), error);
+    if (!config->family) return false;
+
     config->tied_head = json_bool_or(json_get(whole, "tie_word_embeddings"),
                                      json_bool_or(json_get(text, "tie_word_embeddings"), false));
     config->sampling = read_sampling(checkpoint_generation_config(checkpoint));
-    return refuse_variants(text, error) && read_layer_kinds(text, config, error) && read_rope(text, config, error);
+    return refuse_variants(text, error) && config_stack_from_json(text, config, error) &&
+           read_layer_kinds(text, config, error);
 }

@@ -11,7 +11,7 @@ typedef struct Family {
     bool gguf_pairs_adjacent; // GGUF files reorder query and key rows, so that RoPE pairs lie side by side
 
     // Returns what `forward` takes as its model, in the loader's arena. A failure is left in the loader.
-    const void *(*load)(Loader *loader);
+    struct Trunk *(*load)(Loader *loader);
     Forward *forward;
 } Family;
 

@@ -1,5 +1,5 @@
 // Llama, and the Qwen models that differ from it only by biases (Qwen2) or by norms on the heads (Qwen3).
-#include "model/blocks.h"
+#include "model/drafter_internal.h"
 #include "model/family.h"
 
 typedef struct {
@@ -26,25 +26,25 @@ static void forward(const void *model, Pass *pass) {
 
         ops->project_gated(pass, residual, &layer->ffn.input);
         ops->project_add(pass, layer->ffn.input.output, layer->ffn.output, residual);
+        drafter_observe(llama->trunk.drafter, pass, (int)(layer - llama->layers));
     }
     ops->draw(pass, residual, &llama->trunk.head);
 }
 
-static const void *load(Loader *loader) {
+static Trunk *load(Loader *loader) {
     const Config *config = loader->config;
     Llama *llama = loader_allocate(loader, sizeof *llama + (size_t)config->layers * sizeof(Layer));
     if (!llama) return NULL;
-    llama->trunk = load_trunk(loader);
+    llama->trunk = load_trunk(loader, false);
     llama->layer_count = config->layers;
 
-    Attention attention = load_shared_attention(loader, false);
-    Rows *ffn_hidden = loader_rows(loader, ROWS_OPERAND, config->ffn_size);
     for (int i = 0; i < config->layers; i++) {
         loader_enter_layer(loader, i);
-        llama->layers[i].attention = load_attention_block(loader, &attention, config->family == &family_qwen3);
-        llama->layers[i].ffn = load_feed_forward_block(loader, "ffn_norm.weight", ffn_hidden);
+        llama->layers[i].attention =
+            load_attention_block(loader, &llama->trunk.attention, config->family == &family_qwen3);
+        llama->layers[i].ffn = load_feed_forward_block(loader, "ffn_norm.weight", llama->trunk.ffn_hidden);
     }
-    return llama;
+    return &llama->trunk;
 }
 
 const Family family_llama = {

@@ -1,5 +1,8 @@
 #include "model/loader.h"
 
+#include "base/file.h"
+#include "formats/quantize.h"
+
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -82,10 +85,48 @@ static const Tensor *require(Loader *loader, TensorName name, int64_t rows, int6
     return tensor;
 }
 
+static bool is_quantized_here(const Loader *loader, const Tensor *tensor) {
+    return loader->quantizes && quantize_applies(tensor);
+}
+
+// Describes the matrix as it will be held.
+static Tensor require_matrix(Loader *loader, TensorName name, int rows, int columns, const Tensor **stored) {
+    *stored = require(loader, name, rows, columns);
+    if (!*stored) return (Tensor){0};
+    Tensor held = is_quantized_here(loader, *stored) ? quantize_describe(*stored) : **stored;
+    loader->info->weight_bytes -= (*stored)->stored_bytes - held.stored_bytes;
+    return held;
+}
+
 const Matrix *load_matrix(Loader *loader, TensorName name, int outputs, int inputs) {
-    const Tensor *tensor = require(loader, name, outputs, inputs);
-    if (!tensor || !loader->backend) return NULL;
-    return checked(loader, loader->backend->table->matrix_create(loader->backend, tensor, loader->error));
+    const Tensor *stored;
+    Tensor held = require_matrix(loader, name, outputs, inputs, &stored);
+    if (!stored || !loader->backend) return NULL;
+    void *bytes = is_quantized_here(loader, stored) ? checked_memory(loader, malloc(held.stored_bytes)) : NULL;
+    if (bytes && !quantize_tensor(stored, bytes, &held, loader->error)) loader->failed = true;
+    Matrix *matrix =
+        loader->failed ? NULL : loader->backend->table->matrix_create(loader->backend, &held, loader->error);
+    free(bytes);
+    return checked(loader, matrix);
+}
+
+static bool read_stored_bytes(const Tensor *stored, void *bytes, Tensor *held, Error *error) {
+    if (stored->type == WEIGHT_MLX_AFFINE)
+        return FAIL(error, STATUS_UNSUPPORTED, "the tensor %s cannot be read in MLX's quantized form", stored->name);
+    *held = tensor_in_memory("", stored->type, stored->layout, stored->rows, stored->columns, bytes);
+    return file_read_at(stored->data.descriptor, stored->data.path, stored->data.offset, bytes, stored->stored_bytes,
+                        error);
+}
+
+Tensor load_host_table(Loader *loader, TensorName name, int rows, int columns) {
+    const Tensor *stored;
+    Tensor held = require_matrix(loader, name, rows, columns, &stored);
+    void *bytes = stored && loader->backend ? loader_allocate(loader, held.stored_bytes) : NULL;
+    if (bytes &&
+        !(is_quantized_here(loader, stored) ? quantize_tensor : read_stored_bytes)(stored, bytes, &held, loader->error))
+        loader->failed = true;
+    held.name = name.safetensors;
+    return held;
 }
 
 bool loader_read_floats(Loader *loader, TensorName name, int count, float *out) {

@@ -21,6 +21,7 @@ typedef struct {
     const char *trunk_prefix;
     char prefix[64];
     bool norms_lack_one; // stored norm weights are w in x * (1 + w)
+    bool quantizes;      // float matrices, to 4 bits
 } Loader;
 
 // Call once the first six members are set.
@@ -36,6 +37,7 @@ void loader_refuse(Loader *loader, TensorName name);              // fails if th
 
 void *loader_allocate(Loader *loader, size_t size);
 const Matrix *load_matrix(Loader *loader, TensorName name, int outputs, int inputs);
+Tensor load_host_table(Loader *loader, TensorName name, int rows, int columns); // kept in the arena
 const Vector *load_vector(Loader *loader, TensorName name, int count);
 const Vector *load_mapped_vector(Loader *loader, TensorName name, int count, float (*map)(float));
 Norm load_norm(Loader *loader, TensorName name, int count);

@@ -1,19 +1,16 @@
 #include "model/model.h"
 
+#include "model/drafter_internal.h"
 #include "model/family.h"
 
-#include <stdio.h>
 #include <stdlib.h>
-
-// Raise it with any change to a forward pass, or to how settings or constants are read, that could change a bit:
-// it keeps older numbers in the disk cache from being served.
-enum { MODEL_ARITHMETIC_VERSION = 1 };
 
 struct Model {
     Config config;
     ModelInfo info;
     Arena arena;
-    const void *weights; // the family's own type
+    Trunk *trunk;
+    ModelInfo drafter_counts;
 };
 
 static void describe_sequence_memory(ModelInfo *info) {
@@ -24,19 +21,9 @@ static void describe_sequence_memory(ModelInfo *info) {
         (size_t)info->delta_layers * (value_heads * head * head + channels * (DELTA_CONV_WIDTH - 1)) * sizeof(float);
 }
 
-static void write_signature(const Config *config, ModelInfo *info) {
-    const RopeConfig *rope = &config->rope;
-    snprintf(info->signature, sizeof info->signature,
-             "%d %s %d %d %d %d %d %d %a rope %d %a %d %d %a %a %a %a %a %a %a %d", MODEL_ARITHMETIC_VERSION,
-             info->family, config->layers, config->query_heads, config->kv_heads, config->head_size,
-             config->delta_key_heads, config->tied_head, config->epsilon, rope->dimensions, rope->base,
-             rope->adjacent_pairs, (int)rope->scaling, rope->factor,
-             rope->scaling == ROPE_PLAIN ? 0 : rope->original_context, rope->low_frequency_factor,
-             rope->high_frequency_factor, rope->beta_fast, rope->beta_slow, rope->magnitude, rope->truncate);
-}
-
 // With no back end, only checks and counts.
-static bool read_model(Model *model, const Checkpoint *checkpoint, Backend *backend, Error *error) {
+static bool read_model(Model *model, const Checkpoint *checkpoint, const DrafterSource *drafter, Backend *backend,
+                       Error *error) {
     const Config *config = &model->config;
     if (!config_read(checkpoint, &model->config, error)) return false;
     model->info = (ModelInfo){
@@ -58,16 +45,25 @@ static bool read_model(Model *model, const Checkpoint *checkpoint, Backend *back
                      .info = &model->info,
                      .error = error};
     loader_begin(&loader);
-    model->weights = config->family->load(&loader);
+    model->trunk = config->family->load(&loader);
     if (loader.failed) return false;
     describe_sequence_memory(&model->info);
-    write_signature(config, &model->info);
-    return model->info.attention_layers > 0 || FAIL(error, STATUS_UNSUPPORTED, "the model has no attention layer");
+    config_write_signature(config, model->info.signature, sizeof model->info.signature);
+    model->info.has_mtp = mtp_is_in(checkpoint, config);
+    if (model->info.attention_layers == 0) return FAIL(error, STATUS_UNSUPPORTED, "the model has no attention layer");
+    if (drafter)
+        model->trunk->drafter =
+            drafter_load(&loader, model->trunk, drafter, &model->info.drafter, &model->drafter_counts);
+    return !drafter || model->trunk->drafter;
 }
 
 bool model_describe(const Checkpoint *checkpoint, ModelInfo *info, Error *error) {
+    return model_describe_with(checkpoint, NULL, info, error);
+}
+
+bool model_describe_with(const Checkpoint *checkpoint, const DrafterSource *drafter, ModelInfo *info, Error *error) {
     Model model = {0};
-    bool ok = read_model(&model, checkpoint, NULL, error);
+    bool ok = read_model(&model, checkpoint, drafter, NULL, error);
     if (!ok) error_prefix(error, "%s", checkpoint_path(checkpoint));
     *info = model.info;
     arena_free(&model.arena);
@@ -88,18 +84,28 @@ static bool prepare(const Model *model, Backend *backend, const ModelLimits *lim
         .max_draws = limits->max_draws,
         .max_positions = limits->max_positions,
         .forward = model->config.family->forward,
-        .model = model->weights,
+        .model = model->trunk,
     };
+    const Drafter *drafter = model->trunk->drafter;
+    if (drafter) {
+        workload.drafter.attention_layers = model->drafter_counts.attention_layers;
+        workload.drafter.kv_heads = model->drafter_counts.kv_heads;
+        workload.drafter.head_size = model->drafter_counts.head_size;
+        workload.drafter.ring_width = drafter->ring_width;
+        workload.drafter.forward = drafter->forward;
+        workload.drafter.model = drafter;
+    }
     return backend->table->prepare(backend, &workload, error);
 }
 
-Model *model_load(const Checkpoint *checkpoint, Backend *backend, const ModelLimits *limits, Error *error) {
+Model *model_load(const Checkpoint *checkpoint, const DrafterSource *drafter, Backend *backend,
+                  const ModelLimits *limits, Error *error) {
     // A fault in the last layer should not cost the time to load the others.
     ModelInfo checked;
-    if (!model_describe(checkpoint, &checked, error)) return NULL;
+    if (!model_describe_with(checkpoint, drafter, &checked, error)) return NULL;
     Model *model = calloc(1, sizeof *model);
     if (!model) return FAIL_NULL(error, STATUS_NO_MEMORY, "out of memory");
-    if (read_model(model, checkpoint, backend, error) && prepare(model, backend, limits, error)) return model;
+    if (read_model(model, checkpoint, drafter, backend, error) && prepare(model, backend, limits, error)) return model;
     model_destroy(model);
     return NULL;
 }
@@ -112,4 +118,17 @@ void model_destroy(Model *model) {
 
 const ModelInfo *model_info(const Model *model) {
     return &model->info;
+}
+
+void model_rescore_drafts(const Model *model, int32_t previous, const float *features, ScoredToken *candidates,
+                          int count) {
+    const Drafter *drafter = model->trunk->drafter;
+    float before[SELECTOR_RANK_MAX], after[SELECTOR_RANK_MAX];
+    Error unused; // reading memory does not fail
+    tensor_read_floats(&drafter->predecessors, previous, 1, before, &unused);
+    for (ScoredToken *candidate = candidates; candidate < candidates + count; candidate++) {
+        tensor_read_floats(&drafter->successors, candidate->token, 1, after, &unused);
+        for (int i = 0; i < model->info.drafter.feature_count; i++)
+            candidate->logprob += before[i] * features[i] * after[i];
+    }
 }

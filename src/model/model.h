@@ -1,8 +1,7 @@
 // A model on a back end: its description, read from a checkpoint, and its loaded weights.
 #pragma once
 
-#include "backend/backend.h"
-#include "formats/checkpoint.h"
+#include "model/drafter.h"
 
 typedef struct Model Model;
 
@@ -23,18 +22,28 @@ typedef struct {
     size_t kv_bytes_per_token, state_bytes;
     ModelSampling sampling;
     char signature[512]; // all but the tensors that decides the model's numbers
+    bool has_mtp;        // in its own checkpoint
+    DrafterInfo drafter;
 } ModelInfo;
 
 // Checks the settings, and every tensor's presence and shape, without reading weights.
 bool model_describe(const Checkpoint *checkpoint, ModelInfo *info, Error *error);
+
+bool model_describe_with(const Checkpoint *checkpoint, const DrafterSource *drafter, ModelInfo *info, Error *error);
 
 typedef struct {
     int max_rows, max_spans, max_draws; // of one step
     int max_positions;
 } ModelLimits;
 
-// Loads the weights and prepares the back end, whose steps then run this model. Keeps nothing of the checkpoint.
-Model *model_load(const Checkpoint *checkpoint, Backend *backend, const ModelLimits *limits, Error *error);
+// Loads the weights and prepares the back end, whose steps then run this model. Keeps nothing of the checkpoints.
+// `drafter` may be NULL.
+Model *model_load(const Checkpoint *checkpoint, const DrafterSource *drafter, Backend *backend,
+                  const ModelLimits *limits, Error *error);
 void model_destroy(Model *model); // after the back end's last step
 
 const ModelInfo *model_info(const Model *model);
+
+// DFlash2's selector: adds to each candidate's score how well it follows `previous`, given its row's features.
+void model_rescore_drafts(const Model *model, int32_t previous, const float *features, ScoredToken *candidates,
+                          int count);

@@ -1,5 +1,5 @@
 // Qwen3.5 to 3.8, dense: Gated DeltaNet layers, with a gated attention layer after every few.
-#include "model/blocks.h"
+#include "model/drafter_internal.h"
 #include "model/family.h"
 
 #include <math.h>
@@ -43,6 +43,7 @@ static void forward(const void *model, Pass *pass) {
         }
         ops->project_gated(pass, residual, &layer->ffn.input);
         ops->project_add(pass, layer->ffn.input.output, layer->ffn.output, residual);
+        drafter_observe(qwen->trunk.drafter, pass, (int)(layer - qwen->layers));
     }
     ops->draw(pass, residual, &qwen->trunk.head);
 }
@@ -112,17 +113,15 @@ static bool is_unconverted(Loader *loader) {
     return !loader->is_gguf;
 }
 
-static const void *load(Loader *loader) {
+static Trunk *load(Loader *loader) {
     const Config *config = loader->config;
     Qwen *qwen = loader_allocate(loader, sizeof *qwen + (size_t)config->layers * sizeof(Layer));
     if (!qwen) return NULL;
     loader->norms_lack_one = is_unconverted(loader);
-    qwen->trunk = load_trunk(loader);
+    qwen->trunk = load_trunk(loader, true);
     qwen->layer_count = config->layers;
 
     DeltaRule rule = load_shared_rule(loader);
-    Attention attention = load_shared_attention(loader, true);
-    Rows *ffn_hidden = loader_rows(loader, ROWS_OPERAND, config->ffn_size);
     for (int i = 0; i < config->layers; i++) {
         Layer *layer = &qwen->layers[i];
         loader_enter_layer(loader, i);
@@ -130,10 +129,10 @@ static const void *load(Loader *loader) {
         if (layer->is_delta)
             layer->delta = load_delta_block(loader, rule);
         else
-            layer->attention = load_attention_block(loader, &attention, true);
-        layer->ffn = load_feed_forward_block(loader, "post_attention_norm.weight", ffn_hidden);
+            layer->attention = load_attention_block(loader, &qwen->trunk.attention, true);
+        layer->ffn = load_feed_forward_block(loader, "post_attention_norm.weight", qwen->trunk.ffn_hidden);
     }
-    return qwen;
+    return &qwen->trunk;
 }
 
 const Family family_qwen35 = {

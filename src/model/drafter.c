@@ -1,0 +1,50 @@
+#include "model/drafter_internal.h"
+
+#include <stdio.h>
+
+#define LARGE_PARAMETERS 100000000U
+
+static Drafter *load_kind(Loader *loader, const Trunk *trunk, DrafterInfo *info) {
+    loader_begin(loader);
+    if (dflash_is_in(loader->checkpoint)) return dflash_load(loader, trunk, info);
+    if (mtp_is_in(loader->checkpoint, loader->config)) return mtp_load(loader, trunk, info);
+    loader->failed = true;
+    return FAIL_NULL(loader->error, STATUS_NOT_FOUND, "it holds no DFlash drafter, and no MTP layer for this model");
+}
+
+Drafter *drafter_load(const Loader *model, const Trunk *trunk, const DrafterSource *source, DrafterInfo *info,
+                      ModelInfo *counts) {
+    // A first pass counts the parameters, to tell whether they are many.
+    Loader loader = {.checkpoint = source->checkpoint,
+                     .config = model->config,
+                     .arena = model->arena,
+                     .info = counts,
+                     .error = model->error};
+    Drafter *drafter = NULL;
+    for (int pass = 0; pass < 2 && !loader.failed; pass++) {
+        *counts = (ModelInfo){0};
+        *info = (DrafterInfo){0};
+        drafter = load_kind(&loader, trunk, info);
+        loader.config = model->config;
+        loader.backend = model->backend;
+        if (pass == 0) loader.quantizes = !source->keeps_precision && counts->parameters >= LARGE_PARAMETERS;
+    }
+    if (loader.failed) {
+        error_prefix(model->error, "the drafter %s", checkpoint_path(source->checkpoint));
+        return NULL;
+    }
+    info->weight_bytes = counts->weight_bytes - info->host_bytes;
+    size_t used = strlen(info->signature);
+    snprintf(info->signature + used, sizeof info->signature - used, " %s %d", info->name, loader.quantizes);
+    return drafter;
+}
+
+StoreBlock drafter_store_block(const AttentionBlock *block, Norm norm) {
+    StoreBlock store = {.input = {.norm = norm, .part_count = 2}, .attention = block->attention};
+    store.input.parts[0] = block->input.parts[1];
+    store.input.parts[1] = block->input.parts[2];
+    store.attention.only_stores = true;
+    store.attention.sees_ahead = false;
+    store.attention.queries = store.attention.output = NULL;
+    return store;
+}
