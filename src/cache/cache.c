@@ -28,7 +28,16 @@ Cache *cache_create(const CacheOptions *options, Error *error) {
         .ram_budget = options->ram_budget,
         .staging_budget = options->staging_budget,
     };
+    if (options->has_state && options->has_drafts)
+        tiers->part_bytes[SLAB_JOURNAL] = backend->table->slab_bytes(backend, SLAB_JOURNAL);
+    tiers->drafter = options->drafter;
+    for (int part = 0; options->drafter_name && part < PART_COUNT; part++)
+        tiers->drafter_bytes[part] = backend->table->slab_drafter_bytes(backend, (SlabKind)part);
     if (!tiers->store) return cache;
+    if (options->name) store_name_root(tiers->store, options->root, options->name, backend->arithmetic_id);
+    if (options->drafter_name)
+        store_name_root(tiers->store, tiers_side_key(tiers, options->root), options->drafter_name,
+                        backend->arithmetic_id);
     tiers->disk = disk_queue_create(tiers->store, options->reader_threads, options->wake, options->context, error);
     if (tiers->disk) return cache;
     free(cache);

@@ -11,9 +11,12 @@ typedef struct Cache Cache;
 typedef struct {
     Backend *backend; // prepared
     bool has_state;
-    bool is_off;  // leases work, but nothing outlasts them
-    Store *store; // NULL for no disk
-    Key root;     // names the weights and the arithmetic
+    bool is_off;                     // leases work, but nothing outlasts them
+    Store *store;                    // NULL for no disk
+    Key root;                        // names the weights and the arithmetic
+    bool has_drafts;                 // leases may use journals
+    Key drafter;                     // names what is in the drafter's part of the slabs, if they have one
+    const char *name, *drafter_name; // for the disk's listing; NULL for none
     size_t slab_budget;
     size_t ram_budget;           // for what leaves a device; 0 on the CPU, whose slabs are RAM
     size_t staging_budget;       // with a disk, at least a page and a state

@@ -30,7 +30,7 @@ struct Lease {
     Entry **path;
     Slab **pages;
     int shared_count, page_count;
-    Slab *state;
+    Slab *state, *journal;
     Entry *source; // the snapshot to resume from, pinned until it has been copied
 
     int forks[FORKS_MAX], fork_count;

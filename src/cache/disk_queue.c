@@ -35,16 +35,27 @@ static DiskTask *pop(TaskList *list) {
     return task;
 }
 
+static StoreResult read_with_side(Store *store, DiskTask *task) {
+    StoreResult result = store_get(store, &task->record);
+    task->lacks_side = result == STORE_OK && task->side.piece_count && store_get(store, &task->side) != STORE_OK;
+    for (int i = 0; task->lacks_side && i < task->side.piece_count; i++)
+        memset(task->side.pieces[i].data, 0, task->side.pieces[i].size);
+    return result;
+}
+
 // Runs one read, or up to WRITE_BATCH_MAX writes, which then share their waits for the disk.
 static void run_tasks(DiskQueue *queue, TaskList tasks) {
-    Record records[WRITE_BATCH_MAX];
-    StoreResult results[WRITE_BATCH_MAX];
+    Record records[2 * WRITE_BATCH_MAX];
+    StoreResult results[2 * WRITE_BATCH_MAX];
     size_t count = 0;
     for (DiskTask *task = tasks.first; task; task = task->next) records[count++] = task->record;
+    size_t with_sides = count;
+    for (DiskTask *task = tasks.first; task; task = task->next)
+        if (task->side.piece_count) records[with_sides++] = task->side;
     if (tasks.first->is_write)
-        store_write(queue->store, records, count, results);
+        store_write(queue->store, records, with_sides, results);
     else
-        results[0] = store_get(queue->store, records);
+        results[0] = read_with_side(queue->store, tasks.first);
     pthread_mutex_lock(&queue->lock);
     for (size_t i = 0; i < count; i++) {
         tasks.first->result = results[i];

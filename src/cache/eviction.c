@@ -50,7 +50,7 @@ void eviction_write_with_chain(Tiers *tiers, Entry *snapshot) {
         if (!entry->on_disk) buffer_append(&missing, (const void *)&entry, sizeof(Entry *));
     }
     for (size_t i = BUFFER_COUNT(&missing, Entry *); i--;) tiers_queue_write(tiers, BUFFER_ITEMS(&missing, Entry *)[i]);
-    store_touch(tiers->store, snapshot->key);
+    tiers_touch(tiers, snapshot);
     buffer_free(&missing);
 }
 

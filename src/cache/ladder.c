@@ -1,6 +1,6 @@
 #include "cache/ladder.h"
 
-#include "base/common.h"
+#include "backend/step.h"
 
 static int widest_gap(int upper, int tip) {
     return MAX(LADDER_GAP_MIN, (tip - upper) / 2);
@@ -16,5 +16,5 @@ int ladder_next_rung(int position, int top, int tip) {
 }
 
 int ladder_next_reply_rung(int last_snapshot) {
-    return (last_snapshot + LADDER_GAP_MIN) / LADDER_ALIGNMENT * LADDER_ALIGNMENT;
+    return (last_snapshot + LADDER_GAP_MIN - TENTATIVE_ROWS_MAX) / LADDER_ALIGNMENT * LADDER_ALIGNMENT;
 }

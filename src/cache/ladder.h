@@ -16,5 +16,5 @@ bool ladder_spans(int lower, int upper, int tip);
 // The first rung past `position` of the sparsest ladder that leads up to `top`, or `top` itself.
 int ladder_next_rung(int position, int top, int tip);
 
-// The next rung of a reply, whose length is not known.
+// The next rung of a reply, whose length is not known. Drafts may carry a step a little past it.
 int ladder_next_reply_rung(int last_snapshot);

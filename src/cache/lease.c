@@ -68,6 +68,7 @@ bool lease_fits(const Lease *lease) {
     for (const Lease *each = lease->cache->leases; each; each = each->next) {
         int own_pages = CEIL_DIV(MAX(each->request.token_count, each->position) + 1, PAGE_TOKENS) - each->shared_count;
         needed += (size_t)own_pages * tiers->part_bytes[PART_KV] + tiers->part_bytes[PART_STATE];
+        if (each->journal) needed += tiers->part_bytes[SLAB_JOURNAL];
     }
     return needed <= tiers->slab_budget;
 }
@@ -177,6 +178,21 @@ bool lease_reserve(Lease *lease, int row_count, Span *span, Error *error) {
     return true;
 }
 
+bool lease_reserve_with_drafts(Lease *lease, int lag, int row_count, Span *span, Error *error) {
+    Tiers *tiers = &lease->cache->tiers;
+    if (!lease_reserve(lease, lag + row_count, span, error)) return false;
+    if (tiers->part_bytes[SLAB_JOURNAL] && !lease->journal) {
+        lease->journal = eviction_create_slab(tiers, SLAB_JOURNAL, error);
+        if (!lease->journal) return false;
+    }
+    span->tokens += lag;
+    span->first_position += lag;
+    span->row_count = row_count;
+    span->lag = lag;
+    span->journal = lease->journal;
+    return true;
+}
+
 static Entry *last_shared_page(Lease *lease) {
     return lease->shared_count ? lease->path[lease->shared_count - 1] : &lease->cache->tree.root;
 }
@@ -208,7 +224,7 @@ static bool share_page(Lease *lease) {
 }
 
 void lease_advance(Lease *lease, int row_count) {
-    bool is_at_stop = row_count == lease_row_limit(lease);
+    bool is_at_stop = row_count >= lease_row_limit(lease);
     lease->position += row_count;
     while (!lease->cache->is_off && lease->shared_count < lease->position / PAGE_TOKENS && share_page(lease)) continue;
     if (is_at_stop) snapshots_take(lease);
@@ -247,6 +263,7 @@ void lease_end(Lease *lease, LeaseEnd end) {
     for (int i = lease->shared_count; i < lease->page_count; i++)
         tiers_destroy_slab(&cache->tiers, PART_KV, lease->pages[i]);
     tiers_destroy_slab(&cache->tiers, PART_STATE, lease->state);
+    tiers_destroy_slab(&cache->tiers, SLAB_JOURNAL, lease->journal);
     if (lease->is_loaded && end == LEASE_TAINTED) {
         discard_computed(lease);
         lease->position = lease->report.resumed;

@@ -37,7 +37,11 @@ int lease_row_limit(const Lease *lease);
 
 // Makes room for the rows, and sets the span's position, pages and state. Fails with STATUS_BUSY as lease_load does.
 bool lease_reserve(Lease *lease, int row_count, Span *span, Error *error);
-void lease_advance(Lease *lease, int row_count); // after the step
+// The same for a step with drafts, whose span begins `lag` rows past the lease's position and has a journal.
+bool lease_reserve_with_drafts(Lease *lease, int lag, int row_count, Span *span, Error *error);
+
+// After a step, by the rows that the state has passed. With drafts that may be past the limit.
+void lease_advance(Lease *lease, int row_count);
 
 typedef enum {
     LEASE_KEEP,       // all that it computed

@@ -68,7 +68,7 @@ void snapshots_resume(Lease *lease) {
     Entry *source = lease->source;
     if (!source) return;
     lease->last_durable = source->on_disk ? source->end : source->durable_before;
-    if (source->on_disk) store_touch(lease->cache->tiers.store, source->key);
+    if (source->on_disk) tiers_touch(&lease->cache->tiers, source);
     if (source->role == SNAPSHOT_OBSOLETE || source->end == reply_opener(lease)) source->role = SNAPSHOT_TIP;
     if (source->end == lease->request.system_end) source->role = SNAPSHOT_SYSTEM;
     if (source->role != SNAPSHOT_TIP) return;

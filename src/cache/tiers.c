@@ -143,6 +143,17 @@ static void finish_disk_task(Tiers *tiers, Entry *entry, StoreResult result) {
         end_activity(tiers, entry);
 }
 
+Key tiers_side_key(const Tiers *tiers, Key key) {
+    return key_of(
+        (Str[]){{(const char *)key.bytes, sizeof key.bytes}, {(const char *)tiers->drafter.bytes, sizeof key.bytes}},
+        2);
+}
+
+void tiers_touch(Tiers *tiers, const Entry *entry) {
+    store_touch(tiers->store, entry->key);
+    if (tiers->drafter_bytes[PART_KV]) store_touch(tiers->store, tiers_side_key(tiers, entry->key));
+}
+
 static void submit(Tiers *tiers, Entry *entry, bool is_write) {
     entry->activity = is_write ? ENTRY_WRITING : ENTRY_READING;
     DiskTask *task = malloc(sizeof *task);
@@ -161,9 +172,19 @@ static void submit(Tiers *tiers, Entry *entry, bool is_write) {
         .token_count = entry->token_count,
         .end_position = entry->end,
     };
-    for (int part = 0; part < PART_COUNT; part++)
-        if (entry->host[part])
-            record->pieces[record->piece_count++] = (RecordPiece){entry->host[part], tiers->part_bytes[part]};
+    Record *side = &task->side;
+    *side = *record;
+    side->key = tiers_side_key(tiers, record->key);
+    side->root = tiers_side_key(tiers, record->root);
+    side->parent = tiers_side_key(tiers, record->parent);
+    for (int part = 0; part < PART_COUNT; part++) {
+        if (!entry->host[part]) continue;
+        size_t own = tiers->part_bytes[part] - tiers->drafter_bytes[part];
+        record->pieces[record->piece_count++] = (RecordPiece){entry->host[part], own};
+        if (tiers->drafter_bytes[part])
+            side->pieces[side->piece_count++] =
+                (RecordPiece){(char *)entry->host[part] + own, tiers->drafter_bytes[part]};
+    }
     disk_queue_submit(tiers->disk, task);
 }
 
@@ -263,7 +284,10 @@ bool tiers_progress(Tiers *tiers, bool wait) {
     if (!tiers->disk) return moved;
     moved |= start_writes(tiers);
     for (DiskTask *task; (task = disk_queue_take(tiers->disk, wait && !moved)); moved = true) {
-        finish_disk_task(tiers, task->owner, task->result);
+        Entry *entry = task->owner;
+        finish_disk_task(tiers, entry, task->result);
+        // The drafter's chain must go on below it, so it is written again with the next snapshot.
+        if (task->lacks_side && entry_on_host(entry)) entry->on_disk = false;
         free(task);
     }
     moved |= start_writes(tiers);

@@ -18,7 +18,9 @@ typedef struct {
     Store *store; // may be NULL
     DiskQueue *disk;
     Tree *tree;
-    size_t part_bytes[PART_COUNT]; // the state's is 0 if the model has none
+    size_t part_bytes[SLAB_JOURNAL + 1]; // by SlabKind; only a page's is not 0 if the model has no state
+    size_t drafter_bytes[PART_COUNT];    // of those. On disk they form a chain of their own, so that the model's
+    Key drafter;                         // records serve with any drafter or none
 
     size_t slab_budget, slab_bytes;
     size_t ram_budget, ram_bytes;         // host copies of entries that have left their slabs
@@ -41,6 +43,8 @@ void tiers_drop_slabs(Tiers *tiers, Entry *entry);
 void tiers_drop_host(Tiers *tiers, Entry *entry);
 bool tiers_copy_to_ram(Tiers *tiers, Entry *entry); // waits for the copy
 
+Key tiers_side_key(const Tiers *tiers, Key key);    // of the drafter's record
+void tiers_touch(Tiers *tiers, const Entry *entry); // on disk
 void tiers_queue_write(Tiers *tiers, Entry *entry); // unless it is written, or there is no disk
 
 // Starts the next move of an idle entry towards slabs. From the host that needs room for them; from disk it may have to

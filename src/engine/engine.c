@@ -153,6 +153,7 @@ static bool create_cache(Engine *engine, const Checkpoint *checkpoint, const Eng
         .is_off = options->no_cache,
         .store = store,
         .root = cache_root(engine, weights),
+        .name = options->name,
         .slab_budget = info->plan.slabs,
         .ram_budget = info->plan.ram_cache,
         .staging_budget = info->plan.staging,
@@ -161,7 +162,6 @@ static bool create_cache(Engine *engine, const Checkpoint *checkpoint, const Eng
         .wake = wake,
         .context = engine,
     };
-    if (store) store_name_root(store, cache.root, options->name, info->arithmetic_id);
     engine->scheduler.cache = cache_create(&cache, error);
     return engine->scheduler.cache != NULL;
 }
@@ -172,7 +172,7 @@ static bool load(Engine *engine, const Checkpoint *checkpoint, const EngineOptio
     Backend *backend = engine->backend = backend_open(&options->backend, error);
     if (!backend || !choose_limits(engine, options, error)) return false;
     ModelLimits limits = {info->prefill_chunk, info->parallel, info->parallel, info->context};
-    engine->model = model_load(checkpoint, backend, &limits, error);
+    engine->model = model_load(checkpoint, NULL, backend, &limits, error);
     if (!engine->model) return false;
     info->backend_description = backend->description;
     info->arithmetic_id = backend->arithmetic_id;

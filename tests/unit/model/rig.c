@@ -31,7 +31,7 @@ Rig rig_open(const char *path, Backend *backend, int max_rows, int max_positions
     Checkpoint *checkpoint = checkpoint_open(path, &error);
     assert_ok(checkpoint, error);
     ModelLimits limits = {max_rows, RIG_SPANS_MAX, RIG_DRAWS_MAX, max_positions};
-    Model *model = model_load(checkpoint, backend, &limits, &error);
+    Model *model = model_load(checkpoint, NULL, backend, &limits, &error);
     checkpoint_close(checkpoint);
     assert_ok(model, error);
     return (Rig){backend, model, model_info(model)->vocabulary};
