@@ -6,6 +6,12 @@ function(hearth_cpu_kernels set)
     add_library(hearth_kernels_${set} OBJECT ${kernel_sources})
     target_compile_definitions(hearth_kernels_${set} PRIVATE INSTRUCTION_SET=${set})
     target_compile_options(hearth_kernels_${set} PRIVATE ${ARGN})
+    # Unrolled loops take minutes to instrument. So sanitizers see the scalar build of the source, with its loops rolled.
+    if(HEARTH_SANITIZE AND set STREQUAL scalar)
+        target_compile_definitions(hearth_kernels_${set} PRIVATE UNROLLED=)
+    elseif(HEARTH_SANITIZE)
+        target_compile_options(hearth_kernels_${set} PRIVATE -fno-sanitize=all -g1)
+    endif()
     target_sources(hearth_backend_cpu PRIVATE $<TARGET_OBJECTS:hearth_kernels_${set}>)
 endfunction()
 

@@ -17,7 +17,9 @@
 #define KERNEL(name) JOIN(name, INSTRUCTION_SET)
 
 // A loop whose bound is a constant once its function is inlined. Unrolling it lets arrays live in registers.
+#ifndef UNROLLED
 #define UNROLLED _Pragma("GCC unroll 16")
+#endif
 
 enum { STRIP_VECTORS = STRIP / LANES, PANEL_VECTORS = 2, PANEL = PANEL_VECTORS * LANES, CACHE_LINE = 64 };
 
@@ -127,7 +129,7 @@ typedef struct {
 // Asks for `bytes`, and moves on by the stride.
 ALWAYS_INLINE void look_ahead(Lookahead *ahead, ptrdiff_t bytes) {
     UNROLLED for (ptrdiff_t offset = 0; offset < bytes; offset += CACHE_LINE) {
-        __builtin_prefetch((const void *)(ahead->address + (uintptr_t)offset)); // NOLINT(performance-no-int-to-ptr)
+        __builtin_prefetch((const void *)(ahead->address + (uintptr_t)offset));
     }
     ahead->address += ahead->stride;
 }
