@@ -8,6 +8,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
 
 // Reads up to two leading numbers of a kernel file. "max", -1 and a missing file give zeros.
 static void read_numbers(const char *folder, const char *name, double numbers[2]) {
@@ -94,4 +97,34 @@ int host_core_count(void) {
 size_t host_memory_bytes(void) {
     double machine = (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE);
     return (size_t)fmin(machine, host_cgroup_limits("").memory_bytes);
+}
+
+static size_t status_bytes(const char *status, const char *label) {
+    const char *found = strstr(status, label);
+    return found ? strtoull(found + strlen(label), NULL, 10) * KIB : 0;
+}
+
+ResidentBytes host_resident_bytes(void) {
+    Buffer status = {0};
+    Error ignored;
+    file_read_all("/proc/self/status", 64 * KIB, &status, &ignored);
+    const char *text = buffer_str(&status).data;
+    ResidentBytes bytes = {status_bytes(text, "\nVmRSS:"), status_bytes(text, "\nVmHWM:")};
+    buffer_free(&status);
+    return bytes;
+}
+
+// Left alone, glibc gives each thread an arena that keeps its own peak, and raises both thresholds to 32 MiB and more.
+void host_restrain_heap(void) {
+#ifdef __GLIBC__
+    mallopt(M_ARENA_MAX, 1);
+    mallopt(M_MMAP_THRESHOLD, (int)(256 * KIB));
+    mallopt(M_TRIM_THRESHOLD, (int)MIB);
+#endif
+}
+
+void host_trim_heap(void) {
+#ifdef __GLIBC__
+    malloc_trim(0);
+#endif
 }

@@ -9,6 +9,16 @@ int host_core_count(void);
 size_t host_memory_bytes(void);
 
 typedef struct {
+    size_t now, peak; // 0 where the system does not tell
+} ResidentBytes;
+
+ResidentBytes host_resident_bytes(void);
+
+// Makes the heap give back what is freed, so that resident memory follows use. Call it before any thread starts.
+void host_restrain_heap(void);
+void host_trim_heap(void); // gives back the free pages in its middle too
+
+typedef struct {
     double cores, memory_bytes; // INFINITY for no limit
 } HostLimits;
 

@@ -10,7 +10,6 @@
 #include <time.h>
 
 #define TEMPLATE_BYTES_MAX MIB
-#define NOTEBOOK_BYTES (40 * MIB) // more than the largest request
 enum { DEFAULT_REPEAT_WINDOW = 64 };
 
 struct LazyVocabulary {
@@ -81,10 +80,10 @@ static bool load_parts(ChatModel *model, const Checkpoint *checkpoint, const Cha
     model->grammar_vocabulary = calloc(1, sizeof *model->grammar_vocabulary);
     if (!model->grammar_vocabulary) return FAIL_NO_MEMORY(error);
     pthread_mutex_init(&model->grammar_vocabulary->lock, NULL);
-    model->notebook = notebook_create(options->engine.store, NOTEBOOK_BYTES, error);
-    if (!model->notebook) return false;
     model->engine = engine_start(checkpoint, &engine, error);
-    return model->engine != NULL;
+    if (!model->engine) return false;
+    model->notebook = notebook_create(options->engine.store, engine_info(model->engine)->plan.reply_log, error);
+    return model->notebook != NULL;
 }
 
 ChatModel *chat_model_load(const char *path, const ChatModelOptions *options, Error *error) {

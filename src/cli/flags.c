@@ -1,7 +1,7 @@
 #include "cli/flags.h"
 
+#include "base/suggest.h"
 #include "cli/quantity.h"
-#include "cli/suggest.h"
 
 #include <errno.h>
 #include <limits.h>

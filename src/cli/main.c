@@ -1,4 +1,5 @@
-#include "cli/suggest.h"
+#include "base/host.h"
+#include "base/suggest.h"
 #include "cli/verb.h"
 
 #include <stdio.h>
@@ -36,6 +37,7 @@ static int run_verb(const char *name, int argc, char **argv) {
 }
 
 int main(int argc, char **argv) {
+    host_restrain_heap();
     if (argc < 2) {
         print_usage(stderr);
         return EXIT_USAGE;

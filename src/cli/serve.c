@@ -31,7 +31,8 @@ static const Flag server_flags[] = {
 static void log_model(const ChatModel *model) {
     const EngineInfo *info = engine_info(model->engine);
     log_info("%s, %s of weights, context %d, %d requests at once; %s", info->model.family,
-             quantity_format_size(info->plan.weights).text, info->context, info->parallel, info->backend_description);
+             quantity_format_size(info->plan.sizes.weights).text, info->context, info->parallel,
+             info->backend_description);
 }
 
 static ChatModel *load_model(const char *name, const ModelFlags *flags, Error *error) {

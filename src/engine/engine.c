@@ -1,6 +1,7 @@
 #include "engine/engine.h"
 
 #include "base/clock.h"
+#include "base/host.h"
 #include "cache/digest.h"
 #include "engine/scheduler.h"
 
@@ -9,11 +10,11 @@
 #include <stdlib.h>
 
 #define SLEEP_SECONDS_MAX 3600.0
+#define USAGE_PERIOD_SECONDS 1.0   // counting walks the whole tree
 #define LOADING_POLL_SECONDS 0.005 // one lease's move can be finished while another's is waited for
 
 enum {
     DEFAULT_PARALLEL = 8,
-    DEFAULT_CONTEXT_MIN = 256,
     READER_THREADS = 6,
     THREAD_STACK_BYTES = 8 << 20,
 };
@@ -32,6 +33,8 @@ struct Engine {
     JobId last_id;
     bool is_woken, is_stopping;
     Error failure; // set once the device is lost
+    CacheUsage usage;
+    double usage_time;
 };
 
 static void end_if_unwanted(const Engine *engine, Job *job) {
@@ -84,6 +87,16 @@ static void sleep_until(Engine *engine, double time) {
     pthread_mutex_unlock(&engine->lock);
 }
 
+static void publish_usage(Engine *engine) {
+    double now = clock_seconds();
+    if (engine->scheduler.job_count && now - engine->usage_time < USAGE_PERIOD_SECONDS) return;
+    CacheUsage usage = cache_usage(engine->scheduler.cache);
+    pthread_mutex_lock(&engine->lock);
+    engine->usage = usage;
+    engine->usage_time = now;
+    pthread_mutex_unlock(&engine->lock);
+}
+
 static void *engine_main(void *argument) {
     Engine *engine = argument;
     Scheduler *scheduler = &engine->scheduler;
@@ -98,6 +111,7 @@ static void *engine_main(void *argument) {
         pthread_mutex_unlock(&engine->lock);
 
         cache_advance(scheduler->cache, clock_seconds());
+        if (!ended) publish_usage(engine);
         if (ended) {
             scheduler_release(scheduler, ended, LEASE_KEEP);
             job_finish(ended);
@@ -127,7 +141,7 @@ static bool choose_limits(Engine *engine, const EngineOptions *options, Error *e
 
 // Names all that decides the bits of a cached record.
 static Key cache_root(const Engine *engine, Key weights) {
-    uint64_t layout[] = {PAGE_TOKENS, engine->info.plan.page_bytes, engine->info.plan.state_bytes};
+    uint64_t layout[] = {PAGE_TOKENS, engine->info.plan.sizes.page_bytes, engine->info.plan.sizes.state_bytes};
     Str parts[] = {
         {(const char *)weights.bytes, sizeof weights.bytes},
         str_from(engine->info.model.signature),
@@ -141,8 +155,9 @@ static bool create_cache(Engine *engine, const Checkpoint *checkpoint, const Eng
     EngineInfo *info = &engine->info;
     Store *store = options->no_cache ? NULL : options->store;
     bool has_state = info->model.delta_layers > 0;
-    int needed = options->context ? options->context : MIN(info->context, DEFAULT_CONTEXT_MIN);
-    if (!plan_memory(engine->backend, has_state, store != NULL, options->memory, needed, &info->plan, error))
+    ModelSizes sizes = plan_measure(&info->model, engine->backend);
+    if (!plan_memory(&sizes, store != NULL, options->memory, engine_least_context(options, &info->model), &info->plan,
+                     error))
         return false;
     info->context = MIN(info->context, info->plan.longest_context);
     Key weights = {0};
@@ -166,12 +181,29 @@ static bool create_cache(Engine *engine, const Checkpoint *checkpoint, const Eng
     return engine->scheduler.cache != NULL;
 }
 
+bool engine_estimate(const Checkpoint *checkpoint, const EngineOptions *options, DeviceFacts device, ModelInfo *info,
+                     ModelSizes *sizes, Error *error) {
+    if (!model_describe(checkpoint, info, error)) return false;
+    *sizes = plan_estimate(info, device, options->prefill_chunk ? options->prefill_chunk : device.preferred_rows,
+                           options->parallel ? options->parallel : DEFAULT_PARALLEL);
+    return true;
+}
+
 static bool load(Engine *engine, const Checkpoint *checkpoint, const EngineOptions *options, Error *error) {
     EngineInfo *info = &engine->info;
-    if (!model_describe(checkpoint, &info->model, error)) return false;
     Backend *backend = engine->backend = backend_open(&options->backend, error);
-    if (!backend || !choose_limits(engine, options, error)) return false;
-    ModelLimits limits = {info->prefill_chunk, info->parallel, info->parallel, info->context};
+    ModelSizes estimate;
+    if (!backend || !engine_estimate(checkpoint, options, plan_device_facts(backend), &info->model, &estimate, error) ||
+        !choose_limits(engine, options, error) ||
+        !plan_may_fit(&estimate, options->store && !options->no_cache, options->memory,
+                      engine_least_context(options, &info->model), error))
+        return false;
+    host_trim_heap(); // reading a tokenizer leaves much behind
+    ModelLimits limits = {.max_rows = info->prefill_chunk,
+                          .max_spans = info->parallel,
+                          .max_draws = info->parallel,
+                          .max_positions = info->context,
+                          .loaded_bytes = options->loaded_bytes};
     engine->model = model_load(checkpoint, NULL, backend, &limits, error);
     if (!engine->model) return false;
     info->backend_description = backend->description;
@@ -252,6 +284,13 @@ void engine_cancel(Engine *engine, JobId id) {
         if (job->id == id) job->cancelled = true;
     pthread_mutex_unlock(&engine->lock);
     wake(engine);
+}
+
+CacheUsage engine_cache_usage(Engine *engine) {
+    pthread_mutex_lock(&engine->lock);
+    CacheUsage usage = engine->usage;
+    pthread_mutex_unlock(&engine->lock);
+    return usage;
 }
 
 bool engine_healthy(Engine *engine, Error *error) {

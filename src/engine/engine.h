@@ -1,8 +1,7 @@
 // Turns prompts into tokens. The engine has a thread of its own, on which it batches all running jobs into steps.
 #pragma once
 
-#include "cache/report.h"
-#include "cache/store.h"
+#include "cache/cache.h"
 #include "engine/plan.h"
 #include "model/model.h"
 
@@ -14,9 +13,10 @@ typedef struct {
     int prefill_chunk; // rows in a step; 0 for the back end's choice
     int parallel;      // jobs that run at once; 0 for the default
     MemoryLimits memory;
-    bool no_cache;    // keep nothing between jobs
-    Store *store;     // the cache's disk tier, which must outlive the engine; may be NULL
-    const char *name; // with a store: what its listing calls the model
+    bool no_cache;                // keep nothing between jobs
+    Store *store;                 // the cache's disk tier, which must outlive the engine; may be NULL
+    const char *name;             // with a store: what its listing calls the model
+    _Atomic size_t *loaded_bytes; // counts the stored bytes of the weights as they load; may be NULL
 } EngineOptions;
 
 typedef struct {
@@ -96,6 +96,15 @@ typedef struct {
     MemoryPlan plan;
 } EngineInfo;
 
+// The context without which a model is not loaded.
+static inline int engine_least_context(const EngineOptions *options, const ModelInfo *info) {
+    return options->context ? options->context : MIN(info->context, PLAN_CONTEXT_MIN);
+}
+
+// What a model would take, from its files' headers alone.
+bool engine_estimate(const Checkpoint *checkpoint, const EngineOptions *options, DeviceFacts device, ModelInfo *info,
+                     ModelSizes *sizes, Error *error);
+
 // Opens the back end and loads the model, which can take long. Keeps nothing of the checkpoint.
 Engine *engine_start(const Checkpoint *checkpoint, const EngineOptions *options, Error *error);
 
@@ -113,6 +122,8 @@ JobId engine_submit(Engine *engine, const JobRequest *request, Error *error);
 
 // The job ends within a step, unless it has ended already.
 void engine_cancel(Engine *engine, JobId id);
+
+CacheUsage engine_cache_usage(Engine *engine); // up to a second old
 
 // False, with the cause, once the device is lost. Every job then fails.
 bool engine_healthy(Engine *engine, Error *error);

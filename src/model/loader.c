@@ -80,6 +80,7 @@ static const Tensor *require(Loader *loader, TensorName name, int64_t rows, int6
                                          " x %" PRId64,
                                          full_name, tensor->rows, tensor->columns, MAX(rows, 1), columns));
     loader->info->parameters += (uint64_t)count;
+    if (loader->loaded_bytes) *loader->loaded_bytes += tensor->stored_bytes;
     loader->info->weight_bytes += tensor->stored_bytes;
     loader->info->type_bytes[tensor->type] += tensor->stored_bytes;
     return tensor;

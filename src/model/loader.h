@@ -16,6 +16,7 @@ typedef struct {
     Arena *arena;
     ModelInfo *info; // counts layers and weights as they are loaded
     Error *error;
+    _Atomic size_t *loaded_bytes; // may be NULL
     bool failed;
     bool is_gguf;
     const char *trunk_prefix;
@@ -24,7 +25,7 @@ typedef struct {
     bool quantizes;      // float matrices, to 4 bits
 } Loader;
 
-// Call once the first six members are set.
+// Call once the first seven members are set.
 void loader_begin(Loader *loader);
 
 // Sets where names are looked up.

@@ -11,6 +11,7 @@ struct Model {
     Arena arena;
     Trunk *trunk;
     ModelInfo drafter_counts;
+    _Atomic size_t *loaded_bytes;
 };
 
 static void describe_sequence_memory(ModelInfo *info) {
@@ -43,7 +44,8 @@ static bool read_model(Model *model, const Checkpoint *checkpoint, const Drafter
                      .backend = backend,
                      .arena = &model->arena,
                      .info = &model->info,
-                     .error = error};
+                     .error = error,
+                     .loaded_bytes = model->loaded_bytes};
     loader_begin(&loader);
     model->trunk = config->family->load(&loader);
     if (loader.failed) return false;
@@ -105,6 +107,7 @@ Model *model_load(const Checkpoint *checkpoint, const DrafterSource *drafter, Ba
     if (!model_describe_with(checkpoint, drafter, &checked, error)) return NULL;
     Model *model = calloc(1, sizeof *model);
     if (!model) return FAIL_NULL(error, STATUS_NO_MEMORY, "out of memory");
+    model->loaded_bytes = limits->loaded_bytes;
     if (read_model(model, checkpoint, drafter, backend, error) && prepare(model, backend, limits, error)) return model;
     model_destroy(model);
     return NULL;

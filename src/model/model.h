@@ -34,6 +34,7 @@ bool model_describe_with(const Checkpoint *checkpoint, const DrafterSource *draf
 typedef struct {
     int max_rows, max_spans, max_draws; // of one step
     int max_positions;
+    _Atomic size_t *loaded_bytes; // counts the stored bytes of the weights as they load; may be NULL
 } ModelLimits;
 
 // Loads the weights and prepares the back end, whose steps then run this model. Keeps nothing of the checkpoints.

@@ -30,7 +30,7 @@ Rig rig_open(const char *path, Backend *backend, int max_rows, int max_positions
     Error error;
     Checkpoint *checkpoint = checkpoint_open(path, &error);
     assert_ok(checkpoint, error);
-    ModelLimits limits = {max_rows, RIG_SPANS_MAX, RIG_DRAWS_MAX, max_positions};
+    ModelLimits limits = {max_rows, RIG_SPANS_MAX, RIG_DRAWS_MAX, max_positions, NULL};
     Model *model = model_load(checkpoint, NULL, backend, &limits, &error);
     checkpoint_close(checkpoint);
     assert_ok(model, error);

@@ -1,21 +1,21 @@
-#include "cli/suggest.h"
+#include "base/suggest.h"
 
-enum { WORD_SIZE_MAX = 40 };
+enum { WORD_SIZE_MAX = 128 };
 
 // Insertions, deletions, changes and swaps of neighbours.
 static size_t edit_distance(Str a, Str b) {
-    size_t table[WORD_SIZE_MAX + 1][WORD_SIZE_MAX + 1] = {0};
+    uint8_t table[WORD_SIZE_MAX + 1][WORD_SIZE_MAX + 1] = {0};
     for (size_t i = 0; i <= a.size; i++) {
         for (size_t j = 0; j <= b.size; j++) {
             if (i == 0 || j == 0) {
-                table[i][j] = i + j;
+                table[i][j] = (uint8_t)(i + j);
                 continue;
             }
             size_t best = table[i - 1][j - 1] + (a.data[i - 1] != b.data[j - 1]);
-            best = MIN(best, MIN(table[i - 1][j], table[i][j - 1]) + 1);
+            best = MIN(best, MIN(table[i - 1][j], table[i][j - 1]) + 1U);
             if (i > 1 && j > 1 && a.data[i - 1] == b.data[j - 2] && a.data[i - 2] == b.data[j - 1])
-                best = MIN(best, table[i - 2][j - 2] + 1);
-            table[i][j] = best;
+                best = MIN(best, table[i - 2][j - 2] + 1U);
+            table[i][j] = (uint8_t)best;
         }
     }
     return table[a.size][b.size];
