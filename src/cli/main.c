@@ -10,6 +10,7 @@ static const struct {
 } verbs[] = {
     {"serve", "serve a model over HTTP", serve_main},
     {"run", "chat with a model in the terminal", run_main},
+    {"launch", "start a coding agent against a running server", launch_main},
     {"pull", "download a model from the Hugging Face hub", pull_main},
     {"info", "describe a model without loading it", info_main},
     {"bench", "time a running server, Hearth or another, through its API", bench_main},

@@ -56,7 +56,7 @@ int serve_main(int argc, char **argv) {
                                 cache_flags_group(&cache_flags), model_flags_sampling_group(&model_flags)};
     const Command command = {.verb = "serve",
                              .operands = "MODEL",
-                             .description = "Serves a model over HTTP, with OpenAI's API. " MODEL_HELP,
+                             .description = "Serves a model over HTTP, with OpenAI's and Anthropic's APIs. " MODEL_HELP,
                              .groups = groups,
                              .group_count = COUNT_OF(groups)};
     Arguments arguments;

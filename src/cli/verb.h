@@ -8,6 +8,7 @@ enum { EXIT_USAGE = 2 };
 // Each takes the arguments after its own name, and returns the exit status.
 int serve_main(int argc, char **argv);
 int run_main(int argc, char **argv);
+int launch_main(int argc, char **argv);
 int pull_main(int argc, char **argv);
 int info_main(int argc, char **argv);
 int bench_main(int argc, char **argv);
