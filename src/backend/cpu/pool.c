@@ -3,42 +3,56 @@
 #include "base/clock.h"
 #include "base/common.h"
 
-#include <limits.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdalign.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
-// Longer than the usual gap between two runs, and far shorter than a time slice.
-#define SPIN_SECONDS 300e-6
-enum { SPINS_PER_CLOCK_READ = 32, CACHE_LINE = 64 };
+// A waiting thread sleeps after a time that is longer than the usual gap between two steps, and far shorter than a time
+// slice. An idle worker offers its core much sooner, since the thread that it waits for may need that very core.
+#define SLEEP_AFTER_SECONDS 300e-6
+#define YIELD_AFTER_SECONDS 20e-6
 
-// A count that threads can wait on.
+enum {
+    SPINS_PER_CLOCK_READ = 32,
+    APART = 128,     // bytes between what different threads write: processors fetch cache lines in pairs
+    CLAIM_SHARE = 3, // a claim is this share of what is left
+};
+
+// A number that threads can wait on.
 typedef struct {
-    alignas(CACHE_LINE) atomic_int value;
+    alignas(APART) atomic_uint value;
     atomic_int sleepers;
     pthread_mutex_t mutex;
     pthread_cond_t changed;
 } Counter;
 
 typedef struct {
+    int32_t begin, end;
+} Items;
+
+// Each thread is dealt a range of the items. It claims from the front, and threads that have run out from the back.
+typedef struct {
+    alignas(APART) _Atomic uint64_t unclaimed; // a packed Items
     Pool *pool;
-    int index;
     pthread_t thread;
 } Worker;
 
 struct Pool {
-    Counter unclaimed; // items; negative tells the workers to leave
-    Counter unfinished;
-    atomic_int longest_claim;
-    // A thread reads these three only while it holds a claim, which keeps the run from ending.
+    Counter started;  // runs
+    Counter finished; // items of this run
+    atomic_bool stops;
+
+    alignas(APART) atomic_bool singly;
+    // A thread reads these three only while it has items to report, which keeps the run from ending.
     PoolWork *work;
     void *context;
     int item_count;
 
-    int thread_count, started_count;
-    Worker *workers;
+    int thread_count, running_count;
+    Worker workers[]; // the first stands for the caller
 };
 
 static void relax(void) {
@@ -49,33 +63,30 @@ static void relax(void) {
 #endif
 }
 
-static bool counter_is(Counter *counter, bool zero) {
-    return (atomic_load(&counter->value) == 0) == zero;
-}
-
-static bool counter_spin(Counter *counter, bool until_zero) {
-    double deadline = 0;
-    for (int spins = 1; !counter_is(counter, until_zero); spins++) {
+static bool spin_while(Counter *counter, unsigned seen, bool may_yield) {
+    double start = 0;
+    for (int spins = 1; atomic_load(&counter->value) == seen; spins++) {
         relax();
         if (spins % SPINS_PER_CLOCK_READ) continue;
         double now = clock_seconds();
-        if (spins == SPINS_PER_CLOCK_READ) deadline = now + SPIN_SECONDS;
-        if (now > deadline) return false;
+        if (spins == SPINS_PER_CLOCK_READ) start = now;
+        if (now - start > SLEEP_AFTER_SECONDS) return false;
+        if (may_yield && now - start > YIELD_AFTER_SECONDS) sched_yield();
     }
     return true;
 }
 
 // May return early.
-static void counter_wait(Counter *counter, bool until_zero) {
-    if (counter_spin(counter, until_zero)) return;
+static void wait_while(Counter *counter, unsigned seen, bool may_yield) {
+    if (spin_while(counter, seen, may_yield)) return;
     pthread_mutex_lock(&counter->mutex);
     atomic_fetch_add(&counter->sleepers, 1);
-    if (!counter_is(counter, until_zero)) pthread_cond_wait(&counter->changed, &counter->mutex);
+    if (atomic_load(&counter->value) == seen) pthread_cond_wait(&counter->changed, &counter->mutex);
     atomic_fetch_sub(&counter->sleepers, 1);
     pthread_mutex_unlock(&counter->mutex);
 }
 
-static void counter_wake(Counter *counter) {
+static void wake(Counter *counter) {
     if (!atomic_load(&counter->sleepers)) return;
     // Whoever has counted itself is asleep by the time that the mutex is free.
     pthread_mutex_lock(&counter->mutex);
@@ -83,30 +94,55 @@ static void counter_wake(Counter *counter) {
     pthread_cond_broadcast(&counter->changed);
 }
 
-static void work_while_unclaimed(Pool *pool, int thread) {
-    int left = atomic_load(&pool->unclaimed.value);
-    while (left > 0) {
-        int longest = atomic_load_explicit(&pool->longest_claim, memory_order_relaxed);
-        int claim = MIN(CEIL_DIV(left, 2 * pool->thread_count), longest);
-        if (!atomic_compare_exchange_weak(&pool->unclaimed.value, &left, left - claim)) continue;
-        int begin = pool->item_count - left;
-        pool->work(pool->context, thread, begin, begin + claim);
-        if (atomic_fetch_sub(&pool->unfinished.value, claim) == claim) counter_wake(&pool->unfinished);
-        left = atomic_load(&pool->unclaimed.value);
+static uint64_t pack(Items items) {
+    return (uint64_t)items.begin << 32 | (uint64_t)items.end;
+}
+
+static bool claim(Pool *pool, Worker *owner, bool from_front, Items *claimed) {
+    for (uint64_t packed = atomic_load(&owner->unclaimed);;) {
+        Items left = {(int32_t)(packed >> 32), (int32_t)(uint32_t)packed};
+        if (left.begin == left.end) return false;
+        int count = atomic_load_explicit(&pool->singly, memory_order_relaxed)
+                        ? 1
+                        : CEIL_DIV(left.end - left.begin, CLAIM_SHARE);
+        *claimed = left;
+        if (from_front)
+            claimed->end = left.begin += count;
+        else
+            claimed->begin = left.end -= count;
+        if (atomic_compare_exchange_weak(&owner->unclaimed, &packed, pack(left))) return true;
     }
+}
+
+static void work_while_unclaimed(Pool *pool, int thread) {
+    unsigned done = 0;
+    for (int i = 0; i < pool->thread_count; i++) {
+        Worker *owner = &pool->workers[(thread + i) % pool->thread_count];
+        for (Items items; claim(pool, owner, i == 0, &items); done += (unsigned)(items.end - items.begin))
+            pool->work(pool->context, thread, items.begin, items.end);
+    }
+    if (done == 0) return;
+    unsigned all = (unsigned)pool->item_count;
+    if (atomic_fetch_add(&pool->finished.value, done) + done == all) wake(&pool->finished);
 }
 
 static void *worker_main(void *argument) {
     const Worker *worker = argument;
     Pool *pool = worker->pool;
-    while (atomic_load(&pool->unclaimed.value) >= 0) {
-        work_while_unclaimed(pool, worker->index);
-        counter_wait(&pool->unclaimed, false);
+    for (;;) {
+        unsigned seen = atomic_load(&pool->started.value);
+        if (atomic_load(&pool->stops)) return NULL;
+        work_while_unclaimed(pool, (int)(worker - pool->workers));
+        wait_while(&pool->started, seen, true);
     }
-    return NULL;
 }
 
-static void run(Pool *pool, int item_count, int longest_claim, PoolWork *work, void *context) {
+static void start_workers(Pool *pool) {
+    atomic_fetch_add(&pool->started.value, 1);
+    wake(&pool->started);
+}
+
+static void run(Pool *pool, int item_count, bool singly, PoolWork *work, void *context) {
     if (item_count == 0) return;
     if (item_count == 1 || pool->thread_count == 1) {
         work(context, 0, 0, item_count);
@@ -115,40 +151,38 @@ static void run(Pool *pool, int item_count, int longest_claim, PoolWork *work, v
     pool->work = work;
     pool->context = context;
     pool->item_count = item_count;
-    atomic_store_explicit(&pool->longest_claim, longest_claim, memory_order_relaxed);
-    atomic_store_explicit(&pool->unfinished.value, item_count, memory_order_relaxed);
-    atomic_store(&pool->unclaimed.value, item_count);
-    counter_wake(&pool->unclaimed);
+    atomic_store_explicit(&pool->singly, singly, memory_order_relaxed);
+    atomic_store_explicit(&pool->finished.value, 0, memory_order_relaxed);
+    Items items = {0};
+    for (int64_t i = 0; i < pool->thread_count; i++) {
+        items = (Items){items.end, (int32_t)CEIL_DIV((i + 1) * item_count, pool->thread_count)};
+        atomic_store_explicit(&pool->workers[i].unclaimed, pack(items), memory_order_release);
+    }
+    start_workers(pool);
     work_while_unclaimed(pool, 0);
-    while (!counter_is(&pool->unfinished, true)) counter_wait(&pool->unfinished, true);
+    for (unsigned seen; (seen = atomic_load(&pool->finished.value)) != (unsigned)item_count;)
+        wait_while(&pool->finished, seen, false);
 }
 
 void pool_run(Pool *pool, int item_count, PoolWork *work, void *context) {
-    run(pool, item_count, INT_MAX, work, context);
+    run(pool, item_count, false, work, context);
 }
 
 void pool_run_singly(Pool *pool, int item_count, PoolWork *work, void *context) {
-    run(pool, item_count, 1, work, context);
+    run(pool, item_count, true, work, context);
 }
 
 Pool *pool_create(int thread_count, Error *error) {
-    Pool *pool = aligned_alloc(alignof(Pool), sizeof *pool);
-    Worker *workers = calloc((size_t)thread_count, sizeof *workers);
-    if (!pool || !workers) {
-        free(pool);
-        free(workers);
-        return FAIL_NULL(error, STATUS_NO_MEMORY, "out of memory");
-    }
+    Pool *pool = aligned_alloc(alignof(Pool), sizeof *pool + (size_t)thread_count * sizeof *pool->workers);
+    if (!pool) return FAIL_NULL(error, STATUS_NO_MEMORY, "out of memory");
     *pool = (Pool){
-        .unclaimed = {.mutex = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER},
-        .unfinished = {.mutex = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER},
-        .longest_claim = 1,
+        .started = {.mutex = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER},
+        .finished = {.mutex = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER},
         .thread_count = thread_count,
-        .workers = workers,
     };
-    for (; pool->started_count < thread_count - 1; pool->started_count++) {
-        Worker *worker = &workers[pool->started_count];
-        *worker = (Worker){.pool = pool, .index = pool->started_count + 1};
+    for (int i = 0; i < thread_count; i++) pool->workers[i] = (Worker){.pool = pool};
+    for (pool->running_count = 1; pool->running_count < thread_count; pool->running_count++) {
+        Worker *worker = &pool->workers[pool->running_count];
         int code = pthread_create(&worker->thread, NULL, worker_main, worker);
         if (code) {
             pool_destroy(pool);
@@ -160,9 +194,8 @@ Pool *pool_create(int thread_count, Error *error) {
 
 void pool_destroy(Pool *pool) {
     if (!pool) return;
-    atomic_store(&pool->unclaimed.value, -1);
-    counter_wake(&pool->unclaimed);
-    for (int i = 0; i < pool->started_count; i++) pthread_join(pool->workers[i].thread, NULL);
-    free(pool->workers);
+    atomic_store(&pool->stops, true);
+    start_workers(pool);
+    for (int i = 1; i < pool->running_count; i++) pthread_join(pool->workers[i].thread, NULL);
     free(pool);
 }
