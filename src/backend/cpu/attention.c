@@ -19,6 +19,7 @@ enum {
 typedef struct {
     const Span *span;
     int first_row, row_count, first_position;
+    int first_page, end_page; // that any row sees
     int first_item;
     int part_count;    // items for each KV head: one a segment, or 1 for them all
     Partial *partials; // [KV head][part][query], if there are several parts
@@ -30,22 +31,32 @@ typedef struct {
     int group;
     Band *bands;
     int band_count, item_count;
-    bool has_parts;
+    size_t partials_bytes;
 } Plan;
 
 static int segment_end(int first_page) {
     return first_page + MAX(SEGMENT_PAGES_MIN, first_page / SEGMENT_GROWTH);
 }
 
-static int count_segments(int positions) {
+static int segment_start(int page) {
+    int start = 0;
+    while (segment_end(start) <= page) start = segment_end(start);
+    return start;
+}
+
+static int count_segments(int first_page, int end_page) {
     int count = 0;
-    for (int page = 0; page < CEIL_DIV(positions, PAGE_TOKENS); page = segment_end(page)) count++;
+    for (int page = segment_start(first_page); page < end_page; page = segment_end(page)) count++;
     return count;
 }
 
 size_t cpu_page_bytes(const Workload *workload) {
-    return (size_t)workload->attention_layers * (size_t)workload->kv_heads *
-           (size_t)page_head_halves(workload->head_size) * sizeof(uint16_t);
+    return sizeof(uint16_t) * workload->attention_layers * workload->kv_heads * page_head_halves(workload->head_size);
+}
+
+size_t cpu_drafter_page_bytes(const Workload *workload) {
+    return sizeof(uint16_t) * workload->drafter.attention_layers * workload->drafter.kv_heads *
+           page_head_halves(workload->drafter.head_size);
 }
 
 static size_t bands_bytes(const Cpu *cpu) {
@@ -54,13 +65,25 @@ static size_t bands_bytes(const Cpu *cpu) {
 
 Needs cpu_attention_needs(const Cpu *cpu, const Attention *attention) {
     size_t partial = partial_bytes(attention->head_size);
-    size_t deepest_row = (size_t)count_segments(cpu->workload.max_positions) * (size_t)attention->query_heads * partial;
+    size_t deepest_row = (size_t)count_segments(0, CEIL_DIV(cpu->workload.max_positions, PAGE_TOKENS)) *
+                         (size_t)attention->query_heads * partial;
     return (Needs){.shared = bands_bytes(cpu) + MAX(deepest_row, PARTIALS_BYTES), .private = partial * 2 * QUERIES_MAX};
 }
 
-static uint16_t *page_head(const Attention *attention, const Span *span, int page, int kv_head) {
+static uint16_t *page_head(const Plan *plan, const Span *span, int page, int kv_head) {
+    const Attention *attention = plan->attention;
+    size_t part = attention->is_drafters ? cpu_page_bytes(&plan->pass->cpu->workload) : 0;
     ptrdiff_t index = (ptrdiff_t)attention->layer * attention->kv_heads + kv_head;
-    return (uint16_t *)span->pages[page]->bytes + index * page_head_halves(attention->head_size);
+    return (uint16_t *)((char *)span->pages[page]->bytes + part) + index * page_head_halves(attention->head_size);
+}
+
+// The row at `position` sees the positions from this one, up to visible_end.
+static int visible_begin(const Attention *attention, int position) {
+    return attention->window ? MAX(position + 1 - attention->window, 0) : 0;
+}
+
+static int visible_end(const Attention *attention, const Span *span, int position) {
+    return attention->sees_ahead ? span->first_position + span->row_count : position + 1;
 }
 
 static float *query_head(const Attention *attention, int row, int head) {
@@ -81,8 +104,7 @@ static void find_rotation(const Rope *rope, int position, Rotation *rotation) {
 
 static void norm_and_rotate(const Plan *plan, Norm norm, const Rotation *rotation, float *head) {
     const Rope *rope = &plan->attention->rope;
-    if (norm.weight)
-        plan->pass->cpu->kernels->normalize(head, norm.weight->values, norm.epsilon, plan->attention->head_size, head);
+    apply_norm(plan->pass->cpu, norm, head, plan->attention->head_size, head);
     ptrdiff_t stride = rope->adjacent_pairs ? 2 : 1, partner = rope->adjacent_pairs ? 1 : rope->pair_count;
     for (int i = 0; i < rope->pair_count; i++, head += stride) {
         float x = head[0], y = head[partner];
@@ -100,7 +122,7 @@ static void store_rows(void *context, __attribute__((unused)) int thread, int be
         int position = at.span->first_position + at.index;
         Rotation rotation;
         find_rotation(&attention->rope, position, &rotation);
-        for (int head = 0; head < attention->query_heads; head++)
+        for (int head = 0; !attention->only_stores && head < attention->query_heads; head++)
             norm_and_rotate(plan, attention->query_norm, &rotation, query_head(attention, row, head));
         for (int head = 0; head < attention->kv_heads; head++) {
             ptrdiff_t first = (ptrdiff_t)head * attention->head_size;
@@ -108,7 +130,7 @@ static void store_rows(void *context, __attribute__((unused)) int thread, int be
             norm_and_rotate(plan, attention->key_norm, &rotation, key);
             plan->pass->cpu->kernels->store_token(key, row_at(attention->values, row) + first, attention->head_size,
                                                   position % PAGE_TOKENS,
-                                                  page_head(attention, at.span, position / PAGE_TOKENS, head));
+                                                  page_head(plan, at.span, position / PAGE_TOKENS, head));
         }
     }
 }
@@ -118,34 +140,27 @@ static void clear_partials(Partial *partials, int count, int head_size) {
     for (int i = 0; i < count; i++) partial_at(partials, head_size, i)->greatest = -INFINITY;
 }
 
-static int band_pages(const Band *band) {
-    return CEIL_DIV(band->first_position + band->row_count, PAGE_TOKENS);
-}
-
-static void attend_segment(const Plan *plan, const Band *band, int kv_head, int first_page, Partial *partials) {
+static void attend_segment(const Plan *plan, const Band *band, int kv_head, int start, Partial *partials) {
     const Attention *attention = plan->attention;
-    Queries queries = {
-        .count = band->row_count * plan->group,
-        .group = plan->group,
-        .head_size = attention->head_size,
-        .first_position = band->first_position,
-        .scale = attention->scale,
-    };
-    for (int i = 0; i < queries.count; i++)
-        queries.queries[i] =
-            query_head(attention, band->first_row + i / plan->group, kv_head * plan->group + i % plan->group);
+    Queries queries = {.head_size = attention->head_size, .scale = attention->scale};
+    for (int row = 0; row < band->row_count; row++) {
+        for (int head = kv_head * plan->group; head < (kv_head + 1) * plan->group; head++, queries.count++) {
+            queries.queries[queries.count] = query_head(attention, band->first_row + row, head);
+            queries.begins[queries.count] = visible_begin(attention, band->first_position + row);
+            queries.ends[queries.count] = visible_end(attention, band->span, band->first_position + row);
+        }
+    }
     clear_partials(partials, queries.count, attention->head_size);
-    int pages = band_pages(band);
-    for (int page = first_page; page < MIN(segment_end(first_page), pages); page++)
-        plan->pass->cpu->kernels->attend_page(
-            &queries, page_head(attention, band->span, page, kv_head), page * PAGE_TOKENS,
-            page_head(attention, band->span, MIN(page + 1, pages - 1), kv_head), partials);
+    for (int page = MAX(start, band->first_page); page < MIN(segment_end(start), band->end_page); page++) {
+        const uint16_t *next = page_head(plan, band->span, MIN(page + 1, band->end_page - 1), kv_head);
+        plan->pass->cpu->kernels->attend_page(&queries, page_head(plan, band->span, page, kv_head), page * PAGE_TOKENS,
+                                              next, partials);
+    }
 }
 
-static void merge_segment(const Plan *plan, const Band *band, int first_page, Partial *parts, Partial *totals) {
+static void merge_segment(const Plan *plan, const Band *band, Partial *parts, Partial *totals) {
     int head_size = plan->attention->head_size;
-    int first_query = MAX(first_page * PAGE_TOKENS - band->first_position, 0) * plan->group;
-    for (int i = first_query; i < band->row_count * plan->group; i++)
+    for (int i = 0; i < band->row_count * plan->group; i++)
         plan->pass->cpu->kernels->merge_partial(partial_at(totals, head_size, i), partial_at(parts, head_size, i),
                                                 head_size);
 }
@@ -169,13 +184,14 @@ static Partial *band_part(const Plan *plan, const Band *band, int kv_head, int p
 // Merges a band's segments, after attending to each unless that was shared out.
 static void finish_band(const Plan *plan, const Band *band, int kv_head, Partial *scratch) {
     Partial *totals = scratch, *parts = partial_at(scratch, plan->attention->head_size, QUERIES_MAX);
-    for (int page = 0, part = 0; page < band_pages(band); page = segment_end(page), part++) {
+    for (int page = segment_start(band->first_page), part = 0; page < band->end_page;
+         page = segment_end(page), part++) {
         if (band->partials)
             parts = band_part(plan, band, kv_head, part);
         else
             attend_segment(plan, band, kv_head, page, part ? parts : totals);
         if (part)
-            merge_segment(plan, band, page, parts, totals);
+            merge_segment(plan, band, parts, totals);
         else if (band->partials)
             totals = parts;
     }
@@ -185,7 +201,7 @@ static void finish_band(const Plan *plan, const Band *band, int kv_head, Partial
 static void attend_items(void *context, int thread, int begin, int end) {
     const Plan *plan = context;
     for (int counted = begin; counted < end; counted++) {
-        int item = plan->item_count - 1 - counted; // later rows and segments cost more, so they start first
+        int item = plan->item_count - 1 - counted; // later rows and segments cost more, so they come first
         const Band *band = plan->bands + plan->band_count - 1;
         while (band->first_item > item) band--;
         int kv_head = (item - band->first_item) % plan->attention->kv_heads;
@@ -194,7 +210,7 @@ static void attend_items(void *context, int thread, int begin, int end) {
             finish_band(plan, band, kv_head, private_scratch(plan->pass->cpu, thread));
             continue;
         }
-        int page = 0;
+        int page = segment_start(band->first_page);
         for (int i = 0; i < part; i++) page = segment_end(page);
         attend_segment(plan, band, kv_head, page, band_part(plan, band, kv_head, part));
     }
@@ -209,37 +225,36 @@ static void merge_items(void *context, int thread, int begin, int end) {
     }
 }
 
-static void plan_bands(Plan *plan) {
+// Gives each segment its own items, if there is room for their results.
+static void split_band(Plan *plan, Band *band) {
     const Cpu *cpu = plan->pass->cpu;
-    const Step *step = plan->pass->step;
+    int segments = count_segments(band->first_page, band->end_page);
+    size_t bytes =
+        partial_bytes(plan->attention->head_size) * segments * band->row_count * plan->attention->query_heads;
+    if (segments == 1 || bytes > cpu->needs.shared - bands_bytes(cpu) - plan->partials_bytes) return;
+    band->part_count = segments;
+    band->partials = (Partial *)(cpu->shared + bands_bytes(cpu) + plan->partials_bytes);
+    plan->partials_bytes += bytes;
+}
+
+static void plan_span(Plan *plan, const Span *span, int first_row) {
     const Attention *attention = plan->attention;
-    size_t used = bands_bytes(cpu);
-    int most_rows = QUERIES_MAX / plan->group;
-    for (int s = 0; s < step->span_count; s++) {
-        const Span *span = &step->spans[s];
-        bool is_narrow =
-            CEIL_DIV(span->row_count, most_rows) * attention->kv_heads < ITEMS_PER_THREAD * (cpu->thread_count - 1);
-        for (int first = 0; first < span->row_count; first += most_rows) {
-            Band *band = &plan->bands[plan->band_count++];
-            *band = (Band){
-                .span = span,
-                .first_row = cpu->span_first_rows[s] + first,
-                .row_count = MIN(most_rows, span->row_count - first),
-                .first_position = span->first_position + first,
-                .first_item = plan->item_count,
-                .part_count = 1,
-            };
-            int segments = is_narrow ? count_segments(band->first_position + band->row_count) : 1;
-            size_t bytes = partial_bytes(attention->head_size) * (size_t)segments * (size_t)band->row_count *
-                           (size_t)attention->query_heads;
-            if (segments > 1 && bytes <= cpu->needs.shared - used) {
-                band->part_count = segments;
-                band->partials = (Partial *)(cpu->shared + used);
-                used += bytes;
-                plan->has_parts = true;
-            }
-            plan->item_count += band->part_count * attention->kv_heads;
-        }
+    int most_rows = QUERIES_MAX / plan->group, items = CEIL_DIV(span->row_count, most_rows) * attention->kv_heads;
+    for (int first = 0; first < span->row_count; first += most_rows) {
+        int row_count = MIN(most_rows, span->row_count - first), position = span->first_position + first;
+        Band *band = &plan->bands[plan->band_count++];
+        *band = (Band){
+            .span = span,
+            .first_row = first_row + first,
+            .row_count = row_count,
+            .first_position = position,
+            .first_page = visible_begin(attention, position) / PAGE_TOKENS,
+            .end_page = CEIL_DIV(visible_end(attention, span, position + row_count - 1), PAGE_TOKENS),
+            .first_item = plan->item_count,
+            .part_count = 1,
+        };
+        if (items < ITEMS_PER_THREAD * (plan->pass->cpu->thread_count - 1)) split_band(plan, band);
+        plan->item_count += band->part_count * attention->kv_heads;
     }
 }
 
@@ -253,7 +268,9 @@ void cpu_attend(Pass *pass, const Attention *attention) {
         .bands = (Band *)own->cpu->shared,
     };
     pool_run(pool, own->step->row_count, store_rows, &plan);
-    plan_bands(&plan);
+    if (attention->only_stores) return;
+    for (int i = 0; i < own->step->span_count; i++)
+        plan_span(&plan, &own->step->spans[i], own->cpu->span_first_rows[i]);
     pool_run_singly(pool, plan.item_count, attend_items, &plan);
-    if (plan.has_parts) pool_run_singly(pool, plan.band_count * attention->kv_heads, merge_items, &plan);
+    if (plan.partials_bytes) pool_run_singly(pool, plan.band_count * attention->kv_heads, merge_items, &plan);
 }

@@ -6,6 +6,8 @@
 #include "backend/cpu/pool.h"
 #include "backend/cpu/region.h"
 
+#include <string.h>
+
 struct Vector {
     size_t count;
     float *values;
@@ -27,8 +29,9 @@ struct Slab {
 // The most that any operation of the forward pass needs, in bytes.
 typedef struct {
     size_t operands; // of the products that run together
-    size_t shared;   // any other memory that an operation's threads share
-    size_t private;  // to each thread
+    size_t logits;
+    size_t shared;  // any other memory that an operation's threads share
+    size_t private; // to each thread
 } Needs;
 
 typedef struct {
@@ -47,6 +50,11 @@ typedef struct {
     uint8_t *operands, *shared, *private;
     int *row_spans;       // [row of the step]
     int *span_first_rows; // [span]
+
+    // Of the step just run.
+    Rows logits; // [draw]
+    int *draw_rows;
+    const Rows *features;
 } Cpu;
 
 typedef struct {
@@ -61,6 +69,18 @@ static inline float *row_at(const Rows *rows, int row) {
 
 static inline void *private_scratch(const Cpu *cpu, int thread) {
     return cpu->private + (size_t)thread * cpu->needs.private;
+}
+
+// Norms read the padding, where an earlier step may have left a NaN.
+static inline void clear_padding(const Rows *rows, int row) {
+    memset(row_at(rows, row) + rows->width, 0, (size_t)(rows->stride - rows->width) * sizeof(float));
+}
+
+// Returns `normed`, or `values` if there is no norm to apply.
+static inline const float *apply_norm(const Cpu *cpu, Norm norm, const float *values, int count, float *normed) {
+    if (!norm.weight) return values;
+    cpu->kernels->normalize(values, norm.weight->values, norm.epsilon, count, normed);
+    return normed;
 }
 
 // A row of the step, within its span.
@@ -82,18 +102,30 @@ void cpu_embed(Pass *pass, const Matrix *table, Rows *residual);
 void cpu_project(Pass *pass, const Rows *residual, const Projection *projection);
 void cpu_project_gated(Pass *pass, const Rows *residual, const GatedProjection *projection);
 void cpu_project_add(Pass *pass, const Rows *operand, const Matrix *matrix, Rows *residual);
-void cpu_project_logits(Cpu *cpu, const Rows *residual, const int *rows, int row_count, const Head *head, Rows *logits);
+void cpu_project_logits(Cpu *cpu, const Rows *residual, int draw_count, const Head *head);
 Needs cpu_product_needs(const Cpu *cpu, const Matrix *const *matrices, int count);
 
 // attention.c
 void cpu_attend(Pass *pass, const Attention *attention);
 Needs cpu_attention_needs(const Cpu *cpu, const Attention *attention);
-size_t cpu_page_bytes(const Workload *workload);
+size_t cpu_page_bytes(const Workload *workload); // without the drafter's part
+size_t cpu_drafter_page_bytes(const Workload *workload);
 
 // delta.c
 void cpu_delta_rule(Pass *pass, const DeltaRule *rule);
-size_t cpu_state_bytes(const Workload *workload);
+Needs cpu_delta_needs(const Cpu *cpu, const DeltaRule *rule);
+size_t cpu_state_bytes(const Workload *workload); // without the drafter's ring
+size_t cpu_journal_bytes(const Workload *workload);
 
 // head.c
 void cpu_draw(Pass *pass, const Rows *residual, const Head *head);
 Needs cpu_draw_needs(const Cpu *cpu, const Head *head);
+void cpu_redraw(Cpu *cpu, const Step *step, int index);
+
+// drafting.c
+void cpu_copy(Pass *pass, const RowCopy *copy);
+void cpu_remember(Pass *pass, const Rows *residual);
+void cpu_recall(Pass *pass, const RowCopy *copy);
+void cpu_mix(Pass *pass, const RowMix *mix);
+Needs cpu_drafting_needs(int width);
+size_t cpu_ring_bytes(const Workload *workload);

@@ -11,6 +11,8 @@
 // Changes with anything that changes a result's bits or a slab's layout.
 #define ARITHMETIC_ID "cpu-1"
 
+#define UNUSED __attribute__((unused))
+
 enum { THREADS_MAX = 1024 };
 
 static Matrix *matrix_create(Backend *backend, const Tensor *tensor, Error *error) {
@@ -29,7 +31,7 @@ static Vector *vector_create(Backend *backend, const float *values, size_t count
     return vector;
 }
 
-static Rows *rows_create(Backend *backend, __attribute__((unused)) RowsRole role, int width, Error *error) {
+static Rows *rows_create(Backend *backend, UNUSED RowsRole role, int width, Error *error) {
     Cpu *cpu = (Cpu *)backend;
     Rows *rows = region_alloc(&cpu->sparse, sizeof *rows, error);
     if (!rows) return NULL;
@@ -53,24 +55,46 @@ static bool run(Backend *backend, const Step *step, Error *error) {
         .attend = cpu_attend,
         .delta_rule = cpu_delta_rule,
         .draw = cpu_draw,
+        .copy = cpu_copy,
+        .remember = cpu_remember,
+        .recall = cpu_recall,
+        .mix = cpu_mix,
     };
     Cpu *cpu = (Cpu *)backend;
     const Workload *workload = &cpu->workload;
-    if (step->row_count > workload->max_rows || step->span_count > workload->max_spans)
-        return FAIL(error, STATUS_TOO_LARGE, "a step of %d rows in %d spans is over the limit of %d in %d",
-                    step->row_count, step->span_count, workload->max_rows, workload->max_spans);
+    if (step->row_count > workload->max_rows || step->span_count > workload->max_spans ||
+        step->draw_count > workload->max_draws)
+        return FAIL(error, STATUS_TOO_LARGE,
+                    "a step of %d rows, %d spans and %d draws is over the limit of %d, %d and %d", step->row_count,
+                    step->span_count, step->draw_count, workload->max_rows, workload->max_spans, workload->max_draws);
     for (int span = 0, row = 0; span < step->span_count; span++) {
         cpu->span_first_rows[span] = row;
         for (int i = 0; i < step->spans[span].row_count; i++) cpu->row_spans[row++] = span;
     }
     CpuPass pass = {.pass = {&operations}, .cpu = cpu, .step = step};
-    workload->forward(workload->model, &pass.pass);
+    if (step->is_draft)
+        workload->drafter.forward(workload->drafter.model, &pass.pass);
+    else
+        workload->forward(workload->model, &pass.pass);
     return true;
+}
+
+static bool redraw(Backend *backend, const Step *step, int index, UNUSED Error *error) {
+    cpu_redraw((Cpu *)backend, step, index);
+    return true;
+}
+
+static size_t slab_drafter_bytes(const Backend *backend, SlabKind kind) {
+    const Workload *workload = &((const Cpu *)backend)->workload;
+    if (kind == SLAB_JOURNAL) return 0;
+    return kind == SLAB_PAGE ? cpu_drafter_page_bytes(workload) : cpu_ring_bytes(workload);
 }
 
 static size_t slab_bytes(const Backend *backend, SlabKind kind) {
     const Workload *workload = &((const Cpu *)backend)->workload;
-    return kind == SLAB_PAGE ? cpu_page_bytes(workload) : cpu_state_bytes(workload);
+    if (kind == SLAB_JOURNAL) return cpu_journal_bytes(workload);
+    return (kind == SLAB_PAGE ? cpu_page_bytes(workload) : cpu_state_bytes(workload)) +
+           slab_drafter_bytes(backend, kind);
 }
 
 static Slab *slab_create(Backend *backend, SlabKind kind, Error *error) {
@@ -92,8 +116,6 @@ static void slab_destroy(Backend *backend, Slab *slab) {
     pages_unmap(slab->bytes, slab->size);
     free(slab);
 }
-
-#define UNUSED __attribute__((unused))
 
 static bool slab_copy(UNUSED Backend *backend, Slab *to, const Slab *from, UNUSED Error *error) {
     memcpy(to->bytes, from->bytes, from->size);
@@ -149,7 +171,9 @@ static const BackendTable table = {
     .rows_create = rows_create,
     .prepare = prepare,
     .run = run,
+    .redraw = redraw,
     .slab_bytes = slab_bytes,
+    .slab_drafter_bytes = slab_drafter_bytes,
     .slab_create = slab_create,
     .slab_destroy = slab_destroy,
     .slab_copy = slab_copy,

@@ -1,69 +1,62 @@
-// The output head: logits for the rows that draw, and then their draws.
+// The output head: logits for the rows that draw, and then their draws. The logits stay until the next step.
 #include "backend/cpu/context.h"
 #include "backend/cpu/sampler.h"
 
-// Rows of logits that are held at once.
-enum { LOGIT_ROWS_MAX = 16 };
-
-typedef struct {
-    const CpuPass *pass;
-    Rows logits;
-    int first_draw, count;
-    int rows[LOGIT_ROWS_MAX];
-} Draws;
+#include <string.h>
 
 static ptrdiff_t logits_stride(const Head *head) {
     return ROUND_UP((ptrdiff_t)head->matrix->outputs, PANEL_OUTPUTS_MAX) + STRIP;
 }
 
-static int logit_rows(const Cpu *cpu) {
-    return MAX(MIN(cpu->workload.max_draws, LOGIT_ROWS_MAX), 1);
+// That run at once, each with its own scratch.
+static int sampler_count(const Cpu *cpu) {
+    return MIN(cpu->thread_count, cpu->workload.max_draws);
 }
 
-// Each row of logits is followed, after them all, by its sampler's scratch.
 Needs cpu_draw_needs(const Cpu *cpu, const Head *head) {
-    size_t row_bytes = (size_t)logits_stride(head) * sizeof(float) + sampler_scratch_bytes(head->matrix->outputs);
-    return (Needs){.shared = (size_t)logit_rows(cpu) * row_bytes};
+    return (Needs){
+        .logits = sizeof(float) * cpu->workload.max_draws * logits_stride(head),
+        .shared = sampler_count(cpu) * sampler_scratch_bytes(head->matrix->outputs),
+    };
 }
 
-static void draw_rows(void *context, __attribute__((unused)) int thread, int begin, int end) {
-    const Draws *draws = context;
-    const Cpu *cpu = draws->pass->cpu;
-    const Step *step = draws->pass->step;
-    char *scratch = (char *)row_at(&draws->logits, logit_rows(cpu));
-    for (int i = begin; i < end; i++) {
-        SpanRow at = locate_row(draws->pass, draws->rows[i]);
-        Sampler sampler = {
-            .kernels = cpu->kernels,
-            .logits = row_at(&draws->logits, i),
-            .count = draws->logits.width,
-            .scratch = scratch + (size_t)i * sampler_scratch_bytes(draws->logits.width),
-        };
-        sampler_draw(&sampler, &step->draws[draws->first_draw + i], at.span->first_position + at.index + 1,
-                     &step->drawn[draws->first_draw + i]);
-    }
+static void draw_one(const CpuPass *pass, int index, int sampler_index) {
+    const Cpu *cpu = pass->cpu;
+    const Draw *draw = &pass->step->draws[index];
+    SpanRow at = locate_row(pass, cpu->draw_rows[index]);
+    Sampler sampler = {
+        .kernels = cpu->kernels,
+        .logits = row_at(&cpu->logits, index),
+        .count = cpu->logits.width,
+        .scratch = cpu->shared + sampler_index * sampler_scratch_bytes(cpu->logits.width),
+    };
+    sampler_draw(&sampler, draw, at.span->first_position + at.index + 1, &pass->step->drawn[index]);
+    if (draw->features && cpu->features)
+        memcpy(draw->features, row_at(cpu->features, cpu->draw_rows[index]), sizeof(float) * cpu->features->width);
 }
 
-static void flush(Draws *draws, const Rows *residual, const Head *head) {
-    Cpu *cpu = draws->pass->cpu;
-    cpu_project_logits(cpu, residual, draws->rows, draws->count, head, &draws->logits);
-    pool_run_singly(cpu->pool, draws->count, draw_rows, draws);
-    draws->first_draw += draws->count;
-    draws->count = 0;
+static void run_samplers(void *context, __attribute__((unused)) int thread, int begin, int end) {
+    const CpuPass *pass = context;
+    for (int sampler = begin; sampler < end; sampler++)
+        for (int i = sampler; i < pass->step->draw_count; i += sampler_count(pass->cpu)) draw_one(pass, i, sampler);
 }
 
 void cpu_draw(Pass *pass, const Rows *residual, const Head *head) {
-    const CpuPass *own = (const CpuPass *)pass;
-    Draws draws = {
-        .pass = own,
-        .logits = {.width = head->matrix->outputs, .stride = logits_stride(head), .values = (float *)own->cpu->shared},
-    };
+    CpuPass *own = (CpuPass *)pass;
+    Cpu *cpu = own->cpu;
+    int count = 0;
     for (int s = 0; s < own->step->span_count; s++) {
         const Span *span = &own->step->spans[s];
-        for (int i = span->row_count - span->draw_count; i < span->row_count; i++) {
-            draws.rows[draws.count++] = own->cpu->span_first_rows[s] + i;
-            if (draws.count == logit_rows(own->cpu)) flush(&draws, residual, head);
-        }
+        for (int i = span->row_count - span->draw_count; i < span->row_count; i++)
+            cpu->draw_rows[count++] = cpu->span_first_rows[s] + i;
     }
-    flush(&draws, residual, head);
+    cpu->logits.width = head->matrix->outputs;
+    cpu->logits.stride = logits_stride(head);
+    cpu->features = head->features;
+    cpu_project_logits(cpu, residual, count, head);
+    pool_run_singly(cpu->pool, MIN(count, sampler_count(cpu)), run_samplers, own);
+}
+
+void cpu_redraw(Cpu *cpu, const Step *step, int index) {
+    draw_one(&(CpuPass){.cpu = cpu, .step = step}, index, 0);
 }

@@ -9,6 +9,7 @@ enum {
     STRIP = 16,             // floats that every set treats alike; a long sum has this many parts
     PANEL_OUTPUTS_MAX = 32, // rows and vectors are padded with zeros to a multiple of it
     PRODUCT_ROWS_MAX = 256,
+    STREAMS_MAX = 4,
     HEAD_SIZE_MAX = 512,
     QUERIES_MAX = 48,
     DELTA_ROWS_MAX = 64,
@@ -30,10 +31,11 @@ static inline ptrdiff_t page_head_halves(int head_size) {
     return (ptrdiff_t)2 * PAGE_TOKENS * head_size;
 }
 
-// The query heads that share a KV head, over consecutive rows: query i belongs to row i / group.
+// The query heads that share a KV head, over consecutive rows.
 typedef struct {
     const float *queries[QUERIES_MAX];
-    int count, group, head_size, first_position;
+    int begins[QUERIES_MAX], ends[QUERIES_MAX]; // the positions that each sees; neither ever falls
+    int count, head_size;
     float scale;
 } Queries;
 
@@ -84,6 +86,8 @@ typedef struct {
     void (*make_operand)(const Matrix *matrix, const float *values, int row, uint8_t *operand);
     // `first_row` is a multiple of tile_rows.
     void (*multiply)(const Product *product, int panel, int first_row, int row_count);
+    // For at most tile_rows rows. Takes up to STREAMS_MAX panels: `first`, and every `stride`th after it.
+    void (*multiply_streams)(const Product *product, int first, int stride, int row_count);
 
     void (*store_token)(const float *key, const float *value, int head_size, int token, uint16_t *page_head);
     // Adds a page to each query's partial, and meanwhile fetches `next`.

@@ -11,6 +11,7 @@ typedef struct {
 static void need(Survey *survey, Needs needs) {
     Needs *most = &survey->cpu->needs;
     most->operands = MAX(most->operands, needs.operands);
+    most->logits = MAX(most->logits, needs.logits);
     most->shared = MAX(most->shared, needs.shared);
     most->private = MAX(most->private, ROUND_UP(needs.private, 64));
 }
@@ -55,13 +56,14 @@ static bool check_attention(const Attention *attention, Error *error) {
     if (attention->head_size < STRIP || attention->head_size > HEAD_SIZE_MAX || attention->head_size % STRIP)
         return FAIL(error, STATUS_UNSUPPORTED, "the head size is %d, but the CPU takes multiples of %d up to %d",
                     attention->head_size, STRIP, HEAD_SIZE_MAX);
+    if (2 * attention->rope.pair_count > attention->head_size)
+        return FAIL(error, STATUS_INVALID, "a head of size %d has no %d pairs to rotate", attention->head_size,
+                    attention->rope.pair_count);
+    if (attention->only_stores) return true;
     int group = attention->kv_heads > 0 ? attention->query_heads / attention->kv_heads : 0;
     if (group < 1 || group > QUERIES_MAX || group * attention->kv_heads != attention->query_heads)
         return FAIL(error, STATUS_UNSUPPORTED, "%d query heads share %d KV heads, but the CPU takes groups of 1 to %d",
                     attention->query_heads, attention->kv_heads, QUERIES_MAX);
-    if (2 * attention->rope.pair_count > attention->head_size)
-        return FAIL(error, STATUS_INVALID, "a head of size %d has no %d pairs to rotate", attention->head_size,
-                    attention->rope.pair_count);
     return true;
 }
 
@@ -74,6 +76,7 @@ static void survey_attend(Pass *pass, const Attention *attention) {
 static void survey_delta_rule(Pass *pass, const DeltaRule *rule) {
     Survey *survey = (Survey *)pass;
     Vector *convolution = (Vector *)rule->convolution; // the back end's own
+    need(survey, cpu_delta_needs(survey->cpu, rule));
     if (survey->failed || convolution->taps) return;
     convolution->taps = region_alloc(&survey->cpu->weights, convolution->count * sizeof(float), survey->error);
     survey->failed = !convolution->taps;
@@ -88,6 +91,26 @@ static void survey_draw(Pass *pass, const Rows *residual, const Head *head) {
     need(survey, cpu_draw_needs(survey->cpu, head));
 }
 
+static void survey_copy(Pass *pass, const RowCopy *copy) {
+    if (!copy->from) return;
+    need_room((Survey *)pass, copy->to, copy->first_column + copy->from->width);
+    need((Survey *)pass, cpu_drafting_needs(copy->from->width));
+}
+
+static void survey_remember(Pass *pass, const Rows *residual) {
+    Survey *survey = (Survey *)pass;
+    need_room(survey, &(Rows){.width = survey->cpu->workload.drafter.ring_width}, residual->width);
+}
+
+static void survey_mix(Pass *pass, const RowMix *mix) {
+    Survey *survey = (Survey *)pass;
+    if (mix->input->width % MIX_GROUP && !survey->failed)
+        survey->failed =
+            !FAIL(survey->error, STATUS_INVALID, "rows of %d cannot mix in groups of %d", mix->input->width, MIX_GROUP);
+    need_room(survey, mix->output, mix->input->width);
+    need(survey, cpu_drafting_needs(mix->input->width));
+}
+
 static bool allocate_scratch(Cpu *cpu, Error *error) {
     size_t max_rows = (size_t)cpu->workload.max_rows;
     for (Rows *rows = cpu->newest_rows; rows; rows = rows->older) {
@@ -99,7 +122,10 @@ static bool allocate_scratch(Cpu *cpu, Error *error) {
     cpu->private = region_alloc(&cpu->sparse, cpu->needs.private * (size_t)cpu->thread_count, error);
     cpu->row_spans = region_alloc(&cpu->sparse, max_rows * sizeof(int), error);
     cpu->span_first_rows = region_alloc(&cpu->sparse, (size_t)cpu->workload.max_spans * sizeof(int), error);
-    return cpu->operands && cpu->shared && cpu->private && cpu->row_spans && cpu->span_first_rows;
+    cpu->logits.values = region_alloc(&cpu->sparse, cpu->needs.logits, error);
+    cpu->draw_rows = region_alloc(&cpu->sparse, (size_t)cpu->workload.max_draws * sizeof(int), error);
+    return cpu->logits.values && cpu->draw_rows && cpu->operands && cpu->shared && cpu->private && cpu->row_spans &&
+           cpu->span_first_rows;
 }
 
 bool cpu_prepare(Cpu *cpu, const Workload *workload, Error *error) {
@@ -111,9 +137,14 @@ bool cpu_prepare(Cpu *cpu, const Workload *workload, Error *error) {
         .attend = survey_attend,
         .delta_rule = survey_delta_rule,
         .draw = survey_draw,
+        .copy = survey_copy,
+        .remember = survey_remember,
+        .recall = survey_copy,
+        .mix = survey_mix,
     };
     cpu->workload = *workload;
     Survey survey = {.pass = {&operations}, .cpu = cpu, .error = error};
     workload->forward(workload->model, &survey.pass);
+    if (workload->drafter.forward) workload->drafter.forward(workload->drafter.model, &survey.pass);
     return !survey.failed && allocate_scratch(cpu, error);
 }

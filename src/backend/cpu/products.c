@@ -3,7 +3,8 @@
 #include "backend/cpu/context.h"
 #include "backend/cpu/matrix.h"
 
-#include <string.h>
+// Below this, threads would wait long for the last item.
+enum { ITEMS_PER_THREAD = 4 };
 
 // Products that read the same rows.
 typedef struct {
@@ -22,7 +23,7 @@ typedef struct {
 
     int product_count, panel_count;
     Product products[PROJECTION_PARTS_MAX];
-    int band_rows; // that one item multiplies
+    int band_rows, streams; // rows and panels that one item multiplies
 } Batch;
 
 static size_t operand_bytes(const Cpu *cpu, const Matrix *matrix, int row_count) {
@@ -69,11 +70,7 @@ static void make_operands(void *context, int thread, int begin, int end) {
     const Kernels *kernels = batch->cpu->kernels;
     for (int row = begin * kernels->tile_rows; row < MIN(end * kernels->tile_rows, batch->row_count); row++) {
         const float *values = row_at(batch->input, batch->input_rows ? batch->input_rows[row] : row);
-        if (batch->norm.weight) {
-            float *normed = private_scratch(batch->cpu, thread);
-            kernels->normalize(values, batch->norm.weight->values, batch->norm.epsilon, batch->input->width, normed);
-            values = normed;
-        }
+        values = apply_norm(batch->cpu, batch->norm, values, batch->input->width, private_scratch(batch->cpu, thread));
         for (int i = 0; i < batch->operand_count; i++)
             kernels->make_operand(batch->operands[i].matrix, values, row, batch->operands[i].bytes);
     }
@@ -90,10 +87,37 @@ static void multiply_panels(void *context, __attribute__((unused)) int thread, i
     }
 }
 
+static int stream_items(const Batch *batch, const Product *product) {
+    return CEIL_DIV(product->matrix->panel_count, batch->streams);
+}
+
+// A matrix is cut into `streams` parts, and an item is one panel of each.
+static void multiply_streams(void *context, __attribute__((unused)) int thread, int begin, int end) {
+    const Batch *batch = context;
+    for (const Product *product = batch->products; end > 0; product++) {
+        int items = stream_items(batch, product);
+        for (int item = MAX(begin, 0); item < MIN(end, items); item++)
+            batch->cpu->kernels->multiply_streams(product, item, items, batch->row_count);
+        begin -= items;
+        end -= items;
+    }
+}
+
+static void run_streams(Batch *batch) {
+    batch->streams = MAX(MIN(batch->panel_count / (ITEMS_PER_THREAD * batch->cpu->thread_count), STREAMS_MAX), 1);
+    int items = 0;
+    for (int i = 0; i < batch->product_count; i++) items += stream_items(batch, &batch->products[i]);
+    pool_run(batch->cpu->pool, items, multiply_streams, batch);
+}
+
 static void run_batch(Batch *batch) {
     if (batch->row_count == 0) return;
     int tile_rows = batch->cpu->kernels->tile_rows, tiles = CEIL_DIV(batch->row_count, tile_rows);
     pool_run(batch->cpu->pool, tiles, make_operands, batch);
+    if (tiles == 1) {
+        run_streams(batch);
+        return;
+    }
     int bands = CEIL_DIV(batch->row_count, PRODUCT_ROWS_MAX);
     batch->band_rows = CEIL_DIV(tiles, bands) * tile_rows;
     pool_run(batch->cpu->pool, CEIL_DIV(batch->row_count, batch->band_rows) * batch->panel_count, multiply_panels,
@@ -128,10 +152,10 @@ void cpu_project_add(Pass *pass, const Rows *operand, const Matrix *matrix, Rows
     run_batch(&batch);
 }
 
-void cpu_project_logits(Cpu *cpu, const Rows *residual, const int *rows, int row_count, const Head *head,
-                        Rows *logits) {
-    Batch batch = {.cpu = cpu, .input = residual, .input_rows = rows, .row_count = row_count, .norm = head->norm};
-    add_product(&batch, head->matrix, logits);
+void cpu_project_logits(Cpu *cpu, const Rows *residual, int draw_count, const Head *head) {
+    Batch batch = {
+        .cpu = cpu, .input = residual, .input_rows = cpu->draw_rows, .row_count = draw_count, .norm = head->norm};
+    add_product(&batch, head->matrix, &cpu->logits);
     run_batch(&batch);
 }
 
@@ -143,13 +167,10 @@ typedef struct {
 
 static void embed_rows(void *context, __attribute__((unused)) int thread, int begin, int end) {
     const Embedding *embedding = context;
-    int columns = embedding->table->columns;
     for (int row = begin; row < end; row++) {
         SpanRow at = locate_row(embedding->pass, row);
-        float *values = row_at(embedding->residual, row);
-        matrix_read_row(embedding->table, at.span->tokens[at.index], values);
-        // Norms read the padding, where an earlier step may have left a NaN.
-        memset(values + columns, 0, (size_t)(embedding->residual->stride - columns) * sizeof *values);
+        matrix_read_row(embedding->table, at.span->tokens[at.index], row_at(embedding->residual, row));
+        clear_padding(embedding->residual, row);
     }
 }
 

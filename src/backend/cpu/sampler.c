@@ -21,9 +21,9 @@ typedef struct {
 // Every token that is allowed comes no later than this.
 static const Candidate LAST_OF_ALL = {.logit = -FLT_MAX, .token = INT32_MAX};
 
-// The candidates, and then a copy of the raw logits.
+// The candidates, and then a copy of the logits to edit.
 size_t sampler_scratch_bytes(int count) {
-    return (size_t)count * (sizeof(Candidate) + sizeof(float));
+    return ROUND_UP((size_t)count, STRIP) * (sizeof(Candidate) + sizeof(float));
 }
 
 static bool precedes(Candidate a, Candidate b) {
@@ -173,8 +173,14 @@ static int32_t greatest_with_noise(const Sampler *sampler, const Draw *draw, int
     return winner;
 }
 
-static int32_t choose(const Sampler *sampler, const Draw *draw, int position) {
-    apply_edits_and_mask(sampler, draw);
+static int32_t choose(const Sampler *raw, const Draw *draw, int position) {
+    Sampler edited = *raw;
+    const Sampler *sampler = &edited;
+    if (draw->edit_count || draw->allowed) {
+        size_t padded = ROUND_UP((size_t)raw->count, STRIP);
+        edited.logits = memcpy((Candidate *)raw->scratch + padded, raw->logits, padded * sizeof *raw->logits);
+        apply_edits_and_mask(sampler, draw);
+    }
     float greatest = sampler->kernels->greatest(sampler->logits, sampler->count);
     if (greatest == -INFINITY) return DRAWN_NOTHING_ALLOWED;
     if (draw->temperature <= 0) return next_at_least(sampler, 0, greatest);
@@ -182,18 +188,12 @@ static int32_t choose(const Sampler *sampler, const Draw *draw, int position) {
 }
 
 void sampler_draw(const Sampler *sampler, const Draw *draw, int position, Drawn *drawn) {
-    size_t logit_bytes = (size_t)sampler->count * sizeof(float);
     *drawn = (Drawn){.chosen.token = DRAWN_NOT_FINITE};
-    if (draw->raw_logits) memcpy(draw->raw_logits, sampler->logits, logit_bytes);
+    if (draw->raw_logits) memcpy(draw->raw_logits, sampler->logits, (size_t)sampler->count * sizeof(float));
     if (!sampler->kernels->all_finite(sampler->logits, sampler->count)) return;
     for (int i = sampler->count; i % STRIP; i++) sampler->logits[i] = -INFINITY;
-    if (!draw->wants_logprobs) {
-        drawn->chosen.token = choose(sampler, draw, position);
-        return;
-    }
-    double log_total = score_top_tokens(sampler, MIN(draw->top_count, TOP_TOKENS_MAX), drawn->top);
-    const float *raw = sampler->logits; // a mask leaves the chosen token's logit as it is, but an edit may not
-    if (draw->edit_count) raw = memcpy((Candidate *)sampler->scratch + sampler->count, sampler->logits, logit_bytes);
     drawn->chosen.token = choose(sampler, draw, position);
-    if (drawn->chosen.token >= 0) drawn->chosen.logprob = (float)(raw[drawn->chosen.token] - log_total);
+    if (!draw->wants_logprobs) return;
+    double log_total = score_top_tokens(sampler, MIN(draw->top_count, TOP_TOKENS_MAX), drawn->top);
+    if (drawn->chosen.token >= 0) drawn->chosen.logprob = (float)(sampler->logits[drawn->chosen.token] - log_total);
 }

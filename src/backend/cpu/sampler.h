@@ -5,7 +5,7 @@
 
 typedef struct {
     const Kernels *kernels;
-    float *logits; // overwritten, and padded up to a multiple of STRIP
+    float *logits; // left as they are, but for the padding up to a multiple of STRIP
     int count;
     void *scratch;
 } Sampler;

@@ -227,7 +227,12 @@ static void run_step(Network *network, Span span) {
     span.tokens = tokens;
     span.draw_count = MIN(span.row_count, MAX(end + DRAWS - network->exercise->length, 0));
     for (int i = 0; i < span.draw_count; i++) draws[i] = draw_at(end - span.draw_count + i);
-    Step step = {&span, 1, span.row_count, draws, drawn, span.draw_count};
+    Step step = {.spans = &span,
+                 .span_count = 1,
+                 .row_count = span.row_count,
+                 .draws = draws,
+                 .drawn = drawn,
+                 .draw_count = span.draw_count};
     network->span = &span;
     require(network, network->backend->table->run(network->backend, &step, &network->error));
     network->span = NULL;

@@ -74,11 +74,12 @@ static void blend_tile(int rows, const Blend *blend, Lookahead *ahead) {
     }
 }
 
-// Turns a page's scores into weights, of which all but the first `visible` are 0. Returns the factor by which the
+// Turns a page's scores into weights, of which those outside [begin, end) are 0. Returns the factor by which the
 // partial's values are still to be multiplied.
-ALWAYS_INLINE float weigh_scores(float *scores, float scale, int visible, Partial *partial) {
+ALWAYS_INLINE float weigh_scores(float *scores, float scale, int begin, int end, Partial *partial) {
     UNROLLED for (int i = 0; i < PAGE_TOKENS; i += LANES) vec_store(scores + i, vec_load(scores + i) * scale);
-    for (int i = visible; i < PAGE_TOKENS; i++) scores[i] = -INFINITY;
+    for (int i = 0; i < begin; i++) scores[i] = -INFINITY;
+    for (int i = end; i < PAGE_TOKENS; i++) scores[i] = -INFINITY;
     Vec greatest = vec_all(partial->greatest);
     UNROLLED for (int i = 0; i < PAGE_TOKENS; i += LANES) greatest = vec_max(vec_load(scores + i), greatest);
     float top = vec_greatest(greatest);
@@ -100,40 +101,44 @@ static void attend_tile(const Queries *queries, int first, int rows, const uint1
                         Partial *partials, Lookahead *ahead) {
     alignas(CACHE_LINE) float scores[QUERY_TILE][PAGE_TOKENS];
     float carried[QUERY_TILE];
-    int head_size = queries->head_size, visible[QUERY_TILE] = {0};
+    int head_size = queries->head_size;
     Blend scoring = {.halves = page_head, .strip_depth = head_size, .depth = head_size};
     Blend adding = {.halves = page_head + (ptrdiff_t)PAGE_TOKENS * head_size,
                     .carried = carried,
                     .strip_count = head_size / STRIP,
                     .strip_depth = PAGE_TOKENS};
     for (int r = 0; r < rows; r++) {
-        visible[r] = MIN(queries->first_position + (first + r) / queries->group + 1 - page_position, PAGE_TOKENS);
         scoring.factors[r] = queries->queries[first + r];
         adding.factors[r] = scoring.sums[r] = scores[r];
         adding.sums[r] = partial_at(partials, head_size, first + r)->values;
     }
-    adding.depth = visible[rows - 1];
+    adding.depth = MIN(queries->ends[first + rows - 1] - page_position, PAGE_TOKENS);
     scoring.strip_count = ROUND_UP(CEIL_DIV(adding.depth, STRIP), ATTEND_STRIPS);
 
     blend_tile(rows, &scoring, ahead);
     for (int r = 0; r < rows; r++)
-        carried[r] = weigh_scores(scores[r], queries->scale, visible[r], partial_at(partials, head_size, first + r));
+        carried[r] = weigh_scores(scores[r], queries->scale, queries->begins[first + r] - page_position,
+                                  queries->ends[first + r] - page_position, partial_at(partials, head_size, first + r));
     blend_tile(rows, &adding, ahead);
 }
 
 void KERNEL(attend_page)(const Queries *queries, const uint16_t *page_head, int page_position, const uint16_t *next,
                          Partial *partials) {
-    int first = MAX(page_position - queries->first_position, 0) * queries->group; // earlier rows see none of the page
-    int tiles = CEIL_DIV(queries->count - first, QUERY_TILE);
+    int first = 0, end = queries->count; // those that see some of the page
+    while (first < end && queries->ends[first] <= page_position) first++;
+    while (first < end && queries->begins[end - 1] >= page_position + PAGE_TOKENS) end--;
+    if (first == end) return;
+    int tiles = CEIL_DIV(end - first, QUERY_TILE);
     Lookahead ahead = {(uintptr_t)next, CEIL_DIV(STRIP * sizeof *next, (size_t)tiles)};
     for (; tiles > 0; tiles--) {
-        int rows = CEIL_DIV(queries->count - first, tiles);
+        int rows = CEIL_DIV(end - first, tiles);
         attend_tile(queries, first, rows, page_head, page_position, partials, &ahead);
         first += rows;
     }
 }
 
 void KERNEL(merge_partial)(Partial *total, const Partial *part, int head_size) {
+    if (part->weight == 0) return; // it saw no keys
     float top = MAX(total->greatest, part->greatest);
     Vec total_factor = vec_exp(vec_all(total->greatest - top)), part_factor = vec_exp(vec_all(part->greatest - top));
     for (int i = 0; i < head_size; i += LANES)

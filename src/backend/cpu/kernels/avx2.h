@@ -98,14 +98,14 @@ ALWAYS_INLINE Ints pairs_load(const uint8_t *bytes) {
     return (Ints)_mm256_cvtepi8_epi16(_mm_loadu_si128((const void *)bytes));
 }
 
-ALWAYS_INLINE Ints pairs_dot(Ints a, Ints b) {
-    return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+ALWAYS_INLINE Ints pairs_dot(Ints total, Ints a, Ints b) {
+    return total + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
 }
 
 // A dot is a pair of 16-bit sums, each of which takes two products a step. One step of 8-bit codes fits only because
 // their operand bounds the sum of neighbouring activations.
-ALWAYS_INLINE int dot_capacity(int code_bits) {
-    return code_bits < 8 ? 128 >> code_bits : 1;
+ALWAYS_INLINE int dot_capacity(WeightLayout layout) {
+    return layout.code_bits < 8 ? 128 >> layout.code_bits : 1;
 }
 
 // Keeps a sum in its place in the program. Compilers otherwise put off the additions, and spill the products.
@@ -118,12 +118,12 @@ ALWAYS_INLINE Ints dot_step(Ints dot, Ints codes, Ints activations) {
     return pinned((Ints)_mm256_add_epi16((__m256i)dot, _mm256_maddubs_epi16((__m256i)codes, (__m256i)activations)));
 }
 
-ALWAYS_INLINE Ints dot_widen_scaled(Ints total, Ints dot, Ints factor) {
-    return pinned(total + pairs_dot(dot, factor));
+ALWAYS_INLINE Ints dot_widen_scaled(__attribute__((unused)) WeightLayout layout, Ints total, Ints dot, Ints factor) {
+    return pinned(pairs_dot(total, dot, factor));
 }
 
 ALWAYS_INLINE Ints dot_widen(Ints total, Ints dot) {
-    return dot_widen_scaled(total, dot, ints_all(0x00010001));
+    return pinned(pairs_dot(total, dot, ints_all(0x00010001)));
 }
 
 ALWAYS_INLINE Ints dot_factor(Ints pairs, int half) {

@@ -87,15 +87,21 @@ ALWAYS_INLINE Ints pairs_load(const uint8_t *bytes) {
     return (Ints)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const void *)bytes));
 }
 
-ALWAYS_INLINE Ints pairs_dot(Ints a, Ints b) {
-    return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+// With the VNNI intrinsics, GCC copies a sum to another register and back at each use.
+ALWAYS_INLINE Ints pairs_dot(Ints total, Ints a, Ints b) {
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(total) : "v"(a), "v"(b));
+    return total;
 }
 
-ALWAYS_INLINE int dot_capacity(__attribute__((unused)) int code_bits) {
-    return UNIT_STEPS;
+// Half a unit of narrow codes stays within 16 bits, and such a dot is scaled and added in one operation and not three.
+ALWAYS_INLINE bool dots_are_short(WeightLayout layout) {
+    return layout.subscale_bits && layout.code_bits <= 4;
 }
 
-// With the intrinsic, GCC copies the sum to another register and back at each step.
+ALWAYS_INLINE int dot_capacity(WeightLayout layout) {
+    return dots_are_short(layout) ? UNIT_STEPS / 2 : UNIT_STEPS;
+}
+
 ALWAYS_INLINE Ints dot_step(Ints dot, Ints codes, Ints activations) {
     __asm__ volatile("vpdpbusd %2, %1, %0" : "+v"(dot) : "v"(codes), "v"(activations));
     return dot;
@@ -109,6 +115,6 @@ ALWAYS_INLINE Ints dot_factor(Ints pairs, int half) {
     return (Ints)_mm512_srai_epi32((__m512i)(half ? pairs : pairs << 16), 16);
 }
 
-ALWAYS_INLINE Ints dot_widen_scaled(Ints total, Ints dot, Ints factor) {
-    return total + dot * factor;
+ALWAYS_INLINE Ints dot_widen_scaled(WeightLayout layout, Ints total, Ints dot, Ints factor) {
+    return dots_are_short(layout) ? pairs_dot(total, dot, factor & 0xffff) : total + dot * factor;
 }

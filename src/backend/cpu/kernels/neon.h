@@ -88,12 +88,12 @@ ALWAYS_INLINE Ints pairs_load(const uint8_t *bytes) {
     return (Ints)vmovl_s8((int8x8_t)vld1_u8(bytes));
 }
 
-ALWAYS_INLINE Ints pairs_dot(Ints a, Ints b) {
+ALWAYS_INLINE Ints pairs_dot(Ints total, Ints a, Ints b) {
     int32x4_t low = vmull_s16(vget_low_s16((int16x8_t)a), vget_low_s16((int16x8_t)b));
-    return (Ints)vpaddq_s32(low, vmull_high_s16((int16x8_t)a, (int16x8_t)b));
+    return total + (Ints)vpaddq_s32(low, vmull_high_s16((int16x8_t)a, (int16x8_t)b));
 }
 
-ALWAYS_INLINE int dot_capacity(__attribute__((unused)) int code_bits) {
+ALWAYS_INLINE int dot_capacity(__attribute__((unused)) WeightLayout layout) {
     return UNIT_STEPS;
 }
 
@@ -109,6 +109,6 @@ ALWAYS_INLINE Ints dot_factor(Ints pairs, int half) {
     return (Ints)vshrq_n_s32((int32x4_t)(half ? pairs : pairs << 16), 16);
 }
 
-ALWAYS_INLINE Ints dot_widen_scaled(Ints total, Ints dot, Ints factor) {
+ALWAYS_INLINE Ints dot_widen_scaled(__attribute__((unused)) WeightLayout layout, Ints total, Ints dot, Ints factor) {
     return vmlaq_u32(total, dot, factor);
 }

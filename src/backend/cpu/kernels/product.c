@@ -6,7 +6,9 @@
 
 enum {
     WIDE_BYTES = 20 * 1024, // a stretch of a panel that stays in the L1 cache
-    STREAM_DISTANCE = 2048, // how far ahead to fetch weights that are read only once
+    WIDE_TILES_MIN = 4,     // that repay widening
+    TURN_BYTES = 1024,      // the least that a stream reads before the next has its turn
+    STREAM_DISTANCE = 1024, // how far ahead to fetch weights that are read only once
 };
 
 typedef void TileKernel(Tile *tile);
@@ -49,23 +51,9 @@ static TileKernel *packed_kernel(const LayoutKernels *kernels, int rows_left) {
     return rows_left <= TILE_ROWS / 2 ? kernels->half_tile : kernels->whole_tile;
 }
 
-// With one tile of rows, the panel streams through once.
-static void sum_few_rows(const Matrix *matrix, const uint8_t *panel, const uint8_t *operand, int row_count,
-                         float *sums) {
-    Tile tile = {
-        .records = panel,
-        .operand = operand,
-        .block_count = matrix->columns / block_columns(matrix->layout),
-        .scale_format = matrix->layout.floats,
-        .sums = sums,
-        .ahead = {(uintptr_t)panel + STREAM_DISTANCE, (uintptr_t)lookahead_bytes(matrix->layout)},
-    };
-    packed_kernel(&layout_kernels[matrix->layout_index], row_count)(&tile);
-}
-
-// With more, each stretch of the panel is unpacked once for all tiles, and they fetch the next stretch between them.
-static void sum_many_rows(const Matrix *matrix, const uint8_t *panel, const uint8_t *operand, int row_count,
-                          float *sums) {
+// Each stretch of the panel is unpacked once for all tiles of rows, and they fetch the next stretch between them.
+static void sum_panel(const Matrix *matrix, int panel, const uint8_t *operand, int first_row, int row_count,
+                      float *sums) {
     alignas(CACHE_LINE) uint8_t wide[WIDE_BYTES];
     WeightLayout layout = matrix->layout;
     const LayoutKernels *kernels = &layout_kernels[matrix->layout_index];
@@ -73,38 +61,25 @@ static void sum_many_rows(const Matrix *matrix, const uint8_t *panel, const uint
     int blocks = matrix->columns / block_columns(layout), tiles = CEIL_DIV(row_count, TILE_ROWS);
     int stretches = CEIL_DIV(blocks, WIDE_BYTES / (int)record_map(widened(layout), PANEL).size);
     int stretch = CEIL_DIV(blocks, stretches);
-    int wide_rows = can_widen(layout) && row_count > TILE_ROWS * 3 / 2 ? row_count - TILE_ROWS / 2 : 0;
+    int wide_rows = can_widen(layout) && tiles >= WIDE_TILES_MIN ? row_count - TILE_ROWS / 2 : 0;
+    memset(sums, 0, (size_t)tiles * TILE_ROWS * PANEL * sizeof *sums);
     for (int block = 0; block < blocks; block += stretch) {
-        const uint8_t *records = panel + block * record_bytes;
+        const uint8_t *records = matrix->panels + (size_t)panel * matrix->panel_bytes + block * record_bytes;
         Tile tile = {.block_count = MIN(stretch, blocks - block), .scale_format = layout.floats};
         tile.ahead.address = (uintptr_t)(records + tile.block_count * record_bytes);
         tile.ahead.stride = (uintptr_t)CEIL_DIV(lookahead_bytes(layout), tiles);
         if (wide_rows) kernels->widen(records, tile.block_count, wide);
         for (int row = 0; row < row_count; row += TILE_ROWS) {
             tile.records = row < wide_rows ? wide : records;
-            tile.operand = operand + row * row_bytes + block * operand_record_bytes(layout) * TILE_ROWS;
+            tile.operand = operand + (first_row + row) * row_bytes + block * operand_record_bytes(layout) * TILE_ROWS;
             tile.sums = sums + (ptrdiff_t)row * PANEL;
             (row < wide_rows ? kernels->wide_tile : packed_kernel(kernels, row_count - row))(&tile);
         }
     }
 }
 
-static void sum_panel(const Matrix *matrix, int panel, const uint8_t *operand, int first_row, int row_count,
-                      float *sums) {
-    const uint8_t *records = matrix->panels + (size_t)panel * matrix->panel_bytes;
-    operand += first_row * operand_row_bytes(matrix);
-    memset(sums, 0, (size_t)ROUND_UP(row_count, TILE_ROWS) * PANEL * sizeof *sums);
-    if (row_count <= TILE_ROWS)
-        sum_few_rows(matrix, records, operand, row_count, sums);
-    else
-        sum_many_rows(matrix, records, operand, row_count, sums);
-}
-
-void KERNEL(multiply)(const Product *product, int panel, int first_row, int row_count) {
-    alignas(CACHE_LINE) float sums[PRODUCT_ROWS_MAX * PANEL], up_sums[PRODUCT_ROWS_MAX * PANEL];
-    sum_panel(product->matrix, panel, product->operand, first_row, row_count, sums);
-    if (product->up) sum_panel(product->up, panel, product->up_operand, first_row, row_count, up_sums);
-
+static void write_outputs(const Product *product, int panel, int first_row, int row_count, const float *sums,
+                          const float *up_sums) {
     const Product how = *product;
     ptrdiff_t first_output = (ptrdiff_t)panel * PANEL;
     for (ptrdiff_t row = 0; row < row_count; row++) {
@@ -117,4 +92,42 @@ void KERNEL(multiply)(const Product *product, int panel, int first_row, int row_
             vec_store(output + i, sum);
         }
     }
+}
+
+void KERNEL(multiply)(const Product *product, int panel, int first_row, int row_count) {
+    alignas(CACHE_LINE) float sums[PRODUCT_ROWS_MAX * PANEL], up_sums[PRODUCT_ROWS_MAX * PANEL];
+    sum_panel(product->matrix, panel, product->operand, first_row, row_count, sums);
+    if (product->up) sum_panel(product->up, panel, product->up_operand, first_row, row_count, up_sums);
+    write_outputs(product, panel, first_row, row_count, sums, up_sums);
+}
+
+typedef float TileSums[TILE_ROWS * PANEL];
+
+// The panels take short turns, because a core reads faster from several places at once than from one.
+static void sum_streams(const Matrix *matrix, int first, int stride, const uint8_t *operand, int row_count,
+                        TileSums *sums) {
+    WeightLayout layout = matrix->layout;
+    TileKernel *kernel = packed_kernel(&layout_kernels[matrix->layout_index], row_count);
+    ptrdiff_t record_bytes = record_map(layout, PANEL).size;
+    int blocks = matrix->columns / block_columns(layout), turn = CEIL_DIV(TURN_BYTES, (int)record_bytes);
+    Tile tile = {.scale_format = layout.floats, .ahead.stride = (uintptr_t)lookahead_bytes(layout)};
+    memset(sums, 0, STREAMS_MAX * sizeof *sums);
+    for (int block = 0; block < blocks; block += turn) {
+        tile.operand = operand + block * operand_record_bytes(layout) * TILE_ROWS;
+        tile.block_count = MIN(turn, blocks - block);
+        for (int panel = first, stream = 0; panel < matrix->panel_count; panel += stride, stream++) {
+            tile.records = matrix->panels + (size_t)panel * matrix->panel_bytes + block * record_bytes;
+            tile.ahead.address = (uintptr_t)tile.records + STREAM_DISTANCE;
+            tile.sums = sums[stream];
+            kernel(&tile);
+        }
+    }
+}
+
+void KERNEL(multiply_streams)(const Product *product, int first, int stride, int row_count) {
+    alignas(CACHE_LINE) TileSums sums[STREAMS_MAX], up_sums[STREAMS_MAX];
+    sum_streams(product->matrix, first, stride, product->operand, row_count, sums);
+    if (product->up) sum_streams(product->up, first, stride, product->up_operand, row_count, up_sums);
+    for (int panel = first, stream = 0; panel < product->matrix->panel_count; panel += stride, stream++)
+        write_outputs(product, panel, 0, row_count, sums[stream], up_sums[stream]);
 }

@@ -96,12 +96,12 @@ ALWAYS_INLINE Ints pairs_load(const uint8_t *bytes) {
     return (uint16_t)(int8_t)bytes[0] | (uint32_t)(int8_t)bytes[1] << 16;
 }
 
-ALWAYS_INLINE Ints pairs_dot(Ints a, Ints b) {
-    return (uint32_t)((int16_t)a * (int16_t)b + (int16_t)(a >> 16) * (int16_t)(b >> 16));
+ALWAYS_INLINE Ints pairs_dot(Ints total, Ints a, Ints b) {
+    return total + (uint32_t)((int16_t)a * (int16_t)b + (int16_t)(a >> 16) * (int16_t)(b >> 16));
 }
 
 // A dot is a sum in the set's own form. It starts at zero, takes at most this many steps, and is then widened.
-ALWAYS_INLINE int dot_capacity(__attribute__((unused)) int code_bits) {
+ALWAYS_INLINE int dot_capacity(__attribute__((unused)) WeightLayout layout) {
     return UNIT_STEPS;
 }
 
@@ -122,6 +122,6 @@ ALWAYS_INLINE Ints dot_factor(Ints pairs, int half) {
     return (uint32_t)(int16_t)(pairs >> 16 * half);
 }
 
-ALWAYS_INLINE Ints dot_widen_scaled(Ints total, Ints dot, Ints factor) {
+ALWAYS_INLINE Ints dot_widen_scaled(__attribute__((unused)) WeightLayout layout, Ints total, Ints dot, Ints factor) {
     return total + dot * factor;
 }

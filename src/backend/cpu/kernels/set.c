@@ -9,6 +9,7 @@ const Kernels KERNEL(kernels) = {
     .gate_by_silu = KERNEL(gate_by_silu),
     .make_operand = KERNEL(make_operand),
     .multiply = KERNEL(multiply),
+    .multiply_streams = KERNEL(multiply_streams),
     .store_token = KERNEL(store_token),
     .attend_page = KERNEL(attend_page),
     .merge_partial = KERNEL(merge_partial),

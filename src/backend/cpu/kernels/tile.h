@@ -62,7 +62,7 @@ ALWAYS_INLINE void add_unit(WeightLayout layout, WeightLayout stored, int rows, 
                             const uint8_t *operand, ptrdiff_t unit, TileInts totals) {
     RecordMap map = record_map(stored, PANEL);
     const uint8_t *words = record + map.codes + unit * unit_bytes(stored.code_bits);
-    const int run = MIN(dot_capacity(layout.code_bits), MIN(layout.group / STEP_COLUMNS, UNIT_STEPS));
+    const int run = MIN(dot_capacity(layout), MIN(layout.group / STEP_COLUMNS, UNIT_STEPS));
     TileInts dots;
     UNROLLED for (int step = 0; step < UNIT_STEPS; step++) {
         ptrdiff_t column = unit * UNIT_COLUMNS + (ptrdiff_t)step * STEP_COLUMNS;
@@ -82,7 +82,8 @@ ALWAYS_INLINE void add_unit(WeightLayout layout, WeightLayout stored, int rows, 
         UNROLLED for (ptrdiff_t v = 0; v < PANEL_VECTORS; v++) {
             Ints factor =
                 dot_factor(load_subfactors(record + map.subscales, (ptrdiff_t)(group / 2), v), (int)(group % 2));
-            UNROLLED for (int r = 0; r < rows; r++) totals[r][v] = dot_widen_scaled(totals[r][v], dots[r][v], factor);
+            UNROLLED for (int r = 0; r < rows; r++) totals[r][v] =
+                dot_widen_scaled(layout, totals[r][v], dots[r][v], factor);
         }
     }
 }
@@ -94,7 +95,7 @@ ALWAYS_INLINE void weigh_group_sums(WeightLayout layout, int rows, const uint8_t
     for (ptrdiff_t pair = 0; pair < layout.block / layout.group / 2; pair++) {
         EACH_SUM(rows, r, v) {
             Ints sums = ints_load_all(operand + r * operand_record_bytes(layout) + layout.block + 4 + pair * 4);
-            weighed[r][v] += pairs_dot(load_subfactors(subfactors, pair, v), sums);
+            weighed[r][v] = pairs_dot(weighed[r][v], load_subfactors(subfactors, pair, v), sums);
         }
     }
 }
