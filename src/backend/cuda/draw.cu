@@ -239,10 +239,10 @@ struct Search {
 __device__ int sample(const Drawing &drawing, const Search &search, const Chunk &chunk) {
     const Draw &draw = drawing.draw;
     Rank lowest = drawing.has_top_k ? search.lowest_of(draw.top_k) : 1;
-    float share = 0;
+    double share = 0; // unrounded, since equal logits make whole-number masses
     if (draw.top_p < 1)
-        share = draw.top_p * (drawing.has_top_k ? search.mass_from(lowest, draw.temperature)
-                                                : search.total_mass(chunk.mass, draw.temperature));
+        share = (double)draw.top_p * (drawing.has_top_k ? search.mass_from(lowest, draw.temperature)
+                                                        : search.total_mass(chunk.mass, draw.temperature));
     if (draw.min_p > 0) {
         float least = logit_of(search.best) + draw.temperature * logf(draw.min_p);
         lowest = min(max(lowest, rank_of(least, INT32_MAX)), search.best);

@@ -47,6 +47,17 @@ TEST(equal_logits_keep_the_lowest_ids) {
     }
 }
 
+// 0.3F is a little over 0.3, so six tokens of twenty fall short of it.
+TEST(top_p_is_not_rounded_at_a_whole_number_of_tokens) {
+    memset(logits, 0, sizeof logits);
+    uint64_t seed = 0;
+    while (luckiest_of_first(7, seed) != 6 || luckiest_of_first(6, seed) != 5) seed++;
+    Draw draw = {.temperature = 1, .top_k = 20, .top_p = 0.3F, .seed = seed};
+    assert_int_equal(draw_from(LARGE, draw).chosen.token, 6);
+    draw.top_p = 0.25F;
+    assert_int_equal(draw_from(LARGE, draw).chosen.token, luckiest_of_first(5, seed));
+}
+
 TEST(a_logit_that_is_not_finite_is_reported) {
     const float bad[] = {NAN, INFINITY, -INFINITY};
     for (size_t i = 0; i < COUNT_OF(bad); i++) {
@@ -83,6 +94,7 @@ int main(void) {
     launch = kernel_launch_open(false);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(equal_logits_keep_the_lowest_ids),
+        cmocka_unit_test(top_p_is_not_rounded_at_a_whole_number_of_tokens),
         cmocka_unit_test(a_logit_that_is_not_finite_is_reported),
         cmocka_unit_test(extreme_settings_take_the_best_token),
         cmocka_unit_test(a_vocabulary_may_be_smaller_than_a_warp),
