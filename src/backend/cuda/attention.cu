@@ -9,6 +9,7 @@ extern "C" {
 namespace {
 
 constexpr int GROUP_MAX = 64;
+constexpr int DRAFT_SPAN_ROWS_MAX = TENTATIVE_ROWS_MAX + 1;
 constexpr int ALWAYS_SPLIT_ROWS = 32; // a step of so few rows has room for its sums at any depth
 constexpr int SPLIT_SPAN_ROWS_MAX = 128;
 
@@ -87,7 +88,7 @@ __global__ void __launch_bounds__(32 * PREPARE_WARPS) prepare_kernel(DeviceStep 
         turned[chunk][0] = fmaf(turns[chunk][0].own, own.x, turns[chunk][0].other * x[turns[chunk][0].partner]);
         turned[chunk][1] = fmaf(turns[chunk][1].own, own.y, turns[chunk][1].other * x[turns[chunk][1].partner]);
     }
-    float scale = input.norm_weight ? rsqrtf(sum_over_warp(squares) / (CHUNKS * LINE_VALUES) + input.epsilon) : 1;
+    float scale = input.norm_weight ? inverse_root(sum_over_warp(squares) / (CHUNKS * LINE_VALUES) + input.epsilon) : 1;
     size_t chunk_bytes = is_query ? (size_t)job.query_lines * LINE_BYTES : PAGE_CHUNK_BYTES;
 #pragma unroll
     for (int chunk = 0; chunk < CHUNKS; chunk++)
@@ -133,6 +134,7 @@ __global__ void __launch_bounds__(256) finish_kernel(AttentionJob job, const flo
         }
 #pragma unroll
         for (int i = 0; i < BATCH; i++) {
+            if (i % 8 == 0 && first + i >= plan.sum_count) break;
             Merge merge(merged, weighting[i]);
 #pragma unroll
             for (int j = 0; j < WIDTH; j++) total[j] = merge.apply(total[j], sum[i].at[j]);
@@ -144,22 +146,36 @@ __global__ void __launch_bounds__(256) finish_kernel(AttentionJob job, const flo
         float result[ADJACENT];
         // Adding zero drops the sign of a zero, the only trace that merging an empty segment leaves.
         for (int j = 0; j < ADJACENT; j++)
-            result[j] = (__fdividef(total[i + j], merged.total) + 0.0F) * (gates ? logistic(gate[i + j]) : 1);
+            result[j] = fmaf(total[i + j], inverse(merged.total), 0) * (gates ? logistic(gate[i + j]) : 1);
         operand_store(output, row, head * job.head_size + column + sum_column(i), result);
     }
 }
 
-size_t layer_bytes(const Workload *workload) {
-    return (size_t)workload->kv_heads * 2 * PAGE_TOKENS * workload->head_size * sizeof(__half);
+size_t layer_bytes(int kv_heads, int head_size) {
+    return (size_t)kv_heads * 2 * PAGE_TOKENS * head_size * sizeof(__half);
+}
+
+int row_capacity(const Workload *workload, const Attention *attention) {
+    return attention->is_drafters ? MIN(workload->max_rows, workload->max_spans * DRAFT_SPAN_ROWS_MAX)
+                                  : workload->max_rows;
+}
+
+// Without queries a job needs no scratch.
+AttentionJob storing_job(const Workload *workload, const Attention *attention) {
+    AttentionJob job = {attention->kv_heads, 0, attention->head_size};
+    job.layer_offset = (attention->is_drafters ? attention_page_bytes(workload) : 0) +
+                       attention->layer * layer_bytes(job.kv_heads, job.head_size);
+    return job;
 }
 
 AttentionJob job_for(const Workload *workload, const Attention *attention, bool hopper, ScratchParts &parts) {
-    AttentionJob job = {attention->kv_heads, attention->query_heads / attention->kv_heads, attention->head_size};
+    AttentionJob job = storing_job(workload, attention);
+    job.group = attention->query_heads / attention->kv_heads;
     job.score_scale = attention->scale * (float)M_LOG2E;
-    job.layer_offset = attention->layer * layer_bytes(workload);
-    int segments = segments_through(workload->max_positions - 1);
-    job.query_lines = ROUND_UP(workload->max_rows * job.group, SWIZZLE_LINES) + workload->max_spans * SWIZZLE_LINES;
-    int split_lines = MIN(workload->max_rows, ALWAYS_SPLIT_ROWS) * job.group * segments;
+    int rows = row_capacity(workload, attention),
+        segments = segments_through(workload->max_positions + DRAFT_SPAN_ROWS_MAX);
+    job.query_lines = ROUND_UP(rows * job.group, SWIZZLE_LINES) + workload->max_spans * SWIZZLE_LINES;
+    int split_lines = MIN(rows, ALWAYS_SPLIT_ROWS) * job.group * segments;
     job.sum_lines = job.query_lines + split_lines;
 
     size_t heads = job.kv_heads;
@@ -168,13 +184,17 @@ AttentionJob job_for(const Workload *workload, const Attention *attention, bool 
     job.weightings = parts.take<Weighting>(heads * job.sum_lines);
     job.merged_segments = parts.take<int>(heads * job.query_lines);
     job.zeros = parts.take<char>(PAGE_CHUNK_BYTES);
-    job.rows = parts.take<RowPlan>(workload->max_rows);
+
+    // A model's layers share one plan. A drafter's may differ in what they see, and have one each.
+    size_t plans = attention->is_drafters ? workload->drafter.attention_layers : 1;
+    size_t plan = attention->is_drafters ? attention->layer : 0;
+    job.rows = parts.take<RowPlan>(plans * rows) + plan * rows;
     for (Mode mode : {SPLIT, CHAINED}) {
         int smallest_tile = portable_tile_queries(mode, job.head_size);
         size_t lines = mode == SPLIT ? split_lines : (size_t)job.query_lines * segments;
         size_t items = lines / smallest_tile + (size_t)workload->max_spans * segments;
-        job.lists[mode] = {parts.take<Item>(items), parts.take<int>(1), parts.take<int>(1),
-                           hopper ? hopper_tile_queries(mode) : smallest_tile};
+        job.lists[mode] = {parts.take<Item>(plans * items) + plan * items, parts.take<WorkTotals>(plans) + plan,
+                           parts.take<int>(1), hopper ? hopper_tile_queries(mode) : smallest_tile};
     }
     return job;
 }
@@ -187,14 +207,16 @@ HeadInput head_input(const Rows *rows, int head_stride, Norm norm) {
 cudaError_t launch_prepare(const Launch *launch, const DeviceStep &step, const AttentionJob &job,
                            const Attention *attention) {
     const Rope &rope = attention->rope;
-    Inputs inputs = {head_input(attention->queries, job.head_size * (attention->gated ? 2 : 1), attention->query_norm),
+    int query_stride = job.head_size * (attention->gated ? 2 : 1);
+    Inputs inputs = {attention->only_stores ? HeadInput{}
+                                            : head_input(attention->queries, query_stride, attention->query_norm),
                      head_input(attention->keys, job.head_size, attention->key_norm),
                      head_input(attention->values, job.head_size, {}),
                      rope.pair_count ? rope.frequencies->values : nullptr,
                      rope.pair_count,
                      rope.adjacent_pairs,
                      rope.magnitude};
-    Grid grid = {dim3(CEIL_DIV(attention->query_heads + 2 * job.kv_heads, PREPARE_WARPS), step.shape.row_count),
+    Grid grid = {dim3(CEIL_DIV((job.group + 2) * job.kv_heads, PREPARE_WARPS), step.shape.row_count),
                  32 * PREPARE_WARPS};
     switch (job.head_size) {
     case 64: return launch_kernel<prepare_kernel<1>>(launch, grid, step, job, inputs);
@@ -220,37 +242,44 @@ bool attention_check(const Attention *attention, Error *error) {
     if (size != 64 && size != 128 && size != 256 && size != 512)
         return FAIL(error, STATUS_UNSUPPORTED, "attention on the GPU needs heads of size 64, 128, 256 or 512, not %d",
                     size);
+    if (2 * attention->rope.pair_count > size)
+        return FAIL(error, STATUS_INVALID, "%d rotated pairs do not fit a head of size %d", attention->rope.pair_count,
+                    size);
+    if (attention->only_stores) return true;
+    if (!attention->is_drafters && (attention->window || attention->sees_ahead))
+        return FAIL(error, STATUS_UNSUPPORTED, "on the GPU only a drafter's attention may have a window or see ahead");
     if (kv_heads < 1 || heads < kv_heads || heads % kv_heads || heads / kv_heads > GROUP_MAX)
         return FAIL(error, STATUS_UNSUPPORTED,
                     "attention on the GPU needs 1 to %d query heads for each KV head, not %d for %d", GROUP_MAX, heads,
                     kv_heads);
-    if (2 * attention->rope.pair_count > size)
-        return FAIL(error, STATUS_INVALID, "%d rotated pairs do not fit a head of size %d", attention->rope.pair_count,
-                    size);
     if (!(attention->scale > 0))
         return FAIL(error, STATUS_INVALID, "the attention scale must be positive, not %g", attention->scale);
     return true;
 }
 
 size_t attention_page_bytes(const Workload *workload) {
-    return workload->attention_layers * layer_bytes(workload);
+    return workload->attention_layers * layer_bytes(workload->kv_heads, workload->head_size);
 }
 
 size_t attention_scratch_bytes(const Workload *workload, const Attention *attention) {
     ScratchParts parts = {};
-    job_for(workload, attention, false, parts);
+    if (!attention->only_stores) job_for(workload, attention, false, parts);
     return parts.bytes;
 }
 
 cudaError_t attention_launch(const Launch *launch, const DeviceStep *step, const Workload *workload,
                              const Attention *attention, void *scratch) {
+    if (attention->only_stores) return launch_prepare(launch, *step, storing_job(workload, attention), attention);
+    if (step->shape.row_count > row_capacity(workload, attention)) return cudaErrorInvalidValue;
+
     bool hopper = launch->hopper && attention->head_size <= HOPPER_HEAD_SIZE_MAX;
     ScratchParts parts = {scratch};
     AttentionJob job = job_for(workload, attention, hopper, parts);
     auto launch_items = hopper ? attention_hopper_launch : attention_portable_launch;
     int longest_split = MAX(ALWAYS_SPLIT_ROWS, hopper ? SPLIT_SPAN_ROWS_MAX : 0);
 
-    cudaError_t status = attention->layer == 0 ? attention_plan_launch(launch, *step, job, longest_split) : cudaSuccess;
+    bool plans = attention->layer == 0 || attention->is_drafters;
+    cudaError_t status = plans ? attention_plan_launch(launch, *step, attention, job, longest_split) : cudaSuccess;
     if (!status) status = launch_prepare(launch, *step, job, attention);
     if (!status && step->shape.shortest_span <= longest_split) status = launch_items(launch, job, SPLIT);
     if (!status && step->shape.row_count > ALWAYS_SPLIT_ROWS) status = launch_items(launch, job, CHAINED);

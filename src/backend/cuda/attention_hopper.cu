@@ -1,5 +1,5 @@
 // Attention's items with wgmma. One warp takes items and feeds a ring of key and value tiles by bulk copies; each of
-// one or two warpgroups takes 64 queries.
+// one or two warpgroups takes 64 queries; and where items are chained, one more warp waits for their turn to merge.
 #include "backend/cuda/attention_softmax.cuh"
 #include "backend/cuda/attention_wgmma.cuh"
 
@@ -16,9 +16,12 @@ template <int HEAD_SIZE, Mode MODE> struct Shape {
         char queries[CHUNKS][QUERIES * LINE_BYTES];
         char slots[SLOTS][TILE_BYTES];
         Barrier slot_filled[SLOTS], slot_free[SLOTS], item_ready, queries_free;
-        Item items[2]; // by the item's parity; no queries means the end
+        Barrier may_merge, merged;
+        Weighting weightings[CHAINS ? QUERIES : 1]; // of the running totals
+        Item items[2];                              // by the item's parity; no queries means the end
         int heads[2];
     };
+    static_assert(sizeof(Shared) <= 227 * KIB);
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -31,7 +34,15 @@ template <int SLOTS> struct RingPlace {
         if (++slot == SLOTS) slot = 0, lap++;
         return before;
     }
+
+    __device__ __forceinline__ RingPlace back(unsigned steps) const {
+        return slot >= steps ? RingPlace{slot - steps, lap} : RingPlace{slot + SLOTS - steps, lap - 1};
+    }
 };
+
+// Blocks share the memory's bandwidth by the bytes that they have in flight. An item that is longer than a block's fair
+// share of all the keys would end last, so the others give way to it by keeping to this many.
+constexpr int GIVING_WAY_BYTES = 64 * KIB;
 
 // Run by one whole warp.
 template <typename S> struct Feeder {
@@ -75,12 +86,10 @@ template <typename S> struct Feeder {
 
     // Tiles go in the order of their use: K0, K1, V0, K2, V1 and so on. Those of settled pages go before the queries,
     // which must wait for the kernel or the item before.
-    __device__ __forceinline__ void feed_item(const Item &item, int head) {
-        constexpr int LANE_PAGES = CEIL_DIV(SEGMENT_LONGEST / PAGE_TOKENS, 32);
+    __device__ __forceinline__ void feed_item(const Item &item, int head, bool gives_way) {
+        static_assert(SEGMENT_LONGEST <= 32 * PAGE_TOKENS, "a lane holds one page's address");
         int pages = CEIL_DIV(item.key_count, PAGE_TOKENS), tiles = 2 * pages;
-        uintptr_t addresses[LANE_PAGES];
-#pragma unroll
-        for (int i = 0; i < LANE_PAGES; i++) addresses[i] = (uintptr_t)item.pages[min(32 * i + lane, pages - 1)];
+        uintptr_t own_page = (uintptr_t)item.pages[min(lane, pages - 1)];
 
         int settled_tiles = item.settled_pages >= pages ? tiles : max(2 * item.settled_pages - 1, 0);
         int before_queries = min(settled_tiles, items_fed == 0 ? S::SLOTS : S::SLOTS - 3);
@@ -89,10 +98,11 @@ template <typename S> struct Feeder {
             if (tile == tiles) break;
             bool is_values = tile == tiles - 1 || (tile > 0 && tile % 2 == 0);
             int page = (tile + 1) / 2 - is_values;
-            uintptr_t address = addresses[0];
-#pragma unroll
-            for (int i = 1; i < LANE_PAGES; i++) address = page >= 32 * i ? addresses[i] : address;
-            address = __shfl_sync(ALL_LANES, address, page % 32);
+            uintptr_t address = __shfl_sync(ALL_LANES, own_page, page);
+            if (gives_way) {
+                auto [slot, lap] = place.back(GIVING_WAY_BYTES / S::TILE_BYTES);
+                shared.slot_filled[slot].wait(lap);
+            }
             feed_tile((const char *)address + job.layer_offset + (2 * head + is_values) * S::TILE_BYTES,
                       item.key_count - page * PAGE_TOKENS);
         }
@@ -105,22 +115,53 @@ template <typename S> struct Feeder {
 
     // A split block's first ticket is its own number, so that it can fetch pages at once. Chained items must be taken
     // in order by blocks that are running.
-    __device__ __forceinline__ void run(const WorkList &list, int tickets) {
-        int ticket = S::CHAINS ? take_ticket(list) : blockIdx.x;
+    __device__ __forceinline__ void run(const WorkList &list, WorkTotals totals) {
+        int tickets = totals.items * job.kv_heads, ticket = S::CHAINS ? take_ticket(list) : blockIdx.x;
         while (ticket < tickets) {
             Item item = load_planned(list.items + ticket / job.kv_heads);
-            if (item.key_count > 0) feed_item(item, ticket % job.kv_heads);
+            bool gives_way = !S::CHAINS && item.key_count <= totals.keys * job.kv_heads / gridDim.x;
+            if (item.key_count > 0) feed_item(item, ticket % job.kv_heads, gives_way);
             ticket = S::CHAINS ? take_ticket(list) : tickets <= gridDim.x ? tickets : gridDim.x + take_ticket(list);
         }
         feed_queries({}, 0);
     }
 };
 
+// Run by one whole warp. It takes the slow parts of a chained merge, the waits and fences between blocks, off the
+// consumers.
+template <typename S> __device__ __forceinline__ void keep_order(const AttentionJob &job, typename S::Shared &shared) {
+    int lane = threadIdx.x % 32;
+    for (unsigned index = 0;; index++) {
+        shared.item_ready.wait(index);
+        Item item = shared.items[index % 2];
+        int head = shared.heads[index % 2];
+        __syncwarp();
+        if (item.query_count == 0) return;
+        if (lane == 0) shared.queries_free.arrive();
+
+        int *merged_segments = job.merged_segments + head * job.query_lines + item.query_line;
+        if (item.segment > 0) {
+            wait_for_segments(merged_segments, item.segment);
+            const Weighting *from = job.weightings + (size_t)head * job.sum_lines + item.sum_line;
+            Weighting own[S::QUERIES / 32];
+#pragma unroll
+            for (int i = 0; i < S::QUERIES / 32; i++)
+                own[i] = load_weighting(from + min(32 * i + lane, item.query_count - 1));
+#pragma unroll
+            for (int i = 0; i < S::QUERIES / 32; i++) shared.weightings[32 * i + lane] = own[i];
+        }
+        __syncwarp();
+        if (lane == 0) shared.may_merge.arrive();
+        shared.merged.wait(index);
+        if (lane == 0) publish_segments(merged_segments, item.segment + 1);
+    }
+}
+
 // Run by each warpgroup.
 template <typename S> struct Consumer {
     const AttentionJob &job;
     typename S::Shared &shared;
-    const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
+    const int warp = warp_index();
     RingPlace<S::SLOTS> place;
     float scores[PAGE_TOKENS / 2], sums[S::CHUNKS * LINE_VALUES / 2];
     uint32_t weights[PAGE_TOKENS / 4];
@@ -173,7 +214,8 @@ template <typename S> struct Consumer {
     }
 
     // A page's softmax runs beside the sums of the page before it.
-    __device__ __forceinline__ void run_item(const Item &item, const int &head) {
+    __device__ __forceinline__ void run_item(unsigned index) {
+        const Item &item = shared.items[index % 2];
         Softmax softmax(item, job.group, 16 * warp);
         int key_count = __shfl_sync(ALL_LANES, item.key_count, 0);
         unsigned keys = next_tile();
@@ -200,29 +242,25 @@ template <typename S> struct Consumer {
         start_summing(values);
         softmax.finish();
 
-        Destination destination(job, item, head, 16 * warp, 0);
-        int *merged_segments = job.merged_segments + head * job.query_lines + item.query_line + 16 * warp;
-        bool has_queries = 16 * warp < item.query_count, merges = S::CHAINS && has_queries && item.segment > 0;
-        Weighting merged[2];
-        if (merges) {
-            wait_for_segments(merged_segments, item.segment);
-            destination.load_weightings(merged);
+        Destination destination(job, item, shared.heads[index % 2], 16 * warp, 0);
+        finish_summing(values);
+        if (S::CHAINS) shared.may_merge.wait(index);
+        if (S::CHAINS && item.segment > 0) {
+            int query = 16 * warp + threadIdx.x % 32 / 4;
+            Weighting merged[2] = {shared.weightings[query], shared.weightings[query + 8]};
+            destination.merge<true>(sums, softmax, merged);
+        } else {
+            destination.store(sums, softmax);
         }
         __syncwarp();
-        finish_summing(values);
-        if (merges)
-            destination.merge<true>(sums, softmax, merged);
-        else
-            destination.store(sums, softmax);
-        __syncwarp();
-        if (S::CHAINS && has_queries && threadIdx.x % 32 == 0) publish_segments(merged_segments, item.segment + 1);
+        if (S::CHAINS) release(shared.merged);
     }
 
     __device__ __forceinline__ void run() {
         for (unsigned index = 0;; index++) {
             shared.item_ready.wait(index);
             if (__all_sync(ALL_LANES, shared.items[index % 2].query_count == 0)) break;
-            run_item(shared.items[index % 2], shared.heads[index % 2]);
+            run_item(index);
         }
     }
 };
@@ -237,20 +275,23 @@ __global__ void __launch_bounds__((Shape<HEAD_SIZE, MODE>::THREADS), 1)
     extern __shared__ __align__(1024) char hopper_shared[];
     auto &shared = *(typename S::Shared *)hopper_shared;
     let_next_kernel_start();
-    int tickets = __ldcg(job.lists[MODE].item_count) * job.kv_heads;
-    if (blockIdx.x > 0 && blockIdx.x >= tickets) return;
+    WorkTotals totals = load_planned(job.lists[MODE].totals);
+    if (blockIdx.x > 0 && blockIdx.x >= totals.items * job.kv_heads) return;
 
     if (threadIdx.x == 0) {
         for (Barrier &barrier : shared.slot_filled) barrier.init(1);
         for (Barrier &barrier : shared.slot_free) barrier.init(S::WARPS);
         shared.item_ready.init(1);
-        shared.queries_free.init(S::WARPS);
+        shared.queries_free.init(S::WARPS + S::CHAINS);
+        shared.may_merge.init(1);
+        shared.merged.init(S::WARPS);
         asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     }
     __syncthreads();
     if (threadIdx.x >= 32 * S::WARPS) {
         if (S::CHAINS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-        if (threadIdx.x < 32 * S::WARPS + 32) Feeder<S>{job, shared}.run(job.lists[MODE], tickets);
+        if (threadIdx.x / 32 == S::WARPS) Feeder<S>{job, shared}.run(job.lists[MODE], totals);
+        if (S::CHAINS && threadIdx.x / 32 == S::WARPS + 1) keep_order<S>(job, shared);
     } else {
         if (S::CHAINS) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
         Consumer<S>{job, shared}.run();

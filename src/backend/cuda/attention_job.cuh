@@ -36,22 +36,29 @@ PORTABLE_INLINE int swizzled_offset(int line, int byte) {
 // A span's queries for one KV head are numbered row * group + head in the group, and cut into tiles. An item is one
 // tile against one segment; it is run once for each KV head.
 struct alignas(16) Item {
-    void *const *pages; // from the segment's first
-    int segment;
-    int first_key, key_count; // no further than the tile's last row
+    void *const *pages;       // from the segment's first
+    int segment;              // counted from the first that the span sees
+    int first_key, key_count; // from the edge of a page to the last key that the tile sees
     int settled_pages;        // how many of them this step does not write
     int query_line, query_count;
     int query_origin; // query i of the tile stands at position (query_origin + i) / group
     int sum_line;
+    int ahead;  // a position that every query sees up to, even if it stands before it
+    int window; // a query sees no key this far behind it
 };
 
 // A short span is SPLIT: each segment leaves a sum of its own, and the last kernel merges them. A long one is CHAINED:
 // each segment waits for the one before it and merges into a running total. Both make the same merges in one order.
 enum Mode { SPLIT, CHAINED, MODE_COUNT };
 
+struct alignas(16) WorkTotals {
+    int items;
+    unsigned keys; // of split items
+};
+
 struct WorkList {
     Item *items; // a chained item comes after the one that it waits for
-    int *item_count;
+    WorkTotals *totals;
     int *tickets; // the next (item, KV head) to be taken
     int tile_queries;
 };
@@ -75,7 +82,7 @@ struct AttentionJob {
     char *queries;         // [KV head] tiles of query_lines
     float *sums;           // [KV head][sum_lines][head_size] of weighted values, in the order of sum_column()
     Weighting *weightings; // [KV head][sum_lines]
-    int *merged_segments;  // [KV head][query_lines], kept at the first line of those that merge together
+    int *merged_segments;  // [KV head][query_lines], kept at a tile's first line
     const char *zeros;     // PAGE_CHUNK_BYTES
     RowPlan *rows;
     WorkList lists[MODE_COUNT];
@@ -97,8 +104,8 @@ template <typename T> __device__ __forceinline__ T load_planned(const T *from) {
     return copy.value;
 }
 
-cudaError_t attention_plan_launch(const Launch *launch, const DeviceStep &step, const AttentionJob &job,
-                                  int longest_split);
+cudaError_t attention_plan_launch(const Launch *launch, const DeviceStep &step, const Attention *attention,
+                                  const AttentionJob &job, int longest_split);
 
 constexpr int HOPPER_HEAD_SIZE_MAX = 256;
 constexpr int hopper_tile_queries(Mode mode) {

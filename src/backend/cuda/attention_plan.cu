@@ -4,84 +4,123 @@
 namespace {
 
 constexpr int THREADS = 256;
+constexpr int NO_WINDOW = 1 << 30;
 
+// A window up to this long has only the shortest segments, since deep in a sequence one or two would cover it.
+constexpr int SHORT_WINDOW = SEGMENTS_PER_LENGTH * SEGMENT_SHORTEST;
+
+struct Policy {
+    int window;
+    bool sees_ahead;
+    int longest_split; // in rows
+    int widest_band;   // in tiles
+
+    __device__ int start_of(int segment) const {
+        return window <= SHORT_WINDOW ? segment * SEGMENT_SHORTEST : segment_start(segment);
+    }
+
+    __device__ int segment_of(int position) const {
+        return window <= SHORT_WINDOW ? position / SEGMENT_SHORTEST : segments_through(position) - 1;
+    }
+};
+
+// Segments count from the first that the span sees. Pages that a query does not see leave its sums as they are, so
+// it makes no difference where that is.
 struct SpanPlan {
+    Policy policy;
     DeviceSpan span;
-    int group, query_count, query_line;
+    int group, query_line;
+    int query_count = span.row_count * group;
+    int ahead = policy.sees_ahead ? span.first_position + span.row_count - 1 : 0;
+    int first_key = max(span.first_position - policy.window + 1, 0) / PAGE_TOKENS * PAGE_TOKENS;
+    int first_segment = policy.segment_of(first_key);
+
+    __device__ int start_of(int segment) const {
+        return max(policy.start_of(first_segment + segment), first_key);
+    }
+
+    __device__ int last_key(int row) const {
+        return max(span.first_position + row, ahead);
+    }
+
+    __device__ int segment_count(int row) const {
+        return policy.segment_of(last_key(row)) - first_segment + 1;
+    }
 
     __device__ int tile_count(const WorkList &list) const {
         return CEIL_DIV(query_count, list.tile_queries);
     }
 
-    // The position of the last row that has a query in the first `tiles`.
-    __device__ int last_position(const WorkList &list, int tiles) const {
-        return span.first_position + (min(tiles * list.tile_queries, query_count) - 1) / group;
+    __device__ int last_row(const WorkList &list, int tile) const {
+        return (min((tile + 1) * list.tile_queries, query_count) - 1) / group;
     }
 
     // Its key_count is not positive if the tile ends before the segment.
     __device__ Item item(const WorkList &list, int tile, int segment, int span_sum_line) const {
-        int first_query = tile * list.tile_queries, first_key = segment_start(segment);
-        return {span.pages + first_key / PAGE_TOKENS,
+        int first_query = tile * list.tile_queries, start = start_of(segment);
+        return {span.pages + start / PAGE_TOKENS,
                 segment,
-                first_key,
-                min(segment_start(segment + 1), last_position(list, tile + 1) + 1) - first_key,
-                max(span.first_position - first_key, 0) / PAGE_TOKENS,
+                start,
+                min(start_of(segment + 1), last_key(last_row(list, tile)) + 1) - start,
+                max(span.first_position - start, 0) / PAGE_TOKENS,
                 query_line + first_query,
                 min(list.tile_queries, query_count - first_query),
                 span.first_position * group + first_query,
-                span_sum_line + first_query};
+                span_sum_line + first_query,
+                ahead,
+                policy.window};
     }
 };
 
 // The longest segments come first, so that the short ones fill the gaps at the end.
-__device__ int list_split(const SpanPlan &plan, const WorkList &list, int listed, int segments, int sum_line) {
+__device__ void list_split(const SpanPlan &plan, const WorkList &list, WorkTotals &totals, int segments, int sum_line) {
     int tiles = plan.tile_count(list);
     for (int i = threadIdx.x; i < tiles * segments; i += THREADS) {
         int segment = segments - 1 - i / tiles;
-        list.items[listed + i] = plan.item(list, i % tiles, segment, sum_line + segment * plan.query_count);
+        list.items[totals.items + i] = plan.item(list, i % tiles, segment, sum_line + segment * plan.query_count);
     }
-    return listed + tiles * segments;
+    totals.items += tiles * segments;
+    totals.keys += tiles * (plan.last_key(plan.span.row_count - 1) + 1 - plan.first_key);
 }
 
 // A band of tiles goes through the segments together, so that its totals and each segment's pages stay in L2.
-__device__ int list_chained(const SpanPlan &plan, const WorkList &list, int listed, int widest_band) {
-    int tiles = plan.tile_count(list), bands = CEIL_DIV(tiles, widest_band);
+__device__ void list_chained(const SpanPlan &plan, const WorkList &list, WorkTotals &totals) {
+    int tiles = plan.tile_count(list), bands = CEIL_DIV(tiles, plan.policy.widest_band);
     for (int band = 0; band < bands; band++) {
         int first = band * tiles / bands, end = (band + 1) * tiles / bands;
-        int segments = segments_through(plan.last_position(list, end));
+        int segments = plan.segment_count(plan.last_row(list, end - 1));
         for (int segment = 0; segment < segments; segment++) {
-            int earlier_queries = (segment_start(segment) - plan.span.first_position) * plan.group;
-            if (earlier_queries > first * list.tile_queries) first = earlier_queries / list.tile_queries;
+            int blind_queries = (plan.start_of(segment) - plan.span.first_position) * plan.group;
+            if (!plan.policy.sees_ahead) first = max(first, blind_queries / list.tile_queries);
             for (int tile = first + threadIdx.x; tile < end; tile += THREADS)
-                list.items[listed + tile - first] = plan.item(list, tile, segment, plan.query_line);
-            listed += end - first;
+                list.items[totals.items + tile - first] = plan.item(list, tile, segment, plan.query_line);
+            totals.items += end - first;
         }
     }
-    return listed;
 }
 
-__global__ void __launch_bounds__(THREADS) plan_kernel(DeviceStep step, AttentionJob job, int longest_split, int band) {
-    int split_items = 0, chained_items = 0, query_line = 0, split_line = job.query_lines;
+__global__ void __launch_bounds__(THREADS) plan_kernel(DeviceStep step, AttentionJob job, Policy policy) {
+    WorkTotals split_totals = {}, chained_totals = {};
+    int query_line = 0, split_line = job.query_lines;
     for (int i = 0; i < step.shape.span_count; i++) {
-        DeviceSpan span = step.spans[i];
-        SpanPlan plan = {span, job.group, span.row_count * job.group, query_line};
-        int segments = segments_through(span.first_position + span.row_count - 1);
-        bool split = span.row_count <= longest_split && segments * plan.query_count <= job.sum_lines - split_line;
-        for (int row = threadIdx.x; row < span.row_count; row += THREADS)
-            job.rows[span.first_row + row] = {
-                query_line + row * job.group, (split ? split_line : query_line) + row * job.group,
-                split ? segments_through(span.first_position + row) : 1, plan.query_count};
+        SpanPlan plan = {policy, step.spans[i], job.group, query_line};
+        int rows = plan.span.row_count, segments = plan.segment_count(rows - 1);
+        bool split = rows <= policy.longest_split && segments * plan.query_count <= job.sum_lines - split_line;
+        for (int row = threadIdx.x; row < rows; row += THREADS)
+            job.rows[plan.span.first_row + row] = {query_line + row * job.group,
+                                                   (split ? split_line : query_line) + row * job.group,
+                                                   split ? plan.segment_count(row) : 1, plan.query_count};
         if (split) {
-            split_items = list_split(plan, job.lists[SPLIT], split_items, segments, split_line);
+            list_split(plan, job.lists[SPLIT], split_totals, segments, split_line);
             split_line += segments * plan.query_count;
         } else {
-            chained_items = list_chained(plan, job.lists[CHAINED], chained_items, band);
+            list_chained(plan, job.lists[CHAINED], chained_totals);
         }
         query_line += ROUND_UP(plan.query_count, SWIZZLE_LINES);
     }
     if (threadIdx.x == 0) {
-        *job.lists[SPLIT].item_count = split_items;
-        *job.lists[CHAINED].item_count = chained_items;
+        *job.lists[SPLIT].totals = split_totals;
+        *job.lists[CHAINED].totals = chained_totals;
     }
     // Later kernels read the plan as soon as they start, so none may start sooner.
     __threadfence();
@@ -92,8 +131,9 @@ __global__ void __launch_bounds__(THREADS) plan_kernel(DeviceStep step, Attentio
 
 } // namespace
 
-cudaError_t attention_plan_launch(const Launch *launch, const DeviceStep &step, const AttentionJob &job,
-                                  int longest_split) {
-    int band = CEIL_DIV(launch->multiprocessors, job.kv_heads);
-    return launch_kernel<plan_kernel>(launch, {1, THREADS}, step, job, longest_split, band);
+cudaError_t attention_plan_launch(const Launch *launch, const DeviceStep &step, const Attention *attention,
+                                  const AttentionJob &job, int longest_split) {
+    Policy policy = {attention->window > 0 ? MIN(attention->window, NO_WINDOW) : NO_WINDOW, attention->sees_ahead,
+                     longest_split, CEIL_DIV(launch->multiprocessors, job.kv_heads)};
+    return launch_kernel<plan_kernel>(launch, {1, THREADS}, step, job, policy);
 }

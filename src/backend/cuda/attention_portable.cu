@@ -158,7 +158,7 @@ __device__ __forceinline__ void run_item(const AttentionJob &job, const Item &it
     if (MODE == SPLIT || item.segment == 0) {
         destination.store(sums, softmax);
     } else {
-        Weighting merged[2];
+        Weighting merged[2] = {};
         wait_for_segments(merged_segments, item.segment);
         destination.load_weightings(merged);
         __syncthreads();
@@ -177,7 +177,7 @@ template <int HEAD_SIZE, Mode MODE> __global__ void __launch_bounds__(THREADS) i
     const WorkList &list = job.lists[MODE];
     let_next_kernel_start();
     wait_for_earlier_kernels();
-    for (int tickets = *list.item_count * job.kv_heads;;) {
+    for (int tickets = list.totals->items * job.kv_heads;;) {
         __syncthreads();
         if (threadIdx.x == 0) shared.ticket = atomicAdd(list.tickets, 1);
         __syncthreads();

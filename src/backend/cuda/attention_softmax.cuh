@@ -11,12 +11,6 @@ constexpr float NO_REFERENCE = -1e30F; // finite, so that a query that sees no k
 // A reference moves only when a score passes it by this much, so sums are seldom rescaled. Weights still fit f16.
 constexpr float REFERENCE_SLACK = 8;
 
-__device__ __forceinline__ float power_of_two(float x) {
-    float result;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
-    return result;
-}
-
 // Merges flush subnormals, because the memory system's own addition does.
 __device__ __forceinline__ float merge_multiply(float a, float b) {
     float result;
@@ -49,22 +43,28 @@ struct Merge {
 struct Softmax {
     Weighting weighting[2] = {{NO_REFERENCE, 0}, {NO_REFERENCE, 0}}; // totals are the thread's share until finish()
     float rescale[2];
-    int last_key[2]; // that each query sees, counted from the segment's first
-    int seen_by_all;
+    int first_key[2], last_key[2]; // that each query sees, counted from the item's first
+    int all_see_from, all_see_before;
 
     __device__ __forceinline__ Softmax(const Item &item, int group, int warp_query) {
-        for (int i = 0; i < 2; i++)
-            last_key[i] = (item.query_origin + warp_query + (int)threadIdx.x % 32 / 4 + 8 * i) / group - item.first_key;
-        seen_by_all = item.query_origin / group - item.first_key + 1;
+        for (int i = 0; i < 2; i++) {
+            int position = (item.query_origin + warp_query + (int)threadIdx.x % 32 / 4 + 8 * i) / group;
+            first_key[i] = position - item.window + 1 - item.first_key;
+            last_key[i] = max(position, item.ahead) - item.first_key;
+        }
+        all_see_from = (item.query_origin + item.query_count - 1) / group - item.window + 1 - item.first_key;
+        all_see_before = max(item.query_origin / group, item.ahead) + 1 - item.first_key;
     }
 
     // Turns the scores of the keys from `key` on into weights.
     template <int N> __device__ __forceinline__ void weigh(float (&scores)[N], int key, float scale) {
-        if (key + 2 * N > seen_by_all) {
+        if (key < all_see_from || key + 2 * N > all_see_before) {
             int own_key = key + (int)threadIdx.x % 4 * 2;
 #pragma unroll
-            for (int i = 0; i < N; i++)
-                if (i / 4 * 8 + i % 2 > last_key[i / 2 % 2] - own_key) scores[i] = -INFINITY;
+            for (int i = 0; i < N; i++) {
+                int offset = i / 4 * 8 + i % 2, query = i / 2 % 2;
+                if (offset < first_key[query] - own_key || offset > last_key[query] - own_key) scores[i] = -INFINITY;
+            }
         }
 #pragma unroll
         for (int query = 0; query < 2; query++) {
@@ -110,6 +110,11 @@ template <int N> __device__ __forceinline__ void pack_weights(uint32_t (&packed)
         asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(packed[i]) : "f"(weights[2 * i + 1]), "f"(weights[2 * i]));
 }
 
+__device__ __forceinline__ Weighting load_weighting(const Weighting *from) {
+    float2 loaded = __ldcg((const float2 *)from);
+    return {loaded.x, loaded.y};
+}
+
 // Where a thread's part of an item's result goes.
 struct Destination {
     float4 *sums;
@@ -151,10 +156,8 @@ struct Destination {
 
     __device__ __forceinline__ void load_weightings(Weighting (&merged)[2]) const {
 #pragma unroll
-        for (int query = 0; query < 2; query++) {
-            float2 loaded = present[query] ? __ldcg((const float2 *)weighting + 8 * query) : float2{};
-            merged[query] = {loaded.x, loaded.y};
-        }
+        for (int query = 0; query < 2; query++)
+            if (present[query]) merged[query] = load_weighting(weighting + 8 * query);
     }
 
     template <int N>

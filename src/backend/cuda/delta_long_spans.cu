@@ -1,214 +1,221 @@
-// The delta rule over long spans. Only the recurrence goes row by row, so what comes before and after it has kernels
-// of its own, and the recurrence is spread over the whole GPU by the rows of the state.
+// The delta rule over long spans. The recurrence is spread over the whole GPU by the rows of the state, so the norm of
+// its results needs a second kernel.
 #include "backend/cuda/delta_math.cuh"
 
 namespace {
 
-constexpr int WARPS = 4, THREADS = 32 * WARPS;
-constexpr int MIX_ROWS = 8;
-static_assert(MIX_ROWS <= SHORT_SPAN_ROWS, "a run of rows may meet a long span only with its first or last row");
+constexpr int WARPS = 4, THREADS = 32 * WARPS; // of each team
+constexpr int STAGE_ROWS = 8, BLOCK_VALUES = 4 * WARPS;
 
-__device__ __forceinline__ void mix_rows(const DeltaJob &job, const DeviceSpan &span, const Mixer &mixer, int head,
-                                         int run_start) {
-    if (span.row_count <= SHORT_SPAN_ROWS) return;
-    int lane = threadIdx.x % 32, first = max(run_start, span.first_row);
-    int count = min(run_start + MIX_ROWS, span.first_row + span.row_count) - first;
-    float4 raw[HISTORY + MIX_ROWS];
-#pragma unroll
-    for (int t = 0; t < HISTORY + MIX_ROWS; t++) {
-        int row = first + min(t - HISTORY, count - 1);
-        bool in_span = t >= HISTORY || row >= span.first_row;
-        const float4 *from =
-            in_span ? job.qkv + job.at(row, head) : job.history(span) + job.at(row - span.first_row + HISTORY, head);
-        raw[t] = in_span || span.first_position > 0 ? from[lane] : float4{};
-    }
-#pragma unroll
-    for (int t = 0; t < MIX_ROWS; t++)
-        if (t < count)
-            job.mixed[job.at(first + t, head) + lane] = mixer.mix(raw[t], raw[t + 1], raw[t + 2], raw[t + 3]);
+struct alignas(16) PerHead {
+    float at[4];
+};
 
-    int value_head = head - 2 * job.key_heads, index = (first + lane) * job.value_heads + value_head;
-    if (value_head >= 0 && lane < count)
-        job.gates[index] = gates_of(job.a[index], job.b[index], job.decay_rate[value_head], job.decay_bias[value_head]);
-}
+struct Stage {
+    float4 queries[STAGE_ROWS][HEAD_QUADS];
+    float4 keys[STAGE_ROWS + 1][HEAD_QUADS]; // the recurrence reads one ahead
+    float4 values[STAGE_ROWS][4][BLOCK_VALUES / 4];
+    alignas(16) float2 gates[STAGE_ROWS][4];
+    PerHead result_shares[WARPS][STAGE_ROWS][32 + 4]; // each of the row before; padded against bank conflicts
+};
 
-// A warp takes one head of qkv over a run of the step's rows. The recurrence may not start early: its few blocks would
-// crowd onto the multiprocessors that finish first.
-__global__ void __launch_bounds__(THREADS) mix_kernel(DeviceStep step, DeltaJob job) {
-    int head = blockIdx.x * WARPS + threadIdx.x / 32, run_start = blockIdx.y * MIX_ROWS;
-    if (head >= job.row_heads()) return;
-    int first_span = step.rows[run_start].span;
-    int last_span = step.rows[min(run_start + MIX_ROWS, step.shape.row_count) - 1].span;
-    Mixer mixer(job, head);
-    wait_for_earlier_kernels();
-    for (int span = first_span; span <= last_span; span += max(last_span - first_span, 1))
-        mix_rows(job, step.spans[span], mixer, head, run_start);
-}
-
-constexpr int STAGE_ROWS = 16, BLOCK_VALUES = 4 * WARPS;
-
-// A block takes BLOCK_VALUES rows of the matrices of HEADS value heads, which share one key head. A thread so uses
-// each key and query that it reads HEADS times.
-template <int HEADS> struct Recurrence {
-    struct alignas(16) PerHead {
-        float at[4];
-    };
-
-    struct Stage {
-        float4 queries[STAGE_ROWS][HEAD_QUADS];
-        float4 keys[STAGE_ROWS + 1][HEAD_QUADS]; // the loop reads one ahead
-        float values[STAGE_ROWS][HEADS][BLOCK_VALUES];
-        alignas(16) float2 gates[STAGE_ROWS][4];
-    };
-
-    struct Shared {
-        Stage stages[2];
-        PerHead result_shares[WARPS][1 + STAGE_ROWS][32 + 4]; // from index 1, since the loop writes one behind
-    };
-
+// A block takes BLOCK_VALUES rows of the matrices of HEADS value heads, which share one key head; a thread so uses each
+// key and query that it reads HEADS times. One team of warps does nothing but the recurrence. Meanwhile the other
+// prepares the next stage's inputs and adds up the last stage's results.
+//
+// Results are one row late, so the stages run to one row past the span's end.
+template <int HEADS> struct Block {
     const DeltaJob &job;
-    Shared &shared;
-    int key_head, first_member, first_value;
-    int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-    Share state[HEADS];
+    Stage *stages;
+    DeviceSpan span;
+    int key_head = blockIdx.y * HEADS / job.ratio, first_value = blockIdx.x * BLOCK_VALUES;
+    int first_head = job.value_head(key_head, blockIdx.y *HEADS % job.ratio);
+    int lane = threadIdx.x % 32, warp = warp_index() % WARPS;
 
     __device__ __forceinline__ int head(int i) const {
-        return job.value_head(key_head, first_member + i);
+        return first_head + i * job.member_stride;
     }
 
-    __device__ __forceinline__ float *values(int row, int i) const {
-        return (float *)(job.mixed + job.at(row, 2 * job.key_heads + head(i))) + first_value;
+    // Both teams meet once a stage, from different places in the code.
+    __device__ __forceinline__ static void meet() {
+        asm volatile("bar.sync 1, %0;" ::"n"(2 * THREADS) : "memory");
     }
 
-    __device__ __forceinline__ void fetch(Stage &stage, int row, int count) {
-#pragma unroll
-        for (int first = 0; first < STAGE_ROWS; first += WARPS) {
-            int t = first + warp;
-            const float4 *query = job.mixed + job.at(row + min(t, count - 1), key_head) + lane;
-            start_copy(&stage.queries[t][lane], query);
-            start_copy(&stage.keys[t][lane], query + job.key_heads * HEAD_QUADS);
-        }
-        int t = threadIdx.x / 8, piece = threadIdx.x % 4;
-        if (t >= count) return;
-        if (threadIdx.x & 4) {
-#pragma unroll
-            for (int i = 0; i < HEADS; i++) start_copy(&stage.values[t][i][4 * piece], values(row + t, i) + 4 * piece);
-        } else if (piece < HEADS) {
-            asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(shared_offset(&stage.gates[t][piece])),
-                         "l"(job.gates + (size_t)(row + t) * job.value_heads + head(piece))
-                         : "memory");
-        }
-    }
-
-    __device__ __forceinline__ PerHead dots(const Share &vector) const {
+    __device__ __forceinline__ static PerHead dots(const Share (&state)[HEADS], const Share &vector) {
         PerHead result = {};
 #pragma unroll
         for (int i = 0; i < HEADS; i++) result.at[i] = state[i].dot(vector);
         return result;
     }
 
-    // Each row's result is computed one row late, while the shuffles that the next update waits for are under way.
-    __device__ __forceinline__ void recur(const Stage &stage, int count) {
-        Share key = Share::load(stage.keys[0]), query = {};
-#pragma unroll 2
-        for (int t = 0; t < count; t++) {
-            PerHead recalled = dots(key);
+    // The result of the row before is computed while the shuffles that the update waits for are under way.
+    __device__ __forceinline__ void advance(Share (&state)[HEADS], Share &key, Share &query, Stage &stage,
+                                            int t) const {
+        PerHead recalled = dots(state, key), results = dots(state, query);
 #pragma unroll
-            for (int i = 0; i < HEADS; i++) recalled.at[i] = sum_over_shares(recalled.at[i]);
-            PerHead results = dots(query);
-            Share next_key = Share::load(stage.keys[t + 1]);
-            query = Share::load(stage.queries[t]);
+        for (int i = 0; i < HEADS; i++) recalled.at[i] = sum_over_shares(recalled.at[i]);
+        Share next_key = Share::load(stage.keys[t + 1]);
+        query = Share::load(stage.queries[t]);
 #pragma unroll
-            for (int i = 0; i < HEADS; i++)
-                state[i].update(key, recalled.at[i], stage.values[t][i][4 * warp + lane % 4], stage.gates[t][i]);
-            shared.result_shares[warp][t][lane] = results;
-            key = next_key;
-        }
-        shared.result_shares[warp][count][lane] = dots(query);
+        for (int i = 0; i < HEADS; i++)
+            state[i].update(key, recalled.at[i], ((float *)stage.values[t][i])[4 * warp + lane % 4], stage.gates[t][i]);
+        stage.result_shares[warp][t][lane] = results;
+        key = next_key;
     }
 
-    __device__ __forceinline__ void store_results(int row, int count) {
-        __syncwarp();
-#pragma unroll
-        for (int first = 0; first < STAGE_ROWS; first += 8) {
-            int t = first + lane / 4;
-            if (t >= count) break;
-            float shares[HEADS][8];
-#pragma unroll
-            for (int share = 0; share < 8; share++) {
-                PerHead loaded = shared.result_shares[warp][1 + t][4 * share + lane % 4];
-#pragma unroll
-                for (int i = 0; i < HEADS; i++) shares[i][share] = loaded.at[i];
-            }
-#pragma unroll
-            for (int i = 0; i < HEADS; i++) values(row + t, i)[4 * warp + lane % 4] = sum_of_shares(shares[i]);
-        }
-    }
-
-    __device__ __forceinline__ void run(const DeviceSpan &span) {
-        int state_row = (first_value + 4 * warp + lane % 4) * HEAD_QUADS, end = span.first_row + span.row_count;
-        fetch(shared.stages[0], span.first_row, STAGE_ROWS);
+    __device__ __forceinline__ void recur() const {
+        int state_row = (first_value + 4 * warp + lane % 4) * HEAD_QUADS;
+        Share state[HEADS], query = {};
 #pragma unroll
         for (int i = 0; i < HEADS; i++)
             state[i] = span.first_position > 0 ? Share::load(job.matrix(span, head(i)) + state_row) : Share{};
-        for (int row = span.first_row, stage = 0; row < end; row += STAGE_ROWS, stage ^= 1) {
-            int count = min(STAGE_ROWS, end - row), next = row + STAGE_ROWS;
-            finish_copies();
-            if (next < end) fetch(shared.stages[stage ^ 1], next, end - next);
-            recur(shared.stages[stage], count);
-            store_results(row, count);
+        auto store_state = [&] {
+#pragma unroll
+            for (int i = 0; i < HEADS; i++) state[i].store(job.matrix(span, head(i)) + state_row);
+        };
+        int firm_rows = span.row_count - span.tentative_count;
+        for (int first = -span.lag, parity = 0; first <= span.row_count; first += STAGE_ROWS, parity ^= 1) {
+            Stage &stage = stages[parity];
+            meet();
+            Share key = Share::load(stage.keys[0]);
+            if (first + STAGE_ROWS <= firm_rows) {
+#pragma unroll 2
+                for (int t = 0; t < STAGE_ROWS; t++) advance(state, key, query, stage, t);
+                continue;
+            }
+#pragma unroll 1
+            for (int t = 0; t < STAGE_ROWS; t++) {
+                if (first + t == firm_rows) store_state();
+                advance(state, key, query, stage, t);
+            }
+        }
+        meet();
+    }
+
+    // Rows past the span's end repeat its last.
+    template <int COUNT> __device__ __forceinline__ void fetch(float4 (&raw)[COUNT], int first, int quad) const {
+        const float4 *from = job.qkv + job.at(span.first_row, 0) + quad;
+        int stride = job.row_heads() * HEAD_QUADS;
+        if (first >= 0 && first + COUNT <= span.row_count) {
+            from += first * stride;
+#pragma unroll
+            for (int i = 0; i < COUNT; i++, from += stride) raw[i] = *from;
+            return;
         }
 #pragma unroll
-        for (int i = 0; i < HEADS; i++) state[i].store(job.matrix(span, head(i)) + state_row);
+        for (int i = 0; i < COUNT; i++) raw[i] = job.raw_quad(span, min(first + i, span.row_count - 1), quad);
+    }
+
+    __device__ __forceinline__ void store_results(const Stage &stage, int first) const {
+        int t = lane / 4, row = first + t - 1;
+        if (row < 0 || row >= span.row_count) return;
+        float shares[HEADS][8];
+#pragma unroll
+        for (int share = 0; share < 8; share++) {
+            PerHead loaded = stage.result_shares[warp][t][4 * share + lane % 4];
+#pragma unroll
+            for (int i = 0; i < HEADS; i++) shares[i][share] = loaded.at[i];
+        }
+        float *to = (float *)job.results + (size_t)(span.first_row + row) * job.value_heads * HEAD + first_value;
+#pragma unroll
+        for (int i = 0; i < HEADS; i++) to[head(i) * HEAD + 4 * warp + lane % 4] = sum_of_shares(shares[i]);
+    }
+
+    // A warp prepares half a stage of the queries or keys. Warp i also prepares the values of head i, and the last
+    // warp the gates, with four lanes to a row. Inputs are fetched a stage before they are used.
+    __device__ __forceinline__ void serve() const {
+        constexpr int HALF = STAGE_ROWS / 2;
+        bool has_keys = warp % 2, has_values = warp < HEADS, has_gates = warp == WARPS - 1 && lane % 4 < HEADS;
+        int own_head = has_keys * job.key_heads + key_head, half = warp / 2 * HALF, t = lane / 4;
+        int value_head = 2 * job.key_heads + head(has_values ? warp : 0), value_quad = first_value / 4 + lane % 4;
+        int gate_head = head(has_gates ? lane % 4 : 0);
+        Mixer mixer(job, own_head, lane), value_mixer(job, value_head, value_quad);
+        float decay_rate = job.decay_rate[gate_head], decay_bias = job.decay_bias[gate_head];
+        float2 gates = {};
+        float4 raw[HISTORY + HALF], values[DELTA_CONV_WIDTH];
+
+        for (int index = -1, first = -span.lag - STAGE_ROWS; first <= span.row_count + STAGE_ROWS;
+             index++, first += STAGE_ROWS) {
+            Stage &stage = stages[index & 1];
+            if (index >= 0) {
+                float4 *to = has_keys ? stage.keys[half] : stage.queries[half];
+#pragma unroll
+                for (int i = 0; i < HALF; i++)
+                    to[i * HEAD_QUADS + lane] = mixer.normed(mixer.mix(raw[i], raw[i + 1], raw[i + 2], raw[i + 3]));
+                if (has_values)
+                    stage.values[t][warp][lane % 4] = value_mixer.mix(values[0], values[1], values[2], values[3]);
+                if (has_gates) stage.gates[t][lane % 4] = gates_of(gates, decay_rate, decay_bias);
+            }
+            int next = first + STAGE_ROWS;
+            fetch(raw, next + half - HISTORY, own_head * HEAD_QUADS + lane);
+            if (has_values) fetch(values, next + t - HISTORY, value_head * HEAD_QUADS + value_quad);
+            if (has_gates) gates = job.raw_gates(span, min(next + t, span.row_count - 1), gate_head);
+            if (index < 0) continue;
+            meet();
+            if (index > 0) store_results(stages[~index & 1], first - STAGE_ROWS);
+        }
     }
 };
 
 template <int HEADS>
-__global__ void __launch_bounds__(THREADS) recurrence_kernel(DeviceStep step, const __grid_constant__ DeltaJob job) {
-    extern __shared__ __align__(16) char recurrence_shared[];
-    DeviceSpan span = step.spans[blockIdx.z];
+__global__ void __launch_bounds__(2 * THREADS, 1)
+    recurrence_kernel(DeviceStep step, const __grid_constant__ DeltaJob job) {
+    extern __shared__ Stage recurrence_stages[];
+    Block<HEADS> block = {job, recurrence_stages, step.spans[blockIdx.z]};
     wait_for_earlier_kernels();
-    if (span.row_count <= SHORT_SPAN_ROWS) return;
-    int first_head = blockIdx.y * HEADS;
-    Recurrence<HEADS>{job, *(typename Recurrence<HEADS>::Shared *)recurrence_shared, first_head / job.ratio,
-                      first_head % job.ratio, (int)blockIdx.x * BLOCK_VALUES}
-        .run(span);
+    if (block.span.row_count <= SHORT_SPAN_ROWS) return;
+    if (warp_index() < WARPS)
+        block.serve();
+    else
+        block.recur();
 }
 
-// A warp takes one value head of one row. A span's last rows also become its history.
+// Leaves a tentative row in the journal, and the last firm rows as the history. A row's warps share its heads of qkv.
+__device__ __forceinline__ void keep_inputs(const DeltaJob &job, const DeviceSpan &span, int row, int head) {
+    int lane = threadIdx.x % 32, last_firm = span.row_count - span.tentative_count - 1;
+    if (row < last_firm) return;
+    if (row > last_firm && lane == 0) job.journal_gates(span, row)[head] = job.raw_gates(span, row, head);
+    for (int quad = head * HEAD_QUADS + lane; quad < job.row_heads() * HEAD_QUADS;
+         quad += job.value_heads * HEAD_QUADS) {
+        if (row > last_firm) {
+            job.journal_row(span, row)[quad] = job.raw_quad(span, row, quad);
+        } else {
+            for (int i = 0; i < HISTORY; i++)
+                job.history(span)[job.at(i, 0) + quad] = job.raw_quad(span, row + 1 - HISTORY + i, quad);
+        }
+    }
+}
+
+// A warp takes one value head of one row.
 __global__ void __launch_bounds__(THREADS) output_kernel(DeviceStep step, DeltaJob job) {
     let_next_kernel_start();
     int lane = threadIdx.x % 32, head = blockIdx.x * WARPS + threadIdx.x / 32, row = blockIdx.y;
-    DeviceSpan span = step.spans[step.rows[row].span];
     wait_for_earlier_kernels();
     if (head >= job.value_heads) return;
-    float4 result = job.mixed[job.at(row, 2 * job.key_heads + head) + lane];
-    float4 z = job.z[((size_t)row * job.value_heads + head) * HEAD_QUADS + lane];
+    size_t index = ((size_t)row * job.value_heads + head) * HEAD_QUADS + lane;
+    float4 result = job.results[index], z = job.z[index];
+    DeviceSpan span = step.spans[step.rows[row].span];
     if (span.row_count <= SHORT_SPAN_ROWS) return;
     store_output(job, row, head, result, load_norm_weight(job), z);
-
-    int age = row - (span.first_row + span.row_count - HISTORY);
-    for (int i = head; i < job.row_heads() && age >= 0; i += job.value_heads)
-        job.history(span)[job.at(age, i) + lane] = job.qkv[job.at(row, i) + lane];
+    keep_inputs(job, span, row - span.first_row, head);
 }
 
 template <int HEADS> cudaError_t launch_recurrence(const Launch *launch, const DeviceStep &step, const DeltaJob &job) {
-    Grid grid = {dim3(HEAD / BLOCK_VALUES, job.value_heads / HEADS, step.shape.span_count), THREADS,
-                 sizeof(typename Recurrence<HEADS>::Shared)};
+    // With one span there is about a block for each multiprocessor. Launched early, they would crowd onto those that
+    // come free first, unless each asks for more than half the shared memory.
+    size_t bytes = MAX(2 * sizeof(Stage), step.shape.span_count == 1 ? launch->shared_bytes_max / 2 + KIB : 0);
+    Grid grid = {dim3(HEAD / BLOCK_VALUES, job.value_heads / HEADS, step.shape.span_count), 2 * THREADS, bytes};
     return launch_kernel<recurrence_kernel<HEADS>>(launch, grid, step, job);
 }
 
 } // namespace
 
 cudaError_t delta_long_spans_launch(const Launch *launch, const DeviceStep &step, const DeltaJob &job) {
-    int rows = step.shape.row_count, ratio = job.ratio;
-    Grid mix_grid = {dim3(CEIL_DIV(job.row_heads(), WARPS), CEIL_DIV(rows, MIX_ROWS)), THREADS};
-    Grid output_grid = {dim3(CEIL_DIV(job.value_heads, WARPS), rows), THREADS};
-    auto recurrence = ratio % 4 == 0   ? launch_recurrence<4>
-                      : ratio % 3 == 0 ? launch_recurrence<3>
-                      : ratio % 2 == 0 ? launch_recurrence<2>
-                                       : launch_recurrence<1>;
-    cudaError_t status = launch_kernel<mix_kernel>(launch, mix_grid, step, job);
-    if (!status) status = recurrence(launch, step, job);
+    auto recurrence = job.ratio % 4 == 0   ? launch_recurrence<4>
+                      : job.ratio % 3 == 0 ? launch_recurrence<3>
+                      : job.ratio % 2 == 0 ? launch_recurrence<2>
+                                           : launch_recurrence<1>;
+    cudaError_t status = recurrence(launch, step, job);
+    Grid output_grid = {dim3(CEIL_DIV(job.value_heads, WARPS), step.shape.row_count), THREADS};
     return status ? status : launch_kernel<output_kernel>(launch, output_grid, step, job);
 }

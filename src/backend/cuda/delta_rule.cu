@@ -9,116 +9,158 @@ extern "C" {
 namespace {
 
 constexpr int WARPS = 8, THREADS = 32 * WARPS, THREAD_ROWS = HEAD / (4 * WARPS);
-constexpr int BATCH = 8; // rows in shared memory at a time
+
+constexpr int BATCH = WARPS; // rows in shared memory at a time
 
 // What a warp fetches and prepares; two warps take each part, on alternate rows.
 enum Part { QUERY, KEY, VALUE, GATES, PART_COUNT };
 
+// Small enough to fit beside a product's block.
 struct Staged {
     float4 raw[HISTORY + BATCH][GATES][HEAD_QUADS];
-    float4 mixed[BATCH][GATES][HEAD_QUADS];
-    float4 z[BATCH][HEAD_QUADS];
-    float results[BATCH][HEAD];
+    float4 mixed[BATCH][GATES][HEAD_QUADS]; // results replace the values
     float2 gates[BATCH];
-    Mixer mixers[GATES][32];
-    float4 norm_weight[HEAD_QUADS];
     bool last_reader;
 };
 
-__device__ __forceinline__ void recur(Share (&state)[THREAD_ROWS], Staged &staged, int count, int first_value) {
-    for (int t = 0; t < count; t++) {
+// Sums each of four rows over its shares, in the usual order. A lane gets that of row lane / 4 % 4.
+__device__ __forceinline__ float sum_four_over_shares(const float (&own)[4]) {
+    auto trade = [](float first, float second, int distance) {
+        bool keeps_second = threadIdx.x & distance;
+        return (keeps_second ? second : first) + __shfl_xor_sync(ALL_LANES, keeps_second ? first : second, distance);
+    };
+    float sum = trade(trade(own[0], own[1], 4), trade(own[2], own[3], 4), 8);
+    return sum + __shfl_xor_sync(ALL_LANES, sum, 16);
+}
+
+// A block takes one value head of one span. It fetches its state, and folds in the lag, while the kernel before it
+// still runs.
+struct Block {
+    const DeltaJob &job;
+    Staged &staged;
+    DeviceSpan span;
+    int lane = threadIdx.x % 32, warp = warp_index(), part = warp % PART_COUNT, parity = warp / PART_COUNT;
+    int key_head = blockIdx.y, head = job.value_head(key_head, blockIdx.x);
+    int qkv_head = part < VALUE ? part * job.key_heads + key_head : 2 * job.key_heads + head;
+    int quad = qkv_head * HEAD_QUADS + lane;
+    int first_value = warp * 4 * THREAD_ROWS + lane % 4;
+    int firm_rows = span.row_count - span.tentative_count;
+    bool keeps_history = part < GATES && parity == 0;
+    Share state[THREAD_ROWS];
+
+    __device__ __forceinline__ float4 *state_row(int i) const {
+        return job.matrix(span, head) + (first_value + 4 * i) * HEAD_QUADS;
+    }
+
+    __device__ __forceinline__ void load_state() {
+        bool continues = span.first_position > 0;
+        for (int t = 0; t < HISTORY && keeps_history; t++)
+            start_copy(&staged.raw[t][part][lane], job.history(span) + job.at(t, 0) + quad, continues);
+#pragma unroll
+        for (int i = 0; i < THREAD_ROWS; i++) state[i] = continues ? Share::load(state_row(i)) : Share{};
+        // Constants are read when they are used, for want of registers.
+        prefetch(job.convolution + 4 * quad);
+        prefetch(job.decay_rate + head);
+        prefetch(job.decay_bias + head);
+        if (job.norm_weight) prefetch(job.norm_weight + lane);
+        finish_copies();
+    }
+
+    // A key head's history is read by several blocks, so the last to have read it writes it.
+    __device__ __forceinline__ void store_state(int firm_staged) const {
+#pragma unroll
+        for (int i = 0; i < THREAD_ROWS; i++) state[i].store(state_row(i));
+        if (keeps_history && (part == VALUE || staged.last_reader))
+            for (int t = 0; t < HISTORY; t++)
+                job.history(span)[job.at(t, 0) + quad] = staged.raw[firm_staged + t][part][lane];
+    }
+
+    __device__ __forceinline__ void stage(int first, int count) {
+        for (int t = parity; t < count && part < GATES; t += 2) {
+            const float4 *row =
+                first < 0 ? job.journal_row(span, first + t) : job.qkv + job.at(span.first_row + first + t, 0);
+            start_copy(&staged.raw[HISTORY + t][part][lane], row + quad);
+        }
+        bool has_gates = warp == GATES && lane < count;
+        float2 raw_gates = has_gates ? job.raw_gates(span, first + lane, head) : float2{};
+        float decay_rate = job.decay_rate[head], decay_bias = job.decay_bias[head];
+        Mixer mixer(job, qkv_head, lane);
+        finish_copies();
+
+        if (has_gates) staged.gates[lane] = gates_of(raw_gates, decay_rate, decay_bias);
+        if (has_gates && first + lane >= firm_rows) job.journal_gates(span, first + lane)[head] = raw_gates;
+        for (int t = parity; t < count && part < GATES; t += 2) {
+            float4 raw = staged.raw[t + HISTORY][part][lane];
+            float4 mixed =
+                mixer.mix(staged.raw[t][part][lane], staged.raw[t + 1][part][lane], staged.raw[t + 2][part][lane], raw);
+            staged.mixed[t][part][lane] = part == VALUE ? mixed : mixer.normed(mixed);
+            if (first + t >= firm_rows && (part == VALUE || blockIdx.x == 0))
+                job.journal_row(span, first + t)[quad] = raw;
+        }
+    }
+
+    __device__ __forceinline__ void advance(int t) {
         Share key = Share::load(staged.mixed[t][KEY]);
-        const float *values = (const float *)staged.mixed[t][VALUE] + first_value;
-        float dots[THREAD_ROWS];
+        float *values = (float *)staged.mixed[t][VALUE] + first_value, dots[THREAD_ROWS];
 #pragma unroll
         for (int i = 0; i < THREAD_ROWS; i++) dots[i] = sum_over_shares(state[i].dot(key));
 #pragma unroll
         for (int i = 0; i < THREAD_ROWS; i++) state[i].update(key, dots[i], values[4 * i], staged.gates[t]);
         Share query = Share::load(staged.mixed[t][QUERY]);
 #pragma unroll
-        for (int i = 0; i < THREAD_ROWS; i++) dots[i] = sum_over_shares(state[i].dot(query));
-#pragma unroll
-        for (int i = 0; i < THREAD_ROWS; i++)
-            if (threadIdx.x % 32 < 4) staged.results[t][first_value + 4 * i] = dots[i];
+        for (int i = 0; i < THREAD_ROWS; i++) dots[i] = state[i].dot(query);
+        float result = sum_four_over_shares(dots);
+        __syncwarp();
+        if (lane < 16) values[lane / 4 * 4] = result;
     }
-}
 
-// A block takes one value head of one span. It fetches its state while the kernel before it still runs.
-__global__ void __launch_bounds__(THREADS, 2) short_span_kernel(DeviceStep step, DeltaJob job) {
-    __shared__ Staged staged;
-    let_next_kernel_start();
-    DeviceSpan span = step.spans[blockIdx.z];
-    if (span.row_count > SHORT_SPAN_ROWS) return wait_for_earlier_kernels();
-
-    int lane = threadIdx.x % 32, warp = threadIdx.x / 32, part = warp % PART_COUNT, parity = warp / PART_COUNT;
-    int key_head = blockIdx.y, head = job.value_head(key_head, blockIdx.x);
-    int qkv_head = part < VALUE ? part * job.key_heads + key_head : 2 * job.key_heads + head;
-    bool continues = span.first_position > 0, keeps_history = part < GATES && parity == 0;
-    float4 *history = job.history(span) + lane, *matrix = job.matrix(span, head);
-    for (int t = 0; t < HISTORY && keeps_history; t++)
-        start_copy(&staged.raw[t][part][lane], history + job.at(t, qkv_head), continues);
-    int first_value = warp * 4 * THREAD_ROWS + lane % 4;
-    Share state[THREAD_ROWS];
-#pragma unroll
-    for (int i = 0; i < THREAD_ROWS; i++)
-        state[i] = continues ? Share::load(matrix + (first_value + 4 * i) * HEAD_QUADS) : Share{};
-    if (keeps_history) staged.mixers[part][lane] = Mixer(job, qkv_head);
-    if (warp == GATES) staged.norm_weight[lane] = load_norm_weight(job);
-    float decay_rate = job.decay_rate[head], decay_bias = job.decay_bias[head];
-
-    wait_for_earlier_kernels();
-    unsigned earlier_readers = 0;
-    for (int first = 0; first < span.row_count; first += BATCH) {
-        int count = min(BATCH, span.row_count - first), row = span.first_row + first;
-        for (int t = parity; t < count; t += 2) {
-            if (part < GATES)
-                start_copy(&staged.raw[HISTORY + t][part][lane], job.qkv + job.at(row + t, qkv_head) + lane);
-            else
-                start_copy(&staged.z[t][lane],
-                           job.z + ((size_t)(row + t) * job.value_heads + head) * HEAD_QUADS + lane);
-        }
-        bool has_gates = warp == GATES && lane < count;
-        int gate_index = (row + lane) * job.value_heads + head;
-        float a = has_gates ? job.a[gate_index] : 0, b = has_gates ? job.b[gate_index] : 0;
-        finish_copies();
-
-        // A key head's history is read by several blocks, so the last to have read it writes it.
-        if (first == 0 && threadIdx.x == THREADS - 1)
-            earlier_readers = atomicInc(job.history_readers + blockIdx.z * job.key_heads + key_head, gridDim.x - 1);
-        if (has_gates) staged.gates[lane] = gates_of(a, b, decay_rate, decay_bias);
-        for (int t = parity; t < count && part < GATES; t += 2)
-            staged.mixed[t][part][lane] =
-                staged.mixers[part][lane].mix(staged.raw[t][part][lane], staged.raw[t + 1][part][lane],
-                                              staged.raw[t + 2][part][lane], staged.raw[t + 3][part][lane]);
+    __device__ __forceinline__ void run_batch(int first, int count) {
+        unsigned *readers = job.history_readers + blockIdx.z * job.key_heads + key_head;
+        bool counts_readers = first == 0 && threadIdx.x == THREADS - 1, outputs = first >= 0 && warp < count;
+        unsigned earlier_readers = counts_readers ? atomicInc(readers, gridDim.x - 1) : 0;
+        int row = span.first_row + first + warp;
+        float4 z = outputs ? job.z[((size_t)row * job.value_heads + head) * HEAD_QUADS + lane] : float4{};
+        stage(first, count);
+        if (counts_readers) staged.last_reader = earlier_readers == gridDim.x - 1;
         __syncthreads();
 
+        for (int t = 0; t < count; t++) {
+            advance(t);
+            if (first + t + 1 == firm_rows) store_state(t + 1);
+        }
+        float4 norm_weight = load_norm_weight(job);
         for (int t = 0; t < HISTORY && keeps_history; t++)
             staged.raw[t][part][lane] = staged.raw[count + t][part][lane];
-        recur(state, staged, count, first_value);
-        if (threadIdx.x == THREADS - 1) staged.last_reader = earlier_readers == gridDim.x - 1;
         __syncthreads();
-
-        if (warp < count)
-            store_output(job, row + warp, head, ((float4 *)staged.results[warp])[lane], staged.norm_weight[lane],
-                         staged.z[warp][lane]);
-        if (first + BATCH < span.row_count) __syncthreads();
+        if (outputs) store_output(job, row, head, staged.mixed[warp][VALUE][lane], norm_weight, z);
     }
-#pragma unroll
-    for (int i = 0; i < THREAD_ROWS; i++) state[i].store(matrix + (first_value + 4 * i) * HEAD_QUADS);
-    if (keeps_history && (part == VALUE || staged.last_reader))
-        for (int t = 0; t < HISTORY; t++) history[job.at(t, qkv_head)] = staged.raw[t][part][lane];
+
+    __device__ __forceinline__ void run() {
+        load_state();
+        for (int first = -span.lag, count; first < span.row_count; first += count) {
+            if (first == 0) wait_for_earlier_kernels();
+            count = min(BATCH, (first < 0 ? 0 : span.row_count) - first);
+            run_batch(first, count);
+        }
+    }
+};
+
+__global__ void __launch_bounds__(THREADS, 2) short_span_kernel(DeviceStep step, const __grid_constant__ DeltaJob job) {
+    __shared__ Staged staged;
+    let_next_kernel_start();
+    Block block = {job, staged, step.spans[blockIdx.z]};
+    if (block.span.row_count > SHORT_SPAN_ROWS) return wait_for_earlier_kernels();
+    block.run();
 }
 
-size_t layer_bytes(const Workload *workload) {
-    size_t row_heads = 2 * workload->delta_key_heads + workload->delta_value_heads;
-    return (workload->delta_value_heads * HEAD + HISTORY * row_heads) * HEAD * sizeof(float);
+DeltaJob heads_of(const Workload *workload) {
+    return {workload->delta_key_heads, workload->delta_value_heads};
 }
 
 DeltaJob job_for(const Workload *workload, ScratchParts &parts) {
-    DeltaJob job = {workload->delta_key_heads, workload->delta_value_heads};
+    DeltaJob job = heads_of(workload);
     job.history_readers = parts.take<unsigned>((size_t)workload->max_spans * job.key_heads);
-    job.mixed = parts.take<float4>((size_t)workload->max_rows * job.row_heads() * HEAD_QUADS);
-    job.gates = parts.take<float2>((size_t)workload->max_rows * job.value_heads);
+    job.results = parts.take<float4>((size_t)workload->max_rows * job.value_heads * HEAD_QUADS);
     return job;
 }
 
@@ -132,7 +174,11 @@ bool delta_rule_check(const DeltaRule *rule, Error *error) {
 }
 
 size_t delta_rule_state_bytes(const Workload *workload) {
-    return workload->delta_layers * layer_bytes(workload);
+    return workload->delta_layers * heads_of(workload).state_quads() * sizeof(float4);
+}
+
+size_t delta_rule_journal_bytes(const Workload *workload) {
+    return workload->delta_layers * heads_of(workload).journal_row_quads() * RING_POSITIONS * sizeof(float4);
 }
 
 size_t delta_rule_scratch_bytes(const Workload *workload) {
@@ -148,7 +194,7 @@ cudaError_t delta_rule_launch(const Launch *launch, const DeviceStep *step, cons
     job.ratio = job.value_heads / job.key_heads;
     job.key_head_stride = rule->tiled_heads ? 1 : job.ratio;
     job.member_stride = rule->tiled_heads ? job.key_heads : 1;
-    job.layer_offset = rule->layer * layer_bytes(workload);
+    job.layer = rule->layer;
     job.convolution = (const float4 *)rule->convolution->values;
     job.norm_weight = rule->output_norm.weight ? (const float4 *)rule->output_norm.weight->values : nullptr;
     job.epsilon = rule->output_norm.epsilon;

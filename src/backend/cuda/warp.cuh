@@ -5,6 +5,11 @@
 
 constexpr unsigned ALL_LANES = 0xffffffffU;
 
+// Through a shuffle, so that the compiler knows it to be the same in all lanes.
+__device__ __forceinline__ int warp_index() {
+    return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
+}
+
 // Every lane gets the same bits.
 __device__ __forceinline__ float sum_over_warp(float value) {
 #pragma unroll
@@ -12,12 +17,32 @@ __device__ __forceinline__ float sum_over_warp(float value) {
     return value;
 }
 
+// These flush subnormals, and so take one instruction each.
+__device__ __forceinline__ float power_of_two(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+__device__ __forceinline__ float inverse(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+__device__ __forceinline__ float inverse_root(float x) {
+    asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 __device__ __forceinline__ float logistic(float x) {
-    return __fdividef(1, 1 + __expf(-x));
+    return inverse(1 + power_of_two(x * (float)-M_LOG2E));
 }
 
 __device__ __forceinline__ uint32_t shared_offset(const void *pointer) {
     return (uint32_t)__cvta_generic_to_shared(pointer);
+}
+
+__device__ __forceinline__ void prefetch(const void *address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 // Starts copying 16 bytes to shared memory, or zeros where `present` is false.

@@ -98,19 +98,18 @@ static void bench_attention(const Point *points, int point_count) {
     Rows queries = random_rows(2 * QUERY_HEADS * HEAD), keys = random_rows(KV_HEADS * HEAD);
     Rows values = random_rows(KV_HEADS * HEAD), output = device_rows(ROWS_OPERAND, QUERY_HEADS * HEAD, STEP_ROWS_MAX);
     Vector norm = random_vector(HEAD, 1, 0.5F), frequencies = random_vector(32, 0.5F, 0.5F);
-    Attention attention = {0,
-                           QUERY_HEADS,
-                           KV_HEADS,
-                           HEAD,
-                           0.0625F,
-                           true,
-                           {&norm, 1e-6F},
-                           {&norm, 1e-6F},
-                           {&frequencies, 32, false, 1},
-                           &queries,
-                           &keys,
-                           &values,
-                           &output};
+    Attention attention = {.query_heads = QUERY_HEADS,
+                           .kv_heads = KV_HEADS,
+                           .head_size = HEAD,
+                           .scale = 0.0625F,
+                           .gated = true,
+                           .query_norm = {&norm, 1e-6F},
+                           .key_norm = {&norm, 1e-6F},
+                           .rope = {&frequencies, 32, false, 1},
+                           .queries = &queries,
+                           .keys = &keys,
+                           .values = &values,
+                           .output = &output};
     size_t scratch_bytes = attention_scratch_bytes(&workload, &attention);
     void *scratch = device_filled(scratch_bytes, 0);
     int positions = 0;
@@ -142,22 +141,40 @@ static void bench_delta_rule(void) {
     Vector taps = random_vector((size_t)channels * DELTA_CONV_WIDTH, 0, 0.5F),
            norm = random_vector(DELTA_HEAD_SIZE, 1, 0.5F);
     Vector rate = random_vector(VALUE_HEADS, -0.1F, 0.1F), bias = random_vector(VALUE_HEADS, 0, 1);
-    DeltaRule rule = {0, KEY_HEADS, VALUE_HEADS, true, &taps, &rate, &bias, {&norm, 1e-6F}, &qkv, &z, &a, &b, &output};
+    DeltaRule rule = {.key_heads = KEY_HEADS,
+                      .value_heads = VALUE_HEADS,
+                      .tiled_heads = true,
+                      .convolution = &taps,
+                      .decay_rate = &rate,
+                      .decay_bias = &bias,
+                      .output_norm = {&norm, 1e-6F},
+                      .qkv = &qkv,
+                      .z = &z,
+                      .a = &a,
+                      .b = &b,
+                      .output = &output};
     void *scratch = device_filled(delta_rule_scratch_bytes(&workload), 0);
     DeviceSpan spans[STREAMS];
     for (int i = 0; i < STREAMS; i++)
-        spans[i] = (DeviceSpan){.state = device_filled(delta_rule_state_bytes(&workload), 0), .first_position = 100};
+        spans[i] = (DeviceSpan){.state = device_filled(delta_rule_state_bytes(&workload), 0),
+                                .journal = device_filled(delta_rule_journal_bytes(&workload), 0),
+                                .first_position = 100};
 
-    printf("delta rule\n%8s %8s %12s %24s\n", "spans", "rows", "us a layer", "us a token, all layers");
-    static const int shapes[][2] = {{1, 1}, {1, 8}, {STREAMS, 1}, {1, 16}, {1, 17}, {1, 128}, {1, STEP_ROWS_MAX}};
+    printf("delta rule\n%8s %8s %8s %12s %24s\n", "spans", "rows", "lag", "us a layer", "us a token, all layers");
+    static const int shapes[][3] = {{1, 1, 0},  {1, 8, 0},  {1, 8, 4},   {STREAMS, 1, 0},
+                                    {1, 16, 0}, {1, 17, 0}, {1, 128, 0}, {1, STEP_ROWS_MAX, 0}};
     for (size_t i = 0; i < COUNT_OF(shapes); i++) {
-        for (int j = 0; j < STREAMS; j++) spans[j].row_count = shapes[i][1];
+        for (int j = 0; j < STREAMS; j++) {
+            spans[j].row_count = shapes[i][1];
+            spans[j].lag = shapes[i][2];
+            spans[j].tentative_count = spans[j].lag ? spans[j].row_count - 1 : 0;
+        }
         DeviceStep step = device_step(spans, shapes[i][0]);
         begin_graph();
         for (rule.layer = 0; rule.layer < workload.delta_layers; rule.layer++)
             CUDA_OK(delta_rule_launch(&launch, &step, &workload, &rule, scratch));
         double time = time_graph();
-        printf("%8d %8d %12.1f %24.1f\n", shapes[i][0], shapes[i][1], time / workload.delta_layers,
+        printf("%8d %8d %8d %12.1f %24.1f\n", shapes[i][0], shapes[i][1], shapes[i][2], time / workload.delta_layers,
                time / step.shape.row_count);
     }
     device_free_all();

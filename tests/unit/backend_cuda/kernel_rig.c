@@ -132,12 +132,29 @@ static void run_step(const SequenceOperation *operation, DeviceSpan *spans, int 
     free(tiled);
 }
 
+static int longest_span(const SequenceOperation *operation, int otherwise) {
+    return operation->longest_span ? MIN(operation->longest_span, otherwise) : otherwise;
+}
+
+// Cuts the sequence's next span, and moves the sequence past the rows that are kept.
+static DeviceSpan next_span(DeviceSpan *sequence, int rows, Random *random) {
+    DeviceSpan span = *sequence;
+    span.row_count = rows;
+    if (span.journal && random_below(random, 3) > 0) {
+        int wanted = random_below(random, 2 * TENTATIVE_ROWS_MAX);
+        span.tentative_count = MIN(wanted, MIN(rows - 1, TENTATIVE_ROWS_MAX));
+    }
+    sequence->lag = random_below(random, span.tentative_count + 1);
+    sequence->first_position += rows - span.tentative_count + sequence->lag;
+    return span;
+}
+
 uint16_t *run_in_large_steps(const SequenceOperation *operation) {
     size_t width = operation->output->width;
     uint16_t *outputs = host_zeroed(operation->length * width * sizeof *outputs);
     DeviceSpan span = operation->start_sequence(operation->owner);
     for (; span.first_position < operation->length; span.first_position += span.row_count) {
-        span.row_count = MIN(STEP_ROWS_MAX, operation->length - span.first_position);
+        span.row_count = MIN(longest_span(operation, STEP_ROWS_MAX), operation->length - span.first_position);
         run_step(operation, &span, 1, outputs + span.first_position * width);
     }
     return outputs;
@@ -159,9 +176,7 @@ void assert_same_in_any_steps(const SequenceOperation *operation, const uint16_t
             int i = (start + turn) % SEQUENCES, bound = size_bounds[random_below(random, COUNT_OF(size_bounds))];
             int rows = 1 + random_below(random, bound), left = operation->length - sequences[i].first_position;
             if (left == 0 || random_below(random, 1 + i) > 0) continue;
-            sequences[i].row_count = MIN(rows, left);
-            spans[count++] = sequences[i];
-            sequences[i].first_position += sequences[i].row_count;
+            spans[count++] = next_span(&sequences[i], MIN(longest_span(operation, rows), left), random);
         }
         run_step(operation, spans, count, outputs);
         for (const DeviceSpan *span = spans; span < spans + count; span++)

@@ -45,12 +45,14 @@ typedef struct {
     DeviceSpan (*start_sequence)(const void *owner); // with pages or a state
     void (*launch)(const void *owner, const DeviceStep *step);
     const void *owner;
+    int longest_span; // 0 for no limit
 } SequenceOperation;
 
 // Runs one sequence in the largest steps, and returns its f16 outputs, [length][width], for the caller to free.
 uint16_t *run_in_large_steps(const SequenceOperation *operation);
 
-// Runs several sequences side by side, in spans and batches of many sizes, and requires those same bits.
+// Runs several sequences side by side, in spans and batches of many sizes, and requires those same bits. Where
+// they have a journal, spans end in tentative rows, of which only some are kept.
 void assert_same_in_any_steps(const SequenceOperation *operation, const uint16_t *expected, Random *random);
 
 // |output - expected| / |expected|, for one row of outputs.

@@ -8,15 +8,25 @@
 
 typedef struct {
     int query_heads, kv_heads, head_size, pair_count, length;
-    bool qwen; // gated and normed, with far pairs; else as Llama
+    enum { QWEN, LLAMA, DRAFTER, DRAFTER_SEEING_AHEAD } kind; // only Qwen's is gated and normed, with far pairs
+    int window;
 } Shape;
 
 static const Shape shapes[] = {
-    {6, 1, 256, 32, 270000, true}, {24, 4, 256, 32, 9000, true}, {9, 3, 64, 32, 9000, false},
-    {14, 2, 128, 64, 3000, false}, {2, 2, 128, 10, 3000, true},  {16, 1, 64, 0, 3000, true},
-    {8, 2, 512, 64, 3000, true},
+    {6, 1, 256, 32, 270000, QWEN, 0},
+    {24, 4, 256, 32, 9000, QWEN, 0},
+    {9, 3, 64, 32, 9000, LLAMA, 0},
+    {14, 2, 128, 64, 3000, LLAMA, 0},
+    {2, 2, 128, 10, 3000, QWEN, 0},
+    {16, 1, 64, 0, 3000, QWEN, 0},
+    {8, 2, 512, 64, 3000, QWEN, 0},
+    {8, 2, 128, 64, 9500, DRAFTER, 4200},
+    {16, 1, 64, 32, 2000, DRAFTER, 100},
+    {32, 8, 128, 64, 3000, DRAFTER_SEEING_AHEAD, 2048},
+    {6, 2, 64, 32, 1000, DRAFTER_SEEING_AHEAD, 0},
 };
 
+enum { DRAFT_ROWS = 13 };
 enum { QUERIES, KEYS, VALUES, INPUT_COUNT, HEAD_MAX = 512, LAYERS = 2 };
 
 typedef struct {
@@ -36,7 +46,7 @@ static int depth_limit = INT32_MAX;
 static void set_up(Setup *setup, Random *random) {
     Shape shape = setup->shape;
     int size = shape.head_size, kv_width = shape.kv_heads * size;
-    int widths[] = {shape.query_heads * size * (shape.qwen ? 2 : 1), kv_width, kv_width};
+    int widths[] = {shape.query_heads * size * (shape.kind == QWEN ? 2 : 1), kv_width, kv_width};
     for (int i = 0; i < INPUT_COUNT; i++) {
         float *values = random_floats(random, (size_t)POOL_ROWS * widths[i], 0, 3);
         // A weight of zero must leave no trace of even a huge value.
@@ -54,27 +64,33 @@ static void set_up(Setup *setup, Random *random) {
                                    .kv_heads = shape.kv_heads,
                                    .head_size = size,
                                    .scale = 1 / sqrtf((float)size),
-                                   .gated = shape.qwen,
-                                   .query_norm = {shape.qwen ? &setup->vectors[0] : NULL, 1e-6F},
-                                   .key_norm = {shape.qwen ? &setup->vectors[1] : NULL, 1e-6F},
-                                   .rope = {&setup->vectors[2], shape.pair_count, !shape.qwen, 1.1F},
+                                   .gated = shape.kind == QWEN,
+                                   .query_norm = {shape.kind == QWEN ? &setup->vectors[0] : NULL, 1e-6F},
+                                   .key_norm = {shape.kind == QWEN ? &setup->vectors[1] : NULL, 1e-6F},
+                                   .rope = {&setup->vectors[2], shape.pair_count, shape.kind != QWEN, 1.1F},
                                    .queries = &setup->inputs[QUERIES].rows,
                                    .keys = &setup->inputs[KEYS].rows,
                                    .values = &setup->inputs[VALUES].rows,
-                                   .output = &setup->output};
-    setup->workload = (Workload){.attention_layers = LAYERS,
-                                 .kv_heads = shape.kv_heads,
-                                 .head_size = size,
-                                 .max_rows = STEP_ROWS_MAX,
-                                 .max_spans = 3,
-                                 .max_positions = shape.length};
+                                   .output = &setup->output,
+                                   .is_drafters = shape.kind >= DRAFTER,
+                                   .sees_ahead = shape.kind == DRAFTER_SEEING_AHEAD,
+                                   .window = shape.window};
+    setup->workload =
+        (Workload){.attention_layers = LAYERS,
+                   .kv_heads = shape.kv_heads,
+                   .head_size = size,
+                   .max_rows = STEP_ROWS_MAX,
+                   .max_spans = 3,
+                   .max_positions = shape.length,
+                   .drafter = {.attention_layers = LAYERS, .kv_heads = shape.kv_heads, .head_size = size}};
     setup->scratch = device_filled(attention_scratch_bytes(&setup->workload, &setup->attention), 0);
 }
 
 // The pages start as NaN, and lie in reverse order.
 static DeviceSpan start_sequence(const void *owner) {
     const Setup *setup = owner;
-    size_t count = CEIL_DIV(setup->shape.length, PAGE_TOKENS), bytes = attention_page_bytes(&setup->workload);
+    size_t count = CEIL_DIV(setup->shape.length, PAGE_TOKENS),
+           bytes = attention_page_bytes(&setup->workload) * (setup->attention.is_drafters ? 2 : 1);
     char *memory = device_filled(count * bytes, 0xff), **pages = host_zeroed(count * sizeof *pages);
     for (size_t i = 0; i < count; i++) pages[i] = memory + (count - 1 - i) * bytes;
     DeviceSpan span = {.pages = device_copy(pages, count * sizeof *pages)};
@@ -95,10 +111,10 @@ static void reference_head(const Setup *setup, int input, int position, int offs
     for (int i = 0; i < shape.head_size; i++) squares += (double)raw[i] * raw[i];
     double scale = 1 / sqrt(squares / shape.head_size + 1e-6);
     for (int i = 0; i < shape.head_size; i++)
-        head[i] = raw[i] * (shape.qwen ? scale * setup->norm_weights[input][i] : 1);
+        head[i] = raw[i] * (shape.kind == QWEN ? scale * setup->norm_weights[input][i] : 1);
     for (int i = 0; i < shape.pair_count; i++) {
         double angle = (float)position * setup->frequencies[i], cosine = cos(angle), sine = sin(angle);
-        int first = shape.qwen ? i : 2 * i, second = first + (shape.qwen ? shape.pair_count : 1);
+        int first = shape.kind == QWEN ? i : 2 * i, second = first + (shape.kind == QWEN ? shape.pair_count : 1);
         double x = head[first] * setup->attention.rope.magnitude, y = head[second] * setup->attention.rope.magnitude;
         head[first] = x * cosine - y * sine;
         head[second] = x * sine + y * cosine;
@@ -107,11 +123,13 @@ static void reference_head(const Setup *setup, int input, int position, int offs
 
 static void assert_near_reference(const Setup *setup, const uint16_t *outputs, int position, int head) {
     Shape shape = setup->shape;
-    int size = shape.head_size, query_offset = head * size * (shape.qwen ? 2 : 1);
+    int size = shape.head_size, query_offset = head * size * (shape.kind == QWEN ? 2 : 1);
     int kv_offset = head / (shape.query_heads / shape.kv_heads) * size;
     double query[HEAD_MAX], key[HEAD_MAX], sums[HEAD_MAX] = {0}, total = 0;
     reference_head(setup, QUERIES, position, query_offset, query);
-    for (int seen = 0; seen <= position; seen++) {
+    int first = shape.window ? MAX(position - shape.window + 1, 0) : 0;
+    int end = setup->attention.sees_ahead ? MIN(ROUND_UP(position + 1, DRAFT_ROWS), shape.length) : position + 1;
+    for (int seen = first; seen < end; seen++) {
         reference_head(setup, KEYS, seen, kv_offset, key);
         double score = 0;
         for (int i = 0; i < size; i++) score += query[i] * key[i];
@@ -121,7 +139,7 @@ static void assert_near_reference(const Setup *setup, const uint16_t *outputs, i
         total += weight;
     }
     const float *gate = input_row(&setup->inputs[QUERIES], position) + query_offset + size;
-    for (int i = 0; i < size; i++) sums[i] /= total * (shape.qwen ? 1 + exp(-(double)gate[i]) : 1);
+    for (int i = 0; i < size; i++) sums[i] /= total * (shape.kind == QWEN ? 1 + exp(-(double)gate[i]) : 1);
     double error = relative_error(outputs + ((size_t)position * shape.query_heads + head) * size, sums, size);
     if (!(error < 0.01)) fail_msg("head %d at position %d is off by %g", head, position, error);
 }
@@ -132,13 +150,14 @@ static void check_shape(const Launch *launch, Shape shape) {
     print_message("%d/%d heads of %d to depth %d\n", shape.query_heads, shape.kv_heads, shape.head_size, shape.length);
     Setup setup = {.shape = shape, .launch = launch};
     set_up(&setup, &random);
-    SequenceOperation operation = {setup.inputs,   INPUT_COUNT,   &setup.output, shape.length,
-                                   start_sequence, launch_layers, &setup};
+    SequenceOperation operation = {
+        setup.inputs,   INPUT_COUNT,   &setup.output, shape.length,
+        start_sequence, launch_layers, &setup,        shape.kind >= DRAFTER ? DRAFT_ROWS : 0};
     uint16_t *outputs = run_in_large_steps(&operation);
     for (int position = shape.length - 1; position > 0; position /= 3)
         assert_near_reference(&setup, outputs, position, random_below(&random, shape.query_heads));
     assert_near_reference(&setup, outputs, 0, shape.query_heads - 1);
-    assert_same_in_any_steps(&operation, outputs, &random);
+    if (!setup.attention.sees_ahead) assert_same_in_any_steps(&operation, outputs, &random);
 
     free(outputs);
     for (int i = 0; i < INPUT_COUNT; i++) free(setup.inputs[i].host);

@@ -55,10 +55,11 @@ static void set_up(Setup *setup, int key_heads, int value_heads, bool tiled, Ran
     setup->scratch = device_filled(delta_rule_scratch_bytes(&setup->workload), 0);
 }
 
-// The state starts as NaN.
+// The state and the journal start as NaN.
 static DeviceSpan start_sequence(const void *owner) {
     const Setup *setup = owner;
-    return (DeviceSpan){.state = device_filled(delta_rule_state_bytes(&setup->workload), 0xff)};
+    return (DeviceSpan){.state = device_filled(delta_rule_state_bytes(&setup->workload), 0xff),
+                        .journal = device_filled(delta_rule_journal_bytes(&setup->workload), 0xff)};
 }
 
 static void launch_layers(const void *owner, const DeviceStep *step) {
@@ -120,7 +121,7 @@ static void check_shape(int key_heads, int value_heads, bool tiled) {
     Setup setup;
     set_up(&setup, key_heads, value_heads, tiled, &random);
     SequenceOperation operation = {setup.inputs,   INPUT_COUNT,   &setup.output, length,
-                                   start_sequence, launch_layers, &setup};
+                                   start_sequence, launch_layers, &setup,        0};
     uint16_t *outputs = run_in_large_steps(&operation);
     assert_near_reference(&setup, outputs, 1);
     assert_near_reference(&setup, outputs, value_heads - 2);
