@@ -23,6 +23,8 @@ foreach(folder base formats text backend model cache engine chat server cli)
     endif()
 endforeach()
 
+add_subdirectory(packaging)
+
 if(HEARTH_TESTS)
     enable_testing()
     add_subdirectory(tests)

@@ -5,6 +5,7 @@ BUILD ?= build
 CMAKE_FLAGS ?=
 # INSTALL=no leaves the system's packages alone.
 INSTALL ?= yes
+PREFIX ?= /usr/local
 LLVM ?= 22
 PYTHON ?= python3
 PYTEST_FLAGS ?=
@@ -24,7 +25,7 @@ LLAMA_RELEASE := 0.3.36
 LLAMA_CPP_SOURCE ?= $(CACHE)/llama_cpp_python-$(LLAMA_RELEASE)/vendor/llama.cpp
 
 C_FILES = $(shell find src tests tools -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
-SHELL_FILES = .ci/run $(shell find tests tools -name '*.sh')
+SHELL_FILES = .ci/run packaging/completions/hearth.bash $(shell find tests tools -name '*.sh')
 FUZZERS = $(wildcard tests/unit/*/fuzz_*.c)
 THREAD_TESTS = $(basename $(notdir $(wildcard tests/unit/engine/test_*.c tests/unit/*/test_*pool*.c)))
 
@@ -34,8 +35,9 @@ configure_checked = $(call configure,$(BUILD)/$(1),-DCMAKE_C_COMPILER=clang-$(LL
 unit_tests = ctest --test-dir $(1) -j$(JOBS) --output-on-failure --no-tests=error
 e2e_tests = HEARTH_BINARY=$(1)/hearth $(VENV)/bin/pytest -q tests/e2e $(PYTEST_FLAGS)
 
-.PHONY: hearth all configured run test test-unit test-e2e test-neon test-oracle oracle-setup linters lint \
-	lint-format lint-python lint-shell lint-c format sanitize sanitize-threads fuzz clean
+.PHONY: hearth all configured run install package test test-unit test-e2e test-neon test-package test-oracle \
+	oracle-setup linters lint lint-format lint-python lint-shell lint-c lint-macos \
+	format sanitize sanitize-threads fuzz clean
 .NOTPARALLEL:
 
 hearth: configured
@@ -59,6 +61,13 @@ run: hearth
 		fi; \
 	fi; \
 	exec $(BUILD)/hearth serve "$$model" $(FLAGS)
+
+install: hearth
+	cmake --install $(BUILD) --strip --prefix $(PREFIX)
+
+package: hearth
+	@$(call packages,package)
+	cd $(BUILD) && cpack
 
 # Makes the environment in $(1) hold the requirements of $(2).
 define python_packages
@@ -99,15 +108,19 @@ test-neon: all
 	@$(call packages,neon)
 	tests/neon/run.sh $(BUILD)
 
+test-package: package $(VENV)/test.done
+	@$(call packages,package-tests)
+	HEARTH_BINARY=$(BUILD)/hearth $(VENV)/bin/pytest -q tests/package $(PYTEST_FLAGS)
+
 test-oracle: all oracle-setup
-	@$(call packages,run)
+	@$(call packages,run oracle)
 	HEARTH_BINARY=$(BUILD)/hearth LLAMA_CPP_SOURCE=$(LLAMA_CPP_SOURCE) \
 		$(ORACLE)/bin/pytest -q tests/oracle $(PYTEST_FLAGS)
 
 linters: $(VENV)/lint.done
 	@$(call packages,lint)
 
-lint: lint-format lint-python lint-shell lint-c
+lint: lint-format lint-python lint-shell lint-c lint-macos
 
 lint-format: linters
 	@clang-format-$(LLVM) --dry-run --Werror $(C_FILES)
@@ -122,6 +135,9 @@ lint-shell: linters
 
 lint-c: linters configured
 	LLVM=$(LLVM) $(VENV)/bin/python tools/tidy.py $(BUILD)
+
+lint-macos: linters configured
+	$(VENV)/bin/python tools/check_macos.py $(BUILD)
 
 format: linters
 	@clang-format-$(LLVM) -i $(C_FILES)

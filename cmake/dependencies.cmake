@@ -1,6 +1,7 @@
 find_package(Threads REQUIRED)
 
 # Defines the target dependency::NAME. Archives come first, so that the binary travels with only libc.
+# HEARTH_STATIC_PACKAGES collects the packages whose code is thus in the binary, for their licences.
 function(hearth_find_dependency name header package)
     find_path(${name}_INCLUDE ${header})
     set(names)
@@ -10,6 +11,9 @@ function(hearth_find_dependency name header package)
     find_library(${name}_LIBRARY NAMES ${names} ${ARGN})
     if(NOT ${name}_INCLUDE OR NOT ${name}_LIBRARY)
         message(FATAL_ERROR "${name} was not found. On Debian and Ubuntu it is in ${package}.")
+    endif()
+    if(${name}_LIBRARY MATCHES "\\.a$")
+        set_property(GLOBAL APPEND PROPERTY HEARTH_STATIC_PACKAGES ${package})
     endif()
     add_library(dependency::${name} UNKNOWN IMPORTED GLOBAL)
     set_target_properties(dependency::${name} PROPERTIES
@@ -33,6 +37,7 @@ if(llhttp_SOURCES AND NOT llhttp_LIBRARY)
     target_compile_options(llhttp PRIVATE -w -fno-sanitize=undefined) # it calls its callbacks through other types
     set_target_properties(llhttp PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
     add_library(dependency::llhttp ALIAS llhttp)
+    set_property(GLOBAL APPEND PROPERTY HEARTH_STATIC_PACKAGES node-llhttp)
 else()
-    hearth_find_dependency(llhttp llhttp.h "libllhttp-dev or node-llhttp" llhttp)
+    hearth_find_dependency(llhttp llhttp.h libllhttp-dev llhttp)
 endif()

@@ -9,13 +9,16 @@ llvm=${LLVM:-22}
 packages_of() {
     case $1 in
     build)
-        echo gcc make libc6-dev cmake ninja-build libjson-c-dev libpcre2-dev libutf8proc-dev libsodium-dev libsqlite3-dev libxxhash-dev libmd-dev \
+        echo gcc make libc6-dev cmake ninja-build libjson-c-dev libpcre2-dev libutf8proc-dev libsodium-dev libmd-dev \
             libxxhash-dev libsqlite3-dev libuv1-dev libcmocka-dev 'libllhttp-dev|node-llhttp' \
             'libcurl4-openssl-dev|libcurl4-gnutls-dev'
         ;;
     run) echo ca-certificates libedit2 ;;
     python) echo python3-venv ;;
     neon) [[ $(uname -m) == aarch64 ]] || echo gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user ;;
+    package) echo dpkg-dev file ;;
+    package-tests) echo ccache fish git mandoc zsh ;;
+    oracle) echo chromium fonts-dejavu-core haproxy ;;
     lint) echo "clang-format-$llvm" "clang-tidy-$llvm" shellcheck ;;
     sanitize) echo "clang-$llvm" "libclang-rt-$llvm-dev" "llvm-$llvm" ;;
     *) echo "unknown group: $1" >&2 && return 1 ;;

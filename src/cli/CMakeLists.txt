@@ -2,6 +2,7 @@
 file(GLOB sources CONFIGURE_DEPENDS *.c)
 list(FILTER sources EXCLUDE REGEX "/main\\.c$")
 add_library(hearth_cli STATIC ${sources})
+target_compile_definitions(hearth_cli PUBLIC HEARTH_VERSION="${PROJECT_VERSION}")
 foreach(folder server chat engine model backend text formats base)
     if(TARGET hearth_${folder})
         target_link_libraries(hearth_cli PUBLIC hearth_${folder})
@@ -9,5 +10,4 @@ foreach(folder server chat engine model backend text formats base)
 endforeach()
 
 add_executable(hearth main.c)
-target_compile_definitions(hearth PRIVATE HEARTH_VERSION="${PROJECT_VERSION}")
 target_link_libraries(hearth PRIVATE hearth_cli)

@@ -1,5 +1,6 @@
 #include "base/host.h"
 #include "base/suggest.h"
+#include "cli/manual.h"
 #include "cli/verb.h"
 
 #include <stdio.h>
@@ -20,6 +21,25 @@ static void print_usage(FILE *stream) {
     fputs("Hearth is a local LLM server for coding agents.\n\nUsage: hearth VERB [ARGUMENTS]\n\n", stream);
     for (size_t i = 0; i < COUNT_OF(verbs); i++) fprintf(stream, "  %-7s %s\n", verbs[i].name, verbs[i].summary);
     fputs("\n`hearth VERB --help` describes a verb, and `hearth --version` prints the version.\n", stream);
+}
+
+static void print_part(void (*append)(Buffer *out)) {
+    Buffer text = {0};
+    append(&text);
+    fputs(buffer_str(&text).data, stdout);
+    buffer_free(&text);
+}
+
+static int print_manual(void) {
+    print_part(manual_append_head);
+    for (size_t i = 0; i < COUNT_OF(verbs); i++) verbs[i].main(1, (char *[]){MANUAL_MAN_FLAG});
+    print_part(manual_append_tail);
+    return 0;
+}
+
+static int print_words(void) {
+    for (size_t i = 0; i < COUNT_OF(verbs); i++) printf("%s\t%s\n", verbs[i].name, verbs[i].summary);
+    return 0;
 }
 
 static int run_verb(const char *name, int argc, char **argv) {
@@ -53,5 +73,7 @@ int main(int argc, char **argv) {
         print_usage(stdout);
         return 0;
     }
+    if (str_is(first, MANUAL_MAN_FLAG)) return print_manual();
+    if (str_is(first, MANUAL_WORDS_FLAG)) return print_words();
     return run_verb(argv[1], argc - 2, argv + 2);
 }

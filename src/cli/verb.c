@@ -1,5 +1,6 @@
 #include "cli/verb.h"
 
+#include "cli/manual.h"
 #include "cli/terminal.h"
 
 #include <stdlib.h>
@@ -11,9 +12,21 @@ int verb_fail(const Error *error) {
     return EXIT_FAILURE;
 }
 
+static void print_description(const Command *command, void (*append)(const Command *command, Buffer *out)) {
+    Buffer text = {0};
+    append(command, &text);
+    fputs(buffer_str(&text).data, stdout);
+    buffer_free(&text);
+}
+
 bool verb_parse(const Command *command, int argc, char **argv, Arguments *arguments, int *status) {
     Error error;
     *status = EXIT_SUCCESS;
+    bool wants_man = argc == 1 && strcmp(argv[0], MANUAL_MAN_FLAG) == 0;
+    if (wants_man || (argc == 1 && strcmp(argv[0], MANUAL_WORDS_FLAG) == 0)) {
+        print_description(command, wants_man ? manual_append_section : manual_append_words);
+        return false;
+    }
     if (!flags_parse(command, argc, argv, arguments, &error)) {
         verb_fail(&error);
         fprintf(stderr, "See `hearth %s --help`.\n", command->verb);
@@ -21,9 +34,6 @@ bool verb_parse(const Command *command, int argc, char **argv, Arguments *argume
         return false;
     }
     if (!arguments->wants_help) return true;
-    Buffer help = {0};
-    flags_append_help(command, &help);
-    fputs(buffer_str(&help).data, stdout);
-    buffer_free(&help);
+    print_description(command, flags_append_help);
     return false;
 }

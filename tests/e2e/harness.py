@@ -102,6 +102,7 @@ class Server:
         home: Path | None = None,
         env: Mapping[str, str] | None = None,
         wait: bool = True,
+        binary: Path = BINARY,
     ) -> None:
         self._temporary = tempfile.TemporaryDirectory()
         self.home = home or Path(self._temporary.name)
@@ -109,7 +110,7 @@ class Server:
         self._log_ended = False
         self._log_changed = threading.Condition()
         self.process = subprocess.Popen(
-            [str(BINARY), "serve", str(model), "--port", "0", *backend_flags(*flags), *map(str, flags)],
+            [str(binary), "serve", str(model), "--port", "0", *backend_flags(*flags), *map(str, flags)],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

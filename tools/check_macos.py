@@ -1,0 +1,65 @@
+#!/usr/bin/env python3
+"""Compiles the portable code for macOS on Arm with Zig's clang and Apple's headers: check_macos.py BUILD.
+
+Nothing is linked or run. It needs `pip install ziglang`, and a configured build for the definitions.
+"""
+
+import importlib.util
+import json
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+# Only these are taken from the system, whose other headers are Linux's.
+LIBRARY_HEADERS = "curl json-c llhttp.h pcre2.h sha1.h sodium sodium.h sqlite3.h utf8proc.h uv uv.h xxhash.h".split()
+FLAGS = "-target aarch64-macos -mcpu=apple_m1 -std=gnu17 -O0 -g0 -fno-sanitize=all -Wall -Wextra -Werror".split()
+
+
+def link_library_headers(folder: Path) -> None:
+    for name in LIBRARY_HEADERS:
+        found = [*Path("/usr/include").glob(name), *Path("/usr/include").glob(f"*-linux-gnu/{name}")]
+        if found:
+            (folder / name).symlink_to(found[0])
+
+
+def portable_sources(build: Path) -> dict[Path, list[str]]:
+    """Each source with its own definitions. The CPU's kernels are taken once, as NEON."""
+    sources = {}
+    for entry in json.loads((build / "compile_commands.json").read_text()):
+        source = Path(entry["file"]).resolve()
+        if not source.is_relative_to(ROOT / "src") or source.is_relative_to(ROOT / "src/backend/cuda"):
+            continue
+        words = shlex.split(entry["command"].replace("-isystem ", "-isystem"))
+        flags = [word for word in words if word.startswith(("-D", "-I")) or "llhttp" in word and "isystem" in word]
+        flags = ["-DINSTRUCTION_SET=neon" if flag.startswith("-DINSTRUCTION_SET=") else flag for flag in flags]
+        sources[source] = [flag for flag in flags if flag != "-DHEARTH_CUDA"]
+    return sources
+
+
+def main(build: Path) -> int:
+    package = importlib.util.find_spec("ziglang")
+    if not package or not package.origin:
+        sys.exit("ziglang is not installed")
+    zig = Path(package.origin).with_name("zig")
+    sources = portable_sources(build)
+    with tempfile.TemporaryDirectory() as folder:
+        link_library_headers(Path(folder))
+        environment = {**os.environ, "ZIG_LOCAL_CACHE_DIR": folder, "ZIG_GLOBAL_CACHE_DIR": folder}
+
+        def compiles(index: int, source: Path) -> bool:
+            command = [str(zig), "cc", *FLAGS, *sources[source], "-isystem", folder, "-c", str(source)]
+            return subprocess.run([*command, "-o", f"{folder}/{index}.o"], env=environment, check=False).returncode == 0
+
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            compiled = sum(pool.map(compiles, range(len(sources)), sources))
+    print(f"macOS on Arm: {compiled} of {len(sources)} files compile")
+    return 0 if 0 < compiled == len(sources) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1])) if len(sys.argv) == 2 else __doc__)
