@@ -7,6 +7,12 @@ size_t str_find(Str haystack, Str needle) {
     return found ? (size_t)(found - haystack.data) : STR_NOT_FOUND;
 }
 
+size_t str_find_last_byte(Str str, char byte) {
+    for (size_t i = str.size; i-- > 0;)
+        if (str.data[i] == byte) return i;
+    return STR_NOT_FOUND;
+}
+
 static bool is_space(char c) {
     return c == ' ' || (c >= '\t' && c <= '\r');
 }

@@ -40,5 +40,6 @@ static inline bool str_ends_with(Str str, Str suffix) {
     return str.size >= suffix.size && str_equal(str_slice(str, str.size - suffix.size, str.size), suffix);
 }
 
-size_t str_find(Str haystack, Str needle); // an offset, or STR_NOT_FOUND
-Str str_trim(Str str);                     // of ASCII white space
+size_t str_find(Str haystack, Str needle);     // an offset, or STR_NOT_FOUND
+size_t str_find_last_byte(Str str, char byte); // the same
+Str str_trim(Str str);                         // of ASCII white space

@@ -2,7 +2,7 @@
 
 #include <math.h>
 #include <stdlib.h>
-#include <unistd.h>
+#include <sys/random.h>
 
 enum { CALIBRATION_WORDS = 64 };
 

@@ -2,24 +2,24 @@
 
 #include "cli/terminal.h"
 
-#include <semaphore.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <unistd.h>
+#include <uv.h>
 
-// A semaphore, because a signal handler may post to one.
-static sem_t news;
+// A semaphore, because a signal handler may post to one; libuv's, because macOS has no unnamed POSIX ones.
+static uv_sem_t news;
 static atomic_bool is_interrupted;
 
 static void announce(void *context) {
-    sem_post(context);
+    uv_sem_post(context);
 }
 
 static void interrupt(int signal_number) {
     (void)signal_number;
     is_interrupted = true;
-    sem_post(&news);
+    uv_sem_post(&news);
 }
 
 typedef struct {
@@ -75,13 +75,13 @@ static void show_to_end(Generation *generation) {
         if (generation_poll(generation, &event))
             show_event(&display, &event);
         else
-            sem_wait(&news);
+            uv_sem_wait(&news);
     }
 }
 
 Generation *reply_display(const ChatModel *model, const Prompt *prompt, GenerationOptions options, Error *error) {
     static bool has_semaphore;
-    if (!has_semaphore) has_semaphore = sem_init(&news, 0, 0) == 0;
+    if (!has_semaphore) has_semaphore = uv_sem_init(&news, 0) == 0;
     options.wake = announce;
     options.wake_context = &news;
 

@@ -18,6 +18,11 @@ static int list_vector_sets(const Kernels **sets) {
     sets[count++] = &kernels_avx2;
     return count;
 }
+#elif defined(__aarch64__) && defined(__APPLE__)
+static int list_vector_sets(const Kernels **sets) {
+    sets[0] = &kernels_neon; // every Mac on Arm has its dot products
+    return 1;
+}
 #elif defined(__aarch64__)
 #include <sys/auxv.h>
 

@@ -3,6 +3,7 @@
 #include "base/file.h"
 
 #include <errno.h>
+#include <pthread.h>
 #include <pwd.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -114,7 +115,8 @@ bool hub_make_parent_folders(const HubRepository *repository, const char *path, 
 
 bool hub_replace_file(const HubRepository *repository, const char *path, Str contents, Error *error) {
     // Not beside `path`, where one that a crash left would be taken for a ref.
-    const char *temporary = hub_printf(repository, "%s/%ld.tmp", repository->folder, (long)gettid());
+    const char *temporary = hub_printf(repository, "%s/%ld-%jx.tmp", repository->folder, (long)getpid(),
+                                       (uintmax_t)(uintptr_t)pthread_self());
     if (!hub_make_parent_folders(repository, path, error)) return false;
     FILE *file = fopen(temporary, "we");
     bool ok = file && fwrite(contents.data, 1, contents.size, file) == contents.size;

@@ -68,10 +68,9 @@ static size_t receive_header(char *data, size_t unit, size_t count, void *contex
     Str line = {data, unit * count};
     size_t end = str_find(line, STR(">; rel=\"next\""));
     if (end == STR_NOT_FOUND || strncasecmp(data, "link:", 5) != 0) return line.size;
-    const char *question = memrchr(data, '?', end);
-    if (question)
-        append_cut(response->next_page_query, sizeof response->next_page_query,
-                   str_slice(line, (size_t)(question + 1 - data), end));
+    size_t question = str_find_last_byte(str_slice(line, 0, end), '?');
+    if (question != STR_NOT_FOUND)
+        append_cut(response->next_page_query, sizeof response->next_page_query, str_slice(line, question + 1, end));
     return line.size;
 }
 

@@ -96,8 +96,8 @@ static void end_text_run(ReplyParser *parser) {
 static void send_blanks(ReplyParser *parser) {
     Str blanks = buffer_str(&parser->blanks);
     if (parser->after_tag) {
-        const char *line_break = memrchr(blanks.data, '\n', blanks.size);
-        blanks = str_slice(blanks, line_break ? (size_t)(line_break + 1 - blanks.data) : blanks.size, blanks.size);
+        size_t line_break = str_find_last_byte(blanks, '\n');
+        blanks = str_slice(blanks, line_break == STR_NOT_FOUND ? blanks.size : line_break + 1, blanks.size);
     }
     send_text(parser, blanks);
     buffer_truncate(&parser->blanks, 0);
