@@ -65,9 +65,13 @@ bool edits_begin(Edits *edits, const Sampling *sampling, const int32_t *prompt, 
     return true;
 }
 
+bool edits_follow_reply(const Edits *edits) {
+    return edits->sampling.repeat_window || edits->sampling.presence_penalty != 0 || edits->sampling.frequency_penalty != 0;
+}
+
 bool edits_add_reply_token(Edits *edits, const int32_t *tokens, int count) {
     int window = edits->sampling.repeat_window;
-    if (window == 0 && edits->sampling.presence_penalty == 0 && edits->sampling.frequency_penalty == 0) return true;
+    if (!edits_follow_reply(edits)) return true;
     if (!apply(edits, (Tally){.token = tokens[count - 1], .in_window = 1, .in_reply = 1})) return false;
     return count <= window || apply(edits, (Tally){.token = tokens[count - 1 - window], .in_window = -1});
 }

@@ -16,4 +16,5 @@ typedef struct {
 bool edits_begin(Edits *edits, const Sampling *sampling, const int32_t *prompt, int prompt_count);
 bool edits_add_reply_token(Edits *edits, const int32_t *tokens, int count); // the last of all the tokens so far
 
+bool edits_follow_reply(const Edits *edits); // whether they change from token to token
 void edits_free(Edits *edits);

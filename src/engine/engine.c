@@ -57,7 +57,7 @@ static Job *take_ended_job(Engine *engine) {
     for (int i = 0; i < scheduler->job_count; i++) {
         Job *job = scheduler->jobs[i];
         end_if_unwanted(engine, job);
-        if (!job->has_ended) continue;
+        if (!job_is_over(job)) continue;
         for (scheduler->job_count--; i < scheduler->job_count; i++) scheduler->jobs[i] = scheduler->jobs[i + 1];
         return job;
     }

@@ -50,6 +50,8 @@ typedef struct {
     int cached_tokens; // of the prompt, that were not computed
     CacheReport cache;
     int reply_tokens; // with the stop token
+    int draft_tokens, accepted_draft_tokens;
+    int decode_rounds; // steps that drew tokens after the first, if it could use drafts
     double queue_seconds;
     double load_seconds;    // of the cached prefix
     double prefill_seconds; // until the first token
@@ -78,6 +80,7 @@ typedef struct {
     Sampling sampling;
     bool wants_logprobs;
     int top_count;
+    bool no_draft;
     JobListener listener;
 } JobRequest;
 

@@ -24,6 +24,7 @@ static bool check_request(const JobRequest *request, const EngineInfo *info, Err
 
 void job_free(Job *job) {
     edits_free(&job->edits);
+    repeats_free(&job->repeats);
     free(job->tokens);
     free(job->stop_tokens);
     free(job);
@@ -39,6 +40,7 @@ Job *job_create(const JobRequest *request, const EngineInfo *info, Error *error)
     job->token_count = job->result.prompt_tokens = prompt_count;
     job->token_limit = prompt_count + (request->max_tokens < 0 ? room : MIN(request->max_tokens, room));
     job->stop_token_count = request->stop_token_count;
+    job->wants_drafts = !request->no_draft;
     job->system_end = request->system_end;
     job->reply_opener = request->reply_opener;
     job->result.cache.reason = CACHE_COLD;
@@ -93,10 +95,15 @@ void job_finish(Job *job) {
     job_free(job);
 }
 
-Draw job_next_draw(Job *job) {
+Draw job_unmasked_draw(const Job *job) {
     Draw draw = job->draw;
     draw.edits = BUFFER_ITEMS(&job->edits.edits, LogitEdit);
     draw.edit_count = (int)BUFFER_COUNT(&job->edits.edits, LogitEdit);
+    return draw;
+}
+
+Draw job_next_draw(Job *job) {
+    Draw draw = job_unmasked_draw(job);
     if (job->listener.allowed_tokens) draw.allowed = job->listener.allowed_tokens(job->listener.context);
     return draw;
 }

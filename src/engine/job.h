@@ -2,7 +2,9 @@
 #pragma once
 
 #include "cache/lease.h"
+#include "engine/draft_policy.h"
 #include "engine/edits.h"
+#include "engine/repeats.h"
 
 typedef struct Job {
     struct Job *next; // in the queue
@@ -10,7 +12,7 @@ typedef struct Job {
     bool cancelled; // under the engine's lock
     JobListener listener;
 
-    int32_t *tokens; // the prompt, then the reply
+    int32_t *tokens; // the prompt, then the reply, then this step's drafts
     int token_count, token_limit;
     int32_t *stop_tokens;
     size_t stop_token_count;
@@ -27,6 +29,14 @@ typedef struct Job {
     struct Job *leader;   // it waits until this job
     int shared_until;     // has computed this many tokens
 
+    bool wants_drafts, has_drafted;
+    int draft_count; // in this step
+    int lag;         // drafts that were kept in the last step: their KV is there, but the lease has yet to pass them
+    DraftSource draft_source;
+    Acceptance acceptance[SOURCE_COUNT];
+    Repeats repeats;
+    Repeat repeat; // that was found for this step
+
     bool has_ended;
     JobResult result;
     double submit_time, load_time, start_time, first_token_time;
@@ -40,9 +50,15 @@ void job_start(Job *job); // its lease is ready
 void job_end(Job *job, JobEnd end);
 void job_fail(Job *job, const Error *error);
 
+Draw job_unmasked_draw(const Job *job);
 Draw job_next_draw(Job *job);
 void job_take_token(Job *job, const Drawn *drawn); // may end the job
 
 static inline int job_pending_rows(const Job *job) {
-    return job->token_count - lease_position(job->lease);
+    return job->token_count - lease_position(job->lease) - job->lag;
+}
+
+// Whether it has ended, and needs no further step.
+static inline bool job_is_over(const Job *job) {
+    return job->has_ended && (job->lag == 0 || job->result.end == JOB_CANCELLED || job->result.end == JOB_FAILED);
 }

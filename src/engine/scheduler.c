@@ -3,20 +3,14 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "engine/admission.h"
-
-typedef struct {
-    Step step;
-    Job *jobs[ENGINE_PARALLEL_MAX]; // of each span
-    Span spans[ENGINE_PARALLEL_MAX];
-    Draw draws[ENGINE_PARALLEL_MAX];
-    Drawn drawn[ENGINE_PARALLEL_MAX];
-} Batch;
+#include "engine/batch.h"
 
 void scheduler_release(Scheduler *scheduler, Job *job, LeaseEnd end) {
     if (!job->lease) return;
     lease_end(job->lease, job->is_tainted ? LEASE_TAINTED : end);
     job->lease = NULL;
     job->is_ready = false;
+    job->lag = 0;
     scheduler->released_leases++;
     for (int i = 0; i < scheduler->job_count; i++)
         if (scheduler->jobs[i]->leader == job) scheduler->jobs[i]->leader = NULL;
@@ -26,7 +20,7 @@ void scheduler_fail(Scheduler *scheduler, Job *job, const Error *error) {
     log_error("a request failed: %s", error->message);
     if (error->status == STATUS_DEVICE_LOST) scheduler->failure = *error;
     scheduler_release(scheduler, job, LEASE_STATE_LOST);
-    job_fail(job, error);
+    if (!job->has_ended) job_fail(job, error);
 }
 
 static Demand demand_of(const Job *job) {
@@ -35,33 +29,93 @@ static Demand demand_of(const Job *job) {
     return (Demand){job->result.reply_tokens > 0 && rows == 1, rows, MIN(rows, lease_row_limit(job->lease)), 0};
 }
 
-// Jobs are added oldest first, so one that is suspended here is not in the batch yet.
-static void add_span(Scheduler *scheduler, Batch *batch, Job *job, int rows) {
-    Step *step = &batch->step;
-    Span *span = &batch->spans[step->span_count];
-    Error error;
-    while (job->is_ready && !lease_reserve(job->lease, rows, span, &error))
-        if (error.status != STATUS_BUSY || !admission_suspend_youngest(scheduler, job))
-            scheduler_fail(scheduler, job, &error);
-    if (!job->is_ready) return;
-    span->draw_count = rows == job_pending_rows(job) && job->token_count < job->token_limit;
-    if (span->draw_count) batch->draws[step->draw_count++] = job_next_draw(job);
-    batch->jobs[step->span_count++] = job;
-    step->row_count += rows;
+// A reply that ended on drafts has one more step, which brings its state up to date for the next turn to resume from:
+// the last kept row is computed again, this time for good.
+static bool reserve_span(Job *job, int rows, Span *span, Error *error) {
+    if (job->lag == 0 && job->draft_count == 0) return lease_reserve(job->lease, rows, span, error);
+    if (!lease_reserve_with_drafts(job->lease, job->lag - job->has_ended, rows + job->draft_count, span, error)) return false;
+    span->tentative_count = job->draft_count;
+    return true;
 }
 
-static void commit(const Batch *batch) {
-    const Drawn *drawn = batch->drawn;
-    for (int i = 0; i < batch->step.span_count; i++) {
+// Jobs get their memory oldest first, so one that is suspended here has not had its turn yet.
+static void make_room(Scheduler *scheduler, Job *job, int rows) {
+    Span span;
+    Error error;
+    while (job->is_ready && !reserve_span(job, rows, &span, &error))
+        if (error.status != STATUS_BUSY || !admission_suspend_youngest(scheduler, job)) scheduler_fail(scheduler, job, &error);
+}
+
+static void add_drafts(Scheduler *scheduler, const Demand *demands) {
+    Job *decoding[ENGINE_PARALLEL_MAX];
+    int count = 0, spans = 0;
+    for (int i = 0; i < scheduler->job_count; i++) {
+        if (!demands[i].granted || !scheduler->jobs[i]->is_ready) continue;
+        spans++;
+        if (demands[i].is_decoding) decoding[count++] = scheduler->jobs[i];
+    }
+    Error error;
+    if (speculation_draft(&scheduler->speculation, decoding, count, spans, &error)) return;
+    log_warning("a step goes without drafts: %s", error.message);
+    for (int i = 0; i < count; i++) decoding[i]->draft_count = 0;
+}
+
+static void add_span(Batch *batch, Job *job, int rows) {
+    Span span;
+    Error error;
+    if (!reserve_span(job, rows, &span, &error)) return; // it has its room already
+    if (rows == job_pending_rows(job) && job->token_count < job->token_limit && !job->has_ended) span.draw_count = 1 + job->draft_count;
+    Draw *draws = batch_add(batch, job, span);
+    for (int i = 0; i < span.draw_count; i++) draws[i] = i ? job_unmasked_draw(job) : job_next_draw(job);
+}
+
+// Takes the drawn tokens for as long as each is the draft that the next row was computed with. Returns the drafts kept.
+static int take_tokens(Scheduler *scheduler, Batch *batch, Job *job, int first_draw) {
+    Backend *backend = scheduler->backend;
+    for (int kept = 0;; kept++) {
+        int32_t draft = kept < job->draft_count ? job->tokens[job->token_count] : -1;
+        int index = first_draw + kept;
+        job_take_token(job, &batch->drawn[index]);
+        if (job->has_ended || batch->drawn[index].chosen.token != draft) return kept;
+
+        // The next row was drawn before its mask and penalties were known.
+        Error error;
+        Draw *next = &batch->draws[index + 1];
+        *next = job_next_draw(job);
+        if ((next->allowed || edits_follow_reply(&job->edits)) && !backend->table->redraw(backend, &batch->step, index + 1, &error)) {
+            scheduler_fail(scheduler, job, &error);
+            return kept;
+        }
+    }
+}
+
+static void commit(Scheduler *scheduler, Batch *batch) {
+    for (int i = 0, first_draw = 0; i < batch->step.span_count; first_draw += batch->spans[i++].draw_count) {
         Job *job = batch->jobs[i];
-        if (batch->spans[i].draw_count) job_take_token(job, drawn++);
-        lease_advance(job->lease, batch->spans[i].row_count);
-        if (batch->spans[i].draw_count) continue;
+        const Span *span = &batch->spans[i];
+        bool was_decoding = job->result.reply_tokens > 0;
+        int kept = span->draw_count ? take_tokens(scheduler, batch, job, first_draw) : 0;
+        if (span->draw_count && was_decoding && job->result.end != JOB_FAILED) speculation_observe(&scheduler->speculation, job, kept);
+        job->draft_count = 0;
+        job->repeat = (Repeat){0};
+        if (!job->lease) continue;
+        lease_advance(job->lease, span->lag + span->row_count - span->tentative_count);
+        job->lag = kept;
+        if (span->draw_count || job->has_ended) continue;
         if (job_pending_rows(job) == 0)
             job_end(job, JOB_LENGTH);
-        else if (job->listener.on_prefill && job->result.reply_tokens == 0)
+        else if (job->listener.on_prefill && !was_decoding)
             job->listener.on_prefill(job->listener.context, lease_position(job->lease), job->result.prompt_tokens);
     }
+}
+
+static void observe_times(Scheduler *scheduler, const Demand *demands, const Step *step, double whole_seconds, double step_seconds) {
+    Speculation *speculation = &scheduler->speculation;
+    planner_observe(&scheduler->planner, demands, scheduler->job_count, whole_seconds);
+    int drafts = 0;
+    for (int i = 0; i < step->span_count; i++) drafts += step->spans[i].tentative_count;
+    int streams = step->row_count - drafts == step->span_count ? step->span_count : 0;
+    draft_costs_observe(&speculation->costs, streams, drafts, step_seconds, speculation->draft_steps, speculation->draft_seconds);
 }
 
 Tick scheduler_tick(Scheduler *scheduler) {
@@ -71,17 +125,22 @@ Tick scheduler_tick(Scheduler *scheduler) {
     Demand demands[ENGINE_PARALLEL_MAX];
     for (int i = 0; i < scheduler->job_count; i++) demands[i] = demand_of(scheduler->jobs[i]);
     planner_plan(&scheduler->planner, demands, scheduler->job_count);
-    Batch batch;
-    batch.step = (Step){.spans = batch.spans, .draws = batch.draws, .drawn = batch.drawn};
     for (int i = 0; i < scheduler->job_count; i++)
-        if (demands[i].granted) add_span(scheduler, &batch, scheduler->jobs[i], demands[i].granted);
+        if (demands[i].granted) make_room(scheduler, scheduler->jobs[i], demands[i].granted);
+    double start = clock_seconds();
+    add_drafts(scheduler, demands);
+    Batch batch;
+    batch_begin(&batch);
+    for (int i = 0; i < scheduler->job_count; i++)
+        if (demands[i].granted && scheduler->jobs[i]->is_ready) add_span(&batch, scheduler->jobs[i], demands[i].granted);
     if (batch.step.span_count == 0) return scheduler->released_leases == released_before ? TICK_WAITING : TICK_WORKED;
 
     Error error;
-    double start = clock_seconds();
+    double step_start = clock_seconds();
     if (scheduler->backend->table->run(scheduler->backend, &batch.step, &error)) {
-        planner_observe(&scheduler->planner, demands, scheduler->job_count, clock_seconds() - start);
-        commit(&batch);
+        double end = clock_seconds();
+        observe_times(scheduler, demands, &batch.step, end - start, end - step_start);
+        commit(scheduler, &batch);
     } else {
         for (int i = 0; i < batch.step.span_count; i++) scheduler_fail(scheduler, batch.jobs[i], &error);
     }

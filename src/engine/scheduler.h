@@ -1,13 +1,14 @@
 // The running jobs, and their steps: plan, run, commit. Only the engine's thread uses it.
 #pragma once
 
-#include "engine/job.h"
 #include "engine/planner.h"
+#include "engine/speculation.h"
 
 typedef struct {
     Backend *backend;
     Cache *cache;
     Planner planner;
+    Speculation speculation;
     Job *jobs[ENGINE_PARALLEL_MAX]; // oldest first
     int job_count;
     uint64_t released_leases;

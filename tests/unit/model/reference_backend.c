@@ -19,18 +19,33 @@ typedef struct {
     Workload workload;
 } Reference;
 
-// The forward pass runs once a row.
 typedef struct {
-    Pass base;
     const Workload *workload;
     const Span *span;
+    int index; // in the step
     int position;
-    int32_t token;
     const Draw *draw;
-} RowPass;
+} Row;
+
+typedef struct {
+    Pass base;
+    Row rows[REFERENCE_ROWS_MAX + 1];
+    int row_count;
+} ReferencePass;
+
+#define FOR_EACH_ROW(pass)                                                                                             \
+    for (const Row *row = ((ReferencePass *)(pass))->rows; row->index < ((ReferencePass *)(pass))->row_count; row++)
 
 static double *values(const void *table) {
     return ((Table *)table)->values;
+}
+
+static int width_of(const void *table) {
+    return ((const Table *)table)->width;
+}
+
+static double *at(const Rows *rows, const Row *row) {
+    return values(rows) + (size_t)row->index * width_of(rows);
 }
 
 static double sigmoid(double x) {
@@ -50,11 +65,11 @@ static void normalize(double *x, int count, Norm norm) {
 }
 
 // Returns matrix * norm(input), to be freed.
-static double *multiply(const Matrix *matrix, const Rows *input, Norm norm) {
+static double *multiply(const Matrix *matrix, const double *input, Norm norm) {
     const Table *table = (const Table *)matrix;
     double *out = malloc((size_t)(table->height + table->width) * sizeof *out);
     if (!out) abort();
-    double *x = memcpy(out + table->height, values(input), (size_t)table->width * sizeof *out);
+    double *x = memcpy(out + table->height, input, (size_t)table->width * sizeof *out);
     normalize(x, table->width, norm);
     for (int i = 0; i < table->height; i++) out[i] = dot(table->values + (size_t)i * table->width, x, table->width);
     return out;
@@ -65,35 +80,41 @@ static int height(const Matrix *matrix) {
 }
 
 static void embed(Pass *pass, const Matrix *table, Rows *residual) {
-    size_t width = (size_t)((const Table *)table)->width;
-    memcpy(values(residual), values(table) + ((RowPass *)pass)->token * width, width * sizeof(double));
+    size_t width = (size_t)width_of(table);
+    FOR_EACH_ROW (pass)
+        memcpy(at(residual, row), values(table) + row->span->tokens[row->position - row->span->first_position] * width,
+               width * sizeof(double));
 }
 
 static void project(Pass *pass, const Rows *residual, const Projection *projection) {
-    (void)pass;
-    for (int p = 0; p < projection->part_count; p++) {
-        const Vector *bias = projection->parts[p].bias;
-        double *out = multiply(projection->parts[p].matrix, residual, projection->norm);
-        for (int i = 0; i < height(projection->parts[p].matrix); i++)
-            values(projection->parts[p].output)[i] = out[i] + (bias ? values(bias)[i] : 0);
-        free(out);
+    FOR_EACH_ROW (pass) {
+        for (int p = 0; p < projection->part_count; p++) {
+            const Vector *bias = projection->parts[p].bias;
+            double *out = multiply(projection->parts[p].matrix, at(residual, row), projection->norm);
+            for (int i = 0; i < height(projection->parts[p].matrix); i++)
+                at(projection->parts[p].output, row)[i] = out[i] + (bias ? values(bias)[i] : 0);
+            free(out);
+        }
     }
 }
 
 static void project_gated(Pass *pass, const Rows *residual, const GatedProjection *projection) {
-    (void)pass;
-    double *gate = multiply(projection->gate, residual, projection->norm);
-    double *up = multiply(projection->up, residual, projection->norm);
-    for (int i = 0; i < height(projection->up); i++) values(projection->output)[i] = gate[i] * sigmoid(gate[i]) * up[i];
-    free(gate);
-    free(up);
+    FOR_EACH_ROW (pass) {
+        double *gate = multiply(projection->gate, at(residual, row), projection->norm);
+        double *up = multiply(projection->up, at(residual, row), projection->norm);
+        for (int i = 0; i < height(projection->up); i++)
+            at(projection->output, row)[i] = gate[i] * sigmoid(gate[i]) * up[i];
+        free(gate);
+        free(up);
+    }
 }
 
 static void project_add(Pass *pass, const Rows *operand, const Matrix *matrix, Rows *residual) {
-    (void)pass;
-    double *out = multiply(matrix, operand, (Norm){0});
-    for (int i = 0; i < height(matrix); i++) values(residual)[i] += out[i];
-    free(out);
+    FOR_EACH_ROW (pass) {
+        double *out = multiply(matrix, at(operand, row), (Norm){0});
+        for (int i = 0; i < height(matrix); i++) at(residual, row)[i] += out[i];
+        free(out);
+    }
 }
 
 static void rotate(double *head, const Rope *rope, int position) {
@@ -106,36 +127,48 @@ static void rotate(double *head, const Rope *rope, int position) {
     }
 }
 
-// A page is [layer][position][KV head][key | value].
-static double *key_and_value(const RowPass *row, const Attention *attention, int position, int head) {
+static size_t own_page_count(const Workload *workload) {
+    return (size_t)workload->attention_layers * PAGE_TOKENS * workload->kv_heads * 2 * workload->head_size;
+}
+
+// A page is [layer][position][KV head][key | value], and then the same for the drafter.
+static double *key_and_value(const Row *row, const Attention *attention, int position, int head) {
     size_t slot = ((size_t)attention->layer * PAGE_TOKENS + position % PAGE_TOKENS) * attention->kv_heads + head;
-    return (double *)row->span->pages[position / PAGE_TOKENS] + slot * 2 * attention->head_size;
+    return (double *)row->span->pages[position / PAGE_TOKENS] +
+           (attention->is_drafters ? own_page_count(row->workload) : 0) + slot * 2 * attention->head_size;
+}
+
+static void store_key_and_value(const Row *row, const Attention *attention, int head) {
+    size_t size = (size_t)attention->head_size;
+    double *key = key_and_value(row, attention, row->position, head);
+    memcpy(key, at(attention->keys, row) + head * size, size * sizeof *key);
+    memcpy(key + size, at(attention->values, row) + head * size, size * sizeof *key);
+    normalize(key, attention->head_size, attention->key_norm);
+    rotate(key, &attention->rope, row->position);
+}
+
+static void attend_head(const Row *row, const Attention *attention, int head) {
+    int size = attention->head_size, first = attention->window ? MAX(row->position - attention->window + 1, 0) : 0;
+    int end = attention->sees_ahead ? row->span->first_position + row->span->row_count : row->position + 1;
+    double *query = at(attention->queries, row) + (size_t)head * size * (attention->gated ? 2 : 1), total = 0;
+    double *out = memset(at(attention->output, row) + (size_t)head * size, 0, (size_t)size * sizeof *out);
+    normalize(query, size, attention->query_norm);
+    rotate(query, &attention->rope, row->position);
+    for (int p = first; p < end; p++) {
+        const double *key = key_and_value(row, attention, p, head / (attention->query_heads / attention->kv_heads));
+        double weight = exp(dot(query, key, size) * attention->scale);
+        total += weight;
+        for (int i = 0; i < size; i++) out[i] += weight * key[size + i];
+    }
+    for (int i = 0; i < size; i++) out[i] *= (attention->gated ? sigmoid(query[size + i]) : 1) / total;
 }
 
 static void attend(Pass *pass, const Attention *attention) {
-    const RowPass *row = (RowPass *)pass;
-    int size = attention->head_size;
-    size_t head_bytes = (size_t)size * sizeof(double);
-    for (int h = 0; h < attention->kv_heads; h++) {
-        double *key = key_and_value(row, attention, row->position, h);
-        memcpy(key, values(attention->keys) + (size_t)h * size, head_bytes);
-        memcpy(key + size, values(attention->values) + (size_t)h * size, head_bytes);
-        normalize(key, size, attention->key_norm);
-        rotate(key, &attention->rope, row->position);
-    }
-    for (int h = 0; h < attention->query_heads; h++) {
-        double *query = values(attention->queries) + (size_t)h * size * (attention->gated ? 2 : 1), total = 0;
-        double *out = memset(values(attention->output) + (size_t)h * size, 0, head_bytes);
-        normalize(query, size, attention->query_norm);
-        rotate(query, &attention->rope, row->position);
-        for (int p = 0; p <= row->position; p++) {
-            const double *key = key_and_value(row, attention, p, h / (attention->query_heads / attention->kv_heads));
-            double weight = exp(dot(query, key, size) * attention->scale);
-            total += weight;
-            for (int i = 0; i < size; i++) out[i] += weight * key[size + i];
-        }
-        for (int i = 0; i < size; i++) out[i] *= (attention->gated ? sigmoid(query[size + i]) : 1) / total;
-    }
+    FOR_EACH_ROW (pass)
+        for (int head = 0; head < attention->kv_heads; head++) store_key_and_value(row, attention, head);
+    FOR_EACH_ROW (pass)
+        for (int head = 0; !attention->only_stores && head < attention->query_heads; head++)
+            attend_head(row, attention, head);
 }
 
 static size_t channel_count(const Workload *workload) {
@@ -147,12 +180,11 @@ static size_t layer_state_count(const Workload *workload) {
     return channel_count(workload) * TAPS + (size_t)workload->delta_value_heads * D * D;
 }
 
-static void delta_rule(Pass *pass, const DeltaRule *rule) {
-    const RowPass *row = (RowPass *)pass;
+static void apply_delta_rule(const Row *row, const DeltaRule *rule) {
     size_t channels = channel_count(row->workload), key_heads = (size_t)rule->key_heads;
     double *history = (double *)row->span->state + rule->layer * layer_state_count(row->workload);
     if (row->position == 0) memset(history, 0, layer_state_count(row->workload) * sizeof *history);
-    double *qkv = values(rule->qkv);
+    double *qkv = at(rule->qkv, row);
     for (size_t c = 0; c < channels; c++) {
         double *taps = memmove(history + c * TAPS, history + c * TAPS + 1, (TAPS - 1) * sizeof *history);
         taps[TAPS - 1] = qkv[c];
@@ -166,45 +198,102 @@ static void delta_rule(Pass *pass, const DeltaRule *rule) {
     for (size_t h = 0; h < (size_t)rule->value_heads; h++) {
         size_t key_head = rule->tiled_heads ? h % key_heads : h / (rule->value_heads / key_heads);
         const double *q = qkv + key_head * D, *k = q + key_heads * D, *v = qkv + (2 * key_heads + h) * D;
-        double decay = exp(values(rule->decay_rate)[h] * log1p(exp(values(rule->a)[h] + values(rule->decay_bias)[h])));
-        double *out = values(rule->output) + h * D;
+        double decay = exp(values(rule->decay_rate)[h] * log1p(exp(at(rule->a, row)[h] + values(rule->decay_bias)[h])));
+        double *out = at(rule->output, row) + h * D;
         for (size_t i = 0; i < D; i++) {
             double *s = history + channels * TAPS + (h * D + i) * D;
-            double change = sigmoid(values(rule->b)[h]) * (v[i] - decay * dot(s, k, D));
+            double change = sigmoid(at(rule->b, row)[h]) * (v[i] - decay * dot(s, k, D));
             for (size_t j = 0; j < D; j++) s[j] = decay * s[j] + change * k[j];
             out[i] = dot(s, q, D);
         }
         normalize(out, D, rule->output_norm);
-        for (size_t i = 0; i < D; i++) out[i] *= values(rule->z)[h * D + i] * sigmoid(values(rule->z)[h * D + i]);
+        for (size_t i = 0; i < D; i++) out[i] *= at(rule->z, row)[h * D + i] * sigmoid(at(rule->z, row)[h * D + i]);
     }
+}
+
+static void delta_rule(Pass *pass, const DeltaRule *rule) {
+    FOR_EACH_ROW (pass) apply_delta_rule(row, rule);
 }
 
 static void draw(Pass *pass, const Rows *residual, const Head *head) {
-    const Draw *request = ((RowPass *)pass)->draw;
-    if (!request || !request->raw_logits) return;
-    double *logits = multiply(head->matrix, residual, head->norm);
-    for (int i = 0; i < height(head->matrix); i++) request->raw_logits[i] = (float)logits[i];
-    free(logits);
+    FOR_EACH_ROW (pass) {
+        if (!row->draw || !row->draw->raw_logits) continue;
+        double *logits = multiply(head->matrix, at(residual, row), head->norm);
+        for (int i = 0; i < height(head->matrix); i++) row->draw->raw_logits[i] = (float)logits[i];
+        for (int i = 0; row->draw->features && i < width_of(head->features); i++)
+            row->draw->features[i] = (float)at(head->features, row)[i];
+        free(logits);
+    }
+}
+
+// From zeros if `from` is NULL.
+static void copy_row(const RowCopy *copy, const Row *row, const double *from) {
+    int width = width_of(copy->from ? copy->from : copy->to);
+    double *to = at(copy->to, row) + copy->first_column;
+    for (int i = 0; i < width; i++) to[i] = from ? from[i] : 0;
+    normalize(to, width, copy->norm);
+}
+
+static void copy(Pass *pass, const RowCopy *description) {
+    FOR_EACH_ROW (pass) copy_row(description, row, description->from ? at(description->from, row) : NULL);
+}
+
+static double *ring_slot(const Row *row, int position) {
+    const Workload *workload = row->workload;
+    return (double *)row->span->state + workload->delta_layers * layer_state_count(workload) +
+           (size_t)(position % RING_POSITIONS) * workload->drafter.ring_width;
+}
+
+static void remember(Pass *pass, const Rows *residual) {
+    FOR_EACH_ROW (pass)
+        memcpy(ring_slot(row, row->position), at(residual, row), (size_t)width_of(residual) * sizeof(double));
+}
+
+static void recall(Pass *pass, const RowCopy *description) {
+    FOR_EACH_ROW (pass) {
+        if (row->position > row->span->first_position)
+            copy_row(description, row, at(description->from, row - 1));
+        else
+            copy_row(description, row, row->position ? ring_slot(row, row->position - 1) : NULL);
+    }
+}
+
+static void mix(Pass *pass, const RowMix *description) {
+    size_t width = (size_t)width_of(description->input);
+    double *x = malloc(width * sizeof *x);
+    if (!x) abort();
+    FOR_EACH_ROW (pass) {
+        double *out = at(description->output, row);
+        if (description->side == 0) memset(out, 0, width * sizeof *out);
+        for (int tap = 0; tap < 2 && row->position - tap >= row->span->first_position; tap++) {
+            size_t first = (size_t)(description->side * 2 + tap) * width;
+            normalize(memcpy(x, at(description->input, row - tap), width * sizeof *x), (int)width, description->norm);
+            for (size_t c = 0; c < width; c++)
+                out[c] +=
+                    (values(description->base)[first + c] + at(description->kernels, row)[(first + c) / MIX_GROUP]) *
+                    x[c];
+        }
+    }
+    free(x);
 }
 
 static bool run(Backend *backend, const Step *step, Error *error) {
-    static const Operations operations = {.embed = embed,
-                                          .project = project,
-                                          .project_gated = project_gated,
-                                          .project_add = project_add,
-                                          .attend = attend,
-                                          .delta_rule = delta_rule,
-                                          .draw = draw};
-    (void)error;
+    static const Operations operations = {embed, project, project_gated, project_add, attend, delta_rule,
+                                          draw,  copy,    remember,      recall,      mix};
     const Workload *workload = &((Reference *)backend)->workload;
+    if (step->row_count > REFERENCE_ROWS_MAX) return FAIL(error, STATUS_TOO_LARGE, "too many rows");
+    ReferencePass pass = {.base.operations = &operations, .row_count = step->row_count};
     const Draw *next_draw = step->draws;
-    for (const Span *span = step->spans; span < step->spans + step->span_count; span++) {
-        for (int i = 0; i < span->row_count; i++) {
-            RowPass row = {{&operations}, workload, span, span->first_position + i, span->tokens[i], NULL};
-            if (i >= span->row_count - span->draw_count) row.draw = next_draw++;
-            workload->forward(workload->model, &row.base);
-        }
-    }
+    int index = 0;
+    for (const Span *span = step->spans; span < step->spans + step->span_count; span++)
+        for (int i = 0; i < span->row_count; i++, index++)
+            pass.rows[index] = (Row){workload, span, index, span->first_position + i,
+                                     i >= span->row_count - span->draw_count ? next_draw++ : NULL};
+    pass.rows[index].index = index;
+    if (step->is_draft)
+        workload->drafter.forward(workload->drafter.model, &pass.base);
+    else
+        workload->forward(workload->model, &pass.base);
     return true;
 }
 
@@ -234,7 +323,7 @@ static Vector *vector_create(Backend *backend, const float *content, size_t coun
 
 static Rows *rows_create(Backend *backend, RowsRole role, int width, Error *error) {
     (void)role, (void)error;
-    return table_create(backend, 1, width, NULL);
+    return table_create(backend, REFERENCE_ROWS_MAX, width, NULL);
 }
 
 static bool prepare(Backend *backend, const Workload *workload, Error *error) {
@@ -245,8 +334,10 @@ static bool prepare(Backend *backend, const Workload *workload, Error *error) {
 
 static size_t slab_bytes(const Backend *backend, SlabKind kind) {
     const Workload *w = &((const Reference *)backend)->workload;
-    size_t page = (size_t)w->attention_layers * PAGE_TOKENS * w->kv_heads * 2 * w->head_size;
-    return (kind == SLAB_PAGE ? page : w->delta_layers * layer_state_count(w)) * sizeof(double);
+    size_t page = own_page_count(w) +
+                  (size_t)w->drafter.attention_layers * PAGE_TOKENS * w->drafter.kv_heads * 2 * w->drafter.head_size;
+    size_t state = w->delta_layers * layer_state_count(w) + (size_t)RING_POSITIONS * w->drafter.ring_width;
+    return (kind == SLAB_PAGE ? page : state) * sizeof(double);
 }
 
 static Slab *slab_create(Backend *backend, SlabKind kind, Error *error) {

@@ -1,7 +1,9 @@
 // The back-end table as plain loops in double precision: the meaning of each operation, for tests to compare with.
-// It gives raw logits only, and draws nothing.
+// It gives raw logits only, and draws nothing. It has no journal.
 #pragma once
 
 #include "backend/backend.h"
+
+enum { REFERENCE_ROWS_MAX = 64 };
 
 Backend *reference_backend_open(void);

@@ -2,6 +2,7 @@
 
 #include "support/testing.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 static void *allocate(size_t count, size_t size) {
@@ -27,12 +28,20 @@ Backend *rig_backend(BackendOptions options) {
 }
 
 Rig rig_open(const char *path, Backend *backend, int max_rows, int max_positions) {
+    return rig_open_with_drafter(path, NULL, backend, max_rows, max_positions);
+}
+
+Rig rig_open_with_drafter(const char *path, const char *drafter_path, Backend *backend, int max_rows,
+                          int max_positions) {
     Error error;
     Checkpoint *checkpoint = checkpoint_open(path, &error);
     assert_ok(checkpoint, error);
+    Checkpoint *drafter = drafter_path ? checkpoint_open(drafter_path, &error) : NULL;
+    assert_ok(drafter || !drafter_path, error);
     ModelLimits limits = {max_rows, RIG_SPANS_MAX, RIG_DRAWS_MAX, max_positions, NULL};
-    Model *model = model_load(checkpoint, NULL, backend, &limits, &error);
+    Model *model = model_load(checkpoint, drafter ? &(DrafterSource){drafter, false} : NULL, backend, &limits, &error);
     checkpoint_close(checkpoint);
+    if (drafter) checkpoint_close(drafter);
     assert_ok(model, error);
     return (Rig){backend, model, model_info(model)->vocabulary};
 }
@@ -60,27 +69,46 @@ Sequence rig_sequence(const Rig *rig, uint64_t seed, int max_positions) {
 void rig_sequence_free(const Rig *rig, Sequence *sequence) {
     for (int i = 0; i < sequence->page_count; i++) rig->backend->table->slab_destroy(rig->backend, sequence->pages[i]);
     if (sequence->state) rig->backend->table->slab_destroy(rig->backend, sequence->state);
+    if (sequence->journal) rig->backend->table->slab_destroy(rig->backend, sequence->journal);
     free((void *)sequence->pages);
 }
 
-void rig_step(const Rig *rig, const Piece *pieces, int piece_count, const Draw *draws, Drawn *drawn) {
+static int32_t token_at(const Rig *rig, uint64_t seed, int position) {
+    return (int32_t)(mix64(mix64(seed) + (uint64_t)position) % (uint64_t)rig->vocabulary);
+}
+
+static Span next_span(const Rig *rig, Piece piece, const int *kept, int offset, int32_t *tokens) {
+    Sequence *sequence = piece.sequence;
+    int first = sequence->position + offset;
+    assert_true(first + piece.row_count <= sequence->page_count * PAGE_TOKENS);
+    for (int row = 0; row < piece.row_count; row++)
+        tokens[row] = token_at(rig, sequence->seed + (kept && row > *kept), first + row);
+    if (kept && sequence->state && !sequence->journal) sequence->journal = create_slab(rig, SLAB_JOURNAL);
+    return (Span){tokens,
+                  piece.row_count,
+                  first,
+                  sequence->pages,
+                  sequence->state,
+                  piece.draw_count,
+                  kept ? piece.row_count - 1 : 0,
+                  sequence->lag,
+                  sequence->journal};
+}
+
+static void run(const Rig *rig, const Piece *pieces, const int *kept, int offset, Step step) {
     Span spans[RIG_SPANS_MAX];
-    Step step = {.spans = spans, .span_count = piece_count, .draws = draws, .drawn = drawn};
-    for (int i = 0; i < piece_count; i++) step.row_count += pieces[i].row_count;
-    int32_t *tokens = allocate((size_t)step.row_count, sizeof *tokens), *next = tokens;
-    for (int i = 0; i < piece_count; i++) {
-        Sequence *sequence = pieces[i].sequence;
-        spans[i] = (Span){.tokens = next,
-                          .row_count = pieces[i].row_count,
-                          .first_position = sequence->position,
-                          .pages = sequence->pages,
-                          .state = sequence->state,
-                          .draw_count = pieces[i].draw_count};
+    step.spans = spans;
+    for (int i = 0; i < step.span_count; i++) step.row_count += pieces[i].row_count;
+    int32_t *tokens = allocate((size_t)step.row_count, sizeof *tokens);
+    for (int i = 0, first_row = 0; i < step.span_count; first_row += pieces[i++].row_count) {
+        spans[i] = next_span(rig, pieces[i], kept ? &kept[i] : NULL, offset, tokens + first_row);
         step.draw_count += pieces[i].draw_count;
-        for (int row = 0; row < pieces[i].row_count; row++)
-            *next++ =
-                (int32_t)(mix64(mix64(sequence->seed) + (uint64_t)sequence->position++) % (uint64_t)rig->vocabulary);
-        assert_true(sequence->position <= sequence->page_count * PAGE_TOKENS);
+        if (step.is_draft) {
+            spans[i].lag = 0;
+            continue;
+        }
+        pieces[i].sequence->position += kept ? 1 + kept[i] : pieces[i].row_count;
+        pieces[i].sequence->lag = kept ? kept[i] : 0;
     }
     Error error;
     bool ok = rig->backend->table->run(rig->backend, &step, &error);
@@ -88,11 +116,42 @@ void rig_step(const Rig *rig, const Piece *pieces, int piece_count, const Draw *
     assert_ok(ok, error);
 }
 
-void rig_logits(const Rig *rig, const Piece *pieces, int piece_count, float *logits) {
+void rig_step(const Rig *rig, const Piece *pieces, int piece_count, const Draw *draws, Drawn *drawn) {
+    run(rig, pieces, NULL, 0, (Step){.span_count = piece_count, .draws = draws, .drawn = drawn});
+}
+
+void rig_draft(const Rig *rig, const Piece *pieces, int piece_count, int offset, const Draw *draws) {
+    Drawn drawn[RIG_DRAWS_MAX];
+    run(rig, pieces, NULL, offset, (Step){.span_count = piece_count, .draws = draws, .drawn = drawn, .is_draft = true});
+}
+
+void rig_verify(const Rig *rig, const Piece *pieces, const int *kept, int piece_count, float *logits) {
     Draw draws[RIG_DRAWS_MAX];
     Drawn drawn[RIG_DRAWS_MAX] = {0};
     for (size_t i = 0; i < RIG_DRAWS_MAX; i++)
         draws[i] = (Draw){.top_p = 1, .raw_logits = logits ? logits + i * (size_t)rig->vocabulary : NULL};
-    rig_step(rig, pieces, piece_count, draws, drawn);
+    run(rig, pieces, kept, 0, (Step){.span_count = piece_count, .draws = draws, .drawn = drawn});
     for (int i = 0; i < RIG_DRAWS_MAX; i++) assert_true(drawn[i].chosen.token >= 0);
+}
+
+void rig_logits(const Rig *rig, const Piece *pieces, int piece_count, float *logits) {
+    rig_verify(rig, pieces, NULL, piece_count, logits);
+}
+
+float *rig_decode_alone(const Rig *rig, uint64_t seed, int length) {
+    float *logits = rig_floats((size_t)length * rig->vocabulary);
+    Sequence sequence = rig_sequence(rig, seed, length);
+    for (size_t i = 0; i < (size_t)length; i++)
+        rig_logits(rig, &(Piece){&sequence, 1, 1}, 1, logits + i * rig->vocabulary);
+    rig_sequence_free(rig, &sequence);
+    return logits;
+}
+
+double rig_relative_error(const float *actual, const float *expected, size_t count) {
+    double error = 0, size = 0;
+    for (size_t i = 0; i < count; i++) {
+        error += pow(actual[i] - expected[i], 2);
+        size += pow(expected[i], 2);
+    }
+    return sqrt(error / size);
 }

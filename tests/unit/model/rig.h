@@ -14,7 +14,8 @@ typedef struct {
     uint64_t seed;
     int position, page_count;
     Slab **pages;
-    Slab *state;
+    Slab *state, *journal;
+    int lag;
 } Sequence;
 
 typedef struct {
@@ -29,6 +30,8 @@ BackendOptions rig_test_options(void);
 Backend *rig_backend(BackendOptions options);
 
 Rig rig_open(const char *path, Backend *backend, int max_rows, int max_positions); // takes over the back end
+Rig rig_open_with_drafter(const char *path, const char *drafter_path, Backend *backend, int max_rows,
+                          int max_positions);
 void rig_close(Rig *rig);
 
 Sequence rig_sequence(const Rig *rig, uint64_t seed, int max_positions);
@@ -40,4 +43,14 @@ void rig_step(const Rig *rig, const Piece *pieces, int piece_count, const Draw *
 // The same with greedy draws, whose logits go to logits[draw][token] unless that is NULL.
 void rig_logits(const Rig *rig, const Piece *pieces, int piece_count, float *logits);
 
+// A step of the model with drafts. In each piece all rows draw, and all but the first are tentative; `kept[i]` of those
+// are the sequence's own tokens, and the rest are wrong.
+void rig_verify(const Rig *rig, const Piece *pieces, const int *kept, int piece_count, float *logits);
+
+// A step of the drafter, `offset` positions past each sequence's, which stays where it is.
+void rig_draft(const Rig *rig, const Piece *pieces, int piece_count, int offset, const Draw *draws);
+
 float *rig_floats(size_t count); // to be freed
+float *rig_decode_alone(const Rig *rig, uint64_t seed,
+                        int length); // every position's logits, a row a step; to be freed
+double rig_relative_error(const float *actual, const float *expected, size_t count);

@@ -10,7 +10,9 @@ static const char usage[] =
     "usage: step_bench MODEL [SETTING=VALUE ...] [TASK ...]\n"
     "  MODEL     a path, or a shape to fill with random weights: 0.8B, 4B, 9B, 27B\n"
     "  SETTING   type (Q4_K, Q8_0, BF16, ..., mixed), device, kernels, threads, chunk, seconds (a timing's least)\n"
+    "            draft (a path; with a shape also mtp or dflash2), save-draft (where to keep such a synthetic one)\n"
     "  TASK      prefill:TOKENS[@DEPTH]  decode:STREAMS[@DEPTH]  rows:ROWS[@DEPTH] (of one sequence, all drawn)\n"
+    "            round:ROWS[@DEPTH] (the drafter's steps, then the model's check)\n"
     "            exact:TOKENS (two chunk sizes, batched and alone, prefilled and decoded)\n";
 
 static const SyntheticShape shapes[] = {
@@ -68,6 +70,38 @@ static double time_rounds(const Bench *bench, int streams, int rows, bool is_pre
     return best;
 }
 
+static void run_drafter(const Rig *rig, Sequence *sequence, int rows) {
+    static float features[RIG_DRAWS_MAX][SELECTOR_RANK_MAX];
+    const DrafterInfo *drafter = &model_info(rig->model)->drafter;
+    for (int i = 0; drafter->kind == DRAFTER_MTP && i < rows - 1; i++)
+        rig_draft(rig, &(Piece){sequence, 1, 1}, 1, i, &(Draw){.top_p = 1});
+    if (drafter->kind != DRAFTER_DFLASH) return;
+    Draw draws[RIG_DRAWS_MAX];
+    for (int i = 0; i < RIG_DRAWS_MAX; i++)
+        draws[i] = (Draw){.top_p = 1,
+                          .wants_logprobs = true,
+                          .top_count = drafter->candidates,
+                          .features = drafter->feature_count ? features[i] : NULL};
+    rig_draft(rig, &(Piece){sequence, rows, rows - 1}, 1, 0, draws);
+}
+
+// Half of each round's drafts are kept.
+static void time_draft_rounds(const Bench *bench, const char *task, int rows, int depth) {
+    int kept = (rows - 1) / 2;
+    Sequence sequence = sequence_at(bench, 0, depth, rows);
+    double drafting = INFINITY, whole = INFINITY, stop = clock_seconds() + bench->seconds;
+    for (int round = 0; round < 3 || clock_seconds() < stop; round++) {
+        sequence.position = MAX(depth, rows);
+        double start = clock_seconds();
+        run_drafter(&bench->rig, &sequence, rows);
+        drafting = fmin(drafting, clock_seconds() - start);
+        rig_verify(&bench->rig, &(Piece){&sequence, rows, rows}, &kept, 1, NULL);
+        if (round) whole = fmin(whole, clock_seconds() - start);
+    }
+    printf("%-20s %10.3f ms, of which drafting %.3f\n", task, whole * 1e3, drafting * 1e3);
+    rig_sequence_free(&bench->rig, &sequence);
+}
+
 // At doubling depths, one copy of a sequence prefills its last rows alone, and another decodes them in a batch.
 static bool is_exact(const Bench *bench, int length) {
     const Rig *rig = &bench->rig;
@@ -103,10 +137,14 @@ static bool run_task(const Bench *bench, const char *task) {
     Str name = {task, strcspn(task, ":")};
     bool is_prefill = str_is(name, "prefill"), is_decode = str_is(name, "decode");
     if (str_is(name, "exact") && count >= TAIL && count <= POSITIONS_MAX) return is_exact(bench, count);
-    bool known = is_prefill || ((is_decode || str_is(name, "rows")) && count <= RIG_DRAWS_MAX);
+    bool known = is_prefill || ((is_decode || str_is(name, "rows") || str_is(name, "round")) && count <= RIG_DRAWS_MAX);
     if (!known || count < 1 || depth < 0 || count > POSITIONS_MAX - depth) {
         fprintf(stderr, "cannot run %s\n%s", task, usage);
         return false;
+    }
+    if (str_is(name, "round")) {
+        time_draft_rounds(bench, task, count, depth);
+        return true;
     }
     double seconds = time_rounds(bench, is_decode ? count : 1, is_decode ? 1 : count, is_prefill, depth);
     printf("%-20s %10.3f ms %10.1f tokens/s\n", task, seconds * 1e3, count / seconds);
@@ -119,16 +157,34 @@ static const char *setting(char **arguments, const char *name, const char *fallb
     return fallback;
 }
 
-static Rig open_model(const char *model, const char *type_name, Backend *backend, int chunk) {
+// The DFlash2 drafter has the published 27B one's shape, at the model's widths.
+static const char *write_drafter(const char *path, const SyntheticShape *model, const char *kind, WeightType type) {
+    SyntheticDrafter dflash2 = {
+        {"", "dflash", 5, model->hidden, model->ffn, model->vocabulary, 32, 8, 128, 128, 0, 0, false}, 8, 2048, 256, 5};
+    if (strcmp(kind, "dflash2") == 0)
+        synthetic_write_drafter(path, model, &dflash2, WEIGHT_BF16, true);
+    else if (strcmp(kind, "mtp") == 0)
+        synthetic_write_drafter(path, model, &(SyntheticDrafter){.stack = *model}, type, true);
+    else
+        return kind;
+    return path;
+}
+
+static Rig open_model(char **arguments, Backend *backend, int chunk) {
+    const char *model = arguments[1], *drafter = setting(arguments, "draft", NULL);
     WeightType type = 0;
-    while (type < MIXED_TYPES && strcmp(weight_type_name(type), type_name) != 0) type++;
+    while (type < MIXED_TYPES && strcmp(weight_type_name(type), setting(arguments, "type", "Q4_K")) != 0) type++;
     Temporary folder = temporary_create();
-    char path[128];
+    char path[128], drafter_path[128];
     snprintf(path, sizeof path, "%s/model.gguf", folder.path);
-    for (size_t i = 0; i < COUNT_OF(shapes); i++)
-        if (strcmp(shapes[i].name, model) == 0) synthetic_write(path, &shapes[i], type, true);
+    snprintf(drafter_path, sizeof drafter_path, "%s/drafter.gguf", folder.path);
+    for (size_t i = 0; i < COUNT_OF(shapes); i++) {
+        if (strcmp(shapes[i].name, model) != 0) continue;
+        synthetic_write(path, &shapes[i], type, true);
+        if (drafter) drafter = write_drafter(setting(arguments, "save-draft", drafter_path), &shapes[i], drafter, type);
+    }
     double start = clock_seconds();
-    Rig rig = rig_open(file_exists(path) ? path : model, backend, chunk, POSITIONS_MAX);
+    Rig rig = rig_open_with_drafter(file_exists(path) ? path : model, drafter, backend, chunk, POSITIONS_MAX);
     BackendMemory memory = backend->table->memory(backend);
     printf("%s on %s: loaded in %.2f s; stored %zu MiB, weights %zu MiB, scratch %zu MiB\n", model,
            backend->description, clock_seconds() - start, model_info(rig.model)->weight_bytes / MIB,
@@ -145,7 +201,7 @@ int main(int argc, char **argv) {
     int chunk = (int)strtol(setting(argv, "chunk", "0"), NULL, 10);
     Bench bench = {.chunk = chunk ? MAX(chunk, TAIL) : backend->preferred_rows,
                    .seconds = strtod(setting(argv, "seconds", "0.5"), NULL)};
-    bench.rig = open_model(argv[1], setting(argv, "type", "Q4_K"), backend, bench.chunk);
+    bench.rig = open_model(argv, backend, bench.chunk);
     bool ok = true;
     for (int i = 2; i < argc; i++)
         if (!strchr(argv[i], '=') && strchr(argv[i], ':')) ok &= run_task(&bench, argv[i]);

@@ -7,7 +7,7 @@
 #include <math.h>
 #include <stdio.h>
 
-enum { ALIGNMENT = 32, DISTINCT_ROWS_MAX = 8191, GGUF_UINT32 = 4, GGUF_FLOAT32 = 6, GGUF_STRING = 8 };
+enum { ALIGNMENT = 32, DISTINCT_ROWS_MAX = 8191, GGUF_UINT32 = 4, GGUF_FLOAT32 = 6, GGUF_STRING = 8, GGUF_ARRAY = 9 };
 
 static const uint32_t gguf_type_ids[] = {
     [WEIGHT_F32] = 0,  [WEIGHT_F16] = 1,   [WEIGHT_BF16] = 30, [WEIGHT_Q4_0] = 2,  [WEIGHT_Q5_0] = 6,
@@ -165,6 +165,16 @@ static void add_delta(Writer *writer) {
     add_norm(writer, "ssm_norm.weight", 128);
 }
 
+static void add_layer(Writer *writer, bool is_delta) {
+    const SyntheticShape *shape = writer->shape;
+    add_norm(writer, "attn_norm.weight", shape->hidden);
+    (is_delta ? add_delta : add_attention)(writer);
+    add_norm(writer, is(writer, "qwen35") ? "post_attention_norm.weight" : "ffn_norm.weight", shape->hidden);
+    add_matrix(writer, "ffn_gate.weight", shape->ffn, shape->hidden);
+    add_matrix(writer, "ffn_up.weight", shape->ffn, shape->hidden);
+    add_matrix(writer, "ffn_down.weight", shape->hidden, shape->ffn);
+}
+
 static void add_tensors(Writer *writer) {
     const SyntheticShape *shape = writer->shape;
     WeightType head_type = writer->type == WEIGHT_Q4_K ? WEIGHT_Q6_K : writer->type;
@@ -173,13 +183,65 @@ static void add_tensors(Writer *writer) {
                      shape->hidden);
     if (!shape->tied_head) add_typed_matrix(writer, "output.weight", head_type, shape->vocabulary, shape->hidden);
     add_norm(writer, "output_norm.weight", shape->hidden);
-    for (writer->layer = 0; writer->layer < shape->layers; writer->layer++) {
-        add_norm(writer, "attn_norm.weight", shape->hidden);
-        (is(writer, "qwen35") && writer->layer % 4 != 3 ? add_delta : add_attention)(writer);
-        add_norm(writer, is(writer, "qwen35") ? "post_attention_norm.weight" : "ffn_norm.weight", shape->hidden);
-        add_matrix(writer, "ffn_gate.weight", shape->ffn, shape->hidden);
-        add_matrix(writer, "ffn_up.weight", shape->ffn, shape->hidden);
-        add_matrix(writer, "ffn_down.weight", shape->hidden, shape->ffn);
+    for (writer->layer = 0; writer->layer < shape->layers; writer->layer++)
+        add_layer(writer, is(writer, "qwen35") && writer->layer % 4 != 3);
+}
+
+static void add_mtp(Writer *writer) {
+    int hidden = writer->shape->hidden;
+    writer->layer = writer->shape->layers;
+    add_layer(writer, false);
+    add_matrix(writer, "nextn.eh_proj.weight", hidden, 2 * hidden);
+    add_norm(writer, "nextn.enorm.weight", hidden);
+    add_norm(writer, "nextn.hnorm.weight", hidden);
+    add_norm(writer, "nextn.shared_head_norm.weight", hidden);
+}
+
+static void begin_array(Writer *writer, const char *key, int count) {
+    add_setting(writer, key, GGUF_ARRAY, GGUF_UINT32);
+    put_u64(&writer->metadata, (uint64_t)count);
+}
+
+static void add_dflash_settings(Writer *writer, const SyntheticShape *model, const SyntheticDrafter *drafter) {
+    add_setting(writer, "block_size", GGUF_UINT32, (uint32_t)drafter->block_size);
+    add_setting(writer, "attention.sliding_window", GGUF_UINT32, (uint32_t)drafter->window);
+    begin_array(writer, "attention.sliding_window_pattern", drafter->stack.layers);
+    for (int i = 1; i <= drafter->stack.layers; i++)
+        put_u32(&writer->metadata, drafter->selector_rank || i < drafter->stack.layers);
+    begin_array(writer, "target_layers", drafter->tap_count);
+    for (int i = 0; i < drafter->tap_count; i++)
+        put_u32(&writer->metadata, (uint32_t)(1 + i * model->layers / drafter->tap_count));
+    put_string(&writer->metadata, "tokenizer.ggml.mask_token_id");
+    put_u32(&writer->metadata, GGUF_UINT32);
+    put_u32(&writer->metadata, (uint32_t)model->vocabulary - 1);
+    writer->metadata_count++;
+    if (!drafter->selector_rank) return;
+    add_setting(writer, "attention.causal", GGUF_UINT32, 0);
+    add_setting(writer, "selector_rank", GGUF_UINT32, (uint32_t)drafter->selector_rank);
+    add_setting(writer, "selector_top_k", GGUF_UINT32, 16);
+    add_setting(writer, "conv_kernel_size", GGUF_UINT32, 2);
+    add_setting(writer, "conv_group_size", GGUF_UINT32, 16);
+}
+
+static void add_dflash(Writer *writer, const SyntheticShape *model, const SyntheticDrafter *drafter) {
+    int hidden = model->hidden, rank = drafter->selector_rank;
+    add_dflash_settings(writer, model, drafter);
+    writer->layer = -1;
+    add_matrix(writer, "fc.weight", hidden, drafter->tap_count * hidden);
+    add_norm(writer, "enc.output_norm.weight", hidden);
+    add_norm(writer, "output_norm.weight", hidden);
+    if (rank) {
+        add_matrix(writer, "selector_hidden.weight", rank, hidden);
+        add_matrix(writer, "selector_predecessor.weight", model->vocabulary, rank);
+        add_matrix(writer, "selector_successor.weight", model->vocabulary, rank);
+    }
+    for (writer->layer = 0; writer->layer < drafter->stack.layers; writer->layer++) {
+        add_layer(writer, false);
+        if (!rank) continue;
+        add_vector(writer, "attn_conv_base", 4 * hidden, 0.5F, 0.3F);
+        add_vector(writer, "ffn_conv_base", 4 * hidden, 0.5F, 0.3F);
+        add_matrix(writer, "attn_conv_proj.weight", hidden / 4, hidden);
+        add_matrix(writer, "ffn_conv_proj.weight", hidden / 4, hidden);
     }
 }
 
@@ -199,10 +261,7 @@ static void write_content(FILE *file, Random *random, const Content *content) {
     random_tensor_free(&tensor);
 }
 
-void synthetic_write(const char *path, const SyntheticShape *shape, WeightType type, bool share_bytes) {
-    Writer writer = {.shape = shape, .type = type, .share_bytes = share_bytes};
-    add_settings(&writer);
-    add_tensors(&writer);
+static void write_file(Writer writer, const char *path) {
     Buffer header = {0};
     buffer_append_text(&header, "GGUF");
     put_u32(&header, 3);
@@ -222,4 +281,23 @@ void synthetic_write(const char *path, const SyntheticShape *shape, WeightType t
     buffer_free(&writer.metadata);
     buffer_free(&writer.tensors);
     buffer_free(&writer.contents);
+}
+
+void synthetic_write(const char *path, const SyntheticShape *shape, WeightType type, bool share_bytes) {
+    Writer writer = {.shape = shape, .type = type, .share_bytes = share_bytes};
+    add_settings(&writer);
+    add_tensors(&writer);
+    write_file(writer, path);
+}
+
+void synthetic_write_drafter(const char *path, const SyntheticShape *model, const SyntheticDrafter *drafter,
+                             WeightType type, bool share_bytes) {
+    bool is_mtp = strcmp(drafter->stack.architecture, "dflash") != 0;
+    Writer writer = {.shape = is_mtp ? model : &drafter->stack, .type = type, .share_bytes = share_bytes};
+    add_settings(&writer);
+    if (is_mtp)
+        add_mtp(&writer);
+    else
+        add_dflash(&writer, model, drafter);
+    write_file(writer, path);
 }

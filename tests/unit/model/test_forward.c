@@ -4,8 +4,6 @@
 #include "support/temporary.h"
 #include "synthetic.h"
 
-#include <math.h>
-
 enum { SHORT = 80, SEQUENCES = 3, ROWS_MAX = 320 };
 
 typedef struct {
@@ -35,27 +33,13 @@ static Rig open_case(const Case *test, Backend *backend) {
     return rig_open(test->path ? test->path : path, backend, ROWS_MAX, test->length);
 }
 
-// The logits of every position, decoded one row at a time.
-static float *decode_alone(const Rig *rig, uint64_t seed, int length) {
-    float *logits = rig_floats((size_t)length * rig->vocabulary);
-    Sequence sequence = rig_sequence(rig, seed, length);
-    for (size_t i = 0; i < (size_t)length; i++)
-        rig_logits(rig, &(Piece){&sequence, 1, 1}, 1, logits + i * rig->vocabulary);
-    rig_sequence_free(rig, &sequence);
-    return logits;
-}
-
 static void matches_the_reference(void **state) {
     const Case *test = *state;
     Rig rig = open_case(test, rig_backend(rig_test_options())), reference = open_case(test, reference_backend_open());
-    float *actual = decode_alone(&rig, 1, SHORT), *expected = decode_alone(&reference, 1, SHORT);
-    double error = 0, size = 0;
-    for (int i = 0; i < SHORT * rig.vocabulary; i++) {
-        error += pow(actual[i] - expected[i], 2);
-        size += pow(expected[i], 2);
-    }
-    print_message("%s: relative error %.5f\n", test->shape.name, sqrt(error / size));
-    assert_true(sqrt(error / size) < test->relative_error);
+    float *actual = rig_decode_alone(&rig, 1, SHORT), *expected = rig_decode_alone(&reference, 1, SHORT);
+    double error = rig_relative_error(actual, expected, (size_t)SHORT * rig.vocabulary);
+    print_message("%s: relative error %.5f\n", test->shape.name, error);
+    assert_true(error < test->relative_error);
     free(actual);
     free(expected);
     rig_close(&rig);
@@ -139,7 +123,7 @@ static void has_the_same_bits_however_it_runs(void **state) {
     BackendOptions options = rig_test_options();
     options.threads = 1;
     Rig rig = open_case(test, rig_backend(options));
-    float *expected = decode_alone(&rig, 1, test->length);
+    float *expected = rig_decode_alone(&rig, 1, test->length);
     check_ragged_run(&rig, test->length, expected, &random);
     rig_close(&rig);
 

@@ -1,0 +1,182 @@
+// What drafts ask of the back end under test: the journal, the drafters' passes and redrawing.
+#include "reference_backend.h"
+#include "rig.h"
+#include "support/temporary.h"
+#include "synthetic.h"
+
+enum { LENGTH = 220, DEPTH = 150, BLOCK = 8, FEATURES_MAX = 64, ROWS_MAX = 128 };
+
+typedef struct {
+    SyntheticShape model;
+    SyntheticDrafter drafter;
+    WeightType type;
+    double relative_error; // allowed against the reference
+} Case;
+
+static const Case cases[] = {
+    {{"mtp", "qwen35", 4, 64, 96, 300, 2, 1, 256, 64, 2, 4, true}, {.stack.architecture = "qwen35"}, WEIGHT_F16, 0.01},
+    {{"dflash2", "qwen35", 4, 128, 128, 300, 2, 2, 64, 16, 1, 3, false},
+     {{"", "dflash", 2, 128, 192, 300, 4, 1, 128, 128, 0, 0, false}, BLOCK, 70, FEATURES_MAX, 3},
+     WEIGHT_BF16,
+     0.02},
+    {{"dflash", "qwen3", 3, 96, 96, 257, 2, 1, 64, 64, 0, 0, true},
+     {{"", "dflash", 2, 96, 96, 257, 4, 2, 64, 64, 0, 0, false}, BLOCK, 20, 0, 2},
+     WEIGHT_Q8_0,
+     0.06},
+};
+
+static Temporary folder;
+
+static Rig open_case(const Case *test, Backend *backend, bool with_drafter) {
+    char path[128], drafter_path[128];
+    snprintf(path, sizeof path, "%s/%s.gguf", folder.path, test->model.name);
+    snprintf(drafter_path, sizeof drafter_path, "%s/%s-drafter.gguf", folder.path, test->model.name);
+    if (!file_exists(path)) {
+        synthetic_write(path, &test->model, test->type, false);
+        synthetic_write_drafter(drafter_path, &test->model, &test->drafter, test->type, false);
+    }
+    return rig_open_with_drafter(path, with_drafter ? drafter_path : NULL, backend, ROWS_MAX, LENGTH + RIG_DRAWS_MAX);
+}
+
+typedef struct {
+    float logits[BLOCK * 300], features[BLOCK][FEATURES_MAX];
+} Drafts;
+
+// Optionally beside another sequence, which goes first in each step.
+static Drafts draft(const Rig *rig, Sequence *sequence, Sequence *other) {
+    const DrafterInfo *info = &model_info(rig->model)->drafter;
+    bool is_mtp = info->kind == DRAFTER_MTP;
+    int rows = is_mtp ? 1 : BLOCK, draw_count = is_mtp ? 1 : BLOCK - 1, skipped = other ? draw_count : 0;
+    Drafts drafts = {0};
+    for (int offset = 0; offset < (is_mtp ? 3 : 1); offset++) {
+        Draw draws[RIG_DRAWS_MAX];
+        for (int i = 0; i < skipped; i++) draws[i] = (Draw){.top_p = 1};
+        for (int i = 0; i < draw_count; i++)
+            draws[skipped + i] = (Draw){.top_p = 1,
+                                        .raw_logits = drafts.logits + (size_t)(offset + i) * rig->vocabulary,
+                                        .features = info->feature_count ? drafts.features[i] : NULL};
+        Piece pieces[] = {{other, rows, draw_count}, {sequence, rows, draw_count}};
+        rig_draft(rig, other ? pieces : pieces + 1, other ? 2 : 1, offset, draws);
+    }
+    return drafts;
+}
+
+static Drafts draft_after_prefill(const Rig *rig, int chunk) {
+    Sequence sequence = rig_sequence(rig, 1, LENGTH);
+    while (sequence.position < DEPTH)
+        rig_logits(rig, &(Piece){&sequence, MIN(chunk, DEPTH - sequence.position), 0}, 1, NULL);
+    Drafts drafts = draft(rig, &sequence, NULL);
+    rig_sequence_free(rig, &sequence);
+    return drafts;
+}
+
+static void drafts_match_the_reference(void **state) {
+    const Case *test = *state;
+    Rig rig = open_case(test, rig_backend(rig_test_options()), true),
+        reference = open_case(test, reference_backend_open(), true);
+    Drafts actual = draft_after_prefill(&rig, ROWS_MAX), expected = draft_after_prefill(&reference, 50);
+    double error = rig_relative_error(actual.logits, expected.logits, COUNT_OF(actual.logits));
+    print_message("%s: relative error %.5f\n", test->model.name, error);
+    assert_true(error < test->relative_error);
+    if (test->drafter.selector_rank)
+        assert_true(rig_relative_error(actual.features[0], expected.features[0], FEATURES_MAX) < test->relative_error);
+    rig_close(&rig);
+    rig_close(&reference);
+}
+
+static void assert_rows(const Rig *rig, const float *actual, const float *expected, int position, int count) {
+    size_t vocabulary = (size_t)rig->vocabulary;
+    if (memcmp((const void *)actual, (const void *)(expected + position * vocabulary),
+               count * vocabulary * sizeof *actual) != 0)
+        fail_msg("the %d rows from position %d differ", count, position);
+}
+
+// Two copies of a sequence go through rounds of drafting and checking, and now and then a plain span.
+static void run_rounds(const Rig *rig, const float *expected, const Drafts *expected_drafts, Random *random) {
+    float *logits = rig_floats((size_t)RIG_DRAWS_MAX * rig->vocabulary);
+    Sequence a = rig_sequence(rig, 1, LENGTH + RIG_DRAWS_MAX), b = rig_sequence(rig, 1, LENGTH + RIG_DRAWS_MAX);
+    while (a.position < DEPTH) {
+        int from[] = {a.position, b.position}, rows = 1 + random_below(random, RIG_DRAWS_MAX);
+        if (random_below(random, 6) == 0) {
+            rows = MIN(3 * rows, DEPTH - a.position);
+            rig_logits(rig, &(Piece){&a, rows, 1}, 1, logits);
+            assert_rows(rig, logits, expected, a.position - 1, 1);
+            continue;
+        }
+        int other_rows = random_below(random, RIG_DRAWS_MAX - rows + 1), most = MIN(rows, DEPTH - a.position);
+        int kept[] = {random_below(random, 3) ? random_below(random, most) : most - 1,
+                      random_below(random, MAX(other_rows, 1))};
+        if (expected_drafts && a.position) draft(rig, &a, NULL);
+        rig_verify(rig, (Piece[]){{&a, rows, rows}, {&b, other_rows, other_rows}}, kept, other_rows ? 2 : 1, logits);
+        assert_rows(rig, logits, expected, from[0], kept[0] + 1);
+        if (other_rows) assert_rows(rig, logits + (size_t)rows * rig->vocabulary, expected, from[1], kept[1] + 1);
+    }
+    if (expected_drafts) {
+        Drafts drafts = draft(rig, &a, &b);
+        assert_memory_equal(&drafts, expected_drafts, sizeof drafts);
+    }
+    rig_sequence_free(rig, &a);
+    rig_sequence_free(rig, &b);
+    free(logits);
+}
+
+static void drafts_change_no_bit(void **state) {
+    const Case *test = *state;
+    Random random = {(uint64_t)(test - cases)};
+    Rig rig = open_case(test, rig_backend(rig_test_options()), false);
+    float *expected = rig_decode_alone(&rig, 1, LENGTH);
+    run_rounds(&rig, expected, NULL, &random);
+    rig_close(&rig);
+
+    rig = open_case(test, rig_backend(rig_test_options()), true);
+    Drafts drafts = draft_after_prefill(&rig, ROWS_MAX);
+    for (int i = 0; i < 2; i++) run_rounds(&rig, expected, &drafts, &random);
+    rig_close(&rig);
+    free(expected);
+}
+
+TEST(a_redraw_equals_a_first_draw) {
+    Rig rig = open_case(&cases[0], rig_backend(rig_test_options()), false);
+    Backend *backend = rig.backend;
+    Sequence sequence = rig_sequence(&rig, 1, LENGTH);
+    const int32_t tokens[] = {5, 6, 7, 8};
+    uint32_t allowed[10] = {0, 0xf0f0f0f0, 0, 0xffff};
+    LogitEdit edit = {100, 1.5F, 0.5F};
+    Draw wanted = {.edits = &edit,
+                   .edit_count = 1,
+                   .allowed = allowed,
+                   .temperature = 2,
+                   .top_k = 20,
+                   .top_p = 0.9F,
+                   .seed = 3,
+                   .wants_logprobs = true};
+    Span span = {.tokens = tokens, .row_count = 4, .pages = sequence.pages, .state = sequence.state, .draw_count = 3};
+    Draw draws[] = {wanted, wanted, wanted};
+    Drawn expected[3], drawn[3];
+    Step step = {.spans = &span, .span_count = 1, .row_count = 4, .draws = draws, .drawn = expected, .draw_count = 3};
+    Error error;
+    assert_ok(backend->table->run(backend, &step, &error), error);
+
+    for (int i = 0; i < 3; i++) draws[i] = (Draw){.edits = &edit, .edit_count = i == 1, .top_p = 1};
+    step.drawn = drawn;
+    assert_ok(backend->table->run(backend, &step, &error), error);
+    for (int i = 1; i < 3; i++) {
+        draws[i] = wanted;
+        assert_ok(backend->table->redraw(backend, &step, i, &error), error);
+        assert_memory_equal(&drawn[i].chosen, &expected[i].chosen, sizeof drawn[i].chosen);
+    }
+    rig_sequence_free(&rig, &sequence);
+    rig_close(&rig);
+}
+
+int main(void) {
+    struct CMUnitTest tests[2 * COUNT_OF(cases) + 1] = {cmocka_unit_test(a_redraw_equals_a_first_draw)};
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        tests[2 * i + 1] = (struct CMUnitTest)cmocka_unit_test_prestate(drafts_match_the_reference, (void *)&cases[i]);
+        tests[2 * i + 2] = (struct CMUnitTest)cmocka_unit_test_prestate(drafts_change_no_bit, (void *)&cases[i]);
+    }
+    folder = temporary_create();
+    int failures = cmocka_run_group_tests(tests, NULL, NULL);
+    temporary_destroy(&folder);
+    return failures;
+}
