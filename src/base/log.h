@@ -7,6 +7,13 @@
 typedef enum { LOG_INFO, LOG_WARNING, LOG_ERROR } LogLevel;
 
 void log_set_level(LogLevel lowest_shown);
+
+#define LOG_FILE_BYTES_MAX (8 << 20)
+
+// Lines also go to FOLDER/NAME.log, which is private, and becomes NAME.1.log when it is full. Processes may share it:
+// there each line has its process id. Call this before any other thread starts.
+bool log_to_file(const char *folder, const char *name, Error *error);
+
 PRINTF_LIKE(2) void log_line(LogLevel level, const char *format, ...);
 
 #define log_info(...) log_line(LOG_INFO, __VA_ARGS__)
