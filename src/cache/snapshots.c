@@ -72,6 +72,7 @@ void snapshots_resume(Lease *lease) {
     if (source->role == SNAPSHOT_OBSOLETE || source->end == reply_opener(lease)) source->role = SNAPSHOT_TIP;
     if (source->end == lease->request.system_end) source->role = SNAPSHOT_SYSTEM;
     if (source->role != SNAPSHOT_TIP) return;
+    if (lease->request.token_limit == lease->request.token_count) return; // a prefill alone only guesses at a turn
 
     // The conversation was not idle, so this turn's snapshots will be written instead of the last one's.
     Entry *partner = source->partner;

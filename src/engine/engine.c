@@ -68,6 +68,32 @@ static Job *take_ended_job(Engine *engine) {
     return NULL;
 }
 
+// A background job runs alone, and goes back to the queue for any other. Returns it then, still with its lease.
+static Job *start_jobs(Engine *engine) {
+    Scheduler *scheduler = &engine->scheduler;
+    if (engine->queue && scheduler->job_count && scheduler->jobs[0]->is_background) {
+        Job *yielding = scheduler->jobs[--scheduler->job_count];
+        yielding->next = engine->queue;
+        engine->queue = yielding;
+        engine->queue_length++;
+        return yielding;
+    }
+    for (Job **link = &engine->queue; *link && scheduler->job_count < engine->info.parallel;) {
+        if ((*link)->is_background && scheduler->job_count + engine->queue_length > 1)
+            link = &(*link)->next;
+        else
+            scheduler->jobs[scheduler->job_count++] = dequeue(engine, link);
+    }
+    return NULL;
+}
+
+static void cancel_if_superseded(Job *job, const Job *newer) {
+    if (job->is_background &&
+        (newer->is_background || (newer->token_count >= job->token_limit &&
+                                  memcmp(newer->tokens, job->tokens, (size_t)job->token_limit * sizeof(int32_t)) == 0)))
+        job->cancelled = true;
+}
+
 static void wake(void *context) {
     Engine *engine = context;
     pthread_mutex_lock(&engine->lock);
@@ -105,8 +131,7 @@ static void *engine_main(void *argument) {
         engine->is_woken = false;
         engine->failure = scheduler->failure;
         Job *ended = take_ended_job(engine);
-        while (!ended && engine->queue && scheduler->job_count < engine->info.parallel)
-            scheduler->jobs[scheduler->job_count++] = dequeue(engine, &engine->queue);
+        Job *yielding = ended ? NULL : start_jobs(engine);
         bool is_stopping = engine->is_stopping;
         pthread_mutex_unlock(&engine->lock);
 
@@ -115,6 +140,8 @@ static void *engine_main(void *argument) {
         if (ended) {
             scheduler_release(scheduler, ended, LEASE_KEEP);
             job_finish(ended);
+        } else if (yielding) {
+            scheduler_release(scheduler, yielding, LEASE_KEEP);
         } else if (is_stopping) {
             cache_flush(scheduler->cache);
             return NULL;
@@ -261,7 +288,8 @@ JobId engine_submit(Engine *engine, const JobRequest *request, Error *error) {
     pthread_mutex_lock(&engine->lock);
     if (engine->queue_length < ENGINE_QUEUE_MAX) {
         Job **end = &engine->queue;
-        while (*end) end = &(*end)->next;
+        for (; *end; end = &(*end)->next) cancel_if_superseded(*end, job);
+        if (engine->scheduler.job_count) cancel_if_superseded(engine->scheduler.jobs[0], job);
         *end = job;
         engine->queue_length++;
         id = job->id = ++engine->last_id;

@@ -81,6 +81,9 @@ typedef struct {
     bool wants_logprobs;
     int top_count;
     bool no_draft;
+    // It runs only while there is no other job, and gives way within a step. It is cancelled by the next such job, and
+    // by one whose prompt goes on from its own.
+    bool is_background;
     JobListener listener;
 } JobRequest;
 

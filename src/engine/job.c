@@ -37,6 +37,7 @@ Job *job_create(const JobRequest *request, const EngineInfo *info, Error *error)
     const Sampling *sampling = &request->sampling;
     int prompt_count = (int)request->prompt_count, room = info->context - prompt_count;
     job->listener = request->listener;
+    job->is_background = request->is_background;
     job->token_count = job->result.prompt_tokens = prompt_count;
     job->token_limit = prompt_count + (request->max_tokens < 0 ? room : MIN(request->max_tokens, room));
     job->stop_token_count = request->stop_token_count;

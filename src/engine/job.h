@@ -10,6 +10,7 @@ typedef struct Job {
     struct Job *next; // in the queue
     JobId id;
     bool cancelled; // under the engine's lock
+    bool is_background;
     JobListener listener;
 
     int32_t *tokens; // the prompt, then the reply, then this step's drafts
