@@ -10,7 +10,7 @@
 #include <time.h>
 
 #define TEMPLATE_BYTES_MAX MIB
-enum { DEFAULT_REPEAT_WINDOW = 64 };
+enum { DEFAULT_REPEAT_WINDOW = 64, OPENINGS_SHARE = 8 };
 
 struct LazyVocabulary {
     pthread_mutex_t lock;
@@ -58,6 +58,24 @@ static void load_own_template(ChatModel *model) {
     log_warning("%s", model->template_error.message);
 }
 
+static bool create_notebooks(ChatModel *model, const ChatModelOptions *options, Error *error) {
+    size_t bytes = engine_info(model->engine)->plan.reply_log;
+    size_t apart = options->prompts.pins_prefix ? 0 : bytes / OPENINGS_SHARE;
+    model->notebook = notebook_create(options->engine.store, bytes - apart, error);
+    model->openings = model->notebook && apart ? notebook_create(NULL, apart, error) : model->notebook;
+    return model->openings != NULL;
+}
+
+static void prepare_prompts(ChatModel *model, PromptOptions options, int vocabulary) {
+    model->prompts = options;
+    turn_form_probe(&model->turn_form, model->chat_template, model->tokenizer);
+    turn_form_probe(&model->tool_turn_form, model->tool_template, model->tokenizer);
+    if (options.replays && model->chat_template && !model->turn_form.is_separable[TURN_ANSWER])
+        log_warning("replies will not be replayed: the chat template does not keep one turn apart from the next");
+    Key templates[] = {chat_template_digest(model->chat_template), chat_template_digest(model->tool_template)};
+    model->reply_log = (ReplyLog){model->notebook, reply_log_identity(model->tokenizer, vocabulary, templates)};
+}
+
 static bool load_parts(ChatModel *model, const Checkpoint *checkpoint, const ChatModelOptions *options, Error *error) {
     // The quick checks come first, and an unknown family is a better message than its unknown tokenizer.
     ModelInfo info;
@@ -81,9 +99,9 @@ static bool load_parts(ChatModel *model, const Checkpoint *checkpoint, const Cha
     if (!model->grammar_vocabulary) return FAIL_NO_MEMORY(error);
     pthread_mutex_init(&model->grammar_vocabulary->lock, NULL);
     model->engine = engine_start(checkpoint, &engine, error);
-    if (!model->engine) return false;
-    model->notebook = notebook_create(options->engine.store, engine_info(model->engine)->plan.reply_log, error);
-    return model->notebook != NULL;
+    if (!model->engine || !create_notebooks(model, options, error)) return false;
+    prepare_prompts(model, options->prompts, info.vocabulary);
+    return true;
 }
 
 ChatModel *chat_model_load(const char *path, const ChatModelOptions *options, Error *error) {
@@ -105,6 +123,7 @@ ChatModel *chat_model_load(const char *path, const ChatModelOptions *options, Er
 void chat_model_destroy(ChatModel *model) {
     if (!model) return;
     if (model->engine) engine_stop(model->engine);
+    if (model->openings != model->notebook) notebook_destroy(model->openings);
     notebook_destroy(model->notebook);
     if (model->grammar_vocabulary) {
         if (model->grammar_vocabulary->built) grammar_vocabulary_destroy(model->grammar_vocabulary->built);

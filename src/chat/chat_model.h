@@ -2,12 +2,20 @@
 #pragma once
 
 #include "chat/chat_template.h"
-#include "chat/notebook.h"
+#include "chat/reply_log.h"
+#include "chat/turn_form.h"
 #include "engine/engine.h"
 #include "text/grammar.h"
 
 typedef struct {
+    bool replays;     // a turn keeps the tokens that it was first given
+    bool pins_prefix; // a conversation keeps the opening that it began with
+    bool logs_text;   // the log may quote prompts
+} PromptOptions;
+
+typedef struct {
     EngineOptions engine;
+    PromptOptions prompts;
     const char *name;          // NULL for the last part of the path
     const char *template_path; // a Jinja file that replaces the model's template; may be NULL
 } ChatModelOptions;
@@ -22,6 +30,10 @@ typedef struct {
     ChatTemplate *tool_template; // for conversations with tools; NULL unless the model has one apart
     Engine *engine;
     Notebook *notebook;
+    PromptOptions prompts;
+    TurnForm turn_form, tool_turn_form; // of the two templates
+    ReplyLog reply_log;
+    Notebook *openings; // `notebook` if they are pinned; otherwise a small one in memory, only to explain misses
     struct LazyVocabulary *grammar_vocabulary;
     Sampling sampling; // the defaults: the model's own, which the owner may replace before the first generation
 } ChatModel;

@@ -11,6 +11,7 @@ struct ChatTemplate {
     JinjaTemplate *compiled;
     Arena arena;
     Json bos, eos;
+    Key digest;
     TemplateTraits traits;
     bool accepts_effort[EFFORT_COUNT];
 };
@@ -81,7 +82,7 @@ static bool render_in(Arena *arena, const ChatTemplate *self, const Conversation
         define(&variables, "reasoning_effort", &effort, true);
 
     if (jinja_render(self->compiled, variables.items, variables.count, out, error)) return true;
-    error_prefix(error, "the chat template refused the conversation");
+    error_prefix(error, TEMPLATE_REFUSAL);
     return false;
 }
 
@@ -151,6 +152,7 @@ ChatTemplate *chat_template_create(Str source, Str bos, Str eos, Error *error) {
         chat_template_destroy(self);
         return NULL;
     }
+    self->digest = key_of((const Str[]){source, bos, eos}, 3);
     self->traits.reasons = str_find(source, STR("think>")) != STR_NOT_FOUND;
     probe_late_system(self);
     probe_calls(self);
@@ -167,6 +169,10 @@ void chat_template_destroy(ChatTemplate *chat_template) {
 
 const TemplateTraits *chat_template_traits(const ChatTemplate *chat_template) {
     return &chat_template->traits;
+}
+
+Key chat_template_digest(const ChatTemplate *chat_template) {
+    return chat_template ? chat_template->digest : (Key){0};
 }
 
 ReasoningStart chat_template_reasoning_start(const ChatTemplate *chat_template, const MarkedText *rendered) {

@@ -1,9 +1,13 @@
 // Renders conversations with a model's Jinja template. Immutable once made, and safe to use from several threads.
 #pragma once
 
+#include "cache/key.h"
 #include "chat/conversation.h"
 #include "text/marked_text.h"
 #include "text/reply_parser.h"
+
+// Opens the message of a rendering that failed. What follows may quote the conversation.
+#define TEMPLATE_REFUSAL "the chat template refused the conversation"
 
 typedef struct ChatTemplate ChatTemplate;
 
@@ -21,6 +25,7 @@ ChatTemplate *chat_template_create(Str source, Str bos, Str eos, Error *error);
 void chat_template_destroy(ChatTemplate *chat_template);
 
 const TemplateTraits *chat_template_traits(const ChatTemplate *chat_template);
+Key chat_template_digest(const ChatTemplate *chat_template); // of all that it was made from; zero for NULL
 
 // Appends to `out`, with all of the conversation's text marked as literal.
 bool chat_template_render(const ChatTemplate *chat_template, const Conversation *conversation, MarkedText *out,

@@ -84,7 +84,8 @@ bool constraint_create(const ChatModel *model, const Prompt *prompt, const Gener
     *constraint = NULL;
     if (!check_options(options, tools, tool_count, error)) return false;
     bool has_budget = options->thinking_budget >= 0 && prompt->reasoning != REASONING_NONE;
-    bool has_grammar = needs_grammar(options, tools, tool_count);
+    bool has_grammar = needs_grammar(options, tools, tool_count) ||
+                       (prompt->pin.shows_removed_tool && tool_count && options->tool_choice != TOOLS_NONE);
     if (!has_budget && !has_grammar) return true;
 
     size_t mask_words = CEIL_DIV((size_t)engine_info(model->engine)->model.vocabulary, 32);

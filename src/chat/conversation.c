@@ -44,3 +44,9 @@ bool messages_sort_results(Message *messages, size_t count) {
     arena_free(&scratch);
     return sorted;
 }
+
+const Tool *tool_named(const Tool *tools, size_t count, Str name) {
+    for (size_t i = 0; i < count; i++)
+        if (str_equal(tools[i].name, name)) return &tools[i];
+    return NULL;
+}

@@ -36,6 +36,8 @@ typedef struct {
     bool strict; // its calls are held to the schema
 } Tool;
 
+const Tool *tool_named(const Tool *tools, size_t count, Str name); // or NULL
+
 typedef enum { THINKING_DEFAULT, THINKING_ON, THINKING_OFF } Thinking;
 
 typedef enum {

@@ -2,6 +2,7 @@
 #include "chat/generation.h"
 
 #include "chat/constraint.h"
+#include "chat/next_turn.h"
 
 #include <math.h>
 #include <pthread.h>
@@ -10,6 +11,7 @@
 
 struct Generation {
     const ChatModel *model;
+    const Prompt *prompt;
     GenerationOptions options;
     Arena arena;
     Tool *tools; // the listed ones and the deferred ones
@@ -166,11 +168,13 @@ static bool submit(Generation *self, const Prompt *prompt, Error *error) {
     buffer_append(&biases, options->sampling.biases, options->sampling.bias_count * sizeof(LogitBias));
     for (size_t i = 0; options->ignore_eos && i < settings->stop_token_count; i++)
         ban_token(&biases, settings->stop_tokens[i]);
-    if (prompt->tool_count && options->tool_choice == TOOLS_NONE)
+    if (prompt->pin.shown.tool_count && (options->tool_choice == TOOLS_NONE || !prompt->tool_count))
         ban_token(&biases, tokenizer_find_added(self->model->tokenizer, STR("<tool_call>")));
 
     JobRequest request = {.prompt = BUFFER_ITEMS(&prompt->tokens, int32_t),
                           .prompt_count = BUFFER_COUNT(&prompt->tokens, int32_t),
+                          .system_end = prompt->system_end,
+                          .reply_opener = prompt->reply_opener,
                           .max_tokens = options->max_tokens,
                           .stop_tokens = settings->stop_tokens,
                           .stop_token_count = settings->stop_token_count,
@@ -195,14 +199,17 @@ Generation *generation_start(const ChatModel *model, const Prompt *prompt, const
     Generation *self = calloc(1, sizeof *self);
     if (!self) return FAIL_NULL(error, STATUS_NO_MEMORY, "out of memory");
     self->model = model;
+    self->prompt = prompt;
     self->options = *options;
     pthread_mutex_init(&self->lock, NULL);
     pthread_cond_init(&self->changed, NULL);
     self->reply.job.prompt_tokens = (int)BUFFER_COUNT(&prompt->tokens, int32_t);
     if (gather_tools(self, prompt, error) && create_parser(self, prompt, error) &&
         constraint_create(model, prompt, options, self->tools, self->tool_count, &self->constraint, error) &&
-        submit(self, prompt, error))
+        submit(self, prompt, error)) {
+        pin_remember(&prompt->pin, model->openings);
         return self;
+    }
     generation_destroy(self);
     return NULL;
 }
@@ -245,6 +252,7 @@ static void end_reply(Generation *self) {
     self->reply.job = self->result;
     self->reply.reasoning_tokens = self->reasoning_tokens;
     self->end_was_taken = true;
+    next_turn_prepare(self->model, self->prompt, &self->reply);
 }
 
 // Swaps the used-up buffer for the queue. Returns whether the job has ended.

@@ -12,6 +12,7 @@ typedef struct Note {
     LIST_ENTRY(Note) in_bucket;
     TAILQ_ENTRY(Note) in_queue; // `unwritten` or `settled`
     bool is_settled;
+    bool replaces; // any note of its key in the store. One in memory stays behind it in the bucket, and ages out
     Key key;
     size_t size;
     char content[];
@@ -45,6 +46,12 @@ static void settle(Notebook *self, Note *note) {
     TAILQ_INSERT_TAIL(&self->settled, note, in_queue);
 }
 
+static void mark_used(Notebook *self, Note *note) {
+    if (!note->is_settled) return;
+    TAILQ_REMOVE(&self->settled, note, in_queue);
+    settle(self, note);
+}
+
 static void shrink_to(Notebook *self, size_t bytes) {
     for (Note *note = TAILQ_FIRST(&self->settled), *next; note && self->used_bytes > bytes; note = next) {
         next = TAILQ_NEXT(note, in_queue);
@@ -60,10 +67,15 @@ static void write_batch(Notebook *self) {
     Record records[BATCH_MAX];
     StoreResult results[BATCH_MAX];
     size_t count = 0;
-    for (Note *note = TAILQ_FIRST(&self->unwritten); note && count < BATCH_MAX; note = TAILQ_NEXT(note, in_queue))
+    bool replaces = false; // the batch's last note does: a later one may have the same key
+    for (Note *note = TAILQ_FIRST(&self->unwritten); note && count < BATCH_MAX && !replaces;
+         note = TAILQ_NEXT(note, in_queue)) {
         records[count++] =
             (Record){.kind = RECORD_NOTE, .key = note->key, .pieces = {{note->content, note->size}}, .piece_count = 1};
+        replaces = note->replaces;
+    }
     pthread_mutex_unlock(&self->lock);
+    if (replaces && store_has(self->store, records[count - 1].key)) store_remove(self->store, records[count - 1].key);
     store_write(self->store, records, count, results);
     pthread_mutex_lock(&self->lock);
     for (size_t i = 0; i < count; i++) {
@@ -114,13 +126,13 @@ void notebook_destroy(Notebook *notebook) {
     free(notebook);
 }
 
-static bool add(Notebook *self, Key key, Str content) {
+static bool add(Notebook *self, Key key, Str content, bool replaces) {
     size_t bytes = sizeof(Note) + content.size;
     if (bytes > self->memory_bytes) return false;
     shrink_to(self, self->memory_bytes - bytes);
     Note *note = self->used_bytes + bytes <= self->memory_bytes ? malloc(bytes) : NULL;
     if (!note) return false;
-    *note = (Note){.key = key, .size = content.size};
+    *note = (Note){.replaces = replaces, .key = key, .size = content.size};
     if (content.size) memcpy(note->content, content.data, content.size);
     self->used_bytes += bytes;
     LIST_INSERT_HEAD(&self->buckets[bucket_of(key)], note, in_bucket);
@@ -132,21 +144,29 @@ static bool add(Notebook *self, Key key, Str content) {
     return true;
 }
 
+static void put(Notebook *self, Key key, Str content, bool replaces) {
+    pthread_mutex_lock(&self->lock);
+    Note *note = find(self, key);
+    if (note && replaces && !str_equal((Str){note->content, note->size}, content)) note = NULL;
+    if (note) mark_used(self, note);
+    bool is_kept = note || add(self, key, content, replaces);
+    pthread_mutex_unlock(&self->lock);
+    if (!is_kept) log_warning("there was no room to keep a record of %zu bytes about a request", content.size);
+}
+
 void notebook_put(Notebook *notebook, Key key, Str content) {
-    pthread_mutex_lock(&notebook->lock);
-    bool is_kept = find(notebook, key) || add(notebook, key, content);
-    pthread_mutex_unlock(&notebook->lock);
-    if (!is_kept) log_warning("there was no room to keep a record of %zu bytes about a reply", content.size);
+    put(notebook, key, content, false);
+}
+
+void notebook_replace(Notebook *notebook, Key key, Str content) {
+    put(notebook, key, content, true);
 }
 
 bool notebook_get(Notebook *notebook, Key key, Buffer *out) {
     pthread_mutex_lock(&notebook->lock);
     Note *note = find(notebook, key);
     if (note) buffer_append(out, note->content, note->size);
-    if (note && note->is_settled) {
-        TAILQ_REMOVE(&notebook->settled, note, in_queue);
-        settle(notebook, note);
-    }
+    if (note) mark_used(notebook, note);
     pthread_mutex_unlock(&notebook->lock);
     if (note) return !out->failed;
     return notebook->store && store_get_note(notebook->store, key, out) == STORE_OK;

@@ -12,5 +12,6 @@ void notebook_destroy(Notebook *notebook); // first writes what is unwritten; ta
 
 // Never waits for the disk. The first content of a key stays.
 void notebook_put(Notebook *notebook, Key key, Str content);
+void notebook_replace(Notebook *notebook, Key key, Str content); // the same, but the last stays
 
 bool notebook_get(Notebook *notebook, Key key, Buffer *out); // appends; may read the disk

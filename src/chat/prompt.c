@@ -1,29 +1,118 @@
 #include "chat/prompt.h"
 
-static const ChatTemplate *template_for(const ChatModel *model, const Conversation *conversation) {
-    return conversation->tool_count && model->tool_template ? model->tool_template : model->chat_template;
+#include "chat/history.h"
+
+enum { OPENER_TOKENS_MAX = 16 }; // that a retry computes again
+
+typedef struct {
+    const ChatModel *model;
+    Prompt *prompt;
+    const TurnForm *form;
+    const Key *history;
+    Rendering rendering;
+} Builder;
+
+static bool render_shown(Builder *self, Error *error) {
+    const ChatModel *model = self->model;
+    const Conversation *shown = &self->prompt->pin.shown;
+    self->form = shown->tool_count && model->tool_template ? &model->tool_turn_form : &model->turn_form;
+    const ReplyLog *log = model->prompts.replays ? &model->reply_log : NULL;
+    return rendering_make(&self->rendering, self->form, log, shown, self->history, error);
 }
 
-bool prompt_render(const ChatModel *model, const Conversation *conversation, MarkedText *out, Error *error) {
-    if (model->chat_template) return chat_template_render(template_for(model, conversation), conversation, out, error);
-    *error = model->template_error;
-    return false;
+static bool render(Builder *self, const Conversation *conversation, Error *error) {
+    const ChatModel *model = self->model;
+    Prompt *prompt = self->prompt;
+    if (!model->chat_template) {
+        *error = model->template_error;
+        return false;
+    }
+    const Key *history = history_keys(&prompt->arena, conversation);
+    if (!history ||
+        !pin_resolve(&prompt->pin, model->openings, model->prompts.pins_prefix, conversation, history, &prompt->arena))
+        return FAIL_NO_MEMORY(error);
+    if (prompt->pin.is_pinned) {
+        self->history = history_keys(&prompt->arena, &prompt->pin.shown);
+        if (!self->history) return FAIL_NO_MEMORY(error);
+        if (render_shown(self, error)) return true;
+        prompt->pin = (Pin){.shown = *conversation}; // a template may refuse the note, as where roles must alternate
+    }
+    self->history = history;
+    return render_shown(self, error);
+}
+
+bool prompt_spell(const ChatModel *model, const Conversation *conversation, Buffer *out, Error *error) {
+    Prompt prompt = {0};
+    Builder builder = {.model = model, .prompt = &prompt};
+    bool rendered = render(&builder, conversation, error);
+    if (rendered) rendering_spell(&builder.rendering, model->tokenizer, out);
+    rendering_free(&builder.rendering);
+    prompt_free(&prompt);
+    return rendered && (!out->failed || FAIL_NO_MEMORY(error));
+}
+
+// Moves the map from offsets in the text to positions of tokens.
+static bool encode(Builder *self, Error *error) {
+    Prompt *prompt = self->prompt;
+    PromptPart *parts = BUFFER_ITEMS(&prompt->map, PromptPart);
+    size_t count = BUFFER_COUNT(&prompt->map, PromptPart);
+    size_t *offsets = ARENA_NEW(&prompt->arena, size_t, count);
+    if (!offsets || prompt->map.failed) return FAIL_NO_MEMORY(error);
+    for (size_t i = 0; i < count; i++) offsets[i] = parts[i].begin;
+    if (!rendering_encode(&self->rendering, self->model->tokenizer, offsets, count, &prompt->tokens, error))
+        return false;
+    for (size_t i = 0; i < count; i++) parts[i].begin = offsets[i];
+    return true;
+}
+
+static void note_positions(Prompt *prompt) {
+    size_t count = BUFFER_COUNT(&prompt->tokens, int32_t), earliest_opener = count - MIN(count, OPENER_TOKENS_MAX);
+    bool has_opening = false;
+    for (size_t i = 0; i < BUFFER_COUNT(&prompt->map, PromptPart); i++) {
+        const PromptPart *part = &BUFFER_ITEMS(&prompt->map, PromptPart)[i];
+        has_opening |= part->kind == PART_TOOL || part->kind == PART_SYSTEM;
+        if (part->kind == PART_MESSAGE && has_opening && !prompt->system_end) prompt->system_end = (int)part->begin;
+        if (part->kind != PART_OPENER) continue;
+        prompt->reply.opener_position = part->begin;
+        prompt->reply_opener = (int)MAX(part->begin, earliest_opener);
+    }
+}
+
+static void place_reply(Builder *self, size_t opener) {
+    Prompt *prompt = self->prompt;
+    const Conversation *shown = &prompt->pin.shown;
+    size_t last_turn = shown->message_count;
+    while (last_turn && shown->messages[last_turn - 1].role != ROLE_ASSISTANT) last_turn--;
+    prompt->has_earlier_turn = last_turn-- > 0;
+    if (opener == STR_NOT_FOUND || !self->model->prompts.replays) return;
+    Str text = buffer_str(&self->rendering.text.text);
+    prompt->reply.form = self->form;
+    prompt->reply.history = self->history[shown->message_count];
+    prompt->reply.opener = arena_str(&prompt->arena, str_slice(text, opener, text.size));
+    prompt->reply.loses_reasoning = prompt->has_earlier_turn && shown->messages[last_turn].reasoning.size == 0 &&
+                                    !rendering_replays(&self->rendering, last_turn);
+}
+
+static bool build(Builder *self, const Conversation *conversation, Error *error) {
+    if (!render(self, conversation, error)) return false;
+    Prompt *prompt = self->prompt;
+    const MarkedText *text = &self->rendering.text;
+    size_t opener = conversation->omits_reply_opener ? STR_NOT_FOUND : turn_find_opener(self->form, text);
+    prompt_map_build(&prompt->map, self->form, &prompt->pin.shown, &self->rendering, opener);
+    if (!encode(self, error)) return false;
+    note_positions(prompt);
+    place_reply(self, opener);
+    prompt->reasoning = chat_template_reasoning_start(self->form->chat_template, text);
+    prompt->calls = prompt->pin.shown.tool_count ? chat_template_traits(self->form->chat_template)->calls : CALLS_NONE;
+    prompt->tools = conversation->tools;
+    prompt->tool_count = conversation->tool_count;
+    return !prompt->arena.failed || FAIL_NO_MEMORY(error);
 }
 
 bool prompt_from_conversation(const ChatModel *model, const Conversation *conversation, Prompt *prompt, Error *error) {
-    MarkedText text = {0};
-    bool built =
-        prompt_render(model, conversation, &text, error) &&
-        tokenizer_encode(model->tokenizer, buffer_str(&text.text), BUFFER_ITEMS(&text.literal_ranges, TextRange),
-                         BUFFER_COUNT(&text.literal_ranges, TextRange), &prompt->tokens, error);
-    if (built) {
-        prompt->reasoning = chat_template_reasoning_start(template_for(model, conversation), &text);
-        prompt->calls =
-            conversation->tool_count ? chat_template_traits(template_for(model, conversation))->calls : CALLS_NONE;
-        prompt->tools = conversation->tools;
-        prompt->tool_count = conversation->tool_count;
-    }
-    marked_text_free(&text);
+    Builder builder = {.model = model, .prompt = prompt};
+    bool built = build(&builder, conversation, error);
+    rendering_free(&builder.rendering);
     return built;
 }
 
@@ -38,5 +127,7 @@ bool prompt_from_text(const ChatModel *model, Str text, Prompt *prompt, Error *e
 
 void prompt_free(Prompt *prompt) {
     buffer_free(&prompt->tokens);
+    buffer_free(&prompt->map);
+    arena_free(&prompt->arena);
     *prompt = (Prompt){0};
 }

@@ -2,22 +2,40 @@
 #pragma once
 
 #include "chat/chat_model.h"
+#include "chat/pin.h"
+#include "chat/prompt_map.h"
 
-// `{0}` is empty, and reads its reply as plain text.
+// What it takes to prepare for the turn after a reply.
 typedef struct {
-    Buffer tokens; // int32_t items
+    const TurnForm *form; // NULL if the reply will not be replayed
+    Key history;          // names the messages that it answers
+    Str opener;
+    size_t opener_position;
+    bool loses_reasoning; // the client returned its last turn without any
+} ReplyPlace;
+
+// `{0}` is empty, and reads its reply as plain text. It borrows all that its conversation points to.
+typedef struct {
+    Buffer tokens;                // int32_t items
+    int system_end, reply_opener; // as in JobRequest
     ReasoningStart reasoning;
     CallFormat calls;
-    const Tool *tools; // the conversation's, borrowed
+    const Tool *tools; // those that were sent, whichever the tokens show
     size_t tool_count;
+
+    Buffer map; // PromptPart items, by the positions of tokens
+    bool has_earlier_turn;
+    Pin pin;
+    ReplyPlace reply;
+    Arena arena;
 } Prompt;
 
-// Appends the conversation's text to `out`.
-bool prompt_render(const ChatModel *model, const Conversation *conversation, MarkedText *out, Error *error);
+// Appends the text that the model would read.
+bool prompt_spell(const ChatModel *model, const Conversation *conversation, Buffer *out, Error *error);
 
-// These fill an empty prompt, which must be freed even if they fail.
+// These fill an empty prompt, which must be freed even if they fail. They remember nothing, and may read the disk.
 
-// Control tokens come only from the template's own text.
+// Control tokens come only from the template's own text, and from replies that are replayed.
 bool prompt_from_conversation(const ChatModel *model, const Conversation *conversation, Prompt *prompt, Error *error);
 
 // The caller is its own template: control tokens are recognised. Adds BOS if the model wants one and it is missing.

@@ -68,6 +68,11 @@ static bool add_text(TextList *list, const char *text, Error *error) {
 }
 
 // `text` is NULL if no value was given.
+static bool read_on_off(const char *text, bool *field, Error *error) {
+    *field = strcmp(text, "on") == 0;
+    return *field || strcmp(text, "off") == 0 || FAIL(error, STATUS_INVALID, "must be on or off, not '%s'", text);
+}
+
 static bool store_value(const Flag *flag, const char *text, void *field, Error *error) {
     if (flag->kind == FLAG_SWITCH) {
         *(bool *)field = true;
@@ -75,6 +80,7 @@ static bool store_value(const Flag *flag, const char *text, void *field, Error *
     }
     if (!text) return FAIL(error, STATUS_INVALID, "needs a value (%s)", flag->value_name);
     switch (flag->kind) {
+    case FLAG_ON_OFF: return read_on_off(text, field, error);
     case FLAG_TEXT_LIST: return add_text(field, text, error);
     case FLAG_COUNT: return read_count(flag, text, field, error);
     case FLAG_COUNT_LIST: return read_count_list(flag, text, field, error);

@@ -18,6 +18,7 @@ typedef struct {
 // Each kind names the type of the field that it fills.
 typedef enum {
     FLAG_SWITCH,     // bool; takes no value
+    FLAG_ON_OFF,     // bool; takes "on" or "off"
     FLAG_TEXT,       // const char *
     FLAG_TEXT_LIST,  // TextList; the flag may be repeated
     FLAG_COUNT,      // int, such as 512 or 32k

@@ -28,6 +28,15 @@ static const Flag engine_flags[] = {
      .help = "a Jinja template to use instead of the model's own"},
 };
 
+static const Flag prompt_flags[] = {
+    {"replay", "on|off", FLAG_ON_OFF, FIELD(prompts.replays),
+     .help = "a reply that comes back keeps its tokens; off gives the template's own rendering (default: on)"},
+    {"pin-prefix", NULL, FLAG_SWITCH, FIELD(prompts.pins_prefix),
+     .help = "when a conversation's system prompt or tools change, keep the old ones and tell the model in a note"},
+    {"log-prompts", NULL, FLAG_SWITCH, FIELD(prompts.logs_text),
+     .help = "let the log quote prompts: the text where one changed, and a template's errors"},
+};
+
 static const Flag sampling_flags[] = {
     {"temperature", "X", FLAG_NUMBER, FIELD(sampling.temperature), 0, 100, "0 always takes the likeliest token"},
     {"top-k", "N", FLAG_COUNT, FIELD(sampling.top_k), 0, 1 << 24, "keep the N likeliest tokens; 0 keeps all"},
@@ -42,11 +51,15 @@ static const Flag sampling_flags[] = {
 };
 
 ModelFlags model_flags_default(void) {
-    return (ModelFlags){.sampling = {NAN, NAN, NAN, NAN, NAN, NAN, .top_k = -1}};
+    return (ModelFlags){.prompts.replays = true, .sampling = {NAN, NAN, NAN, NAN, NAN, NAN, .top_k = -1}};
 }
 
 FlagGroup model_flags_engine_group(ModelFlags *flags) {
     return FLAG_GROUP("Model", engine_flags, flags);
+}
+
+FlagGroup model_flags_prompt_group(ModelFlags *flags) {
+    return FLAG_GROUP("Prompts", prompt_flags, flags);
 }
 
 FlagGroup model_flags_sampling_group(ModelFlags *flags) {

@@ -1,8 +1,8 @@
 // The flags of every verb that loads a model.
 #pragma once
 
+#include "chat/chat_model.h"
 #include "cli/flags.h"
-#include "engine/engine.h"
 
 #define MODEL_HELP "MODEL is a GGUF file, a folder of safetensors, or owner/name[:quant] on the Hugging Face hub."
 
@@ -14,12 +14,14 @@ typedef struct {
 
 typedef struct {
     EngineOptions engine;
+    PromptOptions prompts;
     const char *chat_template_path; // NULL for the model's own
     SamplingFlags sampling;
 } ModelFlags;
 
 ModelFlags model_flags_default(void);
 FlagGroup model_flags_engine_group(ModelFlags *flags);
+FlagGroup model_flags_prompt_group(ModelFlags *flags);
 FlagGroup model_flags_sampling_group(ModelFlags *flags);
 
 // The model's recommended sampling with the flags put over it. The seed is left 0.

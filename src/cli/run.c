@@ -139,7 +139,8 @@ static bool read_single_message(const TextList *operands, Buffer *message, Error
 static bool load_model(Chat *chat, const char *model, const ModelFlags *flags, Error *error) {
     Arena arena = {0};
     const char *path = fetch_model(&arena, model, false, error);
-    ChatModelOptions options = {.engine = flags->engine, .template_path = flags->chat_template_path};
+    ChatModelOptions options = {
+        .engine = flags->engine, .prompts = flags->prompts, .template_path = flags->chat_template_path};
     log_set_level(LOG_ERROR);
     chat->model = path ? chat_model_load(path, &options, error) : NULL;
     arena_free(&arena);

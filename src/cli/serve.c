@@ -1,5 +1,6 @@
 #include "base/file.h"
 #include "base/log.h"
+#include "base/user_folder.h"
 #include "cli/cache_flags.h"
 #include "cli/fetch.h"
 #include "cli/model_flags.h"
@@ -36,8 +37,10 @@ static void log_model(const ChatModel *model) {
 }
 
 static ChatModel *load_model(const char *name, const ModelFlags *flags, Error *error) {
-    const ChatModelOptions options = {
-        .engine = flags->engine, .name = file_exists(name) ? NULL : name, .template_path = flags->chat_template_path};
+    const ChatModelOptions options = {.engine = flags->engine,
+                                      .prompts = flags->prompts,
+                                      .name = file_exists(name) ? NULL : name,
+                                      .template_path = flags->chat_template_path};
     Arena arena = {0};
     const char *path = fetch_model(&arena, name, false, error);
     ChatModel *model = path ? chat_model_load(path, &options, error) : NULL;
@@ -48,12 +51,21 @@ static ChatModel *load_model(const char *name, const ModelFlags *flags, Error *e
     return model;
 }
 
+static void open_log_file(void) {
+    Arena arena = {0};
+    Error error;
+    const char *folder = user_folder(&arena, USER_STATE, &error);
+    if (!folder || !log_to_file(folder, "server", &error)) log_warning("there is no log file: %s", error.message);
+    arena_free(&arena);
+}
+
 int serve_main(int argc, char **argv) {
     ServerFlags flags = {.host = "127.0.0.1", .port = 8080, .idle_seconds = 120};
     ModelFlags model_flags = model_flags_default();
     CacheFlags cache_flags = cache_flags_default();
     const FlagGroup groups[] = {FLAG_GROUP("Server", server_flags, &flags), model_flags_engine_group(&model_flags),
-                                cache_flags_group(&cache_flags), model_flags_sampling_group(&model_flags)};
+                                cache_flags_group(&cache_flags), model_flags_prompt_group(&model_flags),
+                                model_flags_sampling_group(&model_flags)};
     const Command command = {.verb = "serve",
                              .operands = "MODEL",
                              .description = "Serves a model over HTTP, with OpenAI's and Anthropic's APIs. " MODEL_HELP,
@@ -69,6 +81,7 @@ int serve_main(int argc, char **argv) {
         .idle_seconds = flags.idle_seconds,
         .access = {flags.hosts.items, flags.hosts.count, flags.origins.items, flags.origins.count}};
     Error error;
+    open_log_file();
     Server *server = server_start(&options, &error);
     if (!server) return verb_fail(&error);
     bool has_store =

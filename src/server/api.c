@@ -34,7 +34,7 @@ bool api_generate(ApiCall *call, const ReplyWriter *writer) {
     Error cause;
     call->writer = writer;
     call->generation = generation_start(call->model, &call->prompt, &call->options, &cause);
-    buffer_free(&call->prompt.tokens);
+    if (!call->prompt.reply.loses_reasoning && !call->model->prompts.logs_text) buffer_free(&call->prompt.tokens);
     if (call->generation) return true;
     if (cause.status == STATUS_TOO_LARGE) call->error.code = "context_length_exceeded";
     return API_FAIL_FROM(&call->error, &cause);

@@ -45,6 +45,7 @@ struct ApiCall {
 
     const ReplyWriter *writer;
     Generation *generation;
+    uint64_t log_number; // ties its lines in the log together
 };
 
 typedef struct {

@@ -1,7 +1,7 @@
 #include "server/dispatcher.h"
 
 #include "base/clock.h"
-#include "base/log.h"
+#include "server/explanation.h"
 #include "server/routes.h"
 
 #include <stdlib.h>
@@ -19,10 +19,6 @@ typedef struct Call {
     bool is_with_worker, hung_up;
     double last_sent;
 } Call;
-
-static void log_failure(const HttpExchange *exchange, const ApiError *error) {
-    log_warning("%s %.200s: %d, %s", exchange->method, exchange->path, error->status, error->message);
-}
 
 static void respond_with_error(HttpExchange *exchange, const Route *route, const ApiError *error) {
     Buffer body = {0};
@@ -51,7 +47,7 @@ static void answer(Call *call) {
     ApiCall *api = &call->api;
     if (api->out.failed || api->scratch.failed) api_error_set(&api->error, 503, "out of memory");
     if (api->error.status) {
-        if (!call->hung_up) log_failure(call->exchange, &api->error);
+        if (!call->hung_up) explain_failure(api->model, call->exchange, &api->error);
         respond_with_error(call->exchange, call->route, &api->error);
     } else {
         http_respond(call->exchange, 200, "application/json", buffer_str(&api->out));
@@ -72,20 +68,10 @@ static void flush_stream(Call *call) {
     call->last_sent = clock_seconds();
 }
 
-static void log_reply(const HttpExchange *exchange, const Reply *reply) {
-    static const char *const endings[] = {[FINISH_END_TOKEN] = "finished",  [FINISH_STOP] = "stopped",
-                                          [FINISH_CALLS] = "called tools",  [FINISH_LENGTH] = "cut short",
-                                          [FINISH_CANCELLED] = "cancelled", [FINISH_FAILED] = "failed"};
-    const JobResult *job = &reply->job;
-    log_info("%s: %d prompt tokens (%d cached) in %.2f s, %d reply tokens in %.2f s, %s", exchange->path,
-             job->prompt_tokens, job->cached_tokens, job->prefill_seconds, job->reply_tokens, job->decode_seconds,
-             endings[reply->finish]);
-}
-
 static void end_generation(Call *call) {
     ApiCall *api = &call->api;
     const Reply *reply = generation_reply(api->generation);
-    log_reply(call->exchange, reply);
+    explain_end(api);
     if (reply->finish == FINISH_FAILED) api_error_from(&api->error, &reply->job.error);
     if (reply->finish == FINISH_CANCELLED) api_error_set(&api->error, 503, "the server is stopping");
     if (!api->streams) {
@@ -94,7 +80,7 @@ static void end_generation(Call *call) {
         return;
     }
     if (api->error.status) {
-        if (!call->hung_up) log_failure(call->exchange, &api->error);
+        if (!call->hung_up) explain_failure(api->model, call->exchange, &api->error);
         api->writer->fail(api);
     } else {
         api->writer->end(api, reply);
@@ -111,6 +97,7 @@ static void pump(Call *call) {
             end_generation(call);
             return;
         }
+        if (event.kind == GENERATION_START) explain_start(api);
         api->writer->on_event(api, &event);
     }
     if (!api->streams) return;
@@ -216,7 +203,7 @@ void dispatcher_take(void *context, HttpExchange *exchange) {
     }
 
     const Route *route = route_find(exchange, &error);
-    if (error.status) log_failure(exchange, &error);
+    if (error.status) explain_failure(NULL, exchange, &error);
     if (!dispatcher->model) api_error_set(&error, 503, "the model is loading");
     Call *call = error.status ? NULL : create_call(dispatcher, exchange, route);
     if (!call) {

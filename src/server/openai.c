@@ -1,6 +1,7 @@
 #include "server/openai.h"
 
 #include "chat/random_id.h"
+#include "server/explanation.h"
 #include "server/form_fields.h"
 #include "server/sampling_fields.h"
 
@@ -132,6 +133,7 @@ static void end_stream(ApiCall *call, const JobResult *job) {
         put_usage(&call->json, job);
     }
     put_timings(&call->json, job);
+    api_put_cache(call);
     api_end_event(call);
     buffer_append_text(&call->out, "data: [DONE]\n\n");
 }
@@ -149,6 +151,7 @@ void completion_end_choice(ApiCall *call, const Reply *reply) {
     } else {
         put_usage(json, &reply->job);
         put_timings(json, &reply->job);
+        api_put_cache(call);
         api_end_answer(call);
     }
 }

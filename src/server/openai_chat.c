@@ -160,13 +160,13 @@ void handle_apply_template(ApiCall *call) {
     Conversation conversation = {0};
     openai_read_conversation(call, &conversation);
     if (!fields_ok(&call->fields)) return;
-    MarkedText rendered = {0};
+    Buffer rendered = {0};
     Error cause;
-    if (prompt_render(call->model, &conversation, &rendered, &cause)) {
-        json_put_string(api_begin_answer(call), "prompt", buffer_str(&rendered.text));
+    if (prompt_spell(call->model, &conversation, &rendered, &cause)) {
+        json_put_string(api_begin_answer(call), "prompt", buffer_str(&rendered));
         api_end_answer(call);
     } else {
         api_error_from(&call->error, &cause);
     }
-    marked_text_free(&rendered);
+    buffer_free(&rendered);
 }

@@ -1,6 +1,7 @@
 // POST /v1/responses and /v1/responses/input_tokens.
 #include "server/responses.h"
 
+#include "server/explanation.h"
 #include "server/form_fields.h"
 #include "server/routes.h"
 #include "server/sampling_fields.h"
@@ -85,6 +86,7 @@ static void put_response_members(ApiCall *call, const char *status, const Reply 
         put_usage(json, ended);
     else
         json_put_null(json, "usage");
+    if (ended) api_put_cache(call);
     put_settings(call);
 }
 

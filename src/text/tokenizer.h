@@ -40,3 +40,8 @@ int32_t tokenizer_find_added(const Tokenizer *tokenizer, Str spelling); // an ad
 // bytes lies in a literal range; the ranges have no other effect.
 bool tokenizer_encode(const Tokenizer *tokenizer, Str text, const TextRange *literal_ranges, size_t range_count,
                       Buffer *tokens, Error *error);
+
+// The same, but no token spans one of `cuts`, which are ascending offsets. Each is replaced by the count of the tokens
+// in `tokens` that come before it.
+bool tokenizer_encode_cut(const Tokenizer *tokenizer, const MarkedText *marked, size_t *cuts, size_t cut_count,
+                          Buffer *tokens, Error *error);

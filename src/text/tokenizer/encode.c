@@ -92,15 +92,26 @@ static char *mark_literal(size_t size, const TextRange *ranges, size_t range_cou
     return literal;
 }
 
-bool tokenizer_encode(const Tokenizer *tokenizer, Str text, const TextRange *literal_ranges, size_t range_count,
-                      Buffer *tokens, Error *error) {
+static bool encode_parts(Encoder *encoder, Piece whole, size_t *cuts, size_t cut_count) {
+    for (size_t i = 0, begin = 0; i <= cut_count; i++) {
+        size_t end = i < cut_count ? cuts[i] : whole.text.size;
+        if (!cut_at_added(encoder, &encoder->tokenizer->added, piece_slice(whole, begin, end), normalize_and_encode))
+            return false;
+        if (i < cut_count) cuts[i] = BUFFER_COUNT(encoder->tokens, int32_t);
+        begin = end;
+    }
+    return true;
+}
+
+static bool encode(const Tokenizer *tokenizer, Str text, const TextRange *literal_ranges, size_t range_count,
+                   size_t *cuts, size_t cut_count, Buffer *tokens, Error *error) {
     if (text.size > TEXT_BYTES_MAX) return FAIL(error, STATUS_TOO_LARGE, "the text is larger than 1 GiB");
     size_t start = tokens->size, word_count = MIN(text.size / 8 + 1, REMEMBERED_WORDS_MAX);
     Encoder encoder = {tokenizer, calloc(word_count, sizeof(RememberedWord)), word_count, .tokens = tokens,
                        .error = error};
     char *literal = range_count ? mark_literal(text.size, literal_ranges, range_count) : NULL;
     bool ok = ((encoder.words && (literal || !range_count)) || FAIL_NO_MEMORY(error)) &&
-              cut_at_added(&encoder, &tokenizer->added, (Piece){text, literal}, normalize_and_encode) &&
+              encode_parts(&encoder, (Piece){text, literal}, cuts, cut_count) &&
               (!(tokens->failed || encoder.scratch.failed) || FAIL_NO_MEMORY(error));
     if (!ok) buffer_truncate(tokens, start);
     free(literal);
@@ -108,4 +119,15 @@ bool tokenizer_encode(const Tokenizer *tokenizer, Str text, const TextRange *lit
     nfc_free(&encoder.nfc);
     buffer_free(&encoder.scratch);
     return ok;
+}
+
+bool tokenizer_encode(const Tokenizer *tokenizer, Str text, const TextRange *literal_ranges, size_t range_count,
+                      Buffer *tokens, Error *error) {
+    return encode(tokenizer, text, literal_ranges, range_count, NULL, 0, tokens, error);
+}
+
+bool tokenizer_encode_cut(const Tokenizer *tokenizer, const MarkedText *marked, size_t *cuts, size_t cut_count,
+                          Buffer *tokens, Error *error) {
+    return encode(tokenizer, buffer_str(&marked->text), BUFFER_ITEMS(&marked->literal_ranges, TextRange),
+                  marked_text_range_count(marked), cuts, cut_count, tokens, error);
 }

@@ -1,0 +1,23 @@
+#include "chat/history.h"
+
+#include "chat/note_fields.h"
+
+size_t history_begin(const Conversation *conversation) {
+    size_t begin = 0;
+    while (begin < conversation->message_count && conversation->messages[begin].role == ROLE_SYSTEM) begin++;
+    return begin;
+}
+
+Key history_extend(Key history, const Message *message) {
+    char role = (char)message->role;
+    const Str parts[] = {BYTES_OF(history), BYTES_OF(role), str_trim(message->text),
+                         message->call_count ? message->calls[0].id : STR("")};
+    return key_of(parts, COUNT_OF(parts));
+}
+
+const Key *history_keys(Arena *arena, const Conversation *conversation) {
+    Key *keys = ARENA_NEW(arena, Key, conversation->message_count + 1);
+    for (size_t i = history_begin(conversation); keys && i < conversation->message_count; i++)
+        keys[i + 1] = history_extend(keys[i], &conversation->messages[i]);
+    return keys;
+}

@@ -1,0 +1,147 @@
+// Templates do not say where they put things, but all that comes from a request is marked as literal, and in order.
+#include "chat/prompt_map.h"
+
+#include "chat/history.h"
+
+#include <stdlib.h>
+
+enum { LOOKAHEAD_RANGES = 4096, COMPARED_BYTES = 64 };
+
+typedef struct {
+    Buffer *map;
+    const TurnForm *form;
+    const MarkedText *text;
+    size_t cursor;    // the end of the last message found
+    size_t tools_end; // 0 if none was found
+} Mapper;
+
+static Str text_of(const Mapper *self, TextRange range) {
+    return str_slice(buffer_str(&self->text->text), range.begin, range.end);
+}
+
+static size_t offset_of(const Mapper *self, Str part) {
+    return (size_t)(part.data - buffer_str(&self->text->text).data);
+}
+
+static void add(Mapper *self, PromptPart part) {
+    buffer_append(self->map, &part, sizeof part);
+}
+
+// Looks for a literal range that is the content, or with `may_go_on` one that begins with it.
+static bool find_content(const Mapper *self, size_t from, Str content, bool may_go_on, TextRange *found) {
+    content = str_trim(content);
+    Str head = str_slice(content, 0, MIN(content.size, COMPARED_BYTES));
+    size_t first = marked_text_range_after(self->text, from);
+    size_t limit = content.size ? MIN(marked_text_range_count(self->text), first + LOOKAHEAD_RANGES) : 0;
+    for (size_t i = first; i < limit; i++) {
+        TextRange range = marked_text_range(self->text, i);
+        if (range.end - range.begin < content.size) continue;
+        Str shown = str_trim(text_of(self, (TextRange){MAX(range.begin, from), range.end}));
+        if (!(may_go_on ? shown.size >= content.size : shown.size == content.size) || !str_starts_with(shown, head))
+            continue;
+        *found = (TextRange){offset_of(self, shown), offset_of(self, shown) + content.size};
+        return true;
+    }
+    return false;
+}
+
+// As JSON, which is one literal range for each tool or for all.
+static bool find_tool_json(const Mapper *self, size_t from, Str name, TextRange *found) {
+    Buffer member = {0};
+    buffer_printf(&member, "\"name\": \"%.*s\"", STR_ARGS(name));
+    size_t at = str_find(text_of(self, (TextRange){from, self->text->text.size}), buffer_str(&member));
+    size_t index = at == STR_NOT_FOUND ? SIZE_MAX : marked_text_range_after(self->text, from + at + member.size - 1);
+    buffer_free(&member);
+    if (index >= marked_text_range_count(self->text)) return false;
+    *found = marked_text_range(self->text, index);
+    if (found->begin < from || found->begin > from + at) found->begin = from + at;
+    return true;
+}
+
+static void map_tools(Mapper *self, const Conversation *conversation) {
+    TextRange found;
+    bool is_json = conversation->tool_count && find_tool_json(self, 0, conversation->tools[0].name, &found);
+    for (size_t i = 0, from = 0; i < conversation->tool_count; i++, from = found.begin + 1) {
+        Str name = conversation->tools[i].name;
+        if (!(is_json ? find_tool_json(self, from, name, &found) : find_content(self, from, name, false, &found)))
+            break;
+        add(self, (PromptPart){.begin = found.begin, .kind = PART_TOOL, .tool = name});
+        self->tools_end = found.end;
+    }
+    if (self->tools_end) add(self, (PromptPart){.begin = self->tools_end + 1, .kind = PART_TOOLS_END});
+}
+
+// A template shows any of a turn's reasoning, text and calls. The turn goes on to the token that ends it.
+static bool find_turn(const Mapper *self, const Message *turn, TextRange *found) {
+    if (!find_content(self, self->cursor, turn->text, false, found) &&
+        !(turn->call_count && find_content(self, self->cursor, turn->calls[0].name, false, found)) &&
+        !find_content(self, self->cursor, turn->reasoning, false, found))
+        return false;
+    size_t index = marked_text_range_after(self->text, found->begin);
+    TextRange thought, stop;
+    if (index && marked_text_range(self->text, index - 1).begin >= self->cursor) {
+        thought = marked_text_range(self->text, index - 1);
+        if (str_equal(str_trim(text_of(self, thought)), str_trim(turn->reasoning))) found->begin = thought.begin;
+    }
+    size_t limit = turn->call_count ? MIN(marked_text_range_count(self->text), index + LOOKAHEAD_RANGES) : 0;
+    for (; index < limit; index++) {
+        TextRange gap = marked_text_gap(self->text, marked_text_range(self->text, index).end);
+        if (!turn_find_stop(self->form, self->text, gap, &stop)) continue;
+        found->end = gap.begin;
+        break;
+    }
+    return true;
+}
+
+// The text between two messages belongs to the first up to the token that ends it, or else with one token: that is
+// where a message that has lost its end departs from what it was.
+static size_t boundary_before(const Mapper *self, size_t content) {
+    size_t gap_begin = MAX(marked_text_gap(self->text, content).begin, self->cursor);
+    TextRange stop;
+    if (gap_begin >= content) return content;
+    if (turn_find_stop(self->form, self->text, (TextRange){gap_begin, content}, &stop)) return stop.end;
+    return self->cursor == 0 || self->tools_end > self->cursor ? content : gap_begin + 1;
+}
+
+static void map_messages(Mapper *self, const Conversation *conversation, const Rendering *rendering) {
+    const PlacedTurn *turns = BUFFER_ITEMS(&rendering->turns, PlacedTurn);
+    size_t opening = history_begin(conversation), next_turn = 0;
+    for (size_t i = 0; i < conversation->message_count; i++) {
+        const Message *message = &conversation->messages[i];
+        const PlacedTurn *placed = next_turn < BUFFER_COUNT(&rendering->turns, PlacedTurn) ? &turns[next_turn] : NULL;
+        TextRange found;
+        if (placed && placed->message == i) {
+            found = turns[next_turn++].text;
+        } else {
+            bool is_shown = message->role == ROLE_ASSISTANT
+                                ? find_turn(self, message, &found)
+                                : find_content(self, self->cursor, message->text, i + 1 < opening, &found);
+            if (!is_shown || (placed && found.end > placed->text.begin)) continue;
+        }
+        add(self, (PromptPart){.begin = boundary_before(self, found.begin),
+                               .kind = i < opening ? PART_SYSTEM : PART_MESSAGE,
+                               .source_index = message->source_index});
+        self->cursor = found.end;
+    }
+}
+
+static int compare_parts(const void *left, const void *right) {
+    const PromptPart *a = left, *b = right;
+    if (a->begin != b->begin) return a->begin < b->begin ? -1 : 1;
+    return (int)a->kind - (int)b->kind;
+}
+
+void prompt_map_build(Buffer *map, const TurnForm *form, const Conversation *conversation, const Rendering *rendering,
+                      size_t opener) {
+    Mapper mapper = {.map = map, .form = form, .text = &rendering->text};
+    map_tools(&mapper, conversation);
+    map_messages(&mapper, conversation, rendering);
+    if (opener != STR_NOT_FOUND) add(&mapper, (PromptPart){.begin = opener, .kind = PART_OPENER});
+    if (map->size) qsort(map->data, BUFFER_COUNT(map, PromptPart), sizeof(PromptPart), compare_parts);
+}
+
+PromptPart prompt_map_find(const Buffer *map, size_t position) {
+    for (size_t i = BUFFER_COUNT(map, PromptPart); i-- > 0;)
+        if (BUFFER_ITEMS(map, PromptPart)[i].begin <= position) return BUFFER_ITEMS(map, PromptPart)[i];
+    return (PromptPart){.kind = PART_TEMPLATE};
+}

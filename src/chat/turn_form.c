@@ -1,0 +1,163 @@
+#include "chat/turn_form.h"
+
+#include "chat/random_id.h"
+
+#include <stdio.h>
+
+#define CONSTANT(literal) {literal, sizeof(literal) - 1}
+
+static const Json NO_PARAMETERS = {.type = JSON_OBJECT};
+static const Tool SAMPLE_TOOL = {
+    .name = CONSTANT("sample_tool"), .description = CONSTANT("purpose"), .parameters = &NO_PARAMETERS};
+static const ToolCall SAMPLE_CALL = {CONSTANT("call12345"), CONSTANT("sample_tool"), CONSTANT("{\"key\":\"value\"}")};
+static const Message QUESTION = {.role = ROLE_USER, .text = CONSTANT("question")};
+static const Message SAMPLE_TURNS[TURN_KINDS] = {
+    {.role = ROLE_ASSISTANT, .text = CONSTANT("answer"), .reasoning = CONSTANT("thought")},
+    {.role = ROLE_ASSISTANT, .reasoning = CONSTANT("plan"), .calls = &SAMPLE_CALL, .call_count = 1},
+};
+static const Message SEQUELS[TURN_KINDS] = {
+    {.role = ROLE_USER, .text = CONSTANT("sequel")},
+    {.role = ROLE_TOOL, .text = CONSTANT("result"), .call_id = CONSTANT("call12345")},
+};
+
+static Str part_of(const MarkedText *text, size_t begin, size_t end) {
+    return str_slice(buffer_str(&text->text), begin, end);
+}
+
+// Where the turn begins whose content would begin at `offset`.
+static size_t find_begin(const TurnForm *form, const MarkedText *text, size_t offset) {
+    size_t limit = marked_text_gap(text, offset).begin;
+    Str header = str_from(form->header);
+    if (header.size == 0) {
+        while (offset > limit && str_trim(part_of(text, offset - 1, offset)).size == 0) offset--;
+        return offset;
+    }
+    for (; offset >= limit + header.size; offset--)
+        if (str_ends_with(part_of(text, limit, offset), header)) return offset - header.size;
+    return STR_NOT_FOUND;
+}
+
+size_t turn_find_opener(const TurnForm *form, const MarkedText *text) {
+    return find_begin(form, text, text->text.size);
+}
+
+bool turn_find_stop(const TurnForm *form, const MarkedText *text, TextRange part, TextRange *stop) {
+    const TokenizerSettings *settings = tokenizer_settings(form->tokenizer);
+    *stop = (TextRange){part.end, part.end};
+    for (size_t i = 0; i < settings->stop_token_count; i++) {
+        Str spelling = tokenizer_bytes(form->tokenizer, settings->stop_tokens[i]);
+        size_t found = spelling.size ? str_find(part_of(text, part.begin, part.end), spelling) : STR_NOT_FOUND;
+        if (found != STR_NOT_FOUND && part.begin + found < stop->begin)
+            *stop = (TextRange){part.begin + found, part.begin + found + spelling.size};
+    }
+    return stop->begin < part.end;
+}
+
+bool turn_find_placeholder(const TurnForm *form, const MarkedText *text, size_t offset, TextRange *turn) {
+    Str marker = str_from(form->marker);
+    size_t found = str_find(part_of(text, offset, text->text.size), marker);
+    if (found == STR_NOT_FOUND) return false;
+    *turn = (TextRange){find_begin(form, text, offset + found), offset + found + marker.size};
+    TextRange stop;
+    if (turn_find_stop(form, text, (TextRange){turn->end, marked_text_gap(text, turn->end).end}, &stop))
+        turn->end = stop.begin;
+    return turn->begin != STR_NOT_FOUND && turn->begin >= offset;
+}
+
+// One small tool stands for the conversation's, which may be long.
+static bool render_sample(const TurnForm *form, const Conversation *like, const Message *messages, size_t count,
+                          MarkedText *out) {
+    const Conversation sample = {.messages = messages,
+                                 .message_count = count,
+                                 .tools = &SAMPLE_TOOL,
+                                 .tool_count = MIN(like->tool_count, 1),
+                                 .thinking = like->thinking,
+                                 .effort = like->effort,
+                                 .template_arguments = like->template_arguments,
+                                 .omits_reply_opener = like->omits_reply_opener && count == 1};
+    Error ignored;
+    return chat_template_render(form->chat_template, &sample, out, &ignored);
+}
+
+static bool render_framed(const TurnRenderer *self, const Message *turn, TurnKind kind, MarkedText *out) {
+    const Message messages[] = {QUESTION, *turn, SEQUELS[kind]};
+    return render_sample(self->form, self->conversation, messages, COUNT_OF(messages), out);
+}
+
+static bool make_frame(TurnRenderer *self, TurnKind kind) {
+    MarkedText *frame = &self->frames[kind];
+    if (frame->text.size) return true;
+    Message placeholder = turn_placeholder(self->form);
+    if (render_framed(self, &placeholder, kind, frame) &&
+        turn_find_placeholder(self->form, frame, 0, &self->places[kind]))
+        return true;
+    marked_text_free(frame);
+    return false;
+}
+
+bool turn_render(TurnRenderer *renderer, const Message *turn, MarkedText *out) {
+    TurnKind kind = turn_kind(turn);
+    if (!make_frame(renderer, kind)) return false;
+    const MarkedText *frame = &renderer->frames[kind];
+    Str before = part_of(frame, 0, renderer->places[kind].begin);
+    Str after = part_of(frame, renderer->places[kind].end, frame->text.size);
+    MarkedText whole = {0};
+    bool fits = render_framed(renderer, turn, kind, &whole) && whole.text.size >= before.size + after.size &&
+                str_starts_with(buffer_str(&whole.text), before) && str_ends_with(buffer_str(&whole.text), after);
+    if (fits) marked_text_append(out, &whole, (TextRange){before.size, whole.text.size - after.size});
+    marked_text_free(&whole);
+    return fits;
+}
+
+void turn_renderer_free(TurnRenderer *renderer) {
+    for (int kind = 0; kind < TURN_KINDS; kind++) marked_text_free(&renderer->frames[kind]);
+}
+
+static size_t common_size(const MarkedText *a, const MarkedText *b) {
+    size_t size = 0;
+    while (size < MIN(a->text.size, b->text.size) && a->text.data[size] == b->text.data[size]) size++;
+    return size;
+}
+
+// Whether an earlier turn begins just where its reply opener did.
+static bool probe_header(TurnForm *form) {
+    const Message longer[] = {QUESTION, turn_placeholder(form), SEQUELS[TURN_ANSWER]};
+    MarkedText bare = {0}, opened = {0}, continued = {0};
+    bool found = render_sample(form, &(Conversation){.omits_reply_opener = true}, &QUESTION, 1, &bare) &&
+                 render_sample(form, &(Conversation){0}, &QUESTION, 1, &opened) &&
+                 render_sample(form, &(Conversation){0}, longer, COUNT_OF(longer), &continued);
+    if (found) {
+        size_t begin = common_size(&bare, &opened), end = MAX(begin, common_size(&opened, &continued));
+        snprintf(form->header, sizeof form->header, "%.*s", STR_ARGS(part_of(&opened, begin, end)));
+        TextRange turn;
+        found = turn_find_placeholder(form, &continued, 0, &turn) && turn.begin == turn_find_opener(form, &opened) &&
+                turn.begin <= common_size(&opened, &continued);
+    }
+    marked_text_free(&bare);
+    marked_text_free(&opened);
+    marked_text_free(&continued);
+    return found;
+}
+
+static void probe_kind(TurnForm *form, TurnKind kind) {
+    const Conversation like = {.tool_count = kind == TURN_CALLS};
+    const Message later_turn = {.role = ROLE_ASSISTANT, .text = STR("later")};
+    const Message longer[] = {QUESTION, SAMPLE_TURNS[kind], SEQUELS[kind], later_turn, QUESTION};
+    TurnRenderer renderer = {.form = form, .conversation = &like};
+    MarkedText first = {0}, later = {0};
+    form->is_separable[kind] = turn_render(&renderer, &SAMPLE_TURNS[kind], &first);
+    form->is_rewritten[kind] = form->is_separable[kind] &&
+                               render_sample(form, &like, longer, COUNT_OF(longer), &later) &&
+                               str_find(buffer_str(&later.text), buffer_str(&first.text)) == STR_NOT_FOUND;
+    turn_renderer_free(&renderer);
+    marked_text_free(&first);
+    marked_text_free(&later);
+}
+
+void turn_form_probe(TurnForm *form, const ChatTemplate *chat_template, const Tokenizer *tokenizer) {
+    *form = (TurnForm){.chat_template = chat_template, .tokenizer = tokenizer};
+    random_id(form->marker, sizeof form->marker, "turn");
+    if (!chat_template || !probe_header(form)) return;
+    probe_kind(form, TURN_ANSWER);
+    probe_kind(form, TURN_CALLS);
+}

@@ -1,0 +1,49 @@
+// Where an assistant's turn begins and ends in a template's output, so that other text or tokens can take its place.
+// A turn reaches from the reply opener up to the token that ends a reply, without that token.
+#pragma once
+
+#include "chat/chat_template.h"
+#include "text/tokenizer.h"
+
+typedef enum { TURN_ANSWER, TURN_CALLS, TURN_KINDS } TurnKind;
+
+// Found by rendering samples.
+typedef struct {
+    const ChatTemplate *chat_template;
+    const Tokenizer *tokenizer;
+    char marker[32];               // the text of a placeholder; random, so that no message has it
+    char header[128];              // what the reply opener and an earlier turn both begin with; may be empty
+    bool is_separable[TURN_KINDS]; // the text around such a turn is the same with a placeholder in its stead
+    bool is_rewritten[TURN_KINDS]; // the template renders it differently once the conversation has gone on
+} TurnForm;
+
+void turn_form_probe(TurnForm *form, const ChatTemplate *chat_template, const Tokenizer *tokenizer);
+
+static inline TurnKind turn_kind(const Message *turn) {
+    return turn->call_count ? TURN_CALLS : TURN_ANSWER;
+}
+
+static inline Message turn_placeholder(const TurnForm *form) {
+    return (Message){.role = ROLE_ASSISTANT, .text = str_from(form->marker)};
+}
+
+// The turn of the first placeholder from `offset` on.
+bool turn_find_placeholder(const TurnForm *form, const MarkedText *text, size_t offset, TextRange *turn);
+
+// Where the reply opener at the text's end begins, or STR_NOT_FOUND.
+size_t turn_find_opener(const TurnForm *form, const MarkedText *text);
+
+// The first token that ends a reply, in a part of the template's own text.
+bool turn_find_stop(const TurnForm *form, const MarkedText *text, TextRange part, TextRange *stop);
+
+// Renders turns as the template does while they are the newest. Set the first two members, and leave the rest zero.
+typedef struct {
+    const TurnForm *form;
+    const Conversation *conversation; // for its switches
+    MarkedText frames[TURN_KINDS];    // samples with a placeholder
+    TextRange places[TURN_KINDS];     // of that
+} TurnRenderer;
+
+// Appends the turn. False if the template refuses it, or mingles it with what is around it.
+bool turn_render(TurnRenderer *renderer, const Message *turn, MarkedText *out);
+void turn_renderer_free(TurnRenderer *renderer);

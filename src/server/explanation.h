@@ -1,0 +1,13 @@
+// Every request explains how it met the cache: in its reply, and in the log.
+#pragma once
+
+#include "server/api.h"
+
+// Writes the member "cache" into the open object. From GENERATION_START on.
+void api_put_cache(ApiCall *call);
+
+void explain_start(ApiCall *call); // at GENERATION_START
+void explain_end(ApiCall *call);   // at GENERATION_END
+
+// `model` may be NULL.
+void explain_failure(const ChatModel *model, const HttpExchange *exchange, const ApiError *error);

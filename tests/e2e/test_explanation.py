@@ -1,0 +1,129 @@
+"""Every request says how it met the cache, in its reply and in the log."""
+
+import copy
+
+from harness import BASH, KINDLING_GGUF, Server, user
+
+SECRET = "zebra quartz"
+
+
+def filler(name, sentences=12):
+    return " ".join(f"Line {i} of {name} is plain." for i in range(sentences))
+
+
+def tool(name):
+    return {"type": "function", "function": {**BASH["function"], "name": name, "description": filler(name, 3)}}
+
+
+def conversation(name):
+    call = {"id": "c1", "type": "function", "function": {"name": "bash", "arguments": '{"command": "ls"}'}}
+    return [
+        {"role": "system", "content": filler(name)},
+        {"role": "developer", "content": filler("rules")},
+        user("ok"),
+        {
+            "role": "assistant",
+            "content": None,
+            "reasoning_content": "Plan.",
+            "tool_calls": [call, {**call, "id": "c2"}],
+        },
+        {"role": "tool", "tool_call_id": "c1", "content": "ls"},
+        {"role": "tool", "tool_call_id": "c2", "content": "Cafe\u0301 " * 9 + "."},  # shrinks when it is normalised
+        {"role": "assistant", "content": "ok"},
+        user("ok"),
+    ]
+
+
+def test_a_retry_resumes_at_the_reply_opener(server):
+    messages = [user(filler("the retry"))]
+    first = server.chat(messages, max_tokens=1)
+    total = first["usage"]["prompt_tokens"]
+    for cache in (
+        server.chat(messages, max_tokens=1)["cache"],
+        server.stream("/v1/chat/completions", {"messages": messages, "max_tokens": 1})[-1]["cache"],
+    ):
+        assert cache.keys() == {"tier", "matched", "resumed", "reason"}
+        assert (cache["reason"], cache["matched"]) == ("hit", total)
+        opener = server.call("/tokenize", {"content": "<|im_start|>assistant\n<think>\n"})["tokens"]
+        assert cache["resumed"] == total - len(opener)
+    assert server.complete(filler("plain text"), max_tokens=1)["cache"]["reason"] == "cold"
+
+
+def test_a_new_conversation_resumes_at_the_end_of_the_system_prompt(server):
+    system = {"role": "system", "content": filler("the shared prompt")}
+    server.chat([system, user("One question.")], max_tokens=1)
+    text = f"<|im_start|>system\n{system['content']}<|im_end|>"
+    expected = len(server.call("/tokenize", {"content": text})["tokens"])
+    assert server.chat([system, user("Another.")], max_tokens=1)["cache"]["resumed"] == expected
+
+
+def test_the_changed_message_is_named(each_format):
+    messages = conversation("the edits")
+    each_format.chat(messages, tools=[BASH], max_tokens=1)
+    for index, message in enumerate(messages):
+        text = message["content"] or "x"
+        for changed in ("Now " + text, text + " now", text[:-1] + "?", text[:-1] or "y"):
+            edited = copy.deepcopy(messages)
+            edited[index]["content"] = changed
+            cache = each_format.chat(edited, tools=[BASH], max_tokens=1)["cache"]
+            assert (cache["reason"], cache.get("message")) == ("prompt_changed", index), changed
+    messages[3]["tool_calls"].pop()
+    assert each_format.chat(messages, tools=[BASH], max_tokens=1)["cache"]["message"] == 3
+
+
+def test_the_changed_tool_is_named(server):
+    edited = tool("beta")
+    edited["function"]["description"] += " More."
+    for case, (tools, name) in enumerate(
+        [
+            ([edited, tool("gamma")], "beta"),
+            ([tool("beta"), tool("new"), tool("gamma")], "new"),
+            ([tool("beta"), tool("gamma"), tool("last")], "last"),
+            ([tool("gamma")], "beta"),
+            ([tool("beta")], "gamma"),
+        ]
+    ):
+        first, messages = (
+            tool(f"alpha{case}"),
+            [user(f"Case {case}."), {"role": "assistant", "content": "ok"}, user("?")],
+        )
+        server.chat(messages, tools=[first, tool("beta"), tool("gamma")], max_tokens=1)
+        start = len(server.log)
+        cache = server.chat(messages, tools=[first, *tools], max_tokens=1)["cache"]
+        assert (cache["reason"], cache["tool"], cache.get("message")) == ("prompt_changed", name, None)
+        server.wait_for_log(f"tool '{name}' was (changed|added|removed); --pin-prefix would keep", start)
+
+
+def log_of(tmp_path, *flags):
+    template = tmp_path / "template.jinja"
+    template.write_text(
+        "{% for m in messages %}{{ raise_exception(m.content) if m.name }}[{{ m.role }}]{{ m.content }}{% endfor %}"
+        "{{ '[assistant]' if add_generation_prompt }}"
+    )
+    with Server(KINDLING_GGUF, "--chat-template", template, *flags, home=tmp_path) as server:
+        server.chat(filler("the log"), max_tokens=2)
+        server.chat(filler("the log") + SECRET, max_tokens=2)
+        refusal = server.post("/v1/chat/completions", {"messages": [{**user(SECRET), "name": "x"}]})
+        assert refusal.status_code == 400 and SECRET in refusal.text
+    return server
+
+
+def test_the_log_explains_without_quoting(tmp_path):
+    server = log_of(tmp_path)
+    server.wait_for_log(r"#1 /v1/chat/completions: starts with 0 of \d+ tokens cached; cold")
+    server.wait_for_log(r"#2 .* prompt_changed: .* at token \d+, in message 0\n")
+    server.wait_for_log(r"#2 .* first token after \S+ s \(queue \S+, load \S+, prefill \S+\), 2 reply tokens")
+    assert "zebra" not in server.log
+    file = tmp_path / "state/hearth/server.log"
+    assert file.read_text().replace(f" [{server.process.pid}]", "") == server.log
+    assert (file.stat().st_mode & 0o777, file.parent.stat().st_mode & 0o777) == (0o600, 0o700)
+
+
+def test_the_log_quotes_when_asked(tmp_path):
+    assert log_of(tmp_path, "--log-prompts").log.count(SECRET) == 2
+
+
+def test_a_log_file_that_cannot_be_made_is_only_a_warning(tmp_path):
+    (tmp_path / "state").write_text("a file")
+    with Server(home=tmp_path) as server:
+        assert "there is no log file" in server.log
