@@ -181,6 +181,7 @@ static bool submit(Generation *self, const Prompt *prompt, Error *error) {
                           .sampling = options->sampling,
                           .wants_logprobs = options->wants_logprobs,
                           .top_count = options->top_count,
+                          .no_draft = options->no_draft,
                           .listener = {.context = self,
                                        .on_start = on_start,
                                        .on_prefill = on_prefill,

@@ -25,6 +25,7 @@ typedef struct {
     bool ignore_eos; // the tokens that end a reply are never drawn
     bool wants_logprobs;
     int top_count;
+    bool no_draft;
     int thinking_budget; // tokens of reasoning, after which the thought is closed for the model; -1 for no limit
     Answer answer;
     const Tool *deferred_tools; // the conversation's

@@ -6,9 +6,12 @@
 
 #define PRIOR_ROUNDS 2.0
 #define ROUND_DECAY 0.96
-#define REST_DECAY 0.997
-#define COST_GAIN 0.15 // how far one measurement moves an estimate
+#define REST_DECAY 0.995
+#define INHERITED_ROUNDS 4.0
+#define COST_GAIN 0.25 // how far one measurement moves an estimate
 #define ROW_COST_MIN 0.004
+
+enum { UNMEASURED_ROUNDS_MAX = 96 };
 
 double acceptance_chance(const Acceptance *acceptance, DraftSource source) {
     static const double priors[SOURCE_COUNT] = {0.4, 0.8, 0.75};
@@ -23,6 +26,11 @@ void acceptance_observe(Acceptance *acceptance, int drafted, int kept) {
 
 void acceptance_rest(Acceptance *acceptance) {
     *acceptance = (Acceptance){acceptance->kept * REST_DECAY, acceptance->tried * REST_DECAY};
+}
+
+Acceptance acceptance_inherit(const Acceptance *acceptance) {
+    double scale = INHERITED_ROUNDS / fmax(acceptance->tried, INHERITED_ROUNDS);
+    return (Acceptance){acceptance->kept * scale, acceptance->tried * scale};
 }
 
 static int stream_class(int streams) {
@@ -44,7 +52,8 @@ static void move_estimate(double *estimate, double measured) {
     *estimate += COST_GAIN * (fmin(fmax(measured, 0), 2 * *estimate + 0.05) - *estimate);
 }
 
-void draft_costs_observe(DraftCosts *costs, int streams, int drafts, double seconds, int draft_steps, double draft_seconds) {
+void draft_costs_observe(DraftCosts *costs, int streams, int drafts, double seconds, int draft_steps,
+                         double draft_seconds) {
     double *row = &costs->row[stream_class(streams)];
     // Two steps in a row take base * (1 + row * drafts) each, with nearly the same base.
     if (streams && streams == costs->last_streams && drafts != costs->last_drafts) {
@@ -52,9 +61,15 @@ void draft_costs_observe(DraftCosts *costs, int streams, int drafts, double seco
         double base = seconds - per_row * drafts;
         move_estimate(row, base > 0 ? per_row / base : 1);
         *row = fmin(fmax(*row, ROW_COST_MIN), 1.0 / streams);
+        int *measurements = &costs->measurements[stream_class(streams)];
+        *measurements = MIN(*measurements + 1, UNMEASURED_ROUNDS_MAX);
+        costs->unmeasured_rounds = 0;
+    } else if (streams && drafts) {
+        costs->unmeasured_rounds++;
     }
     if (streams && draft_steps)
-        move_estimate(&costs->draft_step[stream_class(streams)], draft_seconds / draft_steps / (seconds / (1 + *row * drafts)));
+        move_estimate(&costs->draft_step[stream_class(streams)],
+                      draft_seconds / draft_steps / (seconds / (1 + *row * drafts)));
     costs->last_streams = streams;
     costs->last_drafts = drafts;
     costs->last_seconds = seconds;
@@ -63,7 +78,8 @@ void draft_costs_observe(DraftCosts *costs, int streams, int drafts, double seco
 // Adds drafts one at a time, likeliest first, while each raises the rate. `model_width` is what the drafter is run for.
 static double fill(const DraftCosts *costs, DraftLimits limits, int model_width, DraftChoice *choices, int streams) {
     double row = costs->row[stream_class(streams)], tokens = streams;
-    double time = 1 + costs->draft_step[stream_class(streams)] * (limits.step_per_token ? model_width : model_width > 0);
+    double time =
+        1 + costs->draft_step[stream_class(streams)] * (limits.step_per_token ? model_width : model_width > 0);
     for (int i = 0; i < streams; i++) {
         choices[i].width = 0;
         choices[i].uses_model = model_width > 0 && choices[i].model_chance > choices[i].repeat_chance;
@@ -87,6 +103,9 @@ static double fill(const DraftCosts *costs, DraftLimits limits, int model_width,
 }
 
 void draft_policy_choose(const DraftCosts *costs, DraftLimits limits, DraftChoice *choices, int streams) {
+    // A steady width says nothing of what a row costs, so now and then a round goes without: often at first.
+    int patience = MIN(2 + 2 * costs->measurements[stream_class(streams)], UNMEASURED_ROUNDS_MAX);
+    if (costs->unmeasured_rounds >= patience) limits.rows = 0;
     int best_width = 0;
     double best_rate = fill(costs, limits, 0, choices, streams);
     for (int width = limits.step_per_token ? 1 : MAX(limits.model_width, 1); width <= limits.model_width; width++) {

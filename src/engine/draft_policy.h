@@ -13,6 +13,7 @@ typedef struct {
 double acceptance_chance(const Acceptance *acceptance, DraftSource source);
 void acceptance_observe(Acceptance *acceptance, int drafted, int kept);
 void acceptance_rest(Acceptance *acceptance); // for a round without it, so that a source that failed is tried again
+Acceptance acceptance_inherit(const Acceptance *acceptance); // for a new job, which soon outweighs it
 
 enum { STREAM_CLASSES = 4 }; // 1, 2 to 3, 4 to 7, and more streams
 
@@ -20,6 +21,7 @@ enum { STREAM_CLASSES = 4 }; // 1, 2 to 3, 4 to 7, and more streams
 typedef struct {
     double row[STREAM_CLASSES];        // of checking one draft
     double draft_step[STREAM_CLASSES]; // of one step of the drafter
+    int measurements[STREAM_CLASSES], unmeasured_rounds;
     int last_streams, last_drafts;
     double last_seconds;
 } DraftCosts;
@@ -27,7 +29,8 @@ typedef struct {
 DraftCosts draft_costs_guess(bool is_device);
 
 // Of a step with only decode rows and drafts, and of the drafter's steps before it. 0 streams for any other step.
-void draft_costs_observe(DraftCosts *costs, int streams, int drafts, double seconds, int draft_steps, double draft_seconds);
+void draft_costs_observe(DraftCosts *costs, int streams, int drafts, double seconds, int draft_steps,
+                         double draft_seconds);
 
 typedef struct {
     double repeat_chance, model_chance; // 0 where there is no such source

@@ -1,9 +1,7 @@
 #include "engine/engine.h"
 
 #include "base/clock.h"
-#include "base/host.h"
-#include "cache/digest.h"
-#include "engine/scheduler.h"
+#include "engine/setup.h"
 
 #include <math.h>
 #include <pthread.h>
@@ -13,16 +11,10 @@
 #define USAGE_PERIOD_SECONDS 1.0   // counting walks the whole tree
 #define LOADING_POLL_SECONDS 0.005 // one lease's move can be finished while another's is waited for
 
-enum {
-    DEFAULT_PARALLEL = 8,
-    READER_THREADS = 6,
-    THREAD_STACK_BYTES = 8 << 20,
-};
+enum { THREAD_STACK_BYTES = 8 << 20 };
 
 struct Engine {
     EngineInfo info;
-    Backend *backend;
-    Model *model;
     pthread_t thread;
 
     pthread_mutex_t lock; // guards what follows, and changes to the scheduler's list of jobs
@@ -152,93 +144,6 @@ static void *engine_main(void *argument) {
     }
 }
 
-static bool choose_limits(Engine *engine, const EngineOptions *options, Error *error) {
-    EngineInfo *info = &engine->info;
-    info->context = options->context ? options->context : info->model.context;
-    info->parallel = options->parallel ? options->parallel : DEFAULT_PARALLEL;
-    info->prefill_chunk = options->prefill_chunk ? options->prefill_chunk : engine->backend->preferred_rows;
-    if (info->context < 2 || info->context > info->model.context)
-        return FAIL(error, STATUS_INVALID, "--context must be from 2 to this model's %d", info->model.context);
-    if (info->parallel < 1 || info->parallel > ENGINE_PARALLEL_MAX)
-        return FAIL(error, STATUS_INVALID, "--parallel must be from 1 to %d", ENGINE_PARALLEL_MAX);
-    if (info->prefill_chunk < 1 || info->prefill_chunk > ENGINE_CHUNK_MAX)
-        return FAIL(error, STATUS_INVALID, "--prefill-chunk must be from 1 to %d", ENGINE_CHUNK_MAX);
-    return true;
-}
-
-// Names all that decides the bits of a cached record.
-static Key cache_root(const Engine *engine, Key weights) {
-    uint64_t layout[] = {PAGE_TOKENS, engine->info.plan.sizes.page_bytes, engine->info.plan.sizes.state_bytes};
-    Str parts[] = {
-        {(const char *)weights.bytes, sizeof weights.bytes},
-        str_from(engine->info.model.signature),
-        str_from(engine->backend->arithmetic_id),
-        {(const char *)layout, sizeof layout},
-    };
-    return key_of(parts, COUNT_OF(parts));
-}
-
-static bool create_cache(Engine *engine, const Checkpoint *checkpoint, const EngineOptions *options, Error *error) {
-    EngineInfo *info = &engine->info;
-    Store *store = options->no_cache ? NULL : options->store;
-    bool has_state = info->model.delta_layers > 0;
-    ModelSizes sizes = plan_measure(&info->model, engine->backend);
-    if (!plan_memory(&sizes, store != NULL, options->memory, engine_least_context(options, &info->model), &info->plan,
-                     error))
-        return false;
-    info->context = MIN(info->context, info->plan.longest_context);
-    Key weights = {0};
-    if (store && !weights_digest(checkpoint, store, &weights, error)) return false;
-    CacheOptions cache = {
-        .backend = engine->backend,
-        .has_state = has_state,
-        .is_off = options->no_cache,
-        .store = store,
-        .root = cache_root(engine, weights),
-        .name = options->name,
-        .slab_budget = info->plan.slabs,
-        .ram_budget = info->plan.ram_cache,
-        .staging_budget = info->plan.staging,
-        .entry_limit = info->plan.cache_index / CACHE_ENTRY_BYTES,
-        .reader_threads = READER_THREADS,
-        .wake = wake,
-        .context = engine,
-    };
-    engine->scheduler.cache = cache_create(&cache, error);
-    return engine->scheduler.cache != NULL;
-}
-
-bool engine_estimate(const Checkpoint *checkpoint, const EngineOptions *options, DeviceFacts device, ModelInfo *info,
-                     ModelSizes *sizes, Error *error) {
-    if (!model_describe(checkpoint, info, error)) return false;
-    *sizes = plan_estimate(info, device, options->prefill_chunk ? options->prefill_chunk : device.preferred_rows,
-                           options->parallel ? options->parallel : DEFAULT_PARALLEL);
-    return true;
-}
-
-static bool load(Engine *engine, const Checkpoint *checkpoint, const EngineOptions *options, Error *error) {
-    EngineInfo *info = &engine->info;
-    Backend *backend = engine->backend = backend_open(&options->backend, error);
-    ModelSizes estimate;
-    if (!backend || !engine_estimate(checkpoint, options, plan_device_facts(backend), &info->model, &estimate, error) ||
-        !choose_limits(engine, options, error) ||
-        !plan_may_fit(&estimate, options->store && !options->no_cache, options->memory,
-                      engine_least_context(options, &info->model), error))
-        return false;
-    host_trim_heap(); // reading a tokenizer leaves much behind
-    ModelLimits limits = {.max_rows = info->prefill_chunk,
-                          .max_spans = info->parallel,
-                          .max_draws = info->parallel,
-                          .max_positions = info->context,
-                          .loaded_bytes = options->loaded_bytes};
-    engine->model = model_load(checkpoint, NULL, backend, &limits, error);
-    if (!engine->model) return false;
-    info->backend_description = backend->description;
-    info->arithmetic_id = backend->arithmetic_id;
-    engine->scheduler = (Scheduler){.backend = backend, .planner.max_rows = limits.max_rows};
-    return create_cache(engine, checkpoint, options, error);
-}
-
 static bool start_thread(Engine *engine, Error *error) {
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
@@ -249,9 +154,7 @@ static bool start_thread(Engine *engine, Error *error) {
 }
 
 static void engine_free(Engine *engine) {
-    cache_destroy(engine->scheduler.cache);
-    if (engine->backend) engine->backend->table->destroy(engine->backend);
-    model_destroy(engine->model);
+    setup_free(&engine->scheduler);
     pthread_cond_destroy(&engine->has_work);
     pthread_mutex_destroy(&engine->lock);
     free(engine);
@@ -262,7 +165,9 @@ Engine *engine_start(const Checkpoint *checkpoint, const EngineOptions *options,
     if (!engine) return FAIL_NULL(error, STATUS_NO_MEMORY, "out of memory");
     pthread_mutex_init(&engine->lock, NULL);
     pthread_cond_init(&engine->has_work, NULL);
-    if (load(engine, checkpoint, options, error) && start_thread(engine, error)) return engine;
+    if (setup_load(&engine->scheduler, &engine->info, checkpoint, options, wake, engine, error) &&
+        start_thread(engine, error))
+        return engine;
     engine_free(engine);
     return NULL;
 }

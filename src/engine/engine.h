@@ -8,7 +8,14 @@
 typedef struct Engine Engine;
 
 typedef struct {
+    const char *source;   // "auto" or NULL, "none", "lookup", "mtp", or a drafter as hub_resolve takes it
+    int width;            // tokens a round; 0 to choose by measured gain and cost
+    bool keeps_precision; // as in DrafterSource
+} DraftOptions;
+
+typedef struct {
     BackendOptions backend;
+    DraftOptions draft;
     int context;       // 0 for the model's own
     int prefill_chunk; // rows in a step; 0 for the back end's choice
     int parallel;      // jobs that run at once; 0 for the default
@@ -51,7 +58,6 @@ typedef struct {
     CacheReport cache;
     int reply_tokens; // with the stop token
     int draft_tokens, accepted_draft_tokens;
-    int decode_rounds; // steps that drew tokens after the first, if it could use drafts
     double queue_seconds;
     double load_seconds;    // of the cached prefix
     double prefill_seconds; // until the first token
@@ -99,6 +105,7 @@ typedef struct {
     ModelInfo model;
     int context, prefill_chunk, parallel;
     const char *backend_description, *arithmetic_id;
+    bool drafts_by_lookup;
     MemoryPlan plan;
 } EngineInfo;
 

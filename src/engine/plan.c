@@ -56,8 +56,13 @@ size_t plan_device_limit(MemoryLimits limits, size_t available) {
     return limits.device_bytes ? limits.device_bytes : subtract(available, DEVICE_MARGIN);
 }
 
-static size_t tokenizer_bytes(const ModelInfo *info) {
-    return MIB + (size_t)info->vocabulary * TOKENIZER_BYTES_PER_TOKEN;
+// A drafter's own host tables count with its weights, unless those are on a device.
+static size_t drafter_bytes(const ModelInfo *info, bool on_device) {
+    return info->drafter.weight_bytes + (on_device ? 0 : info->drafter.host_bytes);
+}
+
+static size_t host_table_bytes(const ModelInfo *info, bool on_device) {
+    return MIB + (size_t)info->vocabulary * TOKENIZER_BYTES_PER_TOKEN + (on_device ? info->drafter.host_bytes : 0);
 }
 
 ModelSizes plan_estimate(const ModelInfo *info, DeviceFacts device, int max_rows, int max_draws) {
@@ -67,10 +72,11 @@ ModelSizes plan_estimate(const ModelInfo *info, DeviceFacts device, int max_rows
         .is_estimate = true,
         .on_device = device.is_device,
         .weights = info->weight_bytes,
+        .drafter = drafter_bytes(info, device.is_device),
         .scratch = floats * sizeof(float) + info->weight_bytes / REPACKING_SHARE + HUGE_PAGE_SLACK,
-        .page_bytes = info->kv_bytes_per_token * PAGE_TOKENS,
+        .page_bytes = (info->kv_bytes_per_token + info->drafter.kv_bytes_per_token) * PAGE_TOKENS,
         .state_bytes = info->state_bytes,
-        .tokenizer = tokenizer_bytes(info),
+        .tokenizer = host_table_bytes(info, device.is_device),
         .device_available = device.available,
     };
 }
@@ -79,11 +85,12 @@ ModelSizes plan_measure(const ModelInfo *info, const Backend *backend) {
     BackendMemory used = backend->table->memory(backend);
     return (ModelSizes){
         .on_device = backend->is_device,
-        .weights = used.weights,
+        .weights = used.weights - MIN(used.weights, info->drafter.weight_bytes),
+        .drafter = drafter_bytes(info, backend->is_device),
         .scratch = used.scratch + (backend->is_device ? 0 : HUGE_PAGE_SLACK),
         .page_bytes = backend->table->slab_bytes(backend, SLAB_PAGE),
         .state_bytes = info->delta_layers ? backend->table->slab_bytes(backend, SLAB_STATE) : 0,
-        .tokenizer = tokenizer_bytes(info),
+        .tokenizer = host_table_bytes(info, backend->is_device),
         .device_available = used.available + used.weights + used.scratch,
     };
 }

@@ -6,6 +6,7 @@
 
 typedef struct {
     Backend *backend;
+    Model *model;
     Cache *cache;
     Planner planner;
     Speculation speculation;

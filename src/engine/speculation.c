@@ -15,15 +15,15 @@ static DraftChoice describe_job(Speculation *speculation, Job *job) {
     if (!job->wants_drafts || job->has_ended) return (DraftChoice){0};
     if (!job->has_drafted) {
         job->has_drafted = true;
-        for (int i = 0; i < SOURCE_COUNT; i++)
-            job->acceptance[i] = (Acceptance){speculation->recent[i].kept / 2, speculation->recent[i].tried / 2};
+        for (int i = 0; i < SOURCE_COUNT; i++) job->acceptance[i] = acceptance_inherit(&speculation->recent[i]);
         if (speculation->uses_repeats) repeats_create(&job->repeats, job->token_count); // it can do without
     }
     job->repeat = job->repeats.slots ? repeats_find(&job->repeats, job->tokens, job->token_count) : (Repeat){0};
     DraftSource source = repeat_source(job);
     return (DraftChoice){
         .repeat_chance = job->repeat.next ? acceptance_chance(&job->acceptance[source], source) : 0,
-        .model_chance = drafter_of(speculation)->width ? acceptance_chance(&job->acceptance[SOURCE_MODEL], SOURCE_MODEL) : 0,
+        .model_chance =
+            drafter_of(speculation)->width ? acceptance_chance(&job->acceptance[SOURCE_MODEL], SOURCE_MODEL) : 0,
         .limit = MIN(TENTATIVE_ROWS_MAX, job->token_limit - job->token_count - 1),
     };
 }
@@ -81,7 +81,6 @@ void speculation_observe(Speculation *speculation, Job *job, int kept) {
     if (!job->has_drafted) return;
     job->result.draft_tokens += job->draft_count;
     job->result.accepted_draft_tokens += kept;
-    job->result.decode_rounds++;
     bool drafted = job->draft_count > 0, used_model = drafted && job->draft_source == SOURCE_MODEL;
     if (drafted) acceptance_observe(&job->acceptance[job->draft_source], job->draft_count, kept);
     if (!used_model) acceptance_rest(&job->acceptance[SOURCE_MODEL]);

@@ -25,6 +25,6 @@ typedef struct {
     int candidates;      // that DFlash ranks for each row
     int feature_count;   // of a row, for model_rescore_drafts; 0 if it has no selector
     size_t weight_bytes; // on the back end
-    size_t host_bytes;
+    size_t host_bytes, kv_bytes_per_token;
     char signature[640]; // as ModelInfo's
 } DrafterInfo;

@@ -106,6 +106,8 @@ static void put_timings(JsonWriter *json, const JobResult *job) {
     json_put_number(json, "predicted_ms", job->decode_seconds * 1000);
     json_put_number(json, "predicted_per_token_ms", ratio(job->decode_seconds * 1000, decoded));
     json_put_number(json, "predicted_per_second", ratio(decoded, job->decode_seconds));
+    json_put_integer(json, "draft_n", job->draft_tokens);
+    json_put_integer(json, "draft_n_accepted", job->accepted_draft_tokens);
     json_end_object(json);
 }
 

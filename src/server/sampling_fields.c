@@ -66,6 +66,7 @@ void read_sampling(ApiCall *call) {
     int64_t seed = field_integer(fields, body, "seed", INT64_MIN, INT64_MAX, -1);
     if (seed != -1) sampling->seed = (uint64_t)seed;
     call->options.ignore_eos = field_bool(fields, body, "ignore_eos", false);
+    call->options.no_draft = !field_bool(fields, body, "draft", true);
     read_thinking_budget(call, body, "thinking_budget_tokens");
     read_thinking_budget(call, body, "reasoning_budget_tokens");
     read_thinking_budget(call, body, "thinking_token_budget");

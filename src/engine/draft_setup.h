@@ -1,0 +1,19 @@
+// What --draft means for one model: whether to look up repeats, and which drafter to load.
+#pragma once
+
+#include "engine/engine.h"
+
+typedef struct {
+    bool uses_repeats;
+    DrafterSource source; // its checkpoint is NULL if there is no drafter
+    Checkpoint *opened;   // that checkpoint, if it is not the model's own
+} DraftSetup;
+
+// Also describes the model, with its drafter. A hub name is downloaded.
+bool draft_setup_open(DraftSetup *setup, const Checkpoint *model, const DraftOptions *options, ModelInfo *info,
+                      Error *error);
+void draft_setup_close(DraftSetup *setup);
+
+static inline const DrafterSource *draft_setup_source(const DraftSetup *setup) {
+    return setup->source.checkpoint ? &setup->source : NULL;
+}
