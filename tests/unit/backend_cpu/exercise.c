@@ -30,6 +30,7 @@ const Exercise exercises[] = {
     {"attention 14/2 x 64", WEIGHT_F32, .hidden = 8, .length = 30, 14, 2, 64},
     {"attention 16/1 x 128", WEIGHT_F32, .hidden = 8, .length = 20, 16, 1, 128},
     {"attention 6/1 x 512", WEIGHT_F32, .hidden = 8, .length = 20, 6, 1, 512},
+    {"attention window", WEIGHT_F32, .hidden = 8, .length = 400, 2, 1, 16, .window = 70},
     {"delta 1/1", WEIGHT_F32, .hidden = 8, .length = 70, .key_heads = 1, .value_heads = 1},
     {"delta 2/4", WEIGHT_F32, .hidden = 8, .length = 20, .key_heads = 2, .value_heads = 4},
 };
@@ -113,6 +114,7 @@ static void add_attention(Network *network) {
     bool is_plain = e->query_heads == e->kv_heads;
     *attention = (Attention){.query_heads = e->query_heads, .kv_heads = e->kv_heads, .head_size = e->head_size};
     attention->scale = 2 / sqrtf((float)e->head_size);
+    attention->window = e->window;
     attention->gated = !is_plain;
     if (!is_plain) attention->query_norm = attention->key_norm = make_norm(network, e->head_size);
     attention->rope = (Rope){make_vector(network, e->head_size / 4, 0.5F), e->head_size / 4, is_plain, 1.1F};
@@ -273,11 +275,15 @@ Digests exercise_run(const Exercise *exercise, const BackendOptions *options, in
     Slab *pages[CEIL_DIV(LENGTH_MAX, PAGE_TOKENS)], *state = make_slab(&network, SLAB_STATE);
     for (size_t i = 0; i < COUNT_OF(pages); i++) pages[i] = make_slab(&network, SLAB_PAGE);
 
-    for (int position = 0; position < exercise->length; position += chunk) {
-        int rows = MIN(chunk, exercise->length - position);
-        run_step(&network, (Span){.row_count = rows, .first_position = position, .pages = pages, .state = state});
+    Span span = {.pages = pages, .state = state, .journal = make_slab(&network, SLAB_JOURNAL)};
+    for (; span.first_position < exercise->length; span.first_position += chunk) {
+        span.row_count = MIN(chunk, exercise->length - span.first_position);
+        span.lag = span.tentative_count;
+        span.tentative_count = random_below(&network.random, MIN(span.row_count, TENTATIVE_ROWS_MAX + 1));
+        run_step(&network, span);
     }
 
+    backend->table->slab_destroy(backend, span.journal);
     for (size_t i = 0; i < COUNT_OF(pages); i++) backend->table->slab_destroy(backend, pages[i]);
     backend->table->slab_destroy(backend, state);
     backend->table->destroy(backend);

@@ -22,6 +22,7 @@ typedef struct {
     int hidden, length;                   // of a row, and of the sequence
     int query_heads, kv_heads, head_size; // no attention if 0
     int key_heads, value_heads;           // no delta rule if 0
+    int window;
 } Exercise;
 
 typedef struct {
@@ -34,5 +35,5 @@ extern const char *const stage_names[STAGE_COUNT];
 
 WeightLayout exercise_layout(const Exercise *exercise);
 
-// Runs the sequence in steps of `chunk` rows.
+// Runs the sequence in steps of `chunk` rows, of which some are tentative and then kept.
 Digests exercise_run(const Exercise *exercise, const BackendOptions *options, int chunk);

@@ -27,14 +27,14 @@ TEST(every_set_thread_count_and_chunk_gives_the_same_bits) {
     }
 }
 
-// Stored caches are keyed by the arithmetic id. If this fails, change the id in cpu.c along with the digest here.
+// Stored caches are keyed by the arithmetic id. If the kernels change this digest, change the id in cpu.c too.
 TEST(the_arithmetic_id_names_these_bits) {
     uint64_t all = 0;
     for (int i = 0; i < exercise_count; i++) {
         Digests digests = exercise_run(&exercises[i], &(BackendOptions){.threads = 1}, 1000);
         for (int stage = 0; stage < STAGE_COUNT; stage++) all = mix64(all + digests.of[stage]);
     }
-    assert_int_equal(all, 0x37300854afc10b37);
+    assert_int_equal(all, 0x46d1d9d9c86172b7);
 }
 
 TEST(a_set_that_is_unknown_or_absent_is_refused) {
