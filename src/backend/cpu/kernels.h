@@ -86,7 +86,7 @@ typedef struct {
     void (*make_operand)(const Matrix *matrix, const float *values, int row, uint8_t *operand);
     // `first_row` is a multiple of tile_rows.
     void (*multiply)(const Product *product, int panel, int first_row, int row_count);
-    // For at most tile_rows rows. Takes up to STREAMS_MAX panels: `first`, and every `stride`th after it.
+    // For at most half of tile_rows. Takes up to STREAMS_MAX panels: `first`, and every `stride`th after it.
     void (*multiply_streams)(const Product *product, int first, int stride, int row_count);
 
     void (*store_token)(const float *key, const float *value, int head_size, int token, uint16_t *page_head);

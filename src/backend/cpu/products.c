@@ -114,7 +114,7 @@ static void run_batch(Batch *batch) {
     if (batch->row_count == 0) return;
     int tile_rows = batch->cpu->kernels->tile_rows, tiles = CEIL_DIV(batch->row_count, tile_rows);
     pool_run(batch->cpu->pool, tiles, make_operands, batch);
-    if (tiles == 1) {
+    if (batch->row_count <= tile_rows / 2) {
         run_streams(batch);
         return;
     }

@@ -14,7 +14,7 @@ enum {
 #define LENGTH_EPSILON 1e-6F
 
 ALWAYS_INLINE void fetch_row_ahead(const float *row, ptrdiff_t stride, ptrdiff_t bytes) {
-    look_ahead(&(Lookahead){(uintptr_t)row + (uintptr_t)stride * ROWS_AHEAD * sizeof *row, 0}, bytes);
+    fetch((uintptr_t)row + (uintptr_t)stride * ROWS_AHEAD * sizeof *row, bytes);
 }
 
 void KERNEL(convolve)(const Convolution *convolution) {

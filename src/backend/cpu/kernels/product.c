@@ -7,8 +7,7 @@
 enum {
     WIDE_BYTES = 20 * 1024, // a stretch of a panel that stays in the L1 cache
     WIDE_TILES_MIN = 4,     // that repay widening
-    TURN_BYTES = 1024,      // the least that a stream reads before the next has its turn
-    STREAM_DISTANCE = 1024, // how far ahead to fetch weights that are read only once
+    STREAM_DISTANCE = 768,  // how far ahead to fetch weights that are read only once
 };
 
 typedef void TileKernel(Tile *tile);
@@ -22,16 +21,16 @@ typedef struct {
 #define DEFINE_KERNELS(name, ...)                                                                                      \
     static const WeightLayout name = {__VA_ARGS__};                                                                    \
     static void name##_one_row(Tile *tile) {                                                                           \
-        multiply_tile(name, name, 1, tile);                                                                            \
+        multiply_tile(name, name, 1, tile->stream_count, tile);                                                        \
     }                                                                                                                  \
     static void name##_half_tile(Tile *tile) {                                                                         \
-        multiply_tile(name, name, TILE_ROWS / 2, tile);                                                                \
+        multiply_tile(name, name, TILE_ROWS / 2, tile->stream_count, tile);                                            \
     }                                                                                                                  \
     static void name##_whole_tile(Tile *tile) {                                                                        \
-        multiply_tile(name, name, TILE_ROWS, tile);                                                                    \
+        multiply_tile(name, name, TILE_ROWS, 1, tile);                                                                 \
     }                                                                                                                  \
     static void name##_wide_tile(Tile *tile) {                                                                         \
-        if (can_widen(name)) multiply_tile(name, widened(name), TILE_ROWS, tile);                                      \
+        if (can_widen(name)) multiply_tile(name, widened(name), TILE_ROWS, 1, tile);                                   \
     }                                                                                                                  \
     static void name##_widen(const uint8_t *restrict records, int count, uint8_t *restrict wide) {                     \
         if (can_widen(name)) widen_records(name, records, count, wide);                                                \
@@ -65,7 +64,7 @@ static void sum_panel(const Matrix *matrix, int panel, const uint8_t *operand, i
     memset(sums, 0, (size_t)tiles * TILE_ROWS * PANEL * sizeof *sums);
     for (int block = 0; block < blocks; block += stretch) {
         const uint8_t *records = matrix->panels + (size_t)panel * matrix->panel_bytes + block * record_bytes;
-        Tile tile = {.block_count = MIN(stretch, blocks - block), .scale_format = layout.floats};
+        Tile tile = {.block_count = MIN(stretch, blocks - block), .scale_format = layout.floats, .stream_count = 1};
         tile.ahead.address = (uintptr_t)(records + tile.block_count * record_bytes);
         tile.ahead.stride = (uintptr_t)CEIL_DIV(lookahead_bytes(layout), tiles);
         if (wide_rows) kernels->widen(records, tile.block_count, wide);
@@ -103,25 +102,21 @@ void KERNEL(multiply)(const Product *product, int panel, int first_row, int row_
 
 typedef float TileSums[TILE_ROWS * PANEL];
 
-// The panels take short turns, because a core reads faster from several places at once than from one.
 static void sum_streams(const Matrix *matrix, int first, int stride, const uint8_t *operand, int row_count,
                         TileSums *sums) {
-    WeightLayout layout = matrix->layout;
-    TileKernel *kernel = packed_kernel(&layout_kernels[matrix->layout_index], row_count);
-    ptrdiff_t record_bytes = record_map(layout, PANEL).size;
-    int blocks = matrix->columns / block_columns(layout), turn = CEIL_DIV(TURN_BYTES, (int)record_bytes);
-    Tile tile = {.scale_format = layout.floats, .ahead.stride = (uintptr_t)lookahead_bytes(layout)};
-    memset(sums, 0, STREAMS_MAX * sizeof *sums);
-    for (int block = 0; block < blocks; block += turn) {
-        tile.operand = operand + block * operand_record_bytes(layout) * TILE_ROWS;
-        tile.block_count = MIN(turn, blocks - block);
-        for (int panel = first, stream = 0; panel < matrix->panel_count; panel += stride, stream++) {
-            tile.records = matrix->panels + (size_t)panel * matrix->panel_bytes + block * record_bytes;
-            tile.ahead.address = (uintptr_t)tile.records + STREAM_DISTANCE;
-            tile.sums = sums[stream];
-            kernel(&tile);
-        }
-    }
+    const uint8_t *records = matrix->panels + (size_t)first * matrix->panel_bytes;
+    Tile tile = {
+        .records = records,
+        .operand = operand,
+        .block_count = matrix->columns / block_columns(matrix->layout),
+        .scale_format = matrix->layout.floats,
+        .sums = *sums,
+        .ahead = {(uintptr_t)records + STREAM_DISTANCE, (uintptr_t)lookahead_bytes(matrix->layout)},
+        .stream_count = CEIL_DIV(matrix->panel_count - first, stride),
+        .stream_bytes = (ptrdiff_t)matrix->panel_bytes * stride,
+    };
+    memset(sums, 0, tile.stream_count * sizeof *sums);
+    packed_kernel(&layout_kernels[matrix->layout_index], row_count)(&tile);
 }
 
 void KERNEL(multiply_streams)(const Product *product, int first, int stride, int row_count) {

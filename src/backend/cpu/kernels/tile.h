@@ -4,6 +4,8 @@
 
 #include "backend/cpu/kernels/set.h"
 
+enum { FLOAT_TURN_COLUMNS = 8 };
+
 typedef struct {
     const uint8_t *records; // of the panel
     const uint8_t *operand; // the first row's first record
@@ -11,10 +13,16 @@ typedef struct {
     FloatFormat scale_format;
     float *sums;     // [row][PANEL], added to
     Lookahead ahead; // moves on once a unit, or once a column of floats
+    // The kernels for few rows take several panels, by short turns: a core reads faster from several places at once
+    // than from one. Each panel has a whole tile of sums.
+    int stream_count;
+    ptrdiff_t stream_bytes; // from one panel to the next
 } Tile;
 
 #define EACH_SUM(rows, r, v)                                                                                           \
     UNROLLED for (ptrdiff_t r = 0; r < (rows); r++) UNROLLED for (ptrdiff_t v = 0; v < PANEL_VECTORS; v++)
+
+#define EACH_STREAM(s) _Pragma("GCC unroll 1") for (ptrdiff_t s = 0; s < streams; s++)
 
 ALWAYS_INLINE Vec vec_load_all(const uint8_t *bytes) {
     float value;
@@ -139,33 +147,37 @@ ALWAYS_INLINE void finish_block(WeightLayout layout, int rows, const uint8_t *re
     }
 }
 
-ALWAYS_INLINE void multiply_codes(WeightLayout layout, WeightLayout stored, int rows, Tile *tile) {
+ALWAYS_INLINE void multiply_codes(WeightLayout layout, WeightLayout stored, int rows, int streams, Tile *tile) {
     const uint8_t *record = tile->records, *operand = tile->operand;
     Lookahead ahead = tile->ahead;
     bool bf16_scales = tile->scale_format == FLOAT_BF16;
     float *sums = tile->sums;
+    ptrdiff_t apart = tile->stream_bytes;
     for (int left = tile->block_count; left > 0; left--) {
-        TileInts totals;
-        start_block(layout, rows, record, operand, totals);
+        TileInts totals[STREAMS_MAX];
+        EACH_STREAM(s) start_block(layout, rows, record + s * apart, operand, totals[s]);
 #pragma GCC unroll 1
-        for (ptrdiff_t unit = 0; unit < layout.block / UNIT_COLUMNS; unit++) {
-            // Several tiles share a widened panel, and with it the fetching.
-            look_ahead(&ahead, lookahead_bytes(layout) / (stored.code_bits == layout.code_bits ? 1 : 2));
-            add_unit(layout, stored, rows, record, operand, unit, totals);
+        for (ptrdiff_t unit = 0; unit < layout.block / UNIT_COLUMNS; unit++, ahead.address += ahead.stride) {
+            EACH_STREAM(s) {
+                // Several tiles share a widened panel, and with it the fetching.
+                fetch(ahead.address + s * apart,
+                      lookahead_bytes(layout) / (stored.code_bits == layout.code_bits ? 1 : 2));
+                add_unit(layout, stored, rows, record + s * apart, operand, unit, totals[s]);
+            }
         }
-        finish_block(layout, rows, record, operand, totals, bf16_scales, sums);
+        EACH_STREAM(s)
+        finish_block(layout, rows, record + s * apart, operand, totals[s], bf16_scales, sums + s * TILE_ROWS * PANEL);
         record += record_map(stored, PANEL).size;
         operand += TILE_ROWS * operand_record_bytes(layout);
     }
     tile->ahead = ahead;
 }
 
-ALWAYS_INLINE void multiply_floats(WeightLayout stored, int rows, Tile *tile) {
-    const uint8_t *record = tile->records, *operand = tile->operand;
-    Lookahead ahead = tile->ahead;
+ALWAYS_INLINE void add_float_columns(WeightLayout stored, int rows, const uint8_t *record, const uint8_t *operand,
+                                     int count, Lookahead ahead, float *tile_sums) {
     Vec sums[TILE_ROWS][PANEL_VECTORS];
-    EACH_SUM(rows, r, v) sums[r][v] = vec_load(tile->sums + r * PANEL + v * LANES);
-    for (int left = tile->block_count; left > 0; left--) {
+    EACH_SUM(rows, r, v) sums[r][v] = vec_load(tile_sums + r * PANEL + v * LANES);
+    for (; count > 0; count--) {
         look_ahead(&ahead, lookahead_bytes(stored));
         EACH_SUM(rows, r, v) {
             sums[r][v] =
@@ -174,16 +186,30 @@ ALWAYS_INLINE void multiply_floats(WeightLayout stored, int rows, Tile *tile) {
         record += record_map(stored, PANEL).size;
         operand += TILE_ROWS * operand_record_bytes(stored);
     }
-    EACH_SUM(rows, r, v) vec_store(tile->sums + r * PANEL + v * LANES, sums[r][v]);
-    tile->ahead = ahead;
+    EACH_SUM(rows, r, v) vec_store(tile_sums + r * PANEL + v * LANES, sums[r][v]);
+}
+
+ALWAYS_INLINE void multiply_floats(WeightLayout stored, int rows, int streams, Tile *tile) {
+    int turn = streams == 1 ? tile->block_count : FLOAT_TURN_COLUMNS;
+    for (int column = 0; column < tile->block_count; column += turn) {
+        int count = MIN(turn, tile->block_count - column);
+        EACH_STREAM(s) {
+            ptrdiff_t apart = s * tile->stream_bytes;
+            add_float_columns(stored, rows, tile->records + apart + column * record_map(stored, PANEL).size,
+                              tile->operand + column * TILE_ROWS * operand_record_bytes(stored), count,
+                              (Lookahead){tile->ahead.address + apart, tile->ahead.stride},
+                              tile->sums + s * TILE_ROWS * PANEL);
+        }
+        tile->ahead.address += count * tile->ahead.stride;
+    }
 }
 
 // The records are in `stored`, which is `layout` or its widened form.
-ALWAYS_INLINE void multiply_tile(WeightLayout layout, WeightLayout stored, int rows, Tile *tile) {
+ALWAYS_INLINE void multiply_tile(WeightLayout layout, WeightLayout stored, int rows, int streams, Tile *tile) {
     if (layout.code_bits)
-        multiply_codes(layout, stored, rows, tile);
+        multiply_codes(layout, stored, rows, streams, tile);
     else
-        multiply_floats(stored, rows, tile);
+        multiply_floats(stored, rows, streams, tile);
 }
 
 ALWAYS_INLINE void widen_records(WeightLayout layout, const uint8_t *records, int count, uint8_t *wide) {

@@ -121,15 +121,18 @@ ALWAYS_INLINE float sum_of_squares(const float *values, int count) {
     return strip_total(sum);
 }
 
-// Memory that a kernel asks for, bit by bit, while it works on something else. The address need not be valid.
+// Asks for memory that will be needed soon. The address need not be valid.
+ALWAYS_INLINE void fetch(uintptr_t address, ptrdiff_t bytes) {
+    UNROLLED for (ptrdiff_t i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch((const void *)(address + i));
+}
+
+// Memory that a kernel asks for, bit by bit, while it works on something else.
 typedef struct {
     uintptr_t address, stride;
 } Lookahead;
 
 // Asks for `bytes`, and moves on by the stride.
 ALWAYS_INLINE void look_ahead(Lookahead *ahead, ptrdiff_t bytes) {
-    UNROLLED for (ptrdiff_t offset = 0; offset < bytes; offset += CACHE_LINE) {
-        __builtin_prefetch((const void *)(ahead->address + (uintptr_t)offset));
-    }
+    fetch(ahead->address, bytes);
     ahead->address += ahead->stride;
 }
