@@ -1,0 +1,22 @@
+// A back end whose slabs hold a function of the tokens, so that any wrong byte that the cache serves is seen. It also
+// fails the test if the cache breaks a rule of backend.h.
+#pragma once
+
+#include "backend/backend.h"
+#include "base/buffer.h"
+
+typedef struct {
+    Backend base; // as a device, it makes its transfers only when they are waited for
+    size_t page_bytes, state_bytes;
+    size_t slab_bytes, host_bytes, peak_slab_bytes, peak_host_bytes;
+    Buffer transfers;
+    int64_t calls, failing_call; // of those that can fail, from 1
+} FakeBackend;
+
+// A page's bytes are a multiple of 4 * PAGE_TOKENS, and a state's of 4.
+FakeBackend fake_backend(bool is_device, size_t page_bytes, size_t state_bytes);
+void fake_backend_finish(FakeBackend *backend); // checks that all was freed
+
+// In these, hashes[p] stands for the first p tokens.
+void fake_backend_step(const FakeBackend *backend, const Span *span, const uint32_t *hashes);
+void fake_backend_check(const FakeBackend *backend, const Span *span, const uint32_t *hashes); // all before the span
