@@ -5,7 +5,6 @@
 #include <stdlib.h>
 
 #define IDLE_SECONDS 2.0
-#define SECONDS_PER_AGE 30.0 // an entry ages by one for each request, and for each such time
 
 _Static_assert(sizeof(Entry) + 3 * sizeof(Entry *) <= CACHE_ENTRY_BYTES, "the plan counts entries at this size");
 
@@ -83,13 +82,14 @@ double cache_due_time(const Cache *cache) {
 }
 
 void cache_flush(Cache *cache) {
-    // Resume points go first, in case the process is not left to finish.
+    // Resume points go first, in case the process is not left to finish. They are tried again with the rungs, since
+    // only a write finds out that the folder has been emptied.
     write_due_snapshots(cache, INFINITY);
-    for (int rungs = 0; rungs < 2; rungs++) {
+    for (int with_rungs = 0; with_rungs < 2; with_rungs++) {
         for (size_t i = 0; i < tree_size(&cache->tree); i++) {
             Entry *entry = tree_entry(&cache->tree, i);
             if (entry->kind == RECORD_SNAPSHOT && entry->role != SNAPSHOT_OBSOLETE && entry_in_memory(entry) &&
-                (entry->role == SNAPSHOT_RUNG) == rungs)
+                (with_rungs ? !entry->on_disk : entry->role != SNAPSHOT_RUNG))
                 eviction_write_with_chain(&cache->tiers, entry);
         }
         while (tiers_progress(&cache->tiers, true)) continue;

@@ -4,16 +4,18 @@
 
 enum { INDEX_FORMAT_VERSION = 1, BUSY_MILLISECONDS = 5000, SECONDS_PER_HOUR = 3600 };
 
-#define JOURNAL_BYTES MIB // the write-ahead log is folded in at half of this
+// A record is kept as if it had been used a second later for every 16 tokens of its chain.
+#define WORTH(used, end_position) "(" used " + " end_position " / 16.0)"
+#define ROW_WORTH WORTH("used", "end_position")
 
 // In SQL a state of at most 1 is WRITING or PRESENT, and kind 3 is a note. `children` counts those of such a state.
 static const char schema[] =
     "CREATE TABLE records(key BLOB PRIMARY KEY, root BLOB, parent BLOB, kind INT, tokens BLOB, end_position INT,"
     "  bytes INT, state INT, loss INT, used REAL, children INT DEFAULT 0) WITHOUT ROWID;"
     "CREATE INDEX by_parent ON records(parent, tokens);"
-    "CREATE INDEX leaves ON records(kind = 3, used) WHERE state = 1 AND children = 0;"
+    "CREATE INDEX leaves ON records(kind = 3, " ROW_WORTH ") WHERE state = 1 AND children = 0;"
     "CREATE INDEX unsettled ON records(state) WHERE state IN (0, 2);"
-    "CREATE INDEX lost ON records(used) WHERE state = 3;"
+    "CREATE INDEX lost ON records(used, end_position DESC) WHERE state = 3;"
     "CREATE TABLE totals(bytes INT, lost INT);"
     "INSERT INTO totals VALUES (0, 0);"
     "CREATE TABLE writes(hour INTEGER PRIMARY KEY, bytes INT);"
@@ -157,11 +159,19 @@ bool index_is_built(Index *index) {
     return run(index, prepare(index, "PRAGMA user_version")) == INDEX_FORMAT_VERSION;
 }
 
+// SQLite has no checksums, but almost every value here is either repeated in an index or follows from others.
 void index_check_integrity(Index *index) {
-    int64_t faults =
-        run(index, prepare(index, "SELECT count(*) FROM pragma_integrity_check WHERE integrity_check != 'ok'"));
-    faults +=
-        run(index, prepare(index, "SELECT bytes != (SELECT total(bytes) FROM records WHERE state <= 1) FROM totals"));
+    static const char *const counts_of_faults[] = {
+        "SELECT count(*) FROM pragma_integrity_check WHERE integrity_check != 'ok'",
+        "SELECT count(*) != 1 OR bytes IS NOT (SELECT total(bytes) FROM records WHERE state <= 1)"
+        "  OR lost IS NOT (SELECT count(*) FROM records WHERE state = 3) FROM totals",
+        "SELECT count(*) FROM records AS page WHERE state NOT IN (0, 1, 2, 3)"
+        "  OR children IS NOT (SELECT count(*) FROM records WHERE parent = page.key AND state <= 1)",
+    };
+    sqlite3_stmt *changed = prepare(index, "SELECT count(*) FROM sqlite_schema WHERE NOT instr(?1, sql)");
+    sqlite3_bind_text(changed, 1, schema, -1, SQLITE_STATIC);
+    int64_t faults = run(index, changed);
+    for (size_t i = 0; i < COUNT_OF(counts_of_faults); i++) faults += run(index, prepare(index, counts_of_faults[i]));
     if (faults) check(index, SQLITE_CORRUPT);
 }
 
@@ -182,6 +192,14 @@ void index_begin(Index *index) {
 
 void index_commit(Index *index) {
     execute(index, "COMMIT");
+}
+
+void index_begin_trial(Index *index) {
+    execute(index, "SAVEPOINT trial");
+}
+
+void index_end_trial(Index *index, bool is_kept) {
+    execute(index, is_kept ? "RELEASE trial" : "ROLLBACK TO trial; RELEASE trial");
 }
 
 // Of a row whose first two columns are its state and loss.
@@ -237,11 +255,14 @@ StoreMatch index_match(Index *index, Key parent, const int32_t *tokens, int toke
     return match;
 }
 
+// A lost row is replaced whole, since that of a file with a bad header knows only its key.
 void index_put(Index *index, const RecordHeader *header, RowState state, StoreResult loss, double time) {
     sqlite3_stmt *statement = prepare(
-        index, "INSERT INTO records VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10,"
-               "  (SELECT count(*) FROM records WHERE parent = ?1 AND state <= 1))"
-               "ON CONFLICT DO UPDATE SET bytes = ?7, loss = ?9, used = ?10, state = iif(state = 2 AND ?8 = 3, 2, ?8)");
+        index,
+        "INSERT INTO records VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10,"
+        "  (SELECT count(*) FROM records WHERE parent = ?1 AND state <= 1))"
+        "ON CONFLICT DO UPDATE SET root = ?2, parent = ?3, kind = ?4, tokens = ?5, end_position = ?6, bytes = ?7,"
+        "  loss = ?9, used = ?10, state = iif(state = 2 AND ?8 = 3, 2, ?8)");
     bind_key(statement, 1, header->key);
     bind_key(statement, 2, header->root);
     bind_key(statement, 3, header->parent);
@@ -298,30 +319,37 @@ void index_mark_removed(Index *index, Key key) {
 
 void index_forget_lost(Index *index, int64_t keep) {
     sqlite3_stmt *statement = prepare(index, "DELETE FROM records WHERE key IN (SELECT key FROM records WHERE state = 3"
-                                             "  ORDER BY used LIMIT max(0, (SELECT lost FROM totals) - ?1))");
+                                             "  ORDER BY used, end_position DESC"
+                                             "  LIMIT max(0, (SELECT lost FROM totals) - ?1))");
     sqlite3_bind_int64(statement, 1, keep);
     run(index, statement);
 }
 
-uint64_t index_evict_one(Index *index, Key spared) {
-    sqlite3_stmt *statement =
-        prepare(index, "SELECT key, bytes FROM records INDEXED BY leaves"
-                       "  WHERE state = 1 AND children = 0 AND key != ?1 ORDER BY kind = 3, used LIMIT 1");
-    bind_key(statement, 1, spared);
-    if (!next_row(index, statement)) return 0;
+bool index_evict_one(Index *index, const Key spared[3], double time, double last_used, int end_position) {
+    static const char sql[] = "SELECT key, kind = 1 OR ?4 = 9e999 OR (kind = 2 AND " ROW_WORTH " < " WORTH(
+        "?4", "?5") ")"
+                    "  FROM records INDEXED BY leaves WHERE state = 1 AND children = 0 AND key NOT IN (?1, ?2, ?3)"
+                    "  ORDER BY kind = 3, " ROW_WORTH " LIMIT 1";
+    sqlite3_stmt *statement = prepare(index, sql);
+    for (int i = 0; i < 3; i++) bind_key(statement, i + 1, spared[i]);
+    sqlite3_bind_double(statement, 4, last_used);
+    sqlite3_bind_int(statement, 5, end_position);
+    if (!next_row(index, statement)) return false;
     Key key = column_key(index, statement);
-    int64_t bytes = MAX(sqlite3_column_int64(statement, 1), 1);
+    bool gives_way = sqlite3_column_int(statement, 1);
     sqlite3_reset(statement);
+    if (!gives_way) return false;
     index_set_state(index, key, ROW_REMOVING, STORE_NO_ROOM);
     if (sqlite3_changes(index->database) != 1) check(index, SQLITE_CORRUPT);
-    return index->failure ? 0 : (uint64_t)bytes;
+    index_touch(index, key, time); // so that a lost chain is forgotten from its end too
+    return !index->failure;
 }
 
 uint64_t index_used_bytes(Index *index) {
     int64_t records = run(index, prepare(index, "SELECT bytes FROM totals"));
     int64_t own = run(index, prepare(index, "PRAGMA page_count")) * run(index, prepare(index, "PRAGMA page_size"));
     if (records < 0) check(index, SQLITE_CORRUPT);
-    return (uint64_t)MAX(records, 0) + (uint64_t)own + JOURNAL_BYTES;
+    return (uint64_t)MAX(records, 0) + (uint64_t)own + INDEX_LOG_BYTES;
 }
 
 uint64_t index_written_in_a_day(Index *index, double time) {
@@ -330,11 +358,11 @@ uint64_t index_written_in_a_day(Index *index, double time) {
     return (uint64_t)run(index, statement);
 }
 
-void index_count_written(Index *index, uint64_t bytes, double time) {
+void index_count_written(Index *index, int64_t bytes, double time) {
     sqlite3_stmt *add =
         prepare(index, "INSERT INTO writes VALUES (?1, ?2) ON CONFLICT DO UPDATE SET bytes = bytes + ?2");
     sqlite3_bind_int64(add, 1, (int64_t)time / SECONDS_PER_HOUR);
-    sqlite3_bind_int64(add, 2, (int64_t)bytes);
+    sqlite3_bind_int64(add, 2, bytes);
     run(index, add);
     sqlite3_stmt *expire = prepare(index, "DELETE FROM writes WHERE hour < ?1 - 24");
     sqlite3_bind_int64(expire, 1, (int64_t)time / SECONDS_PER_HOUR);

@@ -10,7 +10,8 @@
 
 typedef enum { ROW_WRITING, ROW_PRESENT, ROW_REMOVING, ROW_LOST } RowState; // the values are stored
 
-enum { INDEX_STATEMENTS_MAX = 32 };
+#define INDEX_LOG_BYTES MIB // counted for the write-ahead log, which is folded in at half of this
+enum { INDEX_STATEMENTS_MAX = 40 };
 
 typedef struct {
     struct sqlite3 *database;
@@ -37,6 +38,8 @@ void index_check_integrity(Index *index);
 void index_begin_build(Index *index); // empties it, however damaged, and begins a transaction
 void index_begin(Index *index);
 void index_commit(Index *index);
+void index_begin_trial(Index *index); // within a transaction
+void index_end_trial(Index *index, bool is_kept);
 
 // STORE_OK for a PRESENT row; or why it is gone. With `or_writing`, a WRITING one counts as present.
 StoreResult index_find(Index *index, Key key, bool or_writing);
@@ -51,12 +54,13 @@ void index_remove_all(Index *index); // marks them REMOVING, and unknown
 void index_mark_removed(Index *index, Key key);
 void index_forget_lost(Index *index, int64_t keep);
 
-// Marks the next record to evict, other than `spared`, as REMOVING. Returns its bytes, or 0 if there is none.
-uint64_t index_evict_one(Index *index, Key spared);
+// Marks the next record to evict, other than those `spared`, as REMOVING. False if there is none, or if it is a
+// snapshot or a note that is worth more than a record with this last use and end position.
+bool index_evict_one(Index *index, const Key spared[3], double time, double last_used, int end_position);
 
 uint64_t index_used_bytes(Index *index); // of WRITING and PRESENT records, and of the index itself
 uint64_t index_written_in_a_day(Index *index, double time);
-void index_count_written(Index *index, uint64_t bytes, double time);
+void index_count_written(Index *index, int64_t bytes, double time);
 
 void index_name_root(Index *index, Key root, const char *model_name, const char *arithmetic_id);
 void index_list(Index *index, void (*visit)(void *context, const StoreListing *listing), void *context);

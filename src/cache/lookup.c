@@ -110,6 +110,7 @@ Found lookup_prompt(Tiers *tiers, const int32_t *tokens, int token_count) {
         if (!missed && known != found.snapshot && known->role != SNAPSHOT_OBSOLETE) missed = known;
         if (found.snapshot || !found.page->parent || (is_reachable && edge_resumes)) break;
     }
+    if (!missed && !found.report.diverged) missed = first_lost; // what lay below it was never recorded
     found.report.resumed = found.snapshot ? found.snapshot->end : found.page->end;
     found.report.tier = slowest_tier(tiers, &found);
     found.report.reason = explain(&found.report, missed);

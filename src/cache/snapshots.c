@@ -160,8 +160,9 @@ static Buffer path_snapshots(Lease *lease) {
     return found;
 }
 
-// One that is being written, or resumed from, stays for now. A copy on disk stays there.
+// One that is being written, or resumed from, stays for now. A copy on disk stays until its room is needed.
 static void remove_snapshot(Tiers *tiers, Entry *snapshot) {
+    if (snapshot->on_disk) tiers_demote(tiers, snapshot);
     snapshot->role = SNAPSHOT_OBSOLETE;
     snapshot->write_time = 0;
     if (snapshot->pins || snapshot->activity != ENTRY_IDLE) return;
@@ -176,8 +177,14 @@ static void thin(Lease *lease, Entry *newest[NEWEST_TIPS]) {
     Entry **snapshots = BUFFER_ITEMS(&found, Entry *);
     size_t count = found.failed ? 0 : BUFFER_COUNT(&found, Entry *);
     int tips = 0, upper = lease->position;
+    bool has_durable = false;
     for (size_t i = 0; i < count; i++) {
         Entry *snapshot = snapshots[i];
+        if (snapshot->end == lease->request.system_end) snapshot->role = SNAPSHOT_SYSTEM; // the disk keeps no roles
+        // The disk's deepest is all that a crash leaves, and the last that fitted if the conversation outgrows the cap.
+        bool is_deepest_durable = snapshot->on_disk && !has_durable;
+        has_durable |= snapshot->on_disk;
+        if (is_deepest_durable) tiers_touch(tiers, snapshot);
         if (snapshot->role == SNAPSHOT_TIP && tips < NEWEST_TIPS) newest[tips] = snapshot;
         if (snapshot->role == SNAPSHOT_TIP) snapshot->share = tips++ < NEWEST_TIPS ? TIP_SHARE : OLD_TIP_SHARE;
         if (snapshot->role == SNAPSHOT_OBSOLETE || (snapshot->role == SNAPSHOT_TIP && tips > KEPT_TIPS))
@@ -187,6 +194,7 @@ static void thin(Lease *lease, Entry *newest[NEWEST_TIPS]) {
         const Entry *lower = i + 1 < count ? snapshots[i + 1] : NULL;
         bool is_spare = !has_state(lease) || ladder_spans(lower ? lower->end : 0, upper, ladder_tip(lease, upper));
         if (i > 0 && snapshot->role == SNAPSHOT_RUNG && is_spare) {
+            if (is_deepest_durable) continue;
             Entry *partner = snapshot->partner;
             if (partner && partner->role == SNAPSHOT_OBSOLETE && partner->end > snapshot->end)
                 remove_snapshot(tiers, partner);

@@ -39,6 +39,11 @@ typedef struct {
     int end_position; // the tokens in the chain, up to this record's last
     RecordPiece pieces[RECORD_PIECES_MAX];
     int piece_count;
+
+    // How a write competes for room.
+    Key spared[2];       // the deepest resume point above it, and that one's side record. A page never displaces them
+    bool is_optional;    // it displaces no snapshot or note that is worth more
+    double idle_seconds; // since it was last used
 } Record;
 
 typedef enum {
@@ -51,8 +56,9 @@ typedef enum {
 } StoreResult;
 
 // Writes, in order, the records that are not there already, and returns once they are durable and can be found.
-// It makes room by evicting chains from their ends, least recently used first, and notes last. A chain's record is
-// refused unless its parent is there. Notes count toward the day's writes, but are never refused for them.
+// It makes room by evicting chains from their ends, and notes last. The least recently used goes first, but a long
+// chain counts as used later, so that side requests displace each other. A chain's record is refused unless its parent
+// is there. Notes count toward the day's writes, but are never refused for them. The first write audits the index.
 void store_write(Store *store, const Record *records, size_t count, StoreResult *results);
 
 // Fills the pieces of the record with `record->key`, and checks them.
@@ -61,7 +67,8 @@ StoreResult store_get_note(Store *store, Key key, Buffer *out); // appends
 StoreResult store_put_note(Store *store, Key key, Str content);
 
 bool store_has(Store *store, Key key);
-void store_touch(Store *store, Key key); // marks it as used, and so the chain above it; stored with the next write
+void store_touch(Store *store, Key key);  // marks it as used, and so the chain above it; stored with the next write
+void store_demote(Store *store, Key key); // the same, as the first to be evicted
 void store_remove(Store *store, Key key);
 
 // What is known below one page, for the tokens that a prompt has there. The index remembers, for a while, records that

@@ -31,7 +31,8 @@ static void scan_file(void *context, const char *name) {
     Store *store = scan->store;
     RecordHeader header;
     Key key;
-    if (!record_key_from_name(name, &key)) return;
+    if (!record_key_from_name(name, &key) || index_find(&store->writer, key, false) == STORE_OK) return;
+    if (store->writer.failure) return;
     int result = record_file_read_header(store->records, key, &header);
     scan->file_count++;
     if (result) header = (RecordHeader){.kind = RECORD_NOTE, .key = key};
@@ -80,24 +81,53 @@ static void open_reader(Store *store) {
     pthread_mutex_unlock(&store->read_lock);
 }
 
+static void rebuild_and_say(Store *store, bool is_damaged) {
+    uint64_t file_count = store_rebuild(store);
+    if (store->writer.failure) return;
+    store->is_audited = true;
+    if (is_damaged || file_count)
+        log_warning("cache: the index was %s, and has been made again from %llu records",
+                    is_damaged ? "damaged" : "missing", (unsigned long long)file_count);
+    open_reader(store);
+}
+
+void store_audit(Store *store) {
+    const FileSystem *files = store->records.files;
+    Index *index = &store->writer;
+    Scan scan = {store, 0};
+    index_begin(index);
+    index_check_integrity(index);
+    bool is_settled = store_settle(store);
+    if (is_settled && files->list(files->context, store->records_path, scan_file, &scan) != 0) index_fail(index);
+    store_settle(store);
+    index_commit(index);
+    store->is_audited = is_settled && !index->failure;
+    if (store->is_audited && scan.file_count)
+        log_warning("cache: the index lacked %llu records, and has been mended", (unsigned long long)scan.file_count);
+    if (!index_failure_is_damage(index->failure)) return;
+    index_take_failure(index);
+    rebuild_and_say(store, true);
+}
+
 // Anything may have happened to the folder since the last change: the user may have deleted it.
 static void ready_index(Store *store) {
     Index *index = &store->writer;
     bool reopens = index_has_moved(index);
     if (reopens) {
+        // SQLite must not have an old file and a new one open under one name, since they would share their log.
+        pthread_mutex_lock(&store->read_lock);
+        if (index_has_moved(&store->reader)) index_close(&store->reader);
+        pthread_mutex_unlock(&store->read_lock);
         index_close(index);
         index_open(index, store->index_path, store->records.files->sqlite_vfs, INDEX_WRITE);
     }
     bool is_built = index_is_built(index);
     if (index->failure && !index_failure_is_damage(index->failure)) return;
     bool is_damaged = index_take_failure(index) || store->needs_rebuild;
-    if (is_damaged || !is_built) {
-        uint64_t file_count = store_rebuild(store);
-        if (!index->failure && (is_damaged || file_count))
-            log_warning("cache: the index was %s, and has been made again from %llu records",
-                        is_damaged ? "damaged" : "missing", (unsigned long long)file_count);
-    }
-    if (reopens || is_damaged || !is_built || !store->reader.database) open_reader(store);
+    if (is_damaged || !is_built)
+        rebuild_and_say(store, is_damaged);
+    else if (reopens || !store->reader.database)
+        open_reader(store);
 }
 
 static int lock_folder(Store *store) {

@@ -16,6 +16,11 @@ typedef struct {
     char model_name[256], arithmetic_id[64];
 } RootName;
 
+typedef struct {
+    Key key;
+    bool demotes;
+} Touch;
+
 struct Store {
     StoreOptions options;
     RecordFolder records;
@@ -25,10 +30,11 @@ struct Store {
     pthread_mutex_t write_lock; // taken before read_lock; guards this group
     Index writer;
     int lock_file;
+    bool is_audited;
 
     pthread_mutex_t read_lock; // guards this group
     Index reader;
-    Buffer touched; // Key items
+    Buffer touched; // Touch items
     Buffer roots;   // RootName items
     bool has_new_roots;
     StoreStats stats;
@@ -42,6 +48,9 @@ bool store_end_change(Store *store, Error *error);
 
 // Within a change: makes the index afresh from the files whose header is sound, and removes the rest. Counts both.
 uint64_t store_rebuild(Store *store);
+
+// Within a change: rebuilds an index with damage that ordinary use would not show, and takes in files that it lacks.
+void store_audit(Store *store);
 
 // Within a transaction: removes the files of the rows that are WRITING or REMOVING. False if some remain.
 bool store_settle(Store *store);

@@ -32,10 +32,18 @@ StoreMatch store_match(Store *store, Key parent, const int32_t *tokens, int toke
     return match;
 }
 
-void store_touch(Store *store, Key key) {
+static void add_touch(Store *store, Touch touch) {
     pthread_mutex_lock(&store->read_lock);
-    if (BUFFER_COUNT(&store->touched, Key) < TOUCHED_MAX) buffer_append(&store->touched, &key, sizeof key);
+    if (BUFFER_COUNT(&store->touched, Touch) < TOUCHED_MAX) buffer_append(&store->touched, &touch, sizeof touch);
     pthread_mutex_unlock(&store->read_lock);
+}
+
+void store_touch(Store *store, Key key) {
+    add_touch(store, (Touch){key, false});
+}
+
+void store_demote(Store *store, Key key) {
+    add_touch(store, (Touch){key, true});
 }
 
 static StoreResult read_failed(Store *store, Key key, int cause) {
@@ -89,9 +97,8 @@ bool store_list(Store *store, void (*visit)(void *context, const StoreListing *l
 }
 
 bool store_verify(Store *store, uint64_t *good_records, uint64_t *bad_records, Error *error) {
-    index_check_integrity(begin_read(store));
-    end_read(store);
-    if (!store_begin_change(store, error)) return false; // which rebuilds a damaged index
+    if (!store_begin_change(store, error)) return false;
+    store_audit(store);
     Buffer keys = {0};
     index_append_present(&store->writer, &keys);
     bool ok = store_end_change(store, error);

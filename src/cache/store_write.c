@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "cache/store_internal.h"
 
+#include <math.h>
 #include <stdio.h>
 
 #define COMPLAINT_SECONDS 60.0
@@ -40,8 +41,10 @@ static void save_touches_and_names(Store *store, double time) {
     if (store->has_new_roots) buffer_append_str(&roots, buffer_str(&store->roots));
     store->has_new_roots = false;
     pthread_mutex_unlock(&store->read_lock);
-    for (size_t i = 0; i < BUFFER_COUNT(&touched, Key); i++)
-        index_touch(&store->writer, BUFFER_ITEMS(&touched, Key)[i], time);
+    for (size_t i = 0; i < BUFFER_COUNT(&touched, Touch); i++) {
+        Touch touch = BUFFER_ITEMS(&touched, Touch)[i];
+        index_touch(&store->writer, touch.key, touch.demotes ? 0 : time);
+    }
     for (size_t i = 0; i < BUFFER_COUNT(&roots, RootName); i++) {
         const RootName *name = &BUFFER_ITEMS(&roots, RootName)[i];
         index_name_root(&store->writer, name->key, name->model_name, name->arithmetic_id);
@@ -63,33 +66,55 @@ static Room measure_room(Store *store) {
     room.written_today = index_written_in_a_day(&store->writer, room.time);
     int64_t free_bytes = files->free_bytes(files->context, store->records_path);
     uint64_t reachable = (uint64_t)MAX(free_bytes, 0) + index_used_bytes(&store->writer);
-    reachable -= MIN(reachable, store->options.free_floor_bytes);
+    reachable -= MIN(reachable, store->options.free_floor_bytes + INDEX_LOG_BYTES);
     room.is_at_floor = free_bytes >= 0 && reachable < room.limit;
     if (room.is_at_floor) room.limit = reachable;
     return room;
 }
 
-static StoreResult make_room(Store *store, const RecordHeader *header, const Room *room) {
+static bool evict_one(Index *index, const Record *record, double time) {
+    double last_used = record->is_optional ? time - record->idle_seconds : INFINITY;
+    Key spared[] = {record->parent, record->spared[0], record->spared[1]};
+    if (index_evict_one(index, spared, time, last_used, record->end_position)) return true;
+    // A snapshot may take the place of the one above it.
+    spared[1] = spared[2] = record->parent;
+    return record->kind == RECORD_SNAPSHOT && index_evict_one(index, spared, time, last_used, record->end_position);
+}
+
+// Evicts nothing unless that makes the room, or the store is over its limit already.
+static bool evict_for(Store *store, const Record *record, uint64_t bytes, const Room *room) {
     Index *index = &store->writer;
+    uint64_t used_before = index_used_bytes(index), evicted = 0;
+    if (used_before + bytes <= room->limit) return true;
+    index_begin_trial(index);
+    bool fits = false;
+    for (; !fits && evict_one(index, record, room->time); evicted++)
+        fits = index_used_bytes(index) + bytes <= room->limit;
+    bool is_kept = fits || used_before > room->limit;
+    index_end_trial(index, is_kept);
+    if (is_kept) store_count(store, &store->stats.evicted_records, evicted);
+    return fits;
+}
+
+static StoreResult make_room(Store *store, const Record *record, const RecordHeader *header, const Room *room) {
     uint64_t bytes = record_disk_bytes(header) + ROW_BYTES, budget = store->options.daily_write_bytes;
     bool is_note = header->kind == RECORD_NOTE;
     if (!is_note && budget && room->written_today + room->reserved + bytes > budget) {
         complain(store, STORE_OVER_BUDGET, "the day's write budget is used up (--cache-write-budget)");
         return STORE_OVER_BUDGET;
     }
-    if (!is_note && !key_equal(header->parent, header->root)) {
-        StoreResult parent = index_find(index, header->parent, true);
-        if (parent != STORE_OK) return parent == STORE_MISSING ? STORE_NO_ROOM : parent;
-    }
-    while (bytes <= room->limit && index_used_bytes(index) + bytes > room->limit) {
-        if (!index_evict_one(index, header->parent)) break;
-        store_count(store, &store->stats.evicted_records, 1);
-    }
-    if (index_used_bytes(index) + bytes <= room->limit) return STORE_OK;
+    if (bytes <= room->limit && evict_for(store, record, bytes, room)) return STORE_OK;
+    if (record->is_optional && !room->is_at_floor) return STORE_NO_ROOM;
     complain(store, STORE_NO_ROOM,
              room->is_at_floor ? "the disk's free space is at its floor (--cache-min-free)"
                                : "this conversation alone fills the cap (--cache-disk)");
     return STORE_NO_ROOM;
+}
+
+static StoreResult check_parent(Index *index, const Record *record) {
+    if (record->kind == RECORD_NOTE || key_equal(record->parent, record->root)) return STORE_OK;
+    StoreResult parent = index_find(index, record->parent, true);
+    return parent == STORE_MISSING ? STORE_NO_ROOM : parent;
 }
 
 // Gives each record a WRITING row, and then STORE_MISSING as its result; or its final result.
@@ -102,14 +127,17 @@ static void reserve(Store *store, const Record *records, size_t count, StoreResu
         RecordHeader header = record_header(&records[i]);
         results[i] = index_find(index, header.key, false);
         if (results[i] == STORE_OK) continue;
-        results[i] = is_settled ? make_room(store, &header, &room) : STORE_FAILED;
-        if (is_settled)
-            index_put(index, &header, results[i] == STORE_OK ? ROW_WRITING : ROW_LOST, results[i], room.time);
+        // Of a refused chain only the first record is remembered, which explains the rest.
+        results[i] = is_settled ? check_parent(index, &records[i]) : STORE_FAILED;
+        if (results[i] != STORE_OK) continue;
+        results[i] = make_room(store, &records[i], &header, &room);
+        index_put(index, &header, results[i] == STORE_OK ? ROW_WRITING : ROW_LOST, results[i],
+                  room.time - records[i].idle_seconds);
         if (results[i] != STORE_OK) continue;
         results[i] = STORE_MISSING;
         room.reserved += record_disk_bytes(&header);
     }
-    if (room.reserved) index_count_written(index, room.reserved, room.time);
+    if (room.reserved) index_count_written(index, (int64_t)room.reserved, room.time);
     index_forget_lost(index, (int64_t)MIN(store->options.cap_bytes / CAP_BYTES_PER_LOST_ROW, LOST_ROWS_MAX));
 }
 
@@ -148,9 +176,12 @@ static void write_locked(Store *store, const Record *records, size_t count, Stor
     index_begin(index);
     for (size_t i = 0; i < count; i++) {
         if (results[i] != STORE_MISSING) continue;
+        RecordHeader header = record_header(&records[i]);
         results[i] = i < written ? STORE_OK : STORE_FAILED;
         index_set_state(index, records[i].key, i < written ? ROW_PRESENT : ROW_REMOVING, results[i]);
-        if (i < written) store_count(store, &store->stats.written_bytes, record_header(&records[i]).payload_bytes);
+        if (i < written) store_count(store, &store->stats.written_bytes, header.payload_bytes);
+        // A full disk must not use up the day's writes.
+        if (i > written) index_count_written(index, -(int64_t)record_disk_bytes(&header), store_time(store));
     }
     store_settle(store);
     index_commit(index);
@@ -158,6 +189,7 @@ static void write_locked(Store *store, const Record *records, size_t count, Stor
 
 static bool try_write(Store *store, const Record *records, size_t count, StoreResult *results, Error *error) {
     if (!store_begin_change(store, error)) return false;
+    if (count && !store->is_audited) store_audit(store);
     write_locked(store, records, count, results);
     return store_end_change(store, error);
 }

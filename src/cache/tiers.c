@@ -135,6 +135,7 @@ static void end_activity(Tiers *tiers, Entry *entry) {
 static void finish_disk_task(Tiers *tiers, Entry *entry, StoreResult result) {
     bool was_read = entry->activity == ENTRY_READING;
     entry->on_disk = result == STORE_OK;
+    entry->is_refused = !was_read && !entry->on_disk;
     entry->loss = loss_from_result(result, was_read);
     // What was read stays staged until it is loaded, unless its lease has gone meanwhile.
     if (was_read && entry->on_disk && entry->pins)
@@ -152,6 +153,35 @@ Key tiers_side_key(const Tiers *tiers, Key key) {
 void tiers_touch(Tiers *tiers, const Entry *entry) {
     store_touch(tiers->store, entry->key);
     if (tiers->drafter_bytes[PART_KV]) store_touch(tiers->store, tiers_side_key(tiers, entry->key));
+}
+
+void tiers_demote(Tiers *tiers, const Entry *entry) {
+    store_demote(tiers->store, entry->key);
+    if (tiers->drafter_bytes[PART_KV]) store_demote(tiers->store, tiers_side_key(tiers, entry->key));
+}
+
+// The deepest snapshot above the entry that is on disk, or on its way there.
+static const Entry *written_resume_point(const Entry *entry) {
+    for (; entry->parent; entry = entry->parent) {
+        const Entry *deepest = NULL;
+        for (const Entry *other = entry->parent->first_child; other; other = other->next_sibling)
+            if (other->token_count < entry->token_count && (other->on_disk || other->activity == ENTRY_WRITING) &&
+                (!deepest || other->end > deepest->end) &&
+                entry_common_tokens(other, entry->tokens, entry->token_count) == other->token_count)
+                deepest = other;
+        if (deepest) return deepest;
+    }
+    return NULL;
+}
+
+static void set_claim(const Tiers *tiers, const Entry *entry, Record *record) {
+    const Entry *spared = tiers->part_bytes[PART_STATE] ? written_resume_point(entry) : NULL;
+    if (spared) {
+        record->spared[0] = spared->key;
+        record->spared[1] = tiers_side_key(tiers, spared->key);
+    }
+    record->is_optional = entry->kind == RECORD_SNAPSHOT && entry->role == SNAPSHOT_RUNG;
+    if (record->is_optional) record->idle_seconds = (tiers->now - entry->last_used) * SECONDS_PER_AGE;
 }
 
 static void submit(Tiers *tiers, Entry *entry, bool is_write) {
@@ -172,6 +202,7 @@ static void submit(Tiers *tiers, Entry *entry, bool is_write) {
         .token_count = entry->token_count,
         .end_position = entry->end,
     };
+    if (is_write) set_claim(tiers, entry, record);
     Record *side = &task->side;
     *side = *record;
     side->key = tiers_side_key(tiers, record->key);
@@ -227,16 +258,21 @@ void tiers_queue_write(Tiers *tiers, Entry *entry) {
     if (entry->activity == ENTRY_LOADING) finish_transfers(tiers);
     if (!tiers->store || entry->on_disk || entry->activity != ENTRY_IDLE || !entry_in_memory(entry)) return;
     entry->activity = ENTRY_QUEUED;
+    entry->is_refused = false;
     push(&tiers->queued, entry);
 }
 
 static bool start_writes(Tiers *tiers) {
     bool started = false;
     for (Entry *entry; (entry = tiers->queued.first); started = true) {
-        if (!entry_on_host(entry) && !staging_has_room(tiers, entry)) break;
+        bool is_hopeless = entry->parent->is_refused && !entry->parent->on_disk;
+        if (!is_hopeless && !entry_on_host(entry) && !staging_has_room(tiers, entry)) break;
         pop(&tiers->queued);
         Error error;
-        if (entry_on_host(entry)) {
+        if (is_hopeless) { // so that a disk that takes nothing does not cost a copy of the whole chain each turn
+            finish_disk_task(tiers, entry, STORE_FAILED);
+            entry->loss = entry->parent->loss;
+        } else if (entry_on_host(entry)) {
             submit(tiers, entry, true);
         } else if (create_host(tiers, entry, true, &error) && start_transfers(tiers, entry, true, &error)) {
             entry->activity = ENTRY_SAVING;

@@ -9,6 +9,8 @@
 #include "cache/disk_queue.h"
 #include "cache/tree.h"
 
+#define SECONDS_PER_AGE 30.0 // an entry ages by one for each request, and for each such time
+
 typedef struct {
     Entry *first, *last;
 } EntryList;
@@ -43,9 +45,10 @@ void tiers_drop_slabs(Tiers *tiers, Entry *entry);
 void tiers_drop_host(Tiers *tiers, Entry *entry);
 bool tiers_copy_to_ram(Tiers *tiers, Entry *entry); // waits for the copy
 
-Key tiers_side_key(const Tiers *tiers, Key key);    // of the drafter's record
-void tiers_touch(Tiers *tiers, const Entry *entry); // on disk
-void tiers_queue_write(Tiers *tiers, Entry *entry); // unless it is written, or there is no disk
+Key tiers_side_key(const Tiers *tiers, Key key);     // of the drafter's record
+void tiers_touch(Tiers *tiers, const Entry *entry);  // on disk
+void tiers_demote(Tiers *tiers, const Entry *entry); // on disk
+void tiers_queue_write(Tiers *tiers, Entry *entry);  // unless it is written, or there is no disk
 
 // Starts the next move of an idle entry towards slabs. From the host that needs room for them; from disk it may have to
 // wait for a buffer, and then does nothing. A record that cannot be read leaves the entry with no content.

@@ -39,6 +39,7 @@ typedef struct Entry {
     void *host[PART_COUNT];
     bool is_staged;   // the host copy is on its way to or from disk, and not in the RAM tier
     bool on_disk;     // as far as this process knows
+    bool is_refused;  // its last write failed, and so would those of its children
     CacheReason loss; // why it is nowhere, or would be once it left memory
     EntryActivity activity;
     struct Entry *next_active; // in the list for its activity

@@ -1,0 +1,91 @@
+// The `cache` verb: lists, checks or empties the disk cache. Servers may be running meanwhile.
+#include "cli/cache_flags.h"
+#include "cli/quantity.h"
+#include "cli/verb.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+
+static void print_listing(void *context, const StoreListing *listing) {
+    if (++*(int *)context == 1)
+        printf("%10s %8s %9s %8s  %-16s  %s\n", "SIZE", "PAGES", "SNAPSHOTS", "LONGEST", "LAST USED", "MODEL");
+    char date[32] = "";
+    struct tm local;
+    if (localtime_r(&(time_t){(time_t)listing->last_used}, &local)) strftime(date, sizeof date, "%F %R", &local);
+    printf("%10s %8" PRIu64 " %9" PRIu64 " %8d  %-16s  ", quantity_format_size(listing->bytes).text, listing->pages,
+           listing->snapshots, listing->longest, date);
+    if (listing->notes) {
+        printf("(%" PRIu64 " notes: replies, stored responses and digests)\n", listing->notes);
+        return;
+    }
+    // A model's name comes from its file, which must not drive the terminal.
+    for (const char *c = listing->model_name ? listing->model_name : "(unknown)"; *c; c++)
+        putchar((uint8_t)*c < ' ' || *c == 0x7f || (uint8_t)*c == 0xc2 ? '?' : *c);
+    printf(listing->arithmetic_id ? " (%s)\n" : "\n", listing->arithmetic_id);
+}
+
+static int list(Store *store) {
+    Error error;
+    int row_count = 0;
+    if (!store_list(store, print_listing, &row_count, &error)) return verb_fail(&error);
+    if (row_count == 0) puts("The cache is empty.");
+    return 0;
+}
+
+static int verify(Store *store) {
+    Error error;
+    uint64_t good, bad;
+    if (!store_verify(store, &good, &bad, &error)) return verb_fail(&error);
+    printf("%" PRIu64 " records are sound; %" PRIu64 " were damaged%s.\n", good, bad, bad ? ", and are removed" : "");
+    return bad ? EXIT_FAILURE : 0;
+}
+
+static int clear(Store *store) {
+    Error error;
+    uint64_t before = store_stats(store).used_bytes;
+    if (!store_clear(store, &error)) return verb_fail(&error);
+    printf("Freed %s.\n", quantity_format_size(before - MIN(before, store_stats(store).used_bytes)).text);
+    return 0;
+}
+
+static const struct {
+    const char *name;
+    int (*run)(Store *store);
+} actions[] = {{"list", list}, {"verify", verify}, {"clear", clear}};
+
+int cache_main(int argc, char **argv) {
+    CacheFlags flags = cache_flags_default();
+    FlagGroup group = cache_flags_folder_group(&flags);
+    Command command = {
+        .verb = "cache",
+        .operands = "list|verify|clear",
+        .description = "`list` shows what each model has in the disk cache. `verify` reads every record, removes those "
+                       "that are damaged, and exits with 1 if there were any. `clear` removes everything, logged "
+                       "replies and stored responses too. Servers may be running meanwhile.",
+        .groups = &group,
+        .group_count = 1,
+    };
+    Arguments arguments;
+    int status;
+    if (!verb_parse(&command, argc, argv, &arguments, &status)) return status;
+
+    Error error;
+    size_t action = 0;
+    while (action < COUNT_OF(actions) && strcmp(actions[action].name, arguments.operands.items[0]) != 0) action++;
+    if (action == COUNT_OF(actions)) {
+        error_set(&error, STATUS_INVALID, "\"%s\" is not list, verify or clear", arguments.operands.items[0]);
+        verb_fail(&error);
+        return EXIT_USAGE;
+    }
+    if (flags.folder && !store_exists(flags.folder)) {
+        error_set(&error, STATUS_NOT_FOUND, "%s holds no cache", flags.folder);
+        return verb_fail(&error);
+    }
+    Store *store;
+    if (!cache_flags_open_store(&flags, &store, &error)) return verb_fail(&error);
+    status = actions[action].run(store);
+    store_close(store);
+    return status;
+}

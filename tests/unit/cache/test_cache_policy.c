@@ -1,0 +1,513 @@
+// What the cache keeps, writes and says, on the fake back end.
+#include "base/log.h"
+#include "process.h"
+#include "support/testing.h"
+
+#include <stdlib.h>
+
+enum { RETRY_TOKENS_MAX = 16, TURNS = 200, BLOCK = 4096 };
+
+typedef struct {
+    MemoryDisk *disk;
+    ProcessOptions options;
+    Process process;
+    Random random;
+    Buffer main, side; // conversations
+} Bench;
+
+#define POLICY_TEST(name) static void name(void **state)
+#define WITH_BENCH(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
+
+static int set_up(void **state) {
+    Bench *bench = *state = calloc(1, sizeof *bench);
+    bench->disk = disk_create(1);
+    bench->options = process_defaults(bench->disk);
+    return 0;
+}
+
+static int tear_down(void **state) {
+    Bench *bench = *state;
+    process_stop(&bench->process, false);
+    assert_true(bench->disk->peak_bytes <= bench->options.cap);
+    disk_destroy(bench->disk);
+    buffer_free(&bench->main);
+    buffer_free(&bench->side);
+    free(bench);
+    return 0;
+}
+
+static Process *start(Bench *bench) {
+    process_start(&bench->process, &bench->options);
+    return &bench->process;
+}
+
+// Pages of one block each, so that the disk sees the 27B's proportions too.
+static void use_whole_blocks(Bench *bench) {
+    bench->options.page_bytes = BLOCK - 512;
+    bench->options.state_bytes = 37 * BLOCK;
+    bench->options.staging_budget = 37 * BLOCK + 65 * bench->options.page_bytes;
+}
+
+static size_t memory_for(const Bench *bench, int tokens, int states) {
+    return (size_t)(tokens / PAGE_TOKENS + 2) * bench->options.page_bytes + (size_t)states * bench->options.state_bytes;
+}
+
+static CacheReport turn(Bench *bench, int message_count, int reply_count) {
+    return process_turn(&bench->process, &bench->main, &bench->random, message_count, reply_count);
+}
+
+static CacheReport side_request(Bench *bench, int token_count) {
+    buffer_truncate(&bench->side, 0);
+    return process_turn(&bench->process, &bench->side, &bench->random, token_count, 10);
+}
+
+static void assert_reason(CacheReport report, const char *reason) {
+    assert_string_equal(cache_reason_name(report.reason), reason);
+}
+
+static void assert_next_turn_hits(Bench *bench, CacheTier tier) {
+    int length = tokens_count(&bench->main);
+    CacheReport report = turn(bench, 100, 10);
+    assert_reason(report, "hit");
+    assert_int_equal(report.resumed, length - 1);
+    assert_int_equal(report.tier, tier);
+}
+
+static void grow(Bench *bench, int turns, double idle_seconds) {
+    for (int i = 0; i < turns; i++) {
+        int length = tokens_count(&bench->main);
+        int message_count = OPENER_TOKENS + random_below(&bench->random, i % 10 ? 500 : 6000);
+        CacheReport report = turn(bench, message_count, 2 + random_below(&bench->random, i % 7 ? 300 : 2000));
+        assert_int_equal(report.resumed, MAX(length - 1, 0));
+        process_idle(&bench->process, idle_seconds);
+    }
+}
+
+static void assert_edits_are_cheap(Bench *bench) {
+    int length = tokens_count(&bench->main);
+    for (int distance = 1; distance <= length; distance += 37 + distance / 16) {
+        int32_t *edited = &BUFFER_ITEMS(&bench->main, int32_t)[length - distance];
+        *edited ^= 1;
+        CacheReport report = process_probe(&bench->process, &bench->main, length);
+        *edited ^= 1;
+        int wasted = length - distance - report.resumed;
+        if (wasted < 0 || wasted > MAX(512, distance / 2))
+            fail_msg("an edit %d tokens from the end of %d wastes %d", distance, length, wasted);
+        assert_int_equal(report.matched, length - distance);
+        if (distance > 1 && report.matched > RETRY_TOKENS_MAX) assert_reason(report, "prompt_changed");
+    }
+}
+
+POLICY_TEST(a_retry_recomputes_next_to_nothing) {
+    Bench *bench = *state;
+    Process *process = start(bench);
+    for (int i = 0; i < 40; i++) {
+        if (i == 20) {
+            process_stop(process, true);
+            bench->options.state_bytes = 0;
+            bench->options.model++;
+            start(bench);
+        }
+        int reply_count = random_below(&bench->random, 700), length = 60 + i * 8 + i / 8;
+        buffer_truncate(&bench->main, 0);
+        assert_reason(turn(bench, length, reply_count), "cold");
+        for (int restarts = 0; restarts < 2; restarts++) {
+            CacheReport report = process_run(process, &bench->main, length, 0);
+            assert_reason(report, "hit");
+            assert_true(length - report.resumed <= RETRY_TOKENS_MAX);
+            assert_int_equal(report.tier, restarts ? TIER_DISK : TIER_RAM);
+            process_idle(process, i % 2 ? 2.1 : 0);
+            process_restart(process, i % 2 == 0);
+        }
+    }
+}
+
+POLICY_TEST(edits_to_one_long_prompt_are_cheap) {
+    Bench *bench = *state;
+    Process *process = start(bench);
+    turn(bench, 200000, 1);
+    process_idle(process, 3);
+    print_message("%zu snapshots\n", cache_usage(process->cache).snapshots);
+    assert_true(cache_usage(process->cache).snapshots <= 24);
+    assert_edits_are_cheap(bench);
+    process_restart(process, true);
+    assert_edits_are_cheap(bench);
+    assert_int_equal(bench->disk->pages_written, 200000 / PAGE_TOKENS);
+}
+
+POLICY_TEST(edits_to_a_grown_conversation_are_cheap) {
+    Bench *bench = *state;
+    bench->options.disk = NULL;
+    Process *process = start(bench);
+    size_t most_snapshots = 0;
+    for (int i = 0; i < TURNS; i += 10) {
+        grow(bench, 10, 1);
+        assert_edits_are_cheap(bench);
+        most_snapshots = MAX(most_snapshots, cache_usage(process->cache).snapshots);
+    }
+    print_message("%d tokens, at most %zu snapshots\n", tokens_count(&bench->main), most_snapshots);
+    assert_true(most_snapshots <= 36);
+}
+
+POLICY_TEST(edits_are_cheap_under_pressure_and_over_restarts) {
+    Bench *bench = *state;
+    bench->options.is_device = true;
+    bench->options.slab_budget = memory_for(bench, 190000, 2);
+    bench->options.ram_budget = memory_for(bench, 0, 3);
+    Process *process = start(bench);
+    for (int i = 0; i < 4; i++) {
+        grow(bench, TURNS / 4, i % 2 ? 3 : 1);
+        if (i == 1) process_restart(process, true);
+    }
+    assert_true(tokens_count(&bench->main) > 150000);
+    assert_edits_are_cheap(bench);
+    process_restart(process, true);
+    assert_edits_are_cheap(bench);
+    assert_int_equal(bench->disk->pages_written, (tokens_count(&bench->main) - 1) / PAGE_TOKENS);
+}
+
+POLICY_TEST(a_second_edit_at_one_place_resumes_there) {
+    Bench *bench = *state;
+    start(bench);
+    turn(bench, 20000, 10);
+    for (int i = 0; i < 2; i++) {
+        buffer_truncate(&bench->main, 5000 * sizeof(int32_t));
+        CacheReport report = turn(bench, 15000, 10);
+        assert_int_equal(report.matched, 5000);
+        assert_int_equal(report.resumed == 5000, i == 1);
+    }
+}
+
+POLICY_TEST(conversations_share_their_system_prompt) {
+    Bench *bench = *state;
+    Process *process = start(bench);
+    tokens_add(&bench->main, &bench->random, 3001);
+    for (int i = 0; i < 3; i++) {
+        buffer_truncate(&bench->main, 3001 * sizeof(int32_t));
+        tokens_add(&bench->main, &bench->random, 9000);
+        assert_int_equal(process_run(process, &bench->main, 12000, 3001).resumed, i ? 3001 : 0);
+        process_idle(process, 2.1);
+        if (i == 1) process_restart(process, false);
+    }
+}
+
+POLICY_TEST(side_requests_leave_the_conversation_in_memory) {
+    Bench *bench = *state;
+    bench->options.disk = NULL;
+    bench->options.slab_budget = memory_for(bench, 40000, 8);
+    start(bench);
+    turn(bench, 30000, 100);
+    for (int round = 0; round < 5; round++) {
+        for (int i = 0; i < 30; i++) side_request(bench, 200 + random_below(&bench->random, 1000));
+        assert_next_turn_hits(bench, TIER_RAM);
+    }
+}
+
+POLICY_TEST(side_requests_that_extend_the_conversation_leave_its_tip) {
+    Bench *bench = *state;
+    Process *process = start(bench);
+    turn(bench, 10000, 100);
+    for (int round = 0; round < 10; round++) {
+        for (int i = 0; i < 3; i++) {
+            Buffer branch = tokens_copy(&bench->main, tokens_count(&bench->main));
+            process_turn(process, &branch, &bench->random, 300, 30);
+            buffer_free(&branch);
+        }
+        int length = tokens_count(&bench->main);
+        assert_true(turn(bench, 100, 10).resumed >= length - 1);
+    }
+}
+
+POLICY_TEST(side_requests_leave_the_conversation_on_disk) {
+    Bench *bench = *state;
+    use_whole_blocks(bench);
+    bench->options.cap = 2 * MIB + (30000 / PAGE_TOKENS + 6 * 38) * BLOCK;
+    Process *process = start(bench);
+    turn(bench, 30000, 100);
+    for (int i = 0; i < 60; i++) {
+        process_idle(process, 5);
+        side_request(bench, 200 + random_below(&bench->random, 1000));
+    }
+    assert_true(store_stats(process->store).evicted_records > 100);
+    process_restart(process, true);
+    assert_next_turn_hits(bench, TIER_DISK);
+}
+
+POLICY_TEST(an_abandoned_conversation_gives_way) {
+    Bench *bench = *state;
+    use_whole_blocks(bench);
+    bench->options.cap = 2 * MIB + 400 * BLOCK;
+    bench->options.slab_budget = memory_for(bench, 21000, 4);
+    Process *process = start(bench);
+    side_request(bench, 20000);
+    process_idle(process, 86400);
+    grow(bench, 12, 3);
+    assert_reason(process_probe(process, &bench->side, 20000), "evicted");
+    process_restart(process, true);
+    assert_next_turn_hits(bench, TIER_DISK);
+}
+
+POLICY_TEST(a_device_spills_to_ram_and_then_to_disk) {
+    Bench *bench = *state;
+    bench->options.is_device = true;
+    bench->options.slab_budget = memory_for(bench, 3000, 2);
+    bench->options.ram_budget = memory_for(bench, 3000, 3);
+    Process *process = start(bench);
+    turn(bench, 2000, 10);
+    assert_next_turn_hits(bench, TIER_DEVICE);
+    side_request(bench, 3000);
+    assert_next_turn_hits(bench, TIER_RAM);
+    process_idle(process, 3600);
+    for (int i = 0; i < 3; i++) side_request(bench, 3000);
+    assert_next_turn_hits(bench, TIER_DISK);
+}
+
+static uint64_t count_snapshots_on_disk(const Bench *bench) {
+    return disk_count_records(bench->disk) - (uint64_t)bench->disk->pages_written;
+}
+
+POLICY_TEST(tips_are_written_after_two_idle_seconds) {
+    Bench *bench = *state;
+    Process *process = start(bench);
+    for (int i = 0; i < 10; i++) {
+        turn(bench, 300, 50);
+        process_idle(process, 1.9);
+    }
+    assert_int_equal(bench->disk->pages_written, 3499 / PAGE_TOKENS);
+    assert_int_equal(count_snapshots_on_disk(bench), 0);
+    process_idle(process, 0.2);
+    assert_int_equal(count_snapshots_on_disk(bench), 2);
+    process_idle(process, 1000);
+    assert_int_equal(count_snapshots_on_disk(bench), 2);
+    process_restart(process, false);
+    assert_next_turn_hits(bench, TIER_DISK);
+}
+
+POLICY_TEST(a_crash_costs_at_most_8k_tokens) {
+    Bench *bench = *state;
+    Process *process = start(bench);
+    for (int i = 0; i < 4; i++) {
+        grow(bench, 9, 0);
+        process_restart(process, false);
+        int length = tokens_count(&bench->main);
+        CacheReport report = turn(bench, 100, 10);
+        assert_true(length - report.resumed <= 8192);
+        assert_reason(report, "no_snapshot");
+    }
+}
+
+POLICY_TEST(a_cancelled_prefill_keeps_its_work) {
+    Bench *bench = *state;
+    bench->options.chunk = 100;
+    Process *process = start(bench);
+    tokens_add(&bench->main, &bench->random, 5000);
+    for (int i = 0, reached = 0; i < 5; i++) {
+        Request request = request_create(process, &bench->main, 5000, 0);
+        for (int steps = 0; steps < 6; steps++) assert_int_equal(request_step(&request), REQUEST_RUNS);
+        assert_int_equal(request.report.resumed, reached);
+        assert_true(lease_position(request.lease) > reached);
+        reached = lease_position(request.lease);
+        request_end(&request, LEASE_KEEP);
+    }
+}
+
+POLICY_TEST(nothing_tainted_is_kept) {
+    Bench *bench = *state;
+    Process *process = start(bench);
+    turn(bench, 1000, 1);
+    tokens_add(&bench->main, &bench->random, 10000);
+    Request request = request_create(process, &bench->main, 11000, 0);
+    for (int i = 1001; i <= request.total_count; i++) request.hashes[i]++;
+    while (request_step(&request) == REQUEST_RUNS) continue;
+    request_end(&request, LEASE_TAINTED);
+    assert_int_equal(process_probe(process, &bench->main, 11000).resumed, 1000);
+    process_restart(process, true);
+    assert_int_equal(process_run(process, &bench->main, 11000, 0).resumed, 1000);
+}
+
+static void assert_outgrown_cap_leaves_a_prefix(Bench *bench, int turns, bool is_clean) {
+    use_whole_blocks(bench);
+    bench->options.cap = 2 * MIB + 200 * BLOCK; // about 24,000 tokens and a snapshot
+    Process *process = start(bench);
+    if (turns)
+        grow(bench, turns, 3);
+    else
+        turn(bench, 80000, 10);
+    assert_true(tokens_count(&bench->main) > 40000);
+    process_idle(process, 3);
+    for (int i = 0; i < 2; i++) {
+        process_restart(process, is_clean);
+        CacheReport report = turn(bench, 100, 10);
+        assert_reason(report, "evicted");
+        assert_in_range(report.resumed, 16000, 28000);
+    }
+}
+
+POLICY_TEST(a_prompt_over_the_cap_keeps_a_prefix) {
+    assert_outgrown_cap_leaves_a_prefix(*state, 0, false);
+}
+
+POLICY_TEST(a_conversation_over_the_cap_keeps_a_prefix) {
+    assert_outgrown_cap_leaves_a_prefix(*state, 60, true);
+}
+
+POLICY_TEST(rungs_do_not_displace_the_tip_on_disk) {
+    Bench *bench = *state;
+    use_whole_blocks(bench);
+    bench->options.cap = 2 * MIB + 200 * BLOCK;
+    Process *process = start(bench);
+    turn(bench, 18000, 10);
+    process_idle(process, 3600);
+    process_restart(process, true);
+    assert_true(process_probe(process, &bench->main, 18000).resumed >= 18000 - RETRY_TOKENS_MAX);
+    assert_next_turn_hits(bench, TIER_DISK);
+}
+
+POLICY_TEST(superseded_snapshots_leave_the_disk_first) {
+    Bench *bench = *state;
+    use_whole_blocks(bench);
+    bench->options.cap = 2 * MIB + 30 * 38 * BLOCK;
+    Process *process = start(bench);
+    side_request(bench, 300);
+    process_idle(process, 3);
+    for (int i = 0; i < 50; i++) {
+        turn(bench, 60, 20);
+        process_idle(process, 3);
+    }
+    assert_true(store_stats(process->store).evicted_records > 50);
+    process_restart(process, false);
+    assert_reason(process_probe(process, &bench->side, 300), "hit");
+}
+
+POLICY_TEST(an_eviction_is_explained) {
+    Bench *bench = *state;
+    bench->options.disk = NULL;
+    bench->options.slab_budget = memory_for(bench, 3000, 2);
+    start(bench);
+    assert_reason(turn(bench, 2000, 10), "cold");
+    assert_reason(side_request(bench, 3000), "cold");
+    CacheReport report = turn(bench, 100, 10);
+    assert_reason(report, "evicted");
+    assert_int_equal(report.matched, 2009);
+}
+
+POLICY_TEST(damage_is_explained_and_mended) {
+    Bench *bench = *state;
+    Process *process = start(bench);
+    turn(bench, 400, 0);
+    int explained = 0;
+    for (int i = 0; i < 30; i++) {
+        process_restart(process, true);
+        uint64_t damaged_before = process->damaged_records;
+        DiskFile *file = disk_pick(bench->disk, "/records/");
+        (i % 3 == 0 ? disk_flip_byte : i % 3 == 1 ? disk_cut_file : disk_delete_file)(bench->disk, file);
+        CacheReport report = process_run(process, &bench->main, 400, 0);
+        process_restart(process, true);
+        bool was_needed = process->damaged_records > damaged_before; // a retry does not read the last snapshot
+        assert_reason(report, was_needed ? "damaged" : "hit");
+        explained += was_needed;
+        assert_reason(process_run(process, &bench->main, 400, 0), "hit");
+    }
+    assert_true(explained >= 20);
+}
+
+POLICY_TEST(a_used_up_write_budget_is_explained) {
+    Bench *bench = *state;
+    bench->options.daily_writes = 40 * BLOCK;
+    Process *process = start(bench);
+    turn(bench, 20000, 10);
+    process_restart(process, true);
+    assert_true(bench->disk->record_bytes <= bench->options.daily_writes);
+    size_t records = disk_count_records(bench->disk);
+    assert_reason(turn(bench, 100, 10), "write_budget");
+    assert_int_equal(disk_count_records(bench->disk), records);
+    process_idle(process, 26 * 3600);
+    size_t yesterday = disk_count_records(bench->disk);
+    side_request(bench, 300);
+    process_restart(process, true);
+    assert_true(disk_count_records(bench->disk) > yesterday);
+}
+
+POLICY_TEST(a_failing_disk_is_explained_and_costs_little) {
+    Bench *bench = *state;
+    bench->options.slab_budget = memory_for(bench, 31000, 2);
+    Process *process = start(bench);
+    bench->disk->is_read_only = true;
+    turn(bench, 30000, 10);
+    int64_t copies_before = process->backend.calls;
+    process_idle(process, 3);
+    assert_true(process->backend.calls - copies_before < 30000 / PAGE_TOKENS);
+    process_idle(process, 3600);
+    side_request(bench, 30000);
+    assert_reason(turn(bench, 100, 10), "write_failed");
+    bench->disk->is_read_only = false;
+    process_idle(process, 3);
+    process_restart(process, false);
+    assert_next_turn_hits(bench, TIER_DISK);
+}
+
+POLICY_TEST(the_floor_of_free_space_holds) {
+    Bench *bench = *state;
+    bench->disk->capacity = 12 * MIB;
+    bench->options.free_floor = 10 * MIB;
+    Process *process = start(bench);
+    for (int i = 0; i < 20; i++) {
+        side_request(bench, 3000);
+        process_idle(process, 3);
+    }
+    assert_true(store_stats(process->store).evicted_records > 0);
+    assert_true(bench->disk->peak_bytes <= 2 * MIB);
+}
+
+POLICY_TEST(an_emptied_folder_is_filled_again) {
+    Bench *bench = *state;
+    Process *process = start(bench);
+    turn(bench, 1000, 10);
+    process_idle(process, 1);
+    for (DiskFile *file; (file = disk_pick(bench->disk, "/"));) disk_delete_file(bench->disk, file);
+    process_restart(process, true);
+    assert_next_turn_hits(bench, TIER_DISK);
+}
+
+POLICY_TEST(with_the_cache_off_nothing_is_kept) {
+    Bench *bench = *state;
+    bench->options.is_off = true;
+    Process *process = start(bench);
+    turn(bench, 1000, 10);
+    assert_reason(turn(bench, 10, 10), "off");
+    cache_flush(process->cache);
+    assert_int_equal(cache_usage(process->cache).slab_bytes + disk_count_records(bench->disk), 0);
+}
+
+int main(void) {
+    log_set_level(LOG_ERROR);
+    const struct CMUnitTest tests[] = {
+        WITH_BENCH(a_retry_recomputes_next_to_nothing),
+        WITH_BENCH(edits_to_one_long_prompt_are_cheap),
+        WITH_BENCH(edits_to_a_grown_conversation_are_cheap),
+        WITH_BENCH(edits_are_cheap_under_pressure_and_over_restarts),
+        WITH_BENCH(a_second_edit_at_one_place_resumes_there),
+        WITH_BENCH(conversations_share_their_system_prompt),
+        WITH_BENCH(side_requests_leave_the_conversation_in_memory),
+        WITH_BENCH(side_requests_that_extend_the_conversation_leave_its_tip),
+        WITH_BENCH(side_requests_leave_the_conversation_on_disk),
+        WITH_BENCH(an_abandoned_conversation_gives_way),
+        WITH_BENCH(a_device_spills_to_ram_and_then_to_disk),
+        WITH_BENCH(tips_are_written_after_two_idle_seconds),
+        WITH_BENCH(a_crash_costs_at_most_8k_tokens),
+        WITH_BENCH(a_cancelled_prefill_keeps_its_work),
+        WITH_BENCH(nothing_tainted_is_kept),
+        WITH_BENCH(a_prompt_over_the_cap_keeps_a_prefix),
+        WITH_BENCH(a_conversation_over_the_cap_keeps_a_prefix),
+        WITH_BENCH(rungs_do_not_displace_the_tip_on_disk),
+        WITH_BENCH(superseded_snapshots_leave_the_disk_first),
+        WITH_BENCH(an_eviction_is_explained),
+        WITH_BENCH(damage_is_explained_and_mended),
+        WITH_BENCH(a_used_up_write_budget_is_explained),
+        WITH_BENCH(a_failing_disk_is_explained_and_costs_little),
+        WITH_BENCH(the_floor_of_free_space_holds),
+        WITH_BENCH(an_emptied_folder_is_filled_again),
+        WITH_BENCH(with_the_cache_off_nothing_is_kept),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
