@@ -27,7 +27,7 @@ LLAMA_CPP_SOURCE ?= $(CACHE)/llama_cpp_python-$(LLAMA_RELEASE)/vendor/llama.cpp
 C_FILES = $(shell find src tests tools -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 SHELL_FILES = .ci/run packaging/completions/hearth.bash $(shell find tests tools -name '*.sh')
 FUZZERS = $(wildcard tests/unit/*/fuzz_*.c)
-THREAD_TESTS = $(basename $(notdir $(wildcard tests/unit/engine/test_*.c tests/unit/*/test_*pool*.c)))
+THREAD_TESTS = $(basename $(notdir $(wildcard tests/unit/engine/test_*.c tests/unit/*/test_*pool*.c tests/unit/*/test_*threads.c)))
 
 packages = $(if $(filter no,$(INSTALL)),:,LLVM=$(LLVM) tools/install_packages.sh $(1))
 configure = cmake -G Ninja -B $(1) $(CMAKE_FLAGS) $(2) >/dev/null

@@ -19,8 +19,7 @@ static void learn(const Lookup *lookup, Entry *page, RecordKind kind, int token_
                                            : tree_find_or_add(lookup->tiers->tree, page, kind, tokens, token_count);
     if (!entry || entry_in_memory(entry)) return;
     entry->last_used = lookup->tiers->now;
-    // A record that failed to read is not trusted again until it has been written afresh.
-    if (entry->loss == CACHE_DAMAGED) return;
+    if (entry->is_distrusted) return;
     entry->on_disk = result == STORE_OK;
     if (result != STORE_OK && result != STORE_MISSING) entry->loss = loss_from_result(result, false);
 }

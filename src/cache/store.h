@@ -20,7 +20,8 @@ typedef struct {
 
 // A folder that cannot be written opens read-only, and a damaged index is rebuilt; the log says so.
 Store *store_open(const StoreOptions *options, Error *error);
-void store_close(Store *store); // takes NULL
+bool store_exists(const char *folder); // on the real file system
+void store_close(Store *store);        // takes NULL
 
 // A payload is the concatenation of its pieces.
 typedef struct {

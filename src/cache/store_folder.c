@@ -186,6 +186,12 @@ Store *store_open(const StoreOptions *options, Error *error) {
     return store;
 }
 
+bool store_exists(const char *folder) {
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/" FORMAT_FOLDER "/records", folder);
+    return access(path, F_OK) == 0;
+}
+
 void store_close(Store *store) {
     if (!store) return;
     if (store->touched.size) store_write(store, NULL, 0, NULL);

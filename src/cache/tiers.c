@@ -136,6 +136,7 @@ static void finish_disk_task(Tiers *tiers, Entry *entry, StoreResult result) {
     bool was_read = entry->activity == ENTRY_READING;
     entry->on_disk = result == STORE_OK;
     entry->is_refused = !was_read && !entry->on_disk;
+    entry->is_distrusted = was_read && !entry->on_disk;
     entry->loss = loss_from_result(result, was_read);
     // What was read stays staged until it is loaded, unless its lease has gone meanwhile.
     if (was_read && entry->on_disk && entry->pins)
@@ -237,6 +238,7 @@ static bool finish_transfers(Tiers *tiers) {
         if (ok) continue;
         tiers_drop_slabs(tiers, entry);
         entry->on_disk = false;
+        entry->is_distrusted = true;
         entry->loss = CACHE_DAMAGED;
     }
     return true;

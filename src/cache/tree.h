@@ -37,10 +37,11 @@ typedef struct Entry {
     // Where the content is: in each place either all of its parts or none.
     Slab *slabs[PART_COUNT];
     void *host[PART_COUNT];
-    bool is_staged;   // the host copy is on its way to or from disk, and not in the RAM tier
-    bool on_disk;     // as far as this process knows
-    bool is_refused;  // its last write failed, and so would those of its children
-    CacheReason loss; // why it is nowhere, or would be once it left memory
+    bool is_staged;     // the host copy is on its way to or from disk, and not in the RAM tier
+    bool on_disk;       // as far as this process knows
+    bool is_refused;    // its last write failed, and so would those of its children
+    bool is_distrusted; // a read failed, so whatever the index says, it must be written before it is read again
+    CacheReason loss;   // why it is nowhere, or would be once it left memory
     EntryActivity activity;
     struct Entry *next_active; // in the list for its activity
     int pins;                  // leases that need it in slabs

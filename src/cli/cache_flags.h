@@ -11,6 +11,7 @@ typedef struct {
 
 CacheFlags cache_flags_default(void);
 FlagGroup cache_flags_group(CacheFlags *flags);
+FlagGroup cache_flags_folder_group(CacheFlags *flags); // --cache-dir alone
 
 // Sets `*store` to NULL if the flags turn the disk off.
 bool cache_flags_open_store(const CacheFlags *flags, Store **store, Error *error);

@@ -14,6 +14,7 @@ static const struct {
     {"launch", "start a coding agent against a running server", launch_main},
     {"pull", "download a model from the Hugging Face hub", pull_main},
     {"info", "describe a model without loading it", info_main},
+    {"cache", "list, verify or clear the disk cache", cache_main},
     {"bench", "time a running server, Hearth or another, through its API", bench_main},
 };
 
