@@ -67,13 +67,12 @@ static bool add_text(TextList *list, const char *text, Error *error) {
     return true;
 }
 
-// `text` is NULL if no value was given.
 static bool read_on_off(const char *text, bool *field, Error *error) {
     *field = strcmp(text, "on") == 0;
     return *field || strcmp(text, "off") == 0 || FAIL(error, STATUS_INVALID, "must be on or off, not '%s'", text);
 }
 
-static bool store_value(const Flag *flag, const char *text, void *field, Error *error) {
+bool flags_store(const Flag *flag, const char *text, void *field, Error *error) {
     if (flag->kind == FLAG_SWITCH) {
         *(bool *)field = true;
         return !text || FAIL(error, STATUS_INVALID, "takes no value");
@@ -110,7 +109,7 @@ static const Flag *find_flag(const Command *command, Str spelled, void **field, 
 }
 
 // Reads the flag at argv[*index], and moves on to its value if that is an argument of its own.
-static bool read_flag(const Command *command, int argc, char **argv, int *index, Error *error) {
+static bool read_flag(const Command *command, int argc, char **argv, int *index, Arguments *arguments, Error *error) {
     const char *argument = argv[*index];
     Str spelled = {argument, strcspn(argument, "=")};
     void *field = NULL;
@@ -119,7 +118,11 @@ static bool read_flag(const Command *command, int argc, char **argv, int *index,
     const char *text = argument[spelled.size] ? argument + spelled.size + 1 : NULL;
     if (!text && flag->kind != FLAG_SWITCH && *index + 1 < argc && strncmp(argv[*index + 1], "--", 2) != 0)
         text = argv[++*index];
-    if (store_value(flag, text, field, error)) return true;
+    if (arguments->given_count == FLAGS_GIVEN_MAX)
+        return FAIL(error, STATUS_TOO_LARGE, "more than %d flags", FLAGS_GIVEN_MAX);
+    arguments->given[arguments->given_count].name = flag->name;
+    arguments->given[arguments->given_count++].text = text;
+    if (flags_store(flag, text, field, error)) return true;
     error_prefix(error, "--%s", flag->name);
     return false;
 }
@@ -144,12 +147,18 @@ bool flags_parse(const Command *command, int argc, char **argv, Arguments *argum
 
     for (int i = 0; i < argc; i++) {
         if (i < flags_end && argv[i][0] == '-' && argv[i][1]) {
-            if (!read_flag(command, flags_end, argv, &i, error)) return false;
+            if (!read_flag(command, flags_end, argv, &i, arguments, error)) return false;
         } else if (i != flags_end && !add_text(&arguments->operands, argv[i], error)) {
             return FAIL(error, STATUS_TOO_LARGE, "more than %d arguments; put text in quotes", FLAG_LIST_MAX);
         }
     }
     return check_operands(command, &arguments->operands, error);
+}
+
+bool flags_were_given(const Arguments *arguments, const char *name) {
+    for (size_t i = 0; i < arguments->given_count; i++)
+        if (strcmp(arguments->given[i].name, name) == 0) return true;
+    return false;
 }
 
 // Continues a line that has reached `column`, and ends it.

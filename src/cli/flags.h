@@ -3,7 +3,7 @@
 
 #include "base/buffer.h"
 
-enum { FLAG_LIST_MAX = 32 };
+enum { FLAG_LIST_MAX = 32, FLAGS_GIVEN_MAX = 256 };
 
 typedef struct {
     const char *items[FLAG_LIST_MAX];
@@ -56,10 +56,19 @@ typedef struct {
 
 typedef struct {
     TextList operands;
+    struct {
+        const char *name, *text; // the text is NULL for a switch
+    } given[FLAGS_GIVEN_MAX];
+    size_t given_count;
     bool wants_help; // if so, nothing else was read
 } Arguments;
 
 // Takes `--flag value` and `--flag=value` anywhere among the operands, until `--`. `argv` begins after the verb.
 bool flags_parse(const Command *command, int argc, char **argv, Arguments *arguments, Error *error);
+
+bool flags_were_given(const Arguments *arguments, const char *name);
+
+// Checks one value and puts it in its field. `text` is NULL if none was given.
+bool flags_store(const Flag *flag, const char *text, void *field, Error *error);
 
 void flags_append_help(const Command *command, Buffer *out);

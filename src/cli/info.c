@@ -1,15 +1,37 @@
-#include "base/json_writer.h"
+#include "base/file.h"
 #include "cli/fetch.h"
-#include "cli/model_flags.h"
+#include "cli/model_list.h"
+#include "cli/plan_text.h"
 #include "cli/quantity.h"
 #include "cli/terminal.h"
 #include "cli/verb.h"
+#include "server/model_status.h"
 
 #define SIZE_TEXT(bytes) quantity_format_size(bytes).text
 
-static void describe_for_people(Buffer *out, const char *path, const ModelInfo *info) {
+typedef struct {
+    const char *path;
+    ModelInfo info;
+    MemoryPlan plan;
+    bool fits;
+    Error refusal; // of one that does not
+} Description;
+
+static void describe_plan(Buffer *out, const Description *description) {
+    buffer_append_text(out, "memory      ");
+    plan_append_process(out, &description->plan.process);
+    buffer_append_text(out, "\nestimate    ");
+    if (description->fits)
+        plan_append_model(out, &description->plan);
+    else
+        buffer_append_text(out, description->refusal.message);
+    buffer_append_char(out, '\n');
+}
+
+static void describe_for_people(Buffer *out, const Description *description) {
+    const ModelInfo *info = &description->info;
     bool has_billions = info->parameters >= 1000000000;
-    buffer_printf(out, "path        %s\nfamily      %s\n", path, info->family);
+    buffer_printf(out, "path        %s\nfamily      %s\n", description->path, info->family);
     buffer_printf(out, "parameters  %.*f%c\n", has_billions ? 2 : 1,
                   (double)info->parameters / (has_billions ? 1e9 : 1e6), has_billions ? 'B' : 'M');
     buffer_printf(out, "weights     %s", SIZE_TEXT(info->weight_bytes));
@@ -30,9 +52,11 @@ static void describe_for_people(Buffer *out, const char *path, const ModelInfo *
     const ModelSampling *sampling = &info->sampling;
     buffer_printf(out, "sampling    temperature %g, top-k %d, top-p %g, min-p %g, repeat penalty %g\n",
                   sampling->temperature, sampling->top_k, sampling->top_p, sampling->min_p, sampling->repeat_penalty);
+    describe_plan(out, description);
 }
 
-static void describe_as_json(Buffer *out, const char *path, const ModelInfo *info) {
+static void describe_as_json(Buffer *out, const Description *description) {
+    const ModelInfo *info = &description->info;
     const struct {
         const char *key;
         int64_t value;
@@ -54,7 +78,7 @@ static void describe_as_json(Buffer *out, const char *path, const ModelInfo *inf
     };
     JsonWriter writer = {.out = out};
     json_begin_object(&writer, NULL);
-    json_put_text(&writer, "path", path);
+    json_put_text(&writer, "path", description->path);
     json_put_text(&writer, "family", info->family);
     for (size_t i = 0; i < COUNT_OF(counts); i++) json_put_integer(&writer, counts[i].key, counts[i].value);
     json_begin_object(&writer, "type_bytes");
@@ -62,18 +86,28 @@ static void describe_as_json(Buffer *out, const char *path, const ModelInfo *inf
         if (info->type_bytes[type]) json_put_integer(&writer, weight_type_name(type), (int64_t)info->type_bytes[type]);
     }
     json_end_object(&writer);
+    json_put_integer(&writer, "memory_limit", (int64_t)description->plan.process.limit);
+    json_put_bool(&writer, "fits", description->fits);
+    put_plan(&writer, &description->plan);
     json_end_object(&writer);
     buffer_append_char(out, '\n');
 }
 
-static bool print_description(const char *path, bool as_json, Error *error) {
+static bool print_description(const char *path, const ServeFlags *flags, bool as_json, Error *error) {
     Checkpoint *checkpoint = checkpoint_open(path, error);
     if (!checkpoint) return false;
-    ModelInfo info;
-    bool ok = model_describe(checkpoint, &info, error);
+    const EngineOptions *options = &flags->model.engine;
+    Description description = {.path = checkpoint_path(checkpoint)};
+    DeviceFacts device;
+    ModelSizes sizes;
+    bool ok = plan_probe_device(&options->backend, &device, error) &&
+              engine_estimate(checkpoint, options, device, &description.info, &sizes, error);
     if (ok) {
+        description.fits =
+            plan_memory(&sizes, flags->cache.cap > 0 && !options->no_cache, options->memory,
+                        engine_least_context(options, &description.info), &description.plan, &description.refusal);
         Buffer text = {0};
-        (as_json ? describe_as_json : describe_for_people)(&text, checkpoint_path(checkpoint), &info);
+        (as_json ? describe_as_json : describe_for_people)(&text, &description);
         terminal_write(stdout, buffer_str(&text));
         buffer_free(&text);
     }
@@ -81,21 +115,35 @@ static bool print_description(const char *path, bool as_json, Error *error) {
     return ok;
 }
 
+static bool describe(Settings *settings, Arena *arena, const char *model, bool as_json, Error *error) {
+    ServeFlags flags;
+    if (!settings_resolve(settings, model, arena, &flags, error)) return false;
+    if (!flags.path && !settings_resolve(settings, model_id_of(arena, model), arena, &flags, error)) return false;
+    const char *path = fetch_model(arena, flags.path && !file_exists(model) ? flags.path : model, false, error);
+    return path && print_description(path, &flags, as_json, error);
+}
+
 int info_main(int argc, char **argv) {
-    static const Flag flags[] = {{"json", NULL, FLAG_SWITCH, 0, .help = "print one JSON object"}};
+    static const Flag own_flags[] = {{"json", NULL, FLAG_SWITCH, 0, .help = "print one JSON object"}};
     bool as_json = false;
-    FlagGroup group = FLAG_GROUP("Flags", flags, &as_json);
+    ServeFlags flags = serve_flags_default();
+    FlagGroup of_serve[GROUP_COUNT];
+    serve_flags_groups(&flags, of_serve);
+    const FlagGroup groups[] = {FLAG_GROUP("Flags", own_flags, &as_json), of_serve[GROUP_FILE], of_serve[GROUP_ENGINE]};
     Command command = {"info", "MODEL",
-                       "Checks a model's files and describes it, without loading its weights.\n\n" MODEL_HELP, &group,
-                       1};
+                       "Checks a model's files, describes it, and estimates the memory plan that `serve` would give it "
+                       "alone, all without loading its weights.\n\n" MODEL_HELP,
+                       groups, COUNT_OF(groups)};
     Arguments arguments;
     int status;
     if (!verb_parse(&command, argc, argv, &arguments, &status)) return status;
 
+    Settings settings;
     Arena arena = {0};
     Error error;
-    const char *path = fetch_model(&arena, arguments.operands.items[0], false, &error);
-    bool ok = path && print_description(path, as_json, &error);
+    bool ok = settings_open(&settings, flags.settings_path, &arguments, &error) &&
+              describe(&settings, &arena, arguments.operands.items[0], as_json, &error);
+    settings_close(&settings);
     arena_free(&arena);
     return ok ? 0 : verb_fail(&error);
 }

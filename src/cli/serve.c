@@ -1,54 +1,109 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "base/user_folder.h"
-#include "cli/cache_flags.h"
-#include "cli/fetch.h"
-#include "cli/model_flags.h"
-#include "cli/quantity.h"
+#include "cli/model_list.h"
+#include "cli/plan_text.h"
 #include "cli/verb.h"
 #include "server/server.h"
 
+#include <ctype.h>
+#include <stdlib.h>
+
+#define API_KEY_VARIABLE "HEARTH_API_KEY"
+#define API_KEY_BYTES_MAX (4 * KIB)
+
 typedef struct {
-    const char *host;
-    int port;
-    float idle_seconds;
-    TextList hosts, origins;
-} ServerFlags;
+    Settings settings;
+    Arena arena;
+    ServeFlags flags; // the global ones, as they were at the start
+} Serving;
 
-#define FIELD(name) offsetof(ServerFlags, name)
+static bool resolve(Serving *serving, const char *id, Arena *arena, ServeFlags *flags, Error *error) {
+    if (!settings_resolve(&serving->settings, id, arena, flags, error)) return false;
+    const EngineOptions *shared = &serving->flags.model.engine;
+    flags->model.engine.backend.device = shared->backend.device;
+    flags->model.engine.backend.kernels = shared->backend.kernels;
+    flags->model.engine.store = flags->model.engine.no_cache ? NULL : shared->store;
+    return true;
+}
 
-static const Flag server_flags[] = {
-    {"host", "ADDRESS", FLAG_TEXT, FIELD(host),
-     .help = "where to listen; anyone who can reach it can use the model (default: 127.0.0.1)"},
-    {"port", "N", FLAG_COUNT, FIELD(port), 0, 65535, "0 picks a free one (default: 8080)"},
-    {"allow-host", "NAME", FLAG_TEXT_LIST, FIELD(hosts),
-     .help = "another name by which clients reach the server, or *"},
-    {"allow-origin", "URL", FLAG_TEXT_LIST, FIELD(origins),
-     .help = "a site whose pages may call the server, such as http://localhost:3000, or *"},
-    {"idle-timeout", "SECONDS", FLAG_NUMBER, FIELD(idle_seconds), 0.1, 86400,
-     "how long a connection may idle, or take to send a request (default: 120)"},
-};
+static bool read_rules(void *context, const char *id, Arena *arena, ModelRules *rules, Error *error) {
+    ServeFlags flags;
+    if (!resolve(context, id, arena, &flags, error)) return false;
+    *rules = (ModelRules){.engine = flags.model.engine,
+                          .is_pinned = flags.is_pinned,
+                          .idle_seconds = flags.unload_seconds,
+                          .aliases = (const char *const *)arena_copy(arena, (const void *)flags.aliases.items,
+                                                                     flags.aliases.count * sizeof(char *)),
+                          .alias_count = flags.aliases.count};
+    return !arena->failed || FAIL_NO_MEMORY(error);
+}
 
 static void log_model(const ChatModel *model) {
     const EngineInfo *info = engine_info(model->engine);
-    log_info("%s, %s of weights, context %d, %d requests at once; %s", info->model.family,
-             quantity_format_size(info->plan.sizes.weights).text, info->context, info->parallel,
-             info->backend_description);
+    log_info("loaded %s: %s, context %d, %d requests at once; %s", model->name, info->model.family, info->context,
+             info->parallel, info->backend_description);
+    Buffer plan = {0};
+    plan_append_model(&plan, &info->plan);
+    log_info("its memory: %s", buffer_str(&plan).data);
+    buffer_free(&plan);
 }
 
-static ChatModel *load_model(const char *name, const ModelFlags *flags, Error *error) {
-    const ChatModelOptions options = {.engine = flags->engine,
-                                      .prompts = flags->prompts,
-                                      .name = file_exists(name) ? NULL : name,
-                                      .template_path = flags->chat_template_path};
+static ChatModel *load_model(void *context, const LoadOrder *order, Error *error) {
     Arena arena = {0};
-    const char *path = fetch_model(&arena, name, false, error);
-    ChatModel *model = path ? chat_model_load(path, &options, error) : NULL;
+    ServeFlags flags;
+    ChatModel *model = NULL;
+    if (resolve(context, order->id, &arena, &flags, error)) {
+        ChatModelOptions options = {.engine = flags.model.engine,
+                                    .prompts = flags.model.prompts,
+                                    .name = order->id,
+                                    .template_path = flags.model.chat_template_path};
+        options.engine.memory = order->memory;
+        options.engine.loaded_bytes = order->loaded_bytes;
+        model = chat_model_load(order->path, &options, error);
+    }
     arena_free(&arena);
     if (!model) return NULL;
-    model->sampling = model_flags_sampling(flags, &engine_info(model->engine)->model.sampling);
+    model->sampling = model_flags_sampling(&flags.model, &engine_info(model->engine)->model.sampling);
     log_model(model);
     return model;
+}
+
+static bool exchange_settings(void *context, const Json *change, JsonWriter *json, Error *error) {
+    return settings_exchange(&((Serving *)context)->settings, change, json, error);
+}
+
+static bool read_key_file(Arena *arena, const char *path, const char **key, Error *error) {
+    Buffer text = {0};
+    bool ok = file_read_all(path, API_KEY_BYTES_MAX, &text, error);
+    Str content = buffer_str(&text);
+    if (str_starts_with(content, STR("\xef\xbb\xbf"))) content = str_slice(content, 3, content.size);
+    *key = arena_str(arena, str_trim(content)).data;
+    ok = ok && (*key || FAIL_NO_MEMORY(error)) &&
+         (strlen(content.data) == content.size || FAIL(error, STATUS_INVALID, "%s: the API key is not in UTF-8", path));
+    buffer_free(&text);
+    return ok;
+}
+
+// A flag wins over the variable, and that over the settings file.
+static bool choose_api_key(Serving *serving, const char **key, Error *error) {
+    const Arguments *arguments = serving->settings.arguments;
+    const ServeFlags *flags = &serving->flags;
+    const char *variable = getenv(API_KEY_VARIABLE);
+    bool has_key_flag = flags_were_given(arguments, "api-key"),
+         has_file_flag = flags_were_given(arguments, "api-key-file");
+    *key = flags->api_key;
+    if (!has_key_flag && !has_file_flag && variable && *variable)
+        *key = variable;
+    else if (flags->api_key && flags->api_key_path && has_key_flag == has_file_flag)
+        return FAIL(error, STATUS_INVALID, "give api-key or api-key-file, not both");
+    else if (!has_key_flag && flags->api_key_path && !read_key_file(&serving->arena, flags->api_key_path, key, error))
+        return false;
+    if (!*key) return true;
+    size_t plain = 0;
+    while (isgraph((uint8_t)(*key)[plain])) plain++;
+    return (plain > 0 && !(*key)[plain]) ||
+           FAIL(error, STATUS_INVALID, "the API key must be one word of ASCII letters, digits and signs");
 }
 
 static void open_log_file(void) {
@@ -59,37 +114,86 @@ static void open_log_file(void) {
     arena_free(&arena);
 }
 
+static Server *start_server(Serving *serving, Error *error) {
+    const ServeFlags *flags = &serving->flags;
+    ServerOptions options = {.host = flags->host,
+                             .port = flags->port,
+                             .idle_seconds = flags->idle_seconds,
+                             .drain_seconds = flags->drain_seconds,
+                             .version = HEARTH_VERSION,
+                             .waives_api_key = flags->waives_api_key,
+                             .uses_vllm_names = flags->uses_vllm_names,
+                             .access = {.hosts = flags->hosts.items,
+                                        .host_count = flags->hosts.count,
+                                        .origins = flags->origins.items,
+                                        .origin_count = flags->origins.count}};
+    if (!choose_api_key(serving, &options.access.api_key, error)) return NULL;
+    open_log_file();
+    return server_start(&options, error);
+}
+
+static void log_process_plan(const ModelPool *pool) {
+    ProcessPlan plan = plan_process(pool->limits, pool->device.is_device);
+    Buffer text = {0};
+    plan_append_process(&text, &plan);
+    log_info("memory, %s", buffer_str(&text).data);
+    buffer_free(&text);
+}
+
+static bool serve(Serving *serving, Error *error) {
+    Server *server = start_server(serving, error);
+    if (!server) return false;
+    EngineOptions *engine = &serving->flags.model.engine;
+    const Configuration configuration = {serving, read_rules, load_model, exchange_settings};
+    bool has_store = engine->no_cache || cache_flags_open_store(&serving->flags.cache, &engine->store, error);
+    ModelPool *pool = has_store ? model_pool_create(&configuration, engine, error) : NULL;
+    bool ok = pool && model_list_fill(pool, &serving->settings.arguments->operands, &serving->settings, error);
+    if (ok) log_process_plan(pool);
+    ok = ok && server_serve(server, pool, error);
+    server_destroy(server);
+    model_pool_destroy(pool);
+    store_close(engine->store);
+    return ok;
+}
+
+static bool names_a_model(Serving *serving) {
+    SettingsFile file = {0};
+    Error ignored;
+    settings_parse(&serving->settings, &serving->arena, &file, &ignored);
+    for (size_t i = 0; i < file.count; i++)
+        if (file.items[i].key && strcmp(file.items[i].key, "path") == 0) return true;
+    return serving->settings.arguments->operands.count > 0;
+}
+
 int serve_main(int argc, char **argv) {
-    ServerFlags flags = {.host = "127.0.0.1", .port = 8080, .idle_seconds = 120};
-    ModelFlags model_flags = model_flags_default();
-    CacheFlags cache_flags = cache_flags_default();
-    const FlagGroup groups[] = {FLAG_GROUP("Server", server_flags, &flags), model_flags_engine_group(&model_flags),
-                                cache_flags_group(&cache_flags), model_flags_prompt_group(&model_flags),
-                                model_flags_sampling_group(&model_flags)};
-    const Command command = {.verb = "serve",
-                             .operands = "MODEL",
-                             .description = "Serves a model over HTTP, with OpenAI's and Anthropic's APIs. " MODEL_HELP,
-                             .groups = groups,
-                             .group_count = COUNT_OF(groups)};
+    Serving serving = {.flags = serve_flags_default()};
+    FlagGroup groups[GROUP_COUNT];
+    serve_flags_groups(&serving.flags, groups);
+    const Command command = {
+        .verb = "serve",
+        .operands = "[MODEL...]",
+        .description =
+            "Serves models over HTTP, with OpenAI's and Anthropic's APIs. Several are loaded as requests name "
+            "them. With no MODEL, it serves those of the settings file.\n\n" MODEL_HELP
+            " It may also be a folder of models, or a model's name in the settings file.",
+        .groups = groups,
+        .group_count = GROUP_SECTION};
     Arguments arguments;
     int status;
     if (!verb_parse(&command, argc, argv, &arguments, &status)) return status;
 
-    const ServerOptions options = {
-        .host = flags.host,
-        .port = flags.port,
-        .idle_seconds = flags.idle_seconds,
-        .access = {flags.hosts.items, flags.hosts.count, flags.origins.items, flags.origins.count}};
     Error error;
-    open_log_file();
-    Server *server = server_start(&options, &error);
-    if (!server) return verb_fail(&error);
-    bool has_store =
-        model_flags.engine.no_cache || cache_flags_open_store(&cache_flags, &model_flags.engine.store, &error);
-    ChatModel *model = has_store ? load_model(arguments.operands.items[0], &model_flags, &error) : NULL;
-    bool served = model && server_serve(server, model, &error);
-    server_destroy(server);
-    chat_model_destroy(model);
-    store_close(model_flags.engine.store);
-    return served ? 0 : verb_fail(&error);
+    bool is_set = settings_open(&serving.settings, serving.flags.settings_path, &arguments, &error) &&
+                  settings_resolve(&serving.settings, NULL, &serving.arena, &serving.flags, &error);
+    if (is_set && !names_a_model(&serving)) {
+        error_set(&error, STATUS_INVALID,
+                  "MODEL is missing, and the settings file names none; see `hearth serve --help`");
+        verb_fail(&error);
+        status = EXIT_USAGE;
+    } else if (!is_set || !serve(&serving, &error)) {
+        status = verb_fail(&error);
+    }
+    settings_close(&serving.settings);
+    arena_free(&serving.arena);
+    return status;
 }

@@ -1,5 +1,6 @@
 #include "server/access.h"
 
+#include <sodium.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <strings.h>
@@ -77,6 +78,33 @@ bool access_check(const AccessRules *rules, HttpExchange *exchange, ApiError *er
                   "Access-Control-Allow-Origin: %s\r\nAccess-Control-Expose-Headers: Retry-After\r\nVary: Origin\r\n",
                   origin);
     return true;
+}
+
+bool access_is_loopback(const HttpListener *listener) {
+    return is_loopback_address(&listener->address);
+}
+
+// Digests are compared, so that the time taken tells nothing of the key's length or letters.
+static bool is_key(const char *key, const char *offered) {
+    if (!offered) return false;
+    Str text = str_trim(str_from(offered));
+    uint8_t digests[2][crypto_hash_sha256_BYTES];
+    crypto_hash_sha256(digests[0], (const uint8_t *)key, strlen(key));
+    crypto_hash_sha256(digests[1], (const uint8_t *)text.data, text.size);
+    return sodium_memcmp(digests[0], digests[1], sizeof digests[0]) == 0;
+}
+
+bool access_check_key(const AccessRules *rules, HttpExchange *exchange, ApiError *error) {
+    if (!rules->api_key) return true;
+    const char *authorization = http_header(exchange, "Authorization"), *plain = http_header(exchange, "x-api-key");
+    size_t scheme = strlen("Bearer ");
+    const char *bearer =
+        authorization && strncasecmp(authorization, "Bearer ", scheme) == 0 ? authorization + scheme : NULL;
+    if (is_key(rules->api_key, bearer) || is_key(rules->api_key, plain)) return true;
+    buffer_append_text(&exchange->response_headers, "WWW-Authenticate: Bearer\r\n");
+    error->code = "invalid_api_key";
+    if (bearer || plain) return API_FAIL(error, 401, "the API key is wrong");
+    return API_FAIL(error, 401, "this server needs its API key, as 'Authorization: Bearer KEY' or 'x-api-key: KEY'");
 }
 
 void access_answer_preflight(HttpExchange *exchange) {

@@ -33,6 +33,7 @@ bool api_generate(ApiCall *call, const ReplyWriter *writer) {
     if (call->error.status) return false;
     Error cause;
     call->writer = writer;
+    call->prompt_tokens = (int)BUFFER_COUNT(&call->prompt.tokens, int32_t);
     call->generation = generation_start(call->model, &call->prompt, &call->options, &cause);
     if (!call->prompt.reply.loses_reasoning && !call->model->prompts.logs_text) buffer_free(&call->prompt.tokens);
     if (call->generation) return true;

@@ -26,14 +26,15 @@ typedef struct {
 
 // One thread at a time has it: a worker while the route's handler runs, then the socket thread.
 struct ApiCall {
-    const ChatModel *model;
+    const ChatModel *model; // the one that the body names; NULL for the server's own routes
     const HttpExchange *http;
     Arena arena;      // lasts until the response has ended
     const Json *body; // an object; NULL unless the method is POST
     Fields fields;    // reads the body, and fails into `error`
     ApiError error;
     Buffer out;
-    JsonWriter json; // writes to `out`
+    JsonWriter json;          // writes to `out`
+    const char *content_type; // of an answer that is neither JSON nor events
 
     void *state;    // the adapter's own, in the arena
     Buffer scratch; // the adapter's too; freed with the call
@@ -45,14 +46,15 @@ struct ApiCall {
 
     const ReplyWriter *writer;
     Generation *generation;
+    int prompt_tokens;
     uint64_t log_number; // ties its lines in the log together
 };
 
 typedef struct {
     const char *method;
     const char *path; // a last '*' matches the rest
-    // Writes an answer, or calls api_generate, or sets the call's error. It runs on a worker thread for a POST, and
-    // otherwise on the socket thread, where it must be quick.
+    // Writes an answer, or calls api_generate, or sets the call's error. It runs on a worker thread if it has a
+    // model, and otherwise on the socket thread, where it must be quick.
     void (*handle)(ApiCall *call);
     void (*write_error)(JsonWriter *json, const ApiError *error); // the members of the API's error object
 } Route;

@@ -1,122 +1,235 @@
+// A POST waits for memory, is parsed on a worker, waits for its model, and is handled on a worker.
 #include "server/dispatcher.h"
 
 #include "base/clock.h"
 #include "server/explanation.h"
-#include "server/routes.h"
 
 #include <stdlib.h>
 
 #define CALL_ARENA_BYTES_MAX (256 * MIB)
-enum { KEEP_ALIVE_SECONDS = 2 };
+enum {
+    RUNNING_CALL_BYTES = 32 << 10,
+    RUNNING_BYTES_PER_TOKEN = 16, // the engine's copy, the penalties' and the reply's
+    RUNNING_BYTES_PER_BYTE = 2,   // of the body: the prompt's text
+};
 
-typedef struct Call {
-    ApiCall api; // a worker's while `is_with_worker`
-    Dispatcher *dispatcher;
-    struct Call *next, *previous;
-    HttpExchange *exchange;
-    const Route *route;
-    uv_work_t work;
-    bool is_with_worker, hung_up;
-    double last_sent;
-} Call;
-
-static void respond_with_error(HttpExchange *exchange, const Route *route, const ApiError *error) {
-    Buffer body = {0};
-    JsonWriter json = {.out = &body};
-    json_begin_object(&json, NULL);
-    route->write_error(&json, error);
-    json_end_object(&json);
-    if (error->status == 429 || error->status == 503)
-        buffer_append_text(&exchange->response_headers, "Retry-After: 1\r\n");
-    http_respond(exchange, error->status, "application/json", body.failed ? STR("{}") : buffer_str(&body));
-    buffer_free(&body);
+static void set_charge(Call *call, size_t bytes) {
+    Dispatcher *dispatcher = call->dispatcher;
+    if (bytes < call->charge && dispatcher->awaiting_memory) uv_async_send(dispatcher->wake);
+    dispatcher->charged = dispatcher->charged - call->charge + bytes;
+    call->charge = bytes;
 }
 
 static void free_call(Call *call) {
-    *(call->previous ? &call->previous->next : &call->dispatcher->calls) = call->next;
-    if (call->next) call->next->previous = call->previous;
+    Dispatcher *dispatcher = call->dispatcher;
+    TAILQ_REMOVE(&dispatcher->calls, call, in_list);
     generation_destroy(call->api.generation);
     prompt_free(&call->api.prompt);
     buffer_free(&call->api.out);
     buffer_free(&call->api.scratch);
     arena_free(&call->api.arena);
+    set_charge(call, 0);
+    if (call->model) pool_release(dispatcher->pool, &call->claim);
     free(call);
 }
 
-static void answer(Call *call) {
+// A reply has no bound but the context, so one that has grown to a large part of a full budget is given up.
+static void charge_for_reply(Call *call) {
     ApiCall *api = &call->api;
-    if (api->out.failed || api->scratch.failed) api_error_set(&api->error, 503, "out of memory");
-    if (api->error.status) {
-        if (!call->hung_up) explain_failure(api->model, call->exchange, &api->error);
-        respond_with_error(call->exchange, call->route, &api->error);
-    } else {
-        http_respond(call->exchange, 200, "application/json", buffer_str(&api->out));
-    }
-    free_call(call);
-}
-
-static void flush_stream(Call *call) {
-    ApiCall *api = &call->api;
-    if (api->out.failed || api->scratch.failed) {
-        api_error_set(&api->error, 503, "out of memory");
-        generation_cancel(api->generation);
-        buffer_free(&api->out);
-    }
-    if (api->out.size == 0) return;
-    http_send(call->exchange, buffer_str(&api->out));
-    buffer_truncate(&api->out, 0);
-    call->last_sent = clock_seconds();
-}
-
-static void end_generation(Call *call) {
-    ApiCall *api = &call->api;
+    const Dispatcher *dispatcher = call->dispatcher;
     const Reply *reply = generation_reply(api->generation);
-    explain_end(api);
-    if (reply->finish == FINISH_FAILED) api_error_from(&api->error, &reply->job.error);
-    if (reply->finish == FINISH_CANCELLED) api_error_set(&api->error, 503, "the server is stopping");
-    if (!api->streams) {
-        if (!api->error.status) api->writer->whole(api, reply);
-        answer(call);
+    size_t tokens = (size_t)api->prompt_tokens + BUFFER_COUNT(&reply->tokens, int32_t);
+    // What is kept in `scratch` for the end becomes several times as much JSON.
+    size_t bytes = RUNNING_CALL_BYTES + api->arena.reserved + api->out.capacity + api->scratch.size * 16 +
+                   tokens * RUNNING_BYTES_PER_TOKEN + call->exchange->body.size * RUNNING_BYTES_PER_BYTE;
+    set_charge(call, bytes);
+    if (dispatcher->charged <= dispatcher->budget.work || bytes <= MAX(call->estimate, dispatcher->budget.work / 4))
+        return;
+    api_error_set(&api->error, 503, "the reply has outgrown the %zu MiB that requests may use; raise --memory",
+                  dispatcher->budget.work / MIB);
+    generation_cancel(api->generation);
+}
+
+static void pump_reply(Call *call) {
+    if (call_pump_reply(call))
+        free_call(call);
+    else
+        charge_for_reply(call);
+}
+
+static bool is_unwanted(const Call *call) {
+    return call->hung_up || call->dispatcher->is_cancelling;
+}
+
+static void take_step(Call *call, CallStep *step) {
+    ApiCall *api = &call->api;
+    call->stage = CALL_ACTING;
+    if (step && is_unwanted(call)) api_error_set(&api->error, 503, "the server is stopping");
+    if (step && !api->error.status) step(call);
+    if (call->stage != CALL_ACTING) return;
+    if (!api->generation) {
+        call_answer(call);
+        free_call(call);
         return;
     }
-    if (api->error.status) {
-        if (!call->hung_up) explain_failure(api->model, call->exchange, &api->error);
-        api->writer->fail(api);
-    } else {
-        api->writer->end(api, reply);
-    }
-    flush_stream(call);
-    http_end_stream(call->exchange);
-    free_call(call);
+    call->stage = CALL_GENERATING;
+    if (is_unwanted(call)) generation_cancel(api->generation);
+    call_begin_reply(call);
+    pump_reply(call);
 }
 
-static void pump(Call *call) {
-    ApiCall *api = &call->api;
-    for (GenerationEvent event; generation_poll(api->generation, &event);) {
-        if (event.kind == GENERATION_END) {
-            end_generation(call);
-            return;
-        }
-        if (event.kind == GENERATION_START) explain_start(api);
-        api->writer->on_event(api, &event);
+static void run_on_worker(uv_work_t *work) {
+    Call *call = work->data;
+    call->on_worker(call);
+}
+
+static void after_worker(uv_work_t *work, int status) {
+    Call *call = work->data;
+    if (status == UV_ECANCELED) api_error_set(&call->api.error, 503, "the server is stopping");
+    take_step(call, call->next_step);
+}
+
+void call_use_worker(Call *call, CallStep *work, CallStep *then) {
+    call->stage = CALL_WITH_WORKER;
+    call->on_worker = work;
+    call->next_step = then;
+    uv_queue_work(call->dispatcher->loop, &call->work, run_on_worker, after_worker);
+}
+
+void call_await_model(Call *call, PoolModel *model, CallStep *then) {
+    pool_claim(call->dispatcher->pool, model, &call->claim);
+    if (call->claim.state == CLAIM_REFUSED) {
+        api_error_from(&call->api.error, &call->claim.refusal);
+        return;
     }
-    if (!api->streams) return;
-    if (api->out.size == 0 && clock_seconds() - call->last_sent >= KEEP_ALIVE_SECONDS) api->writer->keep_alive(api);
-    flush_stream(call);
+    call->model = model;
+    if (call->claim.state == CLAIM_GRANTED) {
+        then(call);
+        return;
+    }
+    call->stage = CALL_AWAITING_MODEL;
+    call->next_step = then;
+}
+
+void call_await_unload(Call *call, PoolModel *model, CallStep *then) {
+    call->model = model;
+    pool_unload(call->dispatcher->pool, model);
+    if (!model->is_leaving) {
+        then(call);
+        return;
+    }
+    call->earlier_unloads = model->tally.unloads;
+    call->stage = CALL_AWAITING_UNLOAD;
+    call->next_step = then;
+}
+
+static void wake_loop(void *async) {
+    uv_async_send(async);
+}
+
+static void handle(Call *call) {
+    call->route->handle(&call->api);
+}
+
+static void handle_with_model(Call *call) {
+    ApiCall *api = &call->api;
+    api->model = call->model->chat;
+    api->options = generation_defaults(api->model);
+    api->options.wake = wake_loop;
+    api->options.wake_context = call->dispatcher->wake;
+    call_use_worker(call, handle, NULL);
+}
+
+static void route(Call *call) {
+    if (call->kind != ROUTE_OF_MODEL) {
+        handle(call);
+        return;
+    }
+    Error cause;
+    Str name = json_string_or(json_get(call->api.body, "model"), STR(""));
+    PoolModel *model = pool_choose(call->dispatcher->pool, name, &cause);
+    if (model) {
+        call_await_model(call, model, handle_with_model);
+        return;
+    }
+    if (cause.status == STATUS_NOT_FOUND) call->api.error.code = "model_not_found";
+    api_error_from(&call->api.error, &cause);
+}
+
+static void parse_body(Call *call) {
+    ApiCall *api = &call->api;
+    Error cause;
+    api->body = api->fields.root = json_parse(&api->arena, buffer_str(&api->http->body), &cause);
+    if (api->arena.failed)
+        api_error_set(&api->error, 413, "the body has too many JSON values");
+    else if (!api->body)
+        api_error_set(&api->error, 400, "cannot read the body: %s", cause.message);
+    else if (api->body->type != JSON_OBJECT)
+        api_error_set(&api->error, 400, "the body must be a JSON object, not %s", json_type_name(api->body->type));
+}
+
+static bool has_room_for(const Call *call) {
+    return call->dispatcher->charged + call->estimate <= call->dispatcher->budget.work;
+}
+
+static void begin_reading(Call *call) {
+    set_charge(call, call->estimate);
+    call_use_worker(call, parse_body, route);
+}
+
+static void admit(Call *call) {
+    Dispatcher *dispatcher = call->dispatcher;
+    Str body = buffer_str(&call->exchange->body);
+    call->estimate = request_work_bytes(body);
+    if (call->estimate > dispatcher->budget.work) {
+        api_error_set(&call->api.error, 413,
+                      "reading this body of %zu KiB could take %zu MiB, but --memory leaves %zu MiB for that",
+                      CEIL_DIV(body.size, KIB), CEIL_DIV(call->estimate, MIB), dispatcher->budget.work / MIB);
+    } else if (dispatcher->awaiting_memory == 0 && has_room_for(call)) {
+        begin_reading(call);
+    } else {
+        call->stage = CALL_AWAITING_MEMORY;
+        call->next_step = begin_reading;
+        dispatcher->awaiting_memory++;
+    }
+}
+
+static bool has_waited_enough(Call *call) {
+    if (is_unwanted(call)) return true;
+    if (call->stage == CALL_AWAITING_UNLOAD)
+        return !call->model->is_leaving || call->model->tally.unloads != call->earlier_unloads;
+    if (call->claim.state == CLAIM_REFUSED)
+        api_error_set(&call->api.error, call->claim.refusal.status == STATUS_NO_MEMORY ? 503 : 500,
+                      "cannot load %s: %s", call->model->id, call->claim.refusal.message);
+    return call->claim.state != CLAIM_WAITING;
 }
 
 void dispatcher_pump(Dispatcher *dispatcher) {
-    for (Call *call = dispatcher->calls, *next; call; call = next) {
-        next = call->next;
-        if (!call->is_with_worker) pump(call);
+    bool older_awaits_memory = false;
+    for (Call *call = TAILQ_FIRST(&dispatcher->calls), *next; call; call = next) {
+        next = TAILQ_NEXT(call, in_list);
+        if (call->stage == CALL_GENERATING) {
+            pump_reply(call);
+        } else if (call->stage == CALL_AWAITING_MEMORY) {
+            if (!is_unwanted(call) && (older_awaits_memory || !has_room_for(call))) {
+                older_awaits_memory = true;
+                continue;
+            }
+            dispatcher->awaiting_memory--;
+            take_step(call, call->next_step);
+        } else if (call->stage != CALL_WITH_WORKER && has_waited_enough(call)) {
+            take_step(call, call->next_step);
+        }
     }
 }
 
 static void cancel(Call *call) {
-    if (call->is_with_worker)
+    if (call->stage == CALL_WITH_WORKER)
         uv_cancel((uv_req_t *)&call->work); // one that has begun is cancelled when it comes back
-    else if (call->api.generation)
+    else if (call->stage == CALL_GENERATING)
         generation_cancel(call->api.generation);
+    else
+        uv_async_send(call->dispatcher->wake);
 }
 
 static void on_hang_up(void *context) {
@@ -125,68 +238,28 @@ static void on_hang_up(void *context) {
     cancel(call);
 }
 
-void dispatcher_stop(Dispatcher *dispatcher) {
-    dispatcher->is_stopping = true;
-    for (Call *call = dispatcher->calls; call; call = call->next) cancel(call);
+size_t dispatcher_request_bytes(const Dispatcher *dispatcher) {
+    return dispatcher->charged + dispatcher->listener->held_bytes + dispatcher->listener->unsent_bytes;
 }
 
-static bool parse_body(ApiCall *api) {
-    Error cause;
-    api->body = api->fields.root = json_parse(&api->arena, buffer_str(&api->http->body), &cause);
-    if (api->arena.failed) return API_FAIL(&api->error, 413, "the body has too many JSON values");
-    if (!api->body) return API_FAIL(&api->error, 400, "cannot read the body: %s", cause.message);
-    return api->body->type == JSON_OBJECT ||
-           API_FAIL(&api->error, 400, "the body must be a JSON object, not %s", json_type_name(api->body->type));
+void dispatcher_cancel(Dispatcher *dispatcher) {
+    dispatcher->is_cancelling = true;
+    for (Call *call = TAILQ_FIRST(&dispatcher->calls); call; call = TAILQ_NEXT(call, in_list)) cancel(call);
 }
 
-static void run_on_worker(uv_work_t *work) {
-    Call *call = work->data;
-    if (parse_body(&call->api)) call->route->handle(&call->api);
-}
-
-static void after_handler(Call *call) {
-    ApiCall *api = &call->api;
-    if (!api->generation) {
-        answer(call);
-        return;
-    }
-    if (call->hung_up || call->dispatcher->is_stopping) cancel(call);
-    if (api->streams) {
-        http_begin_stream(call->exchange, "text/event-stream; charset=utf-8");
-        call->last_sent = clock_seconds();
-        if (api->writer->begin) api->writer->begin(api);
-    }
-    pump(call);
-}
-
-static void after_worker(uv_work_t *work, int status) {
-    Call *call = work->data;
-    call->is_with_worker = false;
-    if (status == UV_ECANCELED) api_error_set(&call->api.error, 503, "the server is stopping");
-    after_handler(call);
-}
-
-static void wake_loop(void *async) {
-    uv_async_send(async);
-}
-
-static Call *create_call(Dispatcher *dispatcher, HttpExchange *exchange, const Route *route) {
+static Call *create_call(Dispatcher *dispatcher, HttpExchange *exchange, const Route *found, RouteKind kind) {
     Call *call = malloc(sizeof *call);
     if (!call) return NULL;
-    *call = (Call){.api = {.model = dispatcher->model,
-                           .http = exchange,
-                           .arena = {.limit = CALL_ARENA_BYTES_MAX},
-                           .fields = {.error = &call->api.error},
-                           .options = generation_defaults(dispatcher->model)},
-                   .dispatcher = dispatcher,
-                   .next = dispatcher->calls,
-                   .exchange = exchange,
-                   .route = route,
-                   .work = {.data = call}};
-    call->api.options.wake = wake_loop;
-    call->api.options.wake_context = dispatcher->wake;
-    if (call->next) call->next->previous = call;
-    dispatcher->calls = call;
+    *call = (Call){
+        .api = {.http = exchange, .arena = {.limit = CALL_ARENA_BYTES_MAX}, .fields = {.error = &call->api.error}},
+        .dispatcher = dispatcher,
+        .exchange = exchange,
+        .route = found,
+        .kind = kind,
+        .id = ++dispatcher->last_id,
+        .arrived_at = clock_seconds(),
+        .work = {.data = call}};
+    TAILQ_INSERT_TAIL(&dispatcher->calls, call, in_list);
     exchange->on_hang_up = on_hang_up;
     exchange->context = call;
     return call;
@@ -194,7 +267,7 @@ static Call *create_call(Dispatcher *dispatcher, HttpExchange *exchange, const R
 
 void dispatcher_take(void *context, HttpExchange *exchange) {
     Dispatcher *dispatcher = context;
-    ApiError error = {0};
+    ApiError error = {0}, route_error = {0};
     access_check(&dispatcher->access, exchange, &error);
     if (exchange->refusal_status) api_error_set(&error, exchange->refusal_status, "%s", exchange->refusal);
     if (!error.status && strcmp(exchange->method, "OPTIONS") == 0) {
@@ -202,18 +275,18 @@ void dispatcher_take(void *context, HttpExchange *exchange) {
         return;
     }
 
-    const Route *route = route_find(exchange, &error);
+    RouteKind kind;
+    const Route *found = route_find(exchange, &kind, &route_error);
+    if (!error.status && kind != ROUTE_PUBLIC) access_check_key(&dispatcher->access, exchange, &error);
+    if (!error.status) error = route_error;
     if (error.status) explain_failure(NULL, exchange, &error);
-    if (!dispatcher->model) api_error_set(&error, 503, "the model is loading");
-    Call *call = error.status ? NULL : create_call(dispatcher, exchange, route);
+    if (!dispatcher->pool && kind != ROUTE_PUBLIC) api_error_set(&error, 503, "the model is loading");
+    Call *call = error.status ? NULL : create_call(dispatcher, exchange, found, kind);
     if (!call) {
         api_error_set(&error, 503, "out of memory");
-        respond_with_error(exchange, route, &error);
-    } else if (strcmp(route->method, "POST") == 0) {
-        call->is_with_worker = true;
-        uv_queue_work(dispatcher->loop, &call->work, run_on_worker, after_worker);
-    } else {
-        route->handle(&call->api);
-        after_handler(call);
+        call_refuse(dispatcher, exchange, found, &error);
+        return;
     }
+    bool is_post = strcmp(found->method, "POST") == 0;
+    take_step(call, is_post && (kind == ROUTE_OF_MODEL || exchange->body.size) ? admit : route);
 }

@@ -1,18 +1,92 @@
 // Takes each request from its arrival to the end of its response. Everything here is for the socket thread.
 #pragma once
 
-#include "chat/chat_model.h"
 #include "server/access.h"
+#include "server/ledger.h"
+#include "server/pool.h"
+#include "server/routes.h"
 
-typedef struct {
+enum { RECENT_REPLIES_MAX = 100 };
+
+typedef enum {
+    CALL_ACTING, // one of its steps is running on the socket thread
+    CALL_AWAITING_MEMORY,
+    CALL_WITH_WORKER,
+    CALL_AWAITING_MODEL,
+    CALL_AWAITING_UNLOAD,
+    CALL_GENERATING,
+} CallStage;
+
+typedef struct Call Call;
+
+// Writes the answer, sets the error, starts a generation, or hands the call on with one of the call_ functions below.
+typedef void CallStep(Call *call);
+
+struct Call {
+    ApiCall api; // a worker's in CALL_WITH_WORKER
+    struct Dispatcher *dispatcher;
+    TAILQ_ENTRY(Call) in_list;
+    HttpExchange *exchange;
+    const Route *route;
+    RouteKind kind;
+    uint64_t id;
+    double arrived_at, last_sent;
+    bool hung_up;
+
+    CallStage stage;
+    CallStep *on_worker, *next_step; // the second may be NULL
+    uv_work_t work;
+    PoolModel *model; // NULL until it is known
+    Claim claim;
+    uint64_t earlier_unloads; // of the model, in CALL_AWAITING_UNLOAD
+    size_t estimate, charge;  // to the memory for work
+
+    // Of its generation:
+    bool has_started;
+    int done_tokens, peak_batch;
+    double first_token_at;
+};
+
+typedef struct Dispatcher {
     uv_loop_t *loop;
     AccessRules access;
-    const ChatModel *model; // NULL while it loads
-    uv_async_t *wake;       // sent by the engine's thread; its callback must call dispatcher_pump
-    struct Call *calls;     // unanswered
-    bool is_stopping;
+    const char *version;
+    bool uses_vllm_names;
+    const HttpListener *listener;
+    uv_async_t *wake; // sent by the engines and the pool; its callback must call dispatcher_pump
+    ModelPool *pool;  // NULL until the models are known
+    bool is_ready;    // those that load at start are loaded
+    bool is_cancelling;
+    double started_at;
+
+    TAILQ_HEAD(, Call) calls; // unanswered, oldest first
+    uint64_t last_id;
+    RequestBudget budget;
+    size_t charged;      // to the memory for work
+    int awaiting_memory; // calls
+
+    ReplyRecord recent[RECENT_REPLIES_MAX]; // a ring
+    uint64_t reply_count;
+    uint64_t client_errors, server_errors; // responses of 4xx and 5xx
 } Dispatcher;
 
 void dispatcher_take(void *context, HttpExchange *exchange); // an HttpListener's on_request
-void dispatcher_pump(Dispatcher *dispatcher);                // sends new events, and keeps silent streams alive
-void dispatcher_stop(Dispatcher *dispatcher);                // cancels every call; `calls` empties soon after
+void dispatcher_pump(Dispatcher *dispatcher);   // moves waiting calls on, sends new events, and keeps streams alive
+void dispatcher_cancel(Dispatcher *dispatcher); // `calls` empties soon after
+
+size_t dispatcher_request_bytes(const Dispatcher *dispatcher);
+
+static inline Call *call_of(ApiCall *api) {
+    return (Call *)api;
+}
+
+// `then` runs afterwards on the socket thread, unless the call has failed by then.
+void call_use_worker(Call *call, CallStep *work, CallStep *then);
+void call_await_model(Call *call, PoolModel *model, CallStep *then);
+void call_await_unload(Call *call, PoolModel *model, CallStep *then);
+
+// From call_reply.c. A call whose response has ended is left to be freed.
+void call_refuse(Dispatcher *dispatcher, HttpExchange *exchange, const Route *route, const ApiError *error);
+void call_answer(Call *call);
+void call_begin_reply(Call *call);
+bool call_pump_reply(Call *call); // says whether the response has ended

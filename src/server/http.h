@@ -7,7 +7,7 @@
 
 #define HTTP_HEAD_BYTES_MAX (64 * KIB)
 #define HTTP_BODY_BYTES_MAX (32 * MIB)
-#define HTTP_HELD_BYTES_MAX (512 * MIB)  // the bodies of all unanswered requests
+#define HTTP_HELD_BYTES_MAX (512 * MIB)  // the heads and bodies of all unanswered requests
 #define HTTP_UNSENT_BYTES_MAX (16 * MIB) // of a stream; a client that falls further behind is dropped
 enum { HTTP_CONNECTIONS_MAX = 512 };
 
@@ -19,7 +19,7 @@ typedef struct HttpExchange {
     Buffer body;
     // Not 0 if the request is broken or past a limit: the handler must answer with this status and message.
     int refusal_status;
-    char refusal[128];
+    char refusal[160];
 
     Buffer response_headers; // lines that end in CRLF, added by the handler
     void (*on_hang_up)(void *context);
@@ -30,6 +30,7 @@ typedef struct HttpExchange {
     struct HttpConnection *connection; // NULL once the client is gone
     Buffer target;
     Buffer headers; // names and values in turn, each followed by a NUL
+    size_t held_bytes;
     bool takes_chunks;
 } HttpExchange;
 
@@ -39,11 +40,15 @@ typedef struct HttpListener {
     void *context;
     double idle_seconds; // for a request to begin, for it to arrive whole, and for a finished response to be read
 
+    // Lower limits than the HTTP_ ones, for want of memory; 0 for none. Past the last, over all connections, every
+    // stream that is behind is dropped.
+    size_t body_bytes_max, held_bytes_max, unsent_bytes_max;
+
     struct sockaddr_storage address; // as bound
     uv_tcp_t socket;
     struct HttpConnection *connections;
     int connection_count;
-    size_t held_bytes;
+    size_t held_bytes, unsent_bytes;
     bool is_closing;
     char read_buffer[64 * KIB];
 } HttpListener;

@@ -11,6 +11,7 @@ enum { LINGER_SECONDS = 5, PEER_PROBE_SECONDS = 60 };
 
 typedef struct {
     uv_write_t request;
+    size_t size; // with these members
     char data[];
 } Write;
 
@@ -113,6 +114,7 @@ static void move_on_if_flushed(HttpConnection *connection) {
 
 static void on_written(uv_write_t *request, int status) {
     HttpConnection *connection = request->data;
+    connection->listener->unsent_bytes -= ((Write *)request)->size;
     free(request);
     connection->writes_in_flight--;
     if (status < 0)
@@ -133,6 +135,8 @@ void connection_write(HttpConnection *connection, const Str *parts, size_t count
         uv_buf_t buffer = {.base = write->data, .len = size};
         if (uv_write(&write->request, stream_of(connection), &buffer, 1, on_written) == 0) {
             connection->writes_in_flight++;
+            write->size = sizeof *write + size;
+            connection->listener->unsent_bytes += write->size;
             return;
         }
     }

@@ -6,6 +6,7 @@
 #include <strings.h>
 
 enum { GO_ON = 0, HALT = -1 };
+enum { HEADS_SHARE = 16 };
 
 static HttpExchange *exchange_of(const llhttp_t *parser) {
     return ((HttpConnection *)parser->data)->exchange;
@@ -19,8 +20,21 @@ void exchange_refuse(HttpExchange *exchange, int status, const char *format, ...
     exchange->refusal_status = status;
 }
 
+// Bodies leave the last part of the room to heads, so that the server can still be asked how it is.
+static bool has_room(HttpExchange *exchange, uint64_t more, bool is_body) {
+    const HttpListener *listener = exchange->listener;
+    size_t limit = listener->held_bytes_max ? MIN(listener->held_bytes_max, HTTP_HELD_BYTES_MAX) : HTTP_HELD_BYTES_MAX;
+    if (more == 0 || listener->held_bytes + more <= limit - (is_body ? limit / HEADS_SHARE : 0)) return true;
+    exchange_refuse(exchange, 429, "unanswered requests already hold %zu KiB of the %zu KiB that they may",
+                    listener->held_bytes / KIB, limit / KIB);
+    return false;
+}
+
 static int append(HttpExchange *exchange, Buffer *buffer, const char *data, size_t size) {
+    if (!has_room(exchange, size, buffer == &exchange->body)) return HALT;
     buffer_append(buffer, data, size);
+    exchange->held_bytes += size;
+    exchange->listener->held_bytes += size;
     if (buffer->failed) exchange_refuse(exchange, 503, "out of memory");
     return buffer->failed ? HALT : GO_ON;
 }
@@ -53,11 +67,13 @@ static int on_header_text_end(llhttp_t *parser) {
 }
 
 static bool body_fits(HttpExchange *exchange, uint64_t more) {
+    size_t limit = exchange->listener->body_bytes_max;
     if (more > HTTP_BODY_BYTES_MAX - exchange->body.size)
         exchange_refuse(exchange, 413, "the request's body is over %zu MiB", HTTP_BODY_BYTES_MAX / MIB);
-    else if (more > HTTP_HELD_BYTES_MAX - exchange->listener->held_bytes)
-        exchange_refuse(exchange, 429, "unanswered requests already hold %zu MiB", HTTP_HELD_BYTES_MAX / MIB);
-    return exchange->refusal_status == 0;
+    else if (limit && exchange->body.size + more > limit)
+        exchange_refuse(exchange, 413, "the request's body has at least %zu KiB, but --memory leaves room for %zu KiB",
+                        (size_t)CEIL_DIV(exchange->body.size + more, KIB), limit / KIB);
+    return exchange->refusal_status == 0 && has_room(exchange, more, true);
 }
 
 static int on_headers_end(llhttp_t *parser) {
@@ -74,9 +90,7 @@ static int on_headers_end(llhttp_t *parser) {
 
 static int on_body(llhttp_t *parser, const char *data, size_t size) {
     HttpExchange *exchange = exchange_of(parser);
-    if (!body_fits(exchange, size) || append(exchange, &exchange->body, data, size) == HALT) return HALT;
-    exchange->listener->held_bytes += size;
-    return GO_ON;
+    return body_fits(exchange, size) ? append(exchange, &exchange->body, data, size) : HALT;
 }
 
 static int on_message_end(llhttp_t *parser) {
@@ -115,7 +129,7 @@ bool exchange_parse(HttpConnection *connection, Str *input) {
 }
 
 void exchange_free(HttpExchange *exchange) {
-    exchange->listener->held_bytes -= exchange->body.size;
+    exchange->listener->held_bytes -= exchange->held_bytes;
     buffer_free(&exchange->body);
     buffer_free(&exchange->response_headers);
     buffer_free(&exchange->target);

@@ -7,6 +7,7 @@ static const char *reason_phrase(int status) {
     case 200: return "OK";
     case 204: return "No Content";
     case 400: return "Bad Request";
+    case 401: return "Unauthorized";
     case 403: return "Forbidden";
     case 404: return "Not Found";
     case 405: return "Method Not Allowed";
@@ -57,7 +58,10 @@ void http_begin_stream(HttpExchange *exchange, const char *content_type) {
 void http_send(HttpExchange *exchange, Str data) {
     HttpConnection *connection = exchange->connection;
     if (!connection || data.size == 0) return;
-    if (uv_stream_get_write_queue_size((uv_stream_t *)&connection->socket) > HTTP_UNSENT_BYTES_MAX) {
+    const HttpListener *listener = exchange->listener;
+    bool is_crowded = listener->unsent_bytes_max && listener->unsent_bytes > listener->unsent_bytes_max;
+    size_t unsent = uv_stream_get_write_queue_size((uv_stream_t *)&connection->socket);
+    if (unsent > (is_crowded ? 0 : HTTP_UNSENT_BYTES_MAX)) {
         connection_close(connection);
     } else if (exchange->takes_chunks) {
         char size[24];

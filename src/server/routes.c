@@ -3,10 +3,21 @@
 #include "server/anthropic.h"
 #include "server/openai.h"
 
-static const Route ROUTES[] = {
-    {"GET", "/health", handle_health, openai_write_error},
+static const Route PUBLIC_ROUTES[] = {{"GET", "/health", handle_health, openai_write_error}};
+
+static const Route SERVER_ROUTES[] = {
+    {"GET", "/status", handle_status, openai_write_error},
+    {"GET", "/memory", handle_memory, openai_write_error},
+    {"GET", "/metrics", handle_metrics, openai_write_error},
+    {"POST", "/admin/models/*", handle_model_order, openai_write_error},
+    {"POST", "/admin/pull", handle_pull, openai_write_error},
+    {"GET", "/admin/settings", handle_settings, openai_write_error},
+    {"POST", "/admin/settings", handle_settings, openai_write_error},
     {"GET", "/v1/models", handle_models, openai_write_error},
     {"GET", "/v1/models/*", handle_model, openai_write_error},
+};
+
+static const Route ROUTES[] = {
     {"POST", "/v1/chat/completions", handle_chat_completions, openai_write_error},
     {"POST", "/v1/responses", handle_responses, openai_write_error},
     {"POST", "/v1/responses/input_tokens", handle_input_tokens, openai_write_error},
@@ -18,22 +29,35 @@ static const Route ROUTES[] = {
     {"POST", "/detokenize", handle_detokenize, openai_write_error},
 };
 
+static const struct {
+    const Route *routes;
+    size_t count;
+} TABLES[] = {
+    [ROUTE_OF_MODEL] = {ROUTES, COUNT_OF(ROUTES)},
+    [ROUTE_OF_SERVER] = {SERVER_ROUTES, COUNT_OF(SERVER_ROUTES)},
+    [ROUTE_PUBLIC] = {PUBLIC_ROUTES, COUNT_OF(PUBLIC_ROUTES)},
+};
+
 static bool path_matches(const char *pattern, const char *path) {
     size_t last = strlen(pattern) - 1;
     return pattern[last] == '*' ? strncmp(pattern, path, last) == 0 : strcmp(pattern, path) == 0;
 }
 
-const Route *route_find(HttpExchange *exchange, ApiError *error) {
+const Route *route_find(HttpExchange *exchange, RouteKind *kind, ApiError *error) {
     const char *method = strcmp(exchange->method, "HEAD") == 0 ? "GET" : exchange->method;
     const Route *same_path = NULL;
-    for (size_t i = 0; i < COUNT_OF(ROUTES); i++) {
-        if (!path_matches(ROUTES[i].path, exchange->path)) continue;
-        if (strcmp(ROUTES[i].method, method) == 0) return &ROUTES[i];
-        same_path = &ROUTES[i];
+    for (size_t table = 0; table < COUNT_OF(TABLES); table++) {
+        *kind = (RouteKind)table;
+        for (const Route *route = TABLES[table].routes; route < TABLES[table].routes + TABLES[table].count; route++) {
+            if (!path_matches(route->path, exchange->path)) continue;
+            if (strcmp(route->method, method) == 0) return route;
+            same_path = route;
+        }
     }
+    *kind = ROUTE_OF_SERVER;
     if (!same_path) {
         api_error_set(error, 404, "there is no route %.200s", exchange->path);
-        return &ROUTES[0];
+        return &PUBLIC_ROUTES[0];
     }
     buffer_printf(&exchange->response_headers, "Allow: %s\r\n", same_path->method);
     api_error_set(error, 405, "%.200s takes %s, not %s", exchange->path, same_path->method, exchange->method);

@@ -3,10 +3,22 @@
 
 #include "server/api.h"
 
+typedef enum {
+    ROUTE_OF_MODEL, // the model that its body names is loaded first
+    ROUTE_OF_SERVER,
+    ROUTE_PUBLIC, // needs no API key
+} RouteKind;
+
 // Never NULL: a request that matches no route gets the error, and the route whose error shape suits it best.
-const Route *route_find(HttpExchange *exchange, ApiError *error);
+const Route *route_find(HttpExchange *exchange, RouteKind *kind, ApiError *error);
 
 void handle_health(ApiCall *call);
+void handle_status(ApiCall *call);
+void handle_memory(ApiCall *call);
+void handle_metrics(ApiCall *call);
+void handle_model_order(ApiCall *call);
+void handle_pull(ApiCall *call);
+void handle_settings(ApiCall *call);
 void handle_models(ApiCall *call);
 void handle_model(ApiCall *call);
 void handle_chat_completions(ApiCall *call);

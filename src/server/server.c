@@ -22,10 +22,11 @@ struct Server {
     pthread_t thread;
     bool thread_runs;
     char url[320];
+    double drain_seconds;
 
-    // The owner's one order: a model to serve, or NULL to stop.
+    // The owner's one order: the models to serve, or NULL to stop.
     uv_async_t ordered;
-    const ChatModel *_Atomic order;
+    ModelPool *_Atomic order;
 
     // The socket thread's, while it runs.
     HttpListener listener;
@@ -34,6 +35,8 @@ struct Server {
     uv_timer_t tick;
     uv_signal_t signals[COUNT_OF(STOP_SIGNALS)];
     double unhealthy_since; // 0 while healthy
+    bool is_stopping;
+    double cancel_time; // of a drain
     Error failure;
 };
 
@@ -42,56 +45,92 @@ static void close_handle(uv_handle_t *handle, void *context) {
     if (!uv_is_closing(handle)) uv_close(handle, NULL);
 }
 
-static void on_stopping_tick(uv_timer_t *timer) {
-    Server *server = timer->loop->data;
-    http_expire(&server->listener);
-    if (!server->dispatcher.calls && server->listener.connection_count == 0) uv_walk(&server->loop, close_handle, NULL);
+static void cancel_requests(Server *server) {
+    // Another signal then ends the process at once.
+    for (size_t i = 0; i < COUNT_OF(STOP_SIGNALS); i++) uv_signal_stop(&server->signals[i]);
+    dispatcher_cancel(&server->dispatcher);
 }
 
-static void begin_stopping(Server *server) {
-    if (server->dispatcher.is_stopping) return;
-    // A second signal then ends the process at once.
-    for (size_t i = 0; i < COUNT_OF(STOP_SIGNALS); i++) uv_signal_stop(&server->signals[i]);
+static void on_stopping_tick(uv_timer_t *timer) {
+    Server *server = timer->loop->data;
+    Dispatcher *dispatcher = &server->dispatcher;
+    http_expire(&server->listener);
+    dispatcher_pump(dispatcher);
+    if (!dispatcher->is_cancelling && clock_seconds() >= server->cancel_time) cancel_requests(server);
+    if (TAILQ_EMPTY(&dispatcher->calls) && server->listener.connection_count == 0 &&
+        !(dispatcher->pool && pool_is_busy(dispatcher->pool)))
+        uv_walk(&server->loop, close_handle, NULL);
+}
+
+static void begin_stopping(Server *server, double drain_seconds) {
+    server->cancel_time = clock_seconds() + drain_seconds;
+    if (server->is_stopping) return;
+    server->is_stopping = true;
     http_close(&server->listener);
-    dispatcher_stop(&server->dispatcher);
+    if (server->dispatcher.pool) pool_stop(server->dispatcher.pool);
     uv_timer_start(&server->tick, on_stopping_tick, 0, STOPPING_TICK_MILLISECONDS);
 }
 
-static void watch_engine(Server *server) {
-    if (server->unhealthy_since == 0 && !engine_healthy(server->dispatcher.model->engine, &server->failure))
+static void watch_engines(Server *server) {
+    if (server->unhealthy_since == 0 && !pool_is_healthy(server->dispatcher.pool, &server->failure))
         server->unhealthy_since = clock_seconds();
     if (server->unhealthy_since != 0 && clock_seconds() - server->unhealthy_since > UNHEALTHY_SECONDS)
-        begin_stopping(server);
+        begin_stopping(server, 0);
 }
 
 static void on_tick(uv_timer_t *timer) {
     Server *server = timer->loop->data;
     http_expire(&server->listener);
     dispatcher_pump(&server->dispatcher);
-    if (server->dispatcher.model) watch_engine(server);
-}
-
-static void on_wake(uv_async_t *wake) {
-    dispatcher_pump(&((Server *)wake->loop->data)->dispatcher);
+    if (!server->dispatcher.is_ready) return;
+    pool_tick(server->dispatcher.pool);
+    watch_engines(server);
 }
 
 static void on_signal(uv_signal_t *handle, int number) {
-    log_info("stopping on %s", number == SIGINT ? "SIGINT" : "SIGTERM");
-    begin_stopping(handle->loop->data);
+    Server *server = handle->loop->data;
+    bool drains = number == SIGTERM && !server->is_stopping;
+    if (drains && !TAILQ_EMPTY(&server->dispatcher.calls))
+        log_info("stopping on SIGTERM once the requests have ended; another signal cancels them");
+    else
+        log_info("stopping on %s", number == SIGINT ? "SIGINT" : "SIGTERM");
+    begin_stopping(server, drains ? server->drain_seconds : 0);
+}
+
+static void watch_first_loads(Server *server) {
+    ModelPool *pool = server->dispatcher.pool;
+    server->dispatcher.is_ready = pool_has_started(pool, &server->failure);
+    if (server->failure.status != STATUS_OK) begin_stopping(server, 0);
+    if (!server->dispatcher.is_ready) return;
+    // Until now a signal ended the process, since a download or a load has nothing to finish.
+    for (size_t i = 0; i < COUNT_OF(STOP_SIGNALS); i++)
+        uv_signal_start(&server->signals[i], on_signal, STOP_SIGNALS[i]);
+    if (pool->lone)
+        log_info("%s is ready at %s/v1", pool->lone->id, server->url);
+    else
+        log_info("%zu models are ready at %s/v1", pool->model_count, server->url);
+}
+
+static void on_wake(uv_async_t *wake) {
+    Server *server = wake->loop->data;
+    if (!server->dispatcher.is_ready && !server->is_stopping) watch_first_loads(server);
+    dispatcher_pump(&server->dispatcher);
 }
 
 static void on_order(uv_async_t *ordered) {
     Server *server = ordered->loop->data;
-    const ChatModel *model = server->order;
-    if (!model) {
-        begin_stopping(server);
+    ModelPool *pool = server->order;
+    if (!pool) {
+        begin_stopping(server, 0);
         return;
     }
-    // Until now a signal ended the process, since a download or a load has nothing to finish.
-    for (size_t i = 0; i < COUNT_OF(STOP_SIGNALS); i++)
-        uv_signal_start(&server->signals[i], on_signal, STOP_SIGNALS[i]);
-    server->dispatcher.model = model;
-    log_info("%s is ready at %s/v1", model->name, server->url);
+    RequestBudget budget = request_budget(plan_process(pool->limits, pool->device.is_device).requests);
+    server->listener.body_bytes_max = request_body_max(budget);
+    server->listener.held_bytes_max = budget.bodies;
+    server->listener.unsent_bytes_max = budget.unsent;
+    server->dispatcher.budget = budget;
+    server->dispatcher.pool = pool;
+    pool_start(pool, &server->wake);
 }
 
 static void *run_loop(void *context) {
@@ -111,6 +150,14 @@ static bool start_thread(Server *server, Error *error) {
     return status == 0 || FAIL(error, STATUS_IO, "cannot start the socket thread: %s", uv_strerror(status));
 }
 
+static bool check_exposure(const Server *server, const ServerOptions *options, Error *error) {
+    if (options->access.api_key || options->waives_api_key || access_is_loopback(&server->listener)) return true;
+    return FAIL(error, STATUS_INVALID,
+                "anyone who can reach %s could use and manage this server. Give it a key (--api-key-file, "
+                "$HEARTH_API_KEY or --api-key), or allow that with --no-api-key.",
+                options->host);
+}
+
 Server *server_start(const ServerOptions *options, Error *error) {
     Server *server = calloc(1, sizeof *server);
     int status = server ? uv_loop_init(&server->loop) : UV_ENOMEM;
@@ -120,12 +167,20 @@ Server *server_start(const ServerOptions *options, Error *error) {
     }
     signal(SIGPIPE, SIG_IGN);
     server->loop.data = server;
-    server->dispatcher = (Dispatcher){.loop = &server->loop, .access = options->access, .wake = &server->wake};
+    server->dispatcher = (Dispatcher){.loop = &server->loop,
+                                      .access = options->access,
+                                      .version = options->version,
+                                      .uses_vllm_names = options->uses_vllm_names,
+                                      .listener = &server->listener,
+                                      .wake = &server->wake,
+                                      .started_at = clock_seconds()};
+    TAILQ_INIT(&server->dispatcher.calls);
+    server->drain_seconds = options->drain_seconds;
     server->listener.on_request = dispatcher_take;
     server->listener.context = &server->dispatcher;
     server->listener.idle_seconds = options->idle_seconds;
     if (!http_listen(&server->listener, &server->loop, options->host, options->port, error) ||
-        !start_thread(server, error)) {
+        !check_exposure(server, options, error) || !start_thread(server, error)) {
         server_destroy(server);
         return NULL;
     }
@@ -140,16 +195,16 @@ int server_port(const Server *server) {
     return http_port(&server->listener);
 }
 
-static void order_and_join(Server *server, const ChatModel *model) {
-    server->order = model;
+static void order_and_join(Server *server, ModelPool *pool) {
+    server->order = pool;
     uv_async_send(&server->ordered);
     pthread_join(server->thread, NULL);
     server->thread_runs = false;
 }
 
-bool server_serve(Server *server, const ChatModel *model, Error *error) {
-    order_and_join(server, model);
-    if (server->unhealthy_since == 0) return true;
+bool server_serve(Server *server, ModelPool *pool, Error *error) {
+    order_and_join(server, pool);
+    if (server->failure.status == STATUS_OK) return true;
     *error = server->failure;
     return false;
 }

@@ -1,8 +1,8 @@
 // The HTTP server. Its sockets live on a thread of their own, which never waits for compute.
 #pragma once
 
-#include "chat/chat_model.h"
 #include "server/access.h"
+#include "server/pool.h"
 
 typedef struct Server Server;
 
@@ -10,14 +10,18 @@ typedef struct {
     const char *host;
     int port; // 0 picks a free one
     double idle_seconds;
-    AccessRules access; // its lists must outlive the server
+    double drain_seconds; // for which requests may run on after SIGTERM
+    AccessRules access;   // its text must outlive the server
+    bool waives_api_key;  // without a key, it otherwise listens only on loopback
+    bool uses_vllm_names;
+    const char *version;
 } ServerOptions;
 
 // Binds, logs the URL, and answers 503 until server_serve.
 Server *server_start(const ServerOptions *options, Error *error);
 int server_port(const Server *server);
 
-// Serves until SIGINT or SIGTERM, or fails once the engine has lost its device. By then no request uses the model.
-bool server_serve(Server *server, const ChatModel *model, Error *error);
+// Serves until SIGINT or SIGTERM. Fails if a first load does, or once a device is lost. By then the pool is idle.
+bool server_serve(Server *server, ModelPool *pool, Error *error);
 
 void server_destroy(Server *server);

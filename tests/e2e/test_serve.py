@@ -59,12 +59,34 @@ def test_a_port_in_use_fails_before_the_model_is_read(tmp_path):
         assert f"port {port} on 127.0.0.1 is already in use" in failure_of(tmp_path / "absent.gguf", "--port", port)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_ends_open_streams_with_an_error_and_exits_cleanly(number):
-    body = {"messages": [user("Kindling, improvise.")], "ignore_eos": True, "stream": True}
-    with Server() as server, server.connect(), server.post("/v1/chat/completions", body, stream=True) as response:
+ENDLESS = {"messages": [user("Kindling, improvise.")], "ignore_eos": True, "stream": True}
+
+
+@pytest.mark.parametrize(
+    ("signals", "flags"),
+    [([signal.SIGINT], []), ([signal.SIGTERM] * 2, []), ([signal.SIGTERM], ["--drain-timeout", 0.1])],
+)
+def test_a_stop_that_cancels_ends_open_streams_with_an_error_and_exits_cleanly(signals, flags):
+    with (
+        Server(KINDLING_GGUF, *flags) as server,
+        server.connect(),
+        server.post("/v1/chat/completions", ENDLESS, stream=True) as response,
+    ):
         assert "listening on http://127.0.0.1:" in server.log
-        server.process.send_signal(number)
+        for number in signals:
+            server.process.send_signal(number)
+            server.wait_for_log("stopping on")
         *_, (_, last) = sse_events(response)
         assert json.loads(last)["error"]["message"] == "the server is stopping"
         assert server.process.wait(60) == 0
+
+
+def test_sigterm_lets_a_request_finish_and_writes_the_cache(tmp_path):
+    body = {**ENDLESS, "max_tokens": 600}
+    with Server(home=tmp_path) as server, server.post("/v1/chat/completions", body, stream=True) as response:
+        server.process.send_signal(signal.SIGTERM)
+        *_, (_, last_chunk), (_, done) = sse_events(response)
+        assert (json.loads(last_chunk)["choices"][0]["finish_reason"], done) == ("length", "[DONE]")
+        assert server.process.wait(60) == 0
+    with Server(home=tmp_path) as server:
+        assert server.chat(ENDLESS["messages"], max_tokens=1)["cache"]["tier"] == "disk"

@@ -110,7 +110,7 @@ static bool receive(void *context, int status, Str bytes, Error *error) {
     const HubOptions *options = download->options;
     if (options->on_progress)
         options->on_progress(options->context, download->file->path, download->done, download->file->size);
-    return true;
+    return !options->is_cancelled || !*options->is_cancelled || FAIL(error, STATUS_IO, "the download was cancelled");
 }
 
 static bool fetch_rest(Download *download, Error *error) {

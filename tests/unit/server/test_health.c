@@ -5,7 +5,7 @@
 
 #include <pthread.h>
 
-static _Atomic bool device_is_lost;
+static _Atomic bool device_is_lost, may_load;
 
 bool fake_engine_healthy(Engine *engine, Error *error) __asm__("__wrap_engine_healthy");
 
@@ -20,10 +20,25 @@ typedef struct {
     Error error;
 } Serving;
 
+static bool read_rules(void *context, const char *id, Arena *arena, ModelRules *rules, Error *error) {
+    (void)context, (void)id, (void)arena, (void)error;
+    *rules = (ModelRules){.engine.backend.device = "cpu"};
+    return true;
+}
+
+static ChatModel *load_model(void *context, const LoadOrder *order, Error *error) {
+    (void)context;
+    while (!may_load) usleep(1000);
+    return chat_model_load(order->path, &(ChatModelOptions){.engine.backend.device = "cpu"}, error);
+}
+
 static void *serve(void *context) {
-    static const ChatModel model = {.name = "model"};
     Serving *serving = context;
-    serving->served = server_serve(serving->server, &model, &serving->error);
+    ModelPool *pool = model_pool_create(&(Configuration){.read_rules = read_rules, .load_model = load_model},
+                                        &(EngineOptions){.backend.device = "cpu"}, &serving->error);
+    serving->served = pool && pool_add(pool, "model", "tests/models/kindling/kindling-Q4_K_M.gguf", &serving->error) &&
+                      server_serve(serving->server, pool, &serving->error);
+    model_pool_destroy(pool);
     return NULL;
 }
 
@@ -45,6 +60,8 @@ TEST(health_follows_loading_and_a_lost_device_ends_the_server) {
 
     pthread_t thread;
     assert_int_equal(pthread_create(&thread, NULL, serve, &serving), 0);
+    assert_contains(health(serving.server), "the model is loading");
+    may_load = true;
     while (strstr(health(serving.server), "loading")) continue;
     assert_contains(health(serving.server), "{\"status\":\"ok\"}");
 

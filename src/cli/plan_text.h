@@ -1,0 +1,8 @@
+// A memory plan for people.
+#pragma once
+
+#include "base/buffer.h"
+#include "engine/plan.h"
+
+void plan_append_model(Buffer *out, const MemoryPlan *plan); // "weights 6.0 MiB, drafter 0 B, ..."
+void plan_append_process(Buffer *out, const ProcessPlan *plan);

@@ -1,0 +1,40 @@
+#include "server/ledger.h"
+
+enum {
+    BYTES_PER_REQUEST = 64 << 10,
+    BYTES_PER_BYTE = 16,     // the parser's copies, the template's, the prompt and its tokens
+    BYTES_PER_VALUE = 256,   // the parser's node and ours
+    BYTES_PER_OBJECT = 1024, // the parser's hash table
+};
+
+RequestBudget request_budget(size_t bytes) {
+    return (RequestBudget){.bodies = bytes / 4, .unsent = bytes / 8, .work = bytes - bytes / 4 - bytes / 8};
+}
+
+size_t request_body_max(RequestBudget budget) {
+    return (budget.work - BYTES_PER_REQUEST) / BYTES_PER_BYTE;
+}
+
+// The offset of the quote that ends the string whose text begins at `begin`, or the size.
+static size_t string_end(Str body, size_t begin) {
+    for (size_t at = begin; at < body.size; at++) {
+        const char *quote = memchr(body.data + at, '"', body.size - at);
+        if (!quote) break;
+        at = (size_t)(quote - body.data);
+        size_t backslashes = 0;
+        while (at - backslashes > begin && body.data[at - backslashes - 1] == '\\') backslashes++;
+        if (backslashes % 2 == 0) return at;
+    }
+    return body.size;
+}
+
+size_t request_work_bytes(Str body) {
+    size_t values = 0, objects = 0;
+    for (size_t at = 0; at < body.size; at++) {
+        char c = body.data[at];
+        if (c == '"') at = string_end(body, at + 1);
+        values += c == ',' || c == '{' || c == '[';
+        objects += c == '{';
+    }
+    return BYTES_PER_REQUEST + body.size * BYTES_PER_BYTE + values * BYTES_PER_VALUE + objects * BYTES_PER_OBJECT;
+}

@@ -1,0 +1,117 @@
+// GET /v1/models, and the routes under /admin.
+#include "server/dispatcher.h"
+#include "server/model_status.h"
+
+#include <ctype.h>
+#include <stdlib.h>
+
+static Str percent_decoded(ApiCall *call, Str text) {
+    Buffer decoded = {0};
+    for (size_t i = 0; i < text.size; i++) {
+        char c = text.data[i];
+        if (c == '%' && i + 2 < text.size && isxdigit((uint8_t)text.data[i + 1]) &&
+            isxdigit((uint8_t)text.data[i + 2])) {
+            c = (char)strtol((char[]){text.data[i + 1], text.data[i + 2], '\0'}, NULL, 16);
+            i += 2;
+        }
+        buffer_append_char(&decoded, c);
+    }
+    return api_keep(call, &decoded);
+}
+
+// What the route's '*' stands for.
+static Str path_rest(ApiCall *call) {
+    return str_from(call->http->path + strlen(call_of(call)->route->path) - 1);
+}
+
+static void refuse_name(ApiCall *call, const Error *cause) {
+    if (cause->status == STATUS_NOT_FOUND) call->error.code = "model_not_found";
+    api_error_from(&call->error, cause);
+}
+
+static void put_listing(JsonWriter *json, const ModelPool *pool, const PoolModel *model) {
+    json_put_text(json, "id", model->id);
+    json_put_text(json, "object", "model");
+    json_put_integer(json, "created", model->added_at);
+    json_put_text(json, "owned_by", "hearth");
+    if (model->path) json_put_integer(json, "max_model_len", model_context(pool, model));
+}
+
+void handle_models(ApiCall *call) {
+    const ModelPool *pool = call_of(call)->dispatcher->pool;
+    JsonWriter *json = api_begin_answer(call);
+    json_put_text(json, "object", "list");
+    json_begin_array(json, "data");
+    for (size_t i = 0; i < pool->model_count; i++) {
+        if (!pool->models[i]->path) continue;
+        json_begin_object(json, NULL);
+        put_listing(json, pool, pool->models[i]);
+        json_end_object(json);
+    }
+    json_end_array(json);
+    api_end_answer(call);
+}
+
+void handle_model(ApiCall *call) {
+    const ModelPool *pool = call_of(call)->dispatcher->pool;
+    Error cause;
+    const PoolModel *model = pool_choose(pool, percent_decoded(call, path_rest(call)), &cause);
+    if (!model) {
+        refuse_name(call, &cause);
+        return;
+    }
+    put_listing(api_begin_answer(call), pool, model);
+    api_end_answer(call);
+}
+
+static void answer_with_model(Call *call) {
+    pool_release(call->dispatcher->pool, &call->claim);
+    put_model_status(api_begin_answer(&call->api), call->dispatcher->pool, call->model);
+    api_end_answer(&call->api);
+}
+
+void handle_model_order(ApiCall *api) {
+    Call *call = call_of(api);
+    Str rest = path_rest(api);
+    bool loads = str_ends_with(rest, STR("/load"));
+    if (!loads && !str_ends_with(rest, STR("/unload"))) {
+        api_error_set(&api->error, 404, "there is no route %.200s; it must end in /load or /unload", api->http->path);
+        return;
+    }
+    Str name = percent_decoded(api, str_slice(rest, 0, rest.size - strlen(loads ? "/load" : "/unload")));
+    Error cause;
+    PoolModel *model = pool_find(call->dispatcher->pool, name, &cause);
+    if (model)
+        (loads ? call_await_model : call_await_unload)(call, model, answer_with_model);
+    else
+        refuse_name(api, &cause);
+}
+
+void handle_pull(ApiCall *api) {
+    Call *call = call_of(api);
+    Str name = json_string_or(json_get(api->body, "model"), STR(""));
+    Error cause;
+    call->model = pool_pull(call->dispatcher->pool, name, &cause);
+    if (call->model)
+        answer_with_model(call);
+    else
+        api_error_from(&api->error, &cause);
+}
+
+static void exchange_settings(Call *call) {
+    ApiCall *api = &call->api;
+    const Configuration *configuration = &call->dispatcher->pool->configuration;
+    Error cause;
+    if (!configuration->exchange_settings(configuration->context, api->body, api_begin_answer(api), &cause))
+        api_error_from(&api->error, &cause);
+    api_end_answer(api);
+    call->dispatcher->pool->rules_are_stale = true;
+}
+
+static void apply_settings(Call *call) {
+    pool_tick(call->dispatcher->pool);
+}
+
+void handle_settings(ApiCall *api) {
+    call_use_worker(call_of(api), exchange_settings, apply_settings);
+}
