@@ -120,8 +120,8 @@ static bool prepare_codex(Launch *launch, Error *error) {
     add_flag(launch, "-c",
              spell(launch,
                    "model_providers.hearth={name=\"Hearth\",base_url=%s,wire_api=\"responses\","
-                   "env_key=\"" LAUNCH_KEY_VARIABLE "\"}",
-                   quote(launch, openai_url(launch))));
+                   "env_key=\"" LAUNCH_KEY_VARIABLE "\",http_headers={Hearth-Compacts-At=\"%d\"}}",
+                   quote(launch, openai_url(launch)), launch->context));
     add_flag(launch, "-c", spell(launch, "model_context_window=%d", launch->context));
     add_flag(launch, "-c", "check_for_update_on_startup=false");
     add_flag(launch, "-c", "analytics.enabled=false");

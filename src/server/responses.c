@@ -1,12 +1,14 @@
 // POST /v1/responses and /v1/responses/input_tokens.
 #include "server/responses.h"
 
+#include "base/log.h"
 #include "server/explanation.h"
 #include "server/form_fields.h"
 #include "server/routes.h"
 #include "server/sampling_fields.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <time.h>
 
 static void put_usage(JsonWriter *json, const Reply *reply) {
@@ -86,7 +88,7 @@ static void put_response_members(ApiCall *call, const char *status, const Reply 
         put_usage(json, ended);
     else
         json_put_null(json, "usage");
-    if (ended) api_put_cache(call);
+    if (ended && call->generation) api_put_cache(call);
     put_settings(call);
 }
 
@@ -132,6 +134,31 @@ static void whole(ApiCall *call, const Reply *reply) {
     api_end_answer(call);
 }
 
+// Codex does not recover from the error for an overflow: it forgets how full its context is, and every later turn
+// fails too. It does compact when the usage of a reply is high. This must not loop, so the client has to have said that
+// it compacts at this size, and the conversation must have a turn to compact; the request for a summary has no tools.
+static bool should_report_overflow_as_usage(const ApiCall *call, const Conversation *conversation) {
+    const char *header = http_header(call->http, "Hearth-Compacts-At");
+    size_t size = BUFFER_COUNT(&call->prompt.tokens, int32_t);
+    bool has_reply = false;
+    for (size_t i = 0; i < conversation->message_count; i++)
+        has_reply |= conversation->messages[i].role == ROLE_ASSISTANT;
+    return header && call->streams && has_reply && conversation->tool_count &&
+           size >= (size_t)engine_info(call->model->engine)->context && size >= strtoull(header, NULL, 10);
+}
+
+static void report_overflow_as_usage(ApiCall *call) {
+    const Reply empty = {.job.prompt_tokens = (int)BUFFER_COUNT(&call->prompt.tokens, int32_t)};
+    log_info("%s: %d prompt tokens do not fit; the client is told to compact", call->http->path,
+             empty.job.prompt_tokens);
+    begin(call);
+    json_begin_object(responses_begin_event(call, "response.completed"), "response");
+    put_response_members(call, "completed", &empty);
+    json_put_bool(&call->json, "end_turn", false);
+    json_end_object(&call->json);
+    api_end_event(call);
+}
+
 static Str read_chosen_name(ApiCall *call, const Json *choice) {
     const ResponseState *state = call->state;
     return responses_flat_name(state->routes, state->route_count, field_string(&call->fields, choice, "namespace"),
@@ -165,7 +192,11 @@ void handle_responses(ApiCall *call) {
     const Json *text = field_optional(fields, call->body, "text", JSON_OBJECT);
     read_answer_format(call, field_optional(fields, text, "format", JSON_OBJECT), NULL);
     fields_refuse(fields, call->body, unsupported, COUNT_OF(unsupported));
-    if (api_build_prompt(call, &conversation)) api_generate(call, &writer);
+    if (!api_build_prompt(call, &conversation)) return;
+    if (should_report_overflow_as_usage(call, &conversation))
+        report_overflow_as_usage(call);
+    else
+        api_generate(call, &writer);
 }
 
 void handle_input_tokens(ApiCall *call) {
