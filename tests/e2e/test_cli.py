@@ -15,7 +15,7 @@ COUNT = "Kindling, count from 3 to 7."
 RUN = ["run", KINDLING_GGUF, *backend_flags(), "--temperature", "0"]
 
 
-@pytest.mark.parametrize("verb", ["serve", "run", "pull", "info", "bench"])
+@pytest.mark.parametrize("verb", ["serve", "run", "launch", "pull", "info", "bench"])
 def test_each_verb_has_help(verb):
     result = run_hearth(verb, "--help")
     assert result.returncode == 0

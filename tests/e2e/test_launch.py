@@ -1,0 +1,116 @@
+"""`hearth launch`, with stand-ins for the clients that print what they were given."""
+
+import json
+import re
+import socket
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+from harness import KINDLING_GGUF, Server, run_hearth
+
+MODEL = 'a "quoted" modèl.gguf'
+CONTEXT = 40_000
+STAND_IN = (
+    f"#!{sys.executable}\nimport json, os, sys\nprint(json.dumps([sys.argv[1:], dict(os.environ)]))\nsys.exit(7)\n"
+)
+OWN_ARGUMENTS = ["--help", "two words", "--", *map(str, range(40))]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    path = tmp_path_factory.mktemp("model") / MODEL
+    path.symlink_to(KINDLING_GGUF)
+    with Server(path, "--context", CONTEXT) as running:
+        yield running
+
+
+@pytest.fixture
+def launch(server, tmp_path):
+    """Gives the arguments that were added, and the environment."""
+
+    def run(client):
+        for name in ("bin", "home"):
+            (tmp_path / name).mkdir()
+        (tmp_path / "bin" / client).write_text(STAND_IN)
+        (tmp_path / "bin" / client).chmod(0o755)
+        folders = {"PATH": "bin", "HOME": "home", "XDG_CONFIG_HOME": "home", "XDG_STATE_HOME": "state"}
+        keys = {"ANTHROPIC_API_KEY": "real", "OPENAI_API_KEY": "real", "HEARTH_API_KEY": "s3cret"}
+        env = {name: str(tmp_path / folder) for name, folder in folders.items()} | keys
+        result = run_hearth("launch", client, "--url", server.url + "/v1/", "--", *OWN_ARGUMENTS, env=env)
+        assert result.returncode == 7, result.stderr
+        arguments, environment = json.loads(result.stdout)
+        assert arguments[-len(OWN_ARGUMENTS) :] == OWN_ARGUMENTS
+        assert list((tmp_path / "home").iterdir()) == []
+        assert "s3cret" not in str(arguments) + "".join(path.read_text() for path in tmp_path.glob("state/*/*/*"))
+        return arguments[: -len(OWN_ARGUMENTS)], environment
+
+    return run
+
+
+def flags_of(arguments):
+    return dict(zip(arguments[::2], arguments[1::2], strict=True))
+
+
+def test_claude(launch, server):
+    arguments, environment = launch("claude")
+    for variables in (environment, json.loads(flags_of(arguments)["--settings"])["env"]):
+        assert variables["ANTHROPIC_BASE_URL"] == server.url
+        assert variables["ANTHROPIC_MODEL"] == variables["ANTHROPIC_DEFAULT_HAIKU_MODEL"] == MODEL
+        assert variables["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] == str(CONTEXT)
+        assert not variables.get("ANTHROPIC_API_KEY")
+    assert environment["ANTHROPIC_AUTH_TOKEN"] == "s3cret"
+
+
+def test_codex(launch, server):
+    arguments, environment = launch("codex")
+    assert set(arguments[::2]) == {"-c"}
+    config = tomllib.loads("\n".join(arguments[1::2]))
+    provider = config["model_providers"][config["model_provider"]]
+    assert (config["model"], config["model_context_window"]) == (MODEL, CONTEXT)
+    assert (provider["base_url"], provider["wire_api"]) == (server.url + "/v1", "responses")
+    assert provider["http_headers"] == {"Hearth-Compacts-At": str(CONTEXT)}
+    assert environment[provider["env_key"]] == "s3cret"
+
+
+def test_opencode(launch, server):
+    config = json.loads(launch("opencode")[1]["OPENCODE_CONFIG_CONTENT"])
+    provider = config["provider"]["hearth"]
+    assert config["model"] == config["small_model"] == "hearth/" + MODEL
+    assert provider["options"] == {"baseURL": server.url + "/v1", "apiKey": "{env:HEARTH_API_KEY}"}
+    assert provider["models"][MODEL]["limit"] == {"context": CONTEXT, "output": CONTEXT // 4}
+
+
+def test_pi(launch, server):
+    flags = flags_of(launch("pi")[0])
+    script = Path(flags["--extension"]).read_text()
+    name, provider = json.loads("[" + re.fullmatch(r"export default .*registerProvider\((.*)\);\n", script)[1] + "]")
+    assert (flags["--provider"], flags["--model"], provider["baseUrl"]) == (name, MODEL, server.url + "/v1")
+    assert (provider["models"][0]["id"], provider["models"][0]["contextWindow"]) == (MODEL, CONTEXT)
+
+
+def test_qwen(launch, server):
+    arguments, environment = launch("qwen")
+    assert flags_of(arguments) == {"--auth-type": "openai", "--openai-base-url": server.url + "/v1", "--model": MODEL}
+    assert environment["OPENAI_API_KEY"] == "s3cret"
+    settings = json.loads(Path(environment["QWEN_CODE_SYSTEM_DEFAULTS_PATH"]).read_text())
+    assert settings["model"]["generationConfig"]["contextWindowSize"] == CONTEXT
+
+
+def test_failures_name_their_cause(server, tmp_path):
+    def failure(*arguments):
+        result = run_hearth("launch", *arguments, env={"PATH": str(tmp_path)})
+        return result.returncode, result.stderr
+
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        closed = f"127.0.0.1:{unused.getsockname()[1]}"
+        for arguments, status, cause in [
+            (["emacs", "--url", server.url], 2, 'unknown client "emacs"'),
+            (["codex", "--url", server.url], 1, "codex is not on the PATH"),
+            (["codex", "--url", server.url, "--model", "other"], 1, "lists no model other"),
+            (["codex", "--url", closed], 1, "`hearth serve` must be ready"),
+        ]:
+            code, message = failure(*arguments)
+            assert code == status and cause in message
