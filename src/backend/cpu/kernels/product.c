@@ -1,5 +1,4 @@
-// One panel times many rows: the specialisations of the tile, the order in which they run, and what is done with the
-// sums.
+// Panels times rows: the specialisations of the tile, the order in which they run, and what is done with the sums.
 #include "backend/cpu/kernels/tile.h"
 
 #include <stdalign.h>
