@@ -1,18 +1,20 @@
 #include "chat/notebook.h"
 
+#include "base/clock.h"
 #include "base/log.h"
 
 #include <pthread.h>
 #include <stdlib.h>
 #include <sys/queue.h>
 
-enum { BUCKETS = 4096, BATCH_MAX = 64 };
+enum { BUCKETS = 4096, BATCH_MAX = 64, TOUCH_SECONDS = 3600 };
 
 typedef struct Note {
     LIST_ENTRY(Note) in_bucket;
     TAILQ_ENTRY(Note) in_queue; // `unwritten` or `settled`
     bool is_settled;
-    bool replaces; // any note of its key in the store. One in memory stays behind it in the bucket, and ages out
+    bool replaces;     // any note of its key in the store. One in memory stays behind it in the bucket, and ages out
+    double touch_time; // when the store last heard that it is in use
     Key key;
     size_t size;
     char content[];
@@ -126,16 +128,24 @@ void notebook_destroy(Notebook *notebook) {
     free(notebook);
 }
 
-static bool add(Notebook *self, Key key, Str content, bool replaces) {
+// The caller puts it in a queue.
+static Note *add(Notebook *self, Key key, Str content) {
     size_t bytes = sizeof(Note) + content.size;
-    if (bytes > self->memory_bytes) return false;
+    if (bytes > self->memory_bytes) return NULL;
     shrink_to(self, self->memory_bytes - bytes);
     Note *note = self->used_bytes + bytes <= self->memory_bytes ? malloc(bytes) : NULL;
-    if (!note) return false;
-    *note = (Note){.replaces = replaces, .key = key, .size = content.size};
+    if (!note) return NULL;
+    *note = (Note){.touch_time = clock_seconds(), .key = key, .size = content.size};
     if (content.size) memcpy(note->content, content.data, content.size);
     self->used_bytes += bytes;
     LIST_INSERT_HEAD(&self->buckets[bucket_of(key)], note, in_bucket);
+    return note;
+}
+
+static bool add_new(Notebook *self, Key key, Str content, bool replaces) {
+    Note *note = add(self, key, content);
+    if (!note) return false;
+    note->replaces = replaces;
     if (self->store)
         TAILQ_INSERT_TAIL(&self->unwritten, note, in_queue);
     else
@@ -149,7 +159,7 @@ static void put(Notebook *self, Key key, Str content, bool replaces) {
     Note *note = find(self, key);
     if (note && replaces && !str_equal((Str){note->content, note->size}, content)) note = NULL;
     if (note) mark_used(self, note);
-    bool is_kept = note || add(self, key, content, replaces);
+    bool is_kept = note || add_new(self, key, content, replaces);
     pthread_mutex_unlock(&self->lock);
     if (!is_kept) log_warning("there was no room to keep a record of %zu bytes about a request", content.size);
 }
@@ -162,12 +172,27 @@ void notebook_replace(Notebook *notebook, Key key, Str content) {
     put(notebook, key, content, true);
 }
 
+// Each request of a conversation asks for all its notes, so one that was read stays in memory.
+static bool load(Notebook *self, Key key, Buffer *out) {
+    size_t begin = out->size;
+    if (!self->store || store_get_note(self->store, key, out) != STORE_OK) return false;
+    pthread_mutex_lock(&self->lock);
+    Note *note = find(self, key) ? NULL : add(self, key, str_slice(buffer_str(out), begin, out->size));
+    if (note) settle(self, note);
+    pthread_mutex_unlock(&self->lock);
+    return true;
+}
+
 bool notebook_get(Notebook *notebook, Key key, Buffer *out) {
     pthread_mutex_lock(&notebook->lock);
     Note *note = find(notebook, key);
-    if (note) buffer_append(out, note->content, note->size);
-    if (note) mark_used(notebook, note);
+    bool needs_touch = note && notebook->store && clock_seconds() - note->touch_time > TOUCH_SECONDS;
+    if (needs_touch) note->touch_time = clock_seconds();
+    if (note) {
+        buffer_append(out, note->content, note->size);
+        mark_used(notebook, note);
+    }
     pthread_mutex_unlock(&notebook->lock);
-    if (note) return !out->failed;
-    return notebook->store && store_get_note(notebook->store, key, out) == STORE_OK;
+    if (needs_touch) store_touch(notebook->store, key);
+    return note ? !out->failed : load(notebook, key, out);
 }
