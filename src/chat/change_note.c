@@ -123,6 +123,7 @@ static void describe_tools(OpeningChange *change, const Opening *before, const O
             if (after->tool_count)
                 buffer_printf(&change->note, "The tool %.*s can no longer be called.\n",
                               STR_ARGS(before->tools[i].name));
+            change->removes_tool = true;
             summarize_tool(change, &named, before->tools[i].name, "removed");
         }
         if (i >= after->tool_count) continue;

@@ -15,6 +15,7 @@ typedef struct {
     Buffer note;    // empty if nothing has changed but order and white space
     Buffer summary; // likewise; it names tools, and quotes nothing else
     Str first_tool; // the first that differs, borrowed; may be empty
+    bool removes_tool;
 } OpeningChange;
 
 // Fills a zeroed change. False without memory.

@@ -14,7 +14,8 @@
 typedef struct {
     uint64_t position; // of the message that it stands before, counted from the end of the opening
     Key opening;       // the one that it tells of
-    Str text;          // may be empty
+    uint8_t removes_tool;
+    Str text; // may be empty
 } Amendment;
 
 typedef struct {
@@ -118,6 +119,7 @@ static bool load_state(Resolver *self, Key key) {
     if (!load(self, key, &rest) || !note_take_value(&rest, &state->first_opening, sizeof(Key))) return false;
     for (Amendment each; note_take_value(&rest, &each.position, sizeof each.position) &&
                          note_take_value(&rest, &each.opening, sizeof each.opening) &&
+                         note_take_value(&rest, &each.removes_tool, sizeof each.removes_tool) &&
                          note_take_field(&rest, &each.text);)
         buffer_append(&state->amendments, &each, sizeof each);
     return true;
@@ -130,6 +132,7 @@ static Str state_text(const Resolver *self) {
         const Amendment *each = amendment_at(&self->state, i);
         note_add_field(&note, BYTES_OF(each->position));
         note_add_field(&note, BYTES_OF(each->opening));
+        note_add_field(&note, BYTES_OF(each->removes_tool));
         note_add_field(&note, each->text);
     }
     return keep(self->arena, &note);
@@ -149,7 +152,7 @@ static bool find_state(Resolver *self) {
 static bool amend(Resolver *self, const Opening *first) {
     State *state = &self->state;
     if (key_equal(last_opening(state), self->opening_key)) return true;
-    Amendment added = {self->newest - self->begin, self->opening_key, STR("")};
+    Amendment added = {.position = self->newest - self->begin, .opening = self->opening_key};
     while (amendment_count(state) && amendment_at(state, amendment_count(state) - 1)->position >= added.position)
         buffer_truncate(&state->amendments, state->amendments.size - sizeof(Amendment));
     Opening last;
@@ -158,6 +161,7 @@ static bool amend(Resolver *self, const Opening *first) {
     self->arena->failed |= !opening_change_describe(&change, &last, &self->opening);
     if (change.summary.size) self->pin->change = keep(self->arena, &change.summary).data;
     self->pin->changed_tool = change.first_tool;
+    added.removes_tool = change.removes_tool;
     added.text = keep(self->arena, &change.note);
     opening_change_free(&change);
     buffer_append(&state->amendments, &added, sizeof added);
@@ -175,6 +179,7 @@ static void show(Resolver *self, const Opening *first) {
     for (size_t i = self->begin; i < sent->message_count; i++) {
         for (; next < amendments && amendment_at(&self->state, next)->position <= i - self->begin; next++) {
             Str text = amendment_at(&self->state, next)->text;
+            self->pin->shows_removed_tool |= amendment_at(&self->state, next)->removes_tool;
             if (text.size)
                 messages[count++] = (Message){.role = ROLE_SYSTEM, .text = text, .source_index = SOURCE_ELSEWHERE};
         }
@@ -188,17 +193,6 @@ static void show(Resolver *self, const Opening *first) {
     pin->shown.tool_count = first->tool_count;
 }
 
-static bool has_removed_tool(const Resolver *self) {
-    for (size_t i = 0; i <= amendment_count(&self->state); i++) {
-        Opening earlier;
-        if (!load_opening(self, i ? amendment_at(&self->state, i - 1)->opening : self->state.first_opening, &earlier))
-            return true;
-        for (size_t j = 0; j < earlier.tool_count; j++)
-            if (!tool_named(self->opening.tools, self->opening.tool_count, earlier.tools[j].name)) return true;
-    }
-    return false;
-}
-
 static void resolve(Resolver *self, bool pins) {
     Opening first;
     bool is_known = find_state(self);
@@ -207,7 +201,6 @@ static void resolve(Resolver *self, bool pins) {
         buffer_truncate(&self->state.amendments, 0);
     } else if (amendment_count(&self->state)) {
         show(self, &first);
-        self->pin->shows_removed_tool = has_removed_tool(self);
     }
     Str state = state_text(self);
     Key history = self->history[self->sent->message_count];

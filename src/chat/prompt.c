@@ -2,7 +2,10 @@
 
 #include "chat/history.h"
 
-enum { OPENER_TOKENS_MAX = 16 }; // that a retry computes again
+enum {
+    OPENER_TOKENS_MAX = 16, // that a retry computes again
+    TIGHT_SHARE = 16,       // of the context: less room than this may be too little for a reply
+};
 
 typedef struct {
     const ChatModel *model;
@@ -12,43 +15,19 @@ typedef struct {
     Rendering rendering;
 } Builder;
 
-static bool render_shown(Builder *self, Error *error) {
+static bool render(Builder *self, const Conversation *conversation, bool pins, Error *error) {
     const ChatModel *model = self->model;
-    const Conversation *shown = &self->prompt->pin.shown;
+    Prompt *prompt = self->prompt;
+    const Conversation *shown = &prompt->pin.shown;
+    self->history = history_keys(&prompt->arena, conversation);
+    if (!self->history ||
+        !pin_resolve(&prompt->pin, model->openings, pins, conversation, self->history, &prompt->arena))
+        return FAIL_NO_MEMORY(error);
+    if (prompt->pin.is_pinned) self->history = history_keys(&prompt->arena, shown);
+    if (!self->history) return FAIL_NO_MEMORY(error);
     self->form = shown->tool_count && model->tool_template ? &model->tool_turn_form : &model->turn_form;
     const ReplyLog *log = model->prompts.replays ? &model->reply_log : NULL;
     return rendering_make(&self->rendering, self->form, log, shown, self->history, error);
-}
-
-static bool render(Builder *self, const Conversation *conversation, Error *error) {
-    const ChatModel *model = self->model;
-    Prompt *prompt = self->prompt;
-    if (!model->chat_template) {
-        *error = model->template_error;
-        return false;
-    }
-    const Key *history = history_keys(&prompt->arena, conversation);
-    if (!history ||
-        !pin_resolve(&prompt->pin, model->openings, model->prompts.pins_prefix, conversation, history, &prompt->arena))
-        return FAIL_NO_MEMORY(error);
-    if (prompt->pin.is_pinned) {
-        self->history = history_keys(&prompt->arena, &prompt->pin.shown);
-        if (!self->history) return FAIL_NO_MEMORY(error);
-        if (render_shown(self, error)) return true;
-        prompt->pin = (Pin){.shown = *conversation}; // a template may refuse the note, as where roles must alternate
-    }
-    self->history = history;
-    return render_shown(self, error);
-}
-
-bool prompt_spell(const ChatModel *model, const Conversation *conversation, Buffer *out, Error *error) {
-    Prompt prompt = {0};
-    Builder builder = {.model = model, .prompt = &prompt};
-    bool rendered = render(&builder, conversation, error);
-    if (rendered) rendering_spell(&builder.rendering, model->tokenizer, out);
-    rendering_free(&builder.rendering);
-    prompt_free(&prompt);
-    return rendered && (!out->failed || FAIL_NO_MEMORY(error));
 }
 
 // Moves the map from offsets in the text to positions of tokens.
@@ -93,8 +72,8 @@ static void place_reply(Builder *self, size_t opener) {
                                     !rendering_replays(&self->rendering, last_turn);
 }
 
-static bool build(Builder *self, const Conversation *conversation, Error *error) {
-    if (!render(self, conversation, error)) return false;
+static bool build(Builder *self, const Conversation *conversation, bool pins, Error *error) {
+    if (!render(self, conversation, pins, error)) return false;
     Prompt *prompt = self->prompt;
     const MarkedText *text = &self->rendering.text;
     size_t opener = conversation->omits_reply_opener ? STR_NOT_FOUND : turn_find_opener(self->form, text);
@@ -109,11 +88,52 @@ static bool build(Builder *self, const Conversation *conversation, Error *error)
     return !prompt->arena.failed || FAIL_NO_MEMORY(error);
 }
 
+static int64_t room_after(const ChatModel *model, const Prompt *prompt) {
+    return engine_info(model->engine)->context - (int64_t)BUFFER_COUNT(&prompt->tokens, int32_t);
+}
+
+// A pin is given up if the template refuses its note, as where roles must alternate, or if it takes most of the room
+// that is left: a client drops its tools so that a request for a summary fits.
+static bool build_best(Builder *self, const Conversation *conversation, Error *error) {
+    const ChatModel *model = self->model;
+    if (!model->chat_template) {
+        *error = model->template_error;
+        return false;
+    }
+    bool built = build(self, conversation, model->prompts.pins_prefix, error);
+    int64_t room = built ? room_after(model, self->prompt) : 0;
+    if (!self->prompt->pin.is_pinned || room > engine_info(model->engine)->context / TIGHT_SHARE) return built;
+
+    Prompt unpinned = {0};
+    Builder other = {.model = model, .prompt = &unpinned};
+    bool is_other_built = build(&other, conversation, false, error);
+    if (room > 0 && (!is_other_built || room_after(model, &unpinned) <= 2 * room)) {
+        rendering_free(&other.rendering);
+        prompt_free(&unpinned);
+        return true;
+    }
+    rendering_free(&self->rendering);
+    prompt_free(self->prompt);
+    self->rendering = other.rendering;
+    *self->prompt = unpinned;
+    return is_other_built;
+}
+
 bool prompt_from_conversation(const ChatModel *model, const Conversation *conversation, Prompt *prompt, Error *error) {
     Builder builder = {.model = model, .prompt = prompt};
-    bool built = build(&builder, conversation, error);
+    bool built = build_best(&builder, conversation, error);
     rendering_free(&builder.rendering);
     return built;
+}
+
+bool prompt_spell(const ChatModel *model, const Conversation *conversation, Buffer *out, Error *error) {
+    Prompt prompt = {0};
+    Builder builder = {.model = model, .prompt = &prompt};
+    bool built = build_best(&builder, conversation, error);
+    if (built) rendering_spell(&builder.rendering, model->tokenizer, out);
+    rendering_free(&builder.rendering);
+    prompt_free(&prompt);
+    return built && (!out->failed || FAIL_NO_MEMORY(error));
 }
 
 bool prompt_from_text(const ChatModel *model, Str text, Prompt *prompt, Error *error) {
