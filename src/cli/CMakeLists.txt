@@ -1,5 +1,5 @@
 # All but main() is a library, so that unit tests can link it.
-file(GLOB sources CONFIGURE_DEPENDS *.c)
+file(GLOB sources CONFIGURE_DEPENDS *.c doctor/*.c)
 list(FILTER sources EXCLUDE REGEX "/main\\.c$")
 add_library(hearth_cli STATIC ${sources})
 target_compile_definitions(hearth_cli PUBLIC HEARTH_VERSION="${PROJECT_VERSION}")

@@ -15,6 +15,7 @@ static const struct {
     {"pull", "download a model from the Hugging Face hub", pull_main},
     {"info", "describe a model without loading it", info_main},
     {"cache", "list, verify or clear the disk cache", cache_main},
+    {"doctor", "check that this machine runs a model exactly, and how fast", doctor_main},
     {"bench", "time a running server, Hearth or another, through its API", bench_main},
 };
 

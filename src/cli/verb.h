@@ -12,6 +12,7 @@ int launch_main(int argc, char **argv);
 int pull_main(int argc, char **argv);
 int info_main(int argc, char **argv);
 int cache_main(int argc, char **argv);
+int doctor_main(int argc, char **argv);
 int bench_main(int argc, char **argv);
 
 // False if the verb should return `*status` at once, because its help or a usage error has been printed.

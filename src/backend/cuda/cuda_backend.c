@@ -1,6 +1,7 @@
 #include "backend/cuda/cuda_backend.h"
 
 #include "backend/cuda/attention.h"
+#include "backend/cuda/copy_rate.h"
 #include "backend/cuda/delta_rule.h"
 #include "backend/cuda/runner.h"
 #include "backend/cuda/slabs.h"
@@ -174,4 +175,9 @@ Backend *cuda_backend_open(int device_index, const BackendOptions *options, Erro
     }
     describe(&cuda->base, device);
     return &cuda->base;
+}
+
+bool cuda_backend_bandwidth(Backend *backend, double *bandwidth, Error *error) {
+    CudaBackend *cuda = enter(backend, error);
+    return cuda && copy_rate_measure(&cuda->device, bandwidth, error);
 }

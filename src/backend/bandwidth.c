@@ -1,0 +1,57 @@
+#include "backend/bandwidth.h"
+
+#include "backend/cpu/pool.h"
+#include "backend/cuda/cuda_backend.h"
+#include "base/clock.h"
+#include "base/host.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define ITEM_BYTES (2 * MIB)
+
+enum { STREAMS = 4, LINE_BYTES = 64 };
+
+static void fill(void *memory, int thread, int begin, int end) {
+    (void)thread;
+    memset((char *)memory + begin * ITEM_BYTES, 1, (end - begin) * ITEM_BYTES);
+}
+
+// One byte fetches its whole line. Several streams keep more lines in flight than one would.
+static void read_lines(void *memory, int thread, int begin, int end) {
+    (void)thread;
+    const volatile char *bytes = (char *)memory + begin * ITEM_BYTES;
+    size_t stream_bytes = (end - begin) * ITEM_BYTES / STREAMS;
+    for (size_t at = 0; at < stream_bytes; at += LINE_BYTES)
+        for (int stream = 0; stream < STREAMS; stream++) (void)bytes[stream * stream_bytes + at];
+}
+
+static bool measure_host(int threads, size_t size, double *bandwidth, Error *error) {
+    int items = (int)MAX(size / ITEM_BYTES, 1);
+    void *memory = malloc(items * ITEM_BYTES);
+    if (!memory) return FAIL_NO_MEMORY(error);
+    Pool *pool = pool_create(threads ? threads : host_core_count(), error);
+    if (pool) pool_run(pool, items, fill, memory);
+    *bandwidth = 0;
+    for (int trial = 0; pool && trial < BANDWIDTH_TRIALS; trial++) {
+        double start = clock_seconds();
+        pool_run(pool, items, read_lines, memory);
+        double rate = (double)(items * ITEM_BYTES) / (clock_seconds() - start);
+        *bandwidth = MAX(*bandwidth, rate);
+    }
+    free(memory);
+    if (!pool) return false;
+    pool_destroy(pool);
+    return true;
+}
+
+bool bandwidth_measure(const BackendOptions *options, size_t host_bytes, double *bandwidth, Error *error) {
+    Backend *backend = backend_open(options, error);
+    if (!backend) return false;
+    bool is_device = backend->is_device, ok = true;
+#ifdef HEARTH_CUDA
+    if (is_device) ok = cuda_backend_bandwidth(backend, bandwidth, error);
+#endif
+    backend->table->destroy(backend);
+    return is_device ? ok : measure_host(options->threads, MIN(host_bytes, BANDWIDTH_BYTES), bandwidth, error);
+}
