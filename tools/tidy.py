@@ -23,7 +23,8 @@ def is_clean(build: Path, source: Path) -> bool:
 
 def main(build: Path) -> int:
     compiled = {Path(entry["file"]).resolve() for entry in json.loads((build / "compile_commands.json").read_text())}
-    sources = sorted(path for path in compiled if path.suffix == ".c" and path.is_relative_to(ROOT))
+    own = (path for path in compiled if path.is_relative_to(ROOT) and not path.is_relative_to(build.resolve()))
+    sources = sorted(path for path in own if path.suffix == ".c")
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         clean = sum(pool.map(lambda source: is_clean(build, source), sources))
     print(f"clang-tidy: {clean} of {len(sources)} files are clean")

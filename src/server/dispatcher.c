@@ -3,6 +3,7 @@
 
 #include "base/clock.h"
 #include "server/explanation.h"
+#include "server/page.h"
 
 #include <stdlib.h>
 
@@ -274,6 +275,7 @@ void dispatcher_take(void *context, HttpExchange *exchange) {
         access_answer_preflight(exchange);
         return;
     }
+    if (!error.status && page_answer(exchange)) return;
 
     RouteKind kind;
     const Route *found = route_find(exchange, &kind, &route_error);

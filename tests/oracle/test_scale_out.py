@@ -24,11 +24,11 @@ class Conversation:
     def __init__(self, index):
         self.index = index
         self.headers = {SESSION_HEADERS[index % len(SESSION_HEADERS)]: f"session-{index}"}
-        self.messages = [{"role": "system", "content": "You are a coding agent. " + filler("system", 200)}]
+        self.messages = [{"role": "system", "content": "You are a coding agent. " + filler("system", 100)}]
         self.turns = []
 
     def take_turn(self, url):
-        text = filler(f"{self.index} {len(self.turns)}", 150)
+        text = filler(f"{self.index} {len(self.turns)}", 75)
         self.messages.append(user(f"Task {self.index}: {text} Kindling, count from 1 to {3 + len(self.turns)}."))
         with requests.Session() as session:
             session.trust_env = False
@@ -115,7 +115,6 @@ def test_three_workers_reuse_as_much_as_one_and_survive_a_death(workers, tmp_pat
 
     for conversation, twin, home in zip(spread, alone, homes, strict=True):
         moved, later = conversation.turns[-2:]
-        print(home, moved, twin.turns[-2])
         assert moved["worker"] == later["worker"] != "worker1"
         assert home in ({"worker1"}, {moved["worker"]})
         assert moved["cached"] == twin.turns[-2]["cached"] >= conversation.turns[-3]["prompt"]

@@ -1,0 +1,12 @@
+# cmake -DFOLDER=... -DOUTPUT=... -P embed.cmake: writes the table that server/page.h declares, from a folder's files.
+file(GLOB names RELATIVE ${FOLDER} ${FOLDER}/*.html ${FOLDER}/*.css ${FOLDER}/*.js ${FOLDER}/*.svg)
+set(arrays "")
+set(rows "")
+foreach(name ${names})
+    string(MAKE_C_IDENTIFIER ${name} array)
+    file(READ ${FOLDER}/${name} hex HEX)
+    string(REGEX REPLACE "(..)" "0x\\1," bytes "${hex}")
+    string(APPEND arrays "static const unsigned char ${array}[] = {${bytes}};\n")
+    string(APPEND rows "    {\"${name}\", {(const char *)${array}, sizeof ${array}}},\n")
+endforeach()
+file(WRITE ${OUTPUT} "#include \"server/page.h\"\n\n${arrays}\nconst PageFile PAGE_FILES[] = {\n${rows}    {0},\n};\n")

@@ -1,0 +1,84 @@
+// The totals, and the running and recent requests.
+import { bar, byId, element, line, show } from "./dom.js";
+import { count, duration, joined, rate, size } from "./format.js";
+
+const STATES = {
+  reading: "Being read",
+  waiting_for_memory: "Waiting for memory",
+  waiting_for_model: "Waiting for its model",
+  queued: "Queued",
+  prefill: "Prefill",
+  decode: "Decode",
+};
+const TIERS = { device: "the GPU", ram: "memory", disk: "disk" };
+const REASONS = {
+  hit: ({ cache_tier: tier }) => (TIERS[tier] ? `Resumed from ${TIERS[tier]}` : "Nothing was lost"),
+  cold: () => "New conversation",
+  prompt_changed: (request) => `The prompt changed at token ${count(request.matched_tokens)}`,
+  evicted: () => "Evicted to make room",
+  damaged: () => "Its cache on disk was damaged",
+  write_budget: () => "The day's disk writes were used up",
+  write_failed: () => "The disk failed to store it",
+  no_snapshot: () => "No state was kept near that point",
+  off: () => "The cache is off",
+};
+const USUAL_REASONS = ["hit", "cold", "off"];
+
+const sum = (items, value) => items.reduce((total, item) => total + value(item), 0);
+
+// Weighted by time, so that a request of a few tokens counts for little.
+function meanRate(recent, phase) {
+  const timed = recent.filter((request) => request[`${phase}_tokens_per_second`]);
+  const seconds = (request) => request[`${phase}_seconds`];
+  const tokens = sum(timed, (request) => request[`${phase}_tokens_per_second`] * seconds(request));
+  return timed.length ? rate(tokens / sum(timed, seconds)) : "–";
+}
+
+function tiles({ recent, memory }) {
+  const prompts = sum(recent, (request) => request.prompt_tokens);
+  const reused = sum(recent, (request) => request.cached_tokens);
+  return [
+    ["Prompts reused", prompts ? `${Math.floor((100 * reused) / prompts)}%` : "–", `of ${count(prompts)} tokens`],
+    ["Decode", meanRate(recent, "decode"), "tokens a second"],
+    ["Prefill", meanRate(recent, "prefill"), "tokens a second"],
+    ["Memory", size(memory.resident), `of ${size(memory.limit)}`],
+  ];
+}
+
+const tile = ([name, value, unit]) =>
+  element("section.tile", element("h2", name), element("b", value), element("p", unit));
+
+const route = (request) => element("span.route", ` · ${request.path}`);
+
+function liveRow(request) {
+  const { prompt_tokens: prompt, cached_tokens: cached, done_tokens: done, reply_tokens: reply } = request;
+  const progress = reply ? `${count(reply)} tokens written` : prompt > 0 && `${count(done)} of ${count(prompt)} tokens`;
+  return element("li",
+    line(element("b", STATES[request.state] ?? request.state), progress),
+    bar([["reused", cached], ["computed", done - cached], ["reply", reply]], prompt + reply),
+    element("div.muted", line([request.model ?? "No model yet", route(request)], duration(request.seconds))));
+}
+
+function recentRow(request) {
+  const { cached_tokens: cached, computed_tokens: computed, reply_tokens: reply } = request;
+  const reason = REASONS[request.cache_reason]?.(request) ?? request.cache_reason;
+  const speed = request.decode_tokens_per_second;
+  const notes = [["cancelled", "failed"].includes(request.finish) && request.finish, request.slow && "slow"];
+  return element("li",
+    line([element(USUAL_REASONS.includes(request.cache_reason) ? "b" : "b.notice", reason),
+          ...notes.map((note) => note && element("span.badge.bad", note))],
+         joined(`${count(cached)} reused`, `${count(computed)} computed`, `${count(reply)} reply`)),
+    bar([["reused", cached], ["computed", computed], ["reply", reply]], cached + computed + reply),
+    element("div.muted", line(
+      [joined(new Date(request.ended_at * 1000).toLocaleTimeString(), request.model), route(request)],
+      joined(duration(request.total_seconds), speed && `${rate(speed)} tokens/s`))));
+}
+
+const rows = (row, whenEmpty) => (items) => (items.length ? items.map(row) : element("li.muted", whenEmpty));
+
+export function showActivity(status) {
+  show(byId("tiles"), tiles(status), (data) => data.map(tile));
+  show(byId("live"), status.requests, rows(liveRow, "Nothing is running."));
+  const hint = `No requests yet. Point a client at ${new URL("v1", location.href)}.`;
+  show(byId("recent"), status.recent, rows(recentRow, hint));
+}

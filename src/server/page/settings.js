@@ -1,0 +1,65 @@
+// A form for whichever settings the server lists.
+import { call } from "./api.js";
+import { byId, element, setChoices } from "./dom.js";
+
+const scope = byId("settings-scope"); // a model's id, or "" for all
+const form = byId("settings-form");
+let settings = null;
+
+const own = (object, key) => (Object.hasOwn(object, key) ? object[key] : undefined);
+const savedValues = () => (scope.value ? own(settings.models, scope.value) ?? {} : settings.global);
+
+function tell(text, isProblem) {
+  byId("settings-outcome").textContent = text;
+  byId("settings-outcome").className = isProblem ? "problem" : "muted";
+}
+
+function control(field, value) {
+  const inherited = (scope.value && settings.global[field.key]) || "default";
+  const input = element(field.kind === "switch" ? "select" : "input");
+  if (field.kind === "switch") {
+    const values = new Set(["", "true", "false", value]);
+    input.append(...[...values].map((choice) => new Option(choice || inherited, choice)));
+  } else {
+    input.placeholder = inherited;
+  }
+  return Object.assign(input, { name: field.key, value });
+}
+
+function showFields() {
+  if (!settings) return;
+  const fields = settings.fields.filter((field) => scope.value || !field.model_only);
+  byId("settings-note").textContent = `Saved in ${settings.path}. Most apply when a model is next loaded.`;
+  byId("settings-fields").replaceChildren(...fields.map((field) => element("label.field",
+    element("div",
+      element("b", field.key),
+      field.set_by_flag && element("span.badge", "a flag overrides this"),
+      element("p.muted", field.help)),
+    control(field, savedValues()[field.key] ?? ""))));
+}
+
+async function exchange(body, success) {
+  try {
+    settings = await call("admin/settings", body);
+    showFields();
+    tell(success, false);
+  } catch (error) {
+    tell(error.message, true);
+  }
+}
+
+export const openSettings = () => exchange(undefined, "");
+
+export function showSettingsScopes({ models }) {
+  setChoices(scope, [["", "All models"], ...models.map(({ id }) => [id, id])]);
+}
+
+scope.addEventListener("change", showFields);
+
+form.addEventListener("submit", (event) => {
+  event.preventDefault();
+  if (!settings) return;
+  const changed = [...new FormData(form)].filter(([key, value]) => value.trim() !== (savedValues()[key] ?? ""));
+  const changes = Object.fromEntries(changed.map(([key, value]) => [key, value.trim() || null]));
+  exchange(scope.value ? { models: { [scope.value]: changes } } : { global: changes }, "Saved.");
+});
