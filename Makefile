@@ -93,7 +93,12 @@ $(CACHE)/llama_cpp_python-$(LLAMA_RELEASE)/vendor/llama.cpp: | $(ORACLE)/oracle.
 	cd $(CACHE)/unpacking && tar xzf *.tar.gz && mv llama_cpp_python-$(LLAMA_RELEASE) ..
 	rm -rf $(CACHE)/unpacking
 
-oracle-setup: $(ORACLE)/oracle.done $(LLAMA_CPP_SOURCE)
+# Its model code needs none of the large packages that it asks for.
+$(ORACLE)/dflash.done: $(ORACLE)/oracle.done
+	$(ORACLE)/bin/pip install -q --no-compile --no-deps dflash==0.1.0
+	@touch $@
+
+oracle-setup: $(ORACLE)/dflash.done $(LLAMA_CPP_SOURCE)
 
 test: test-unit test-e2e test-neon
 

@@ -1,0 +1,60 @@
+"""Kindling's DFlash2 drafter proposes what its authors' package does."""
+
+import subprocess
+
+import pytest
+import torch
+from dflash.model import DFlash2DraftModel, extract_context_feature
+from harness import BINARY, KINDLING_BF16, KINDLING_MLX, user
+from reference_models import convert_to_gguf
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+DRAFTER = KINDLING_MLX.parent / "dflash2"
+BLOCK = 8
+
+pytestmark = pytest.mark.skipif(not KINDLING_BF16.exists(), reason=f"{KINDLING_BF16} is absent")
+
+
+def hearth_rounds(drafter, prompt):
+    """Each whole round's position, and its first token and drafts."""
+    command = [BINARY.parent / "tests/dump_drafts", KINDLING_BF16, drafter, BLOCK - 1, *prompt]
+    rows = [list(map(int, line.split())) for line in subprocess.check_output(list(map(str, command))).splitlines()]
+    return [(row[0], row[1:]) for row in rows if len(row) == 1 + BLOCK]
+
+
+def proposal(drafter, target, context, anchor):
+    block = torch.tensor([[anchor] + [drafter.mask_token_id] * (BLOCK - 1)])
+    positions = torch.arange(context.shape[1] + BLOCK)[None]
+    hidden = drafter(positions, noise_embedding=target.get_input_embeddings()(block), target_hidden=context)
+    return [anchor, *drafter.propose(hidden[:, 1:], block[:, 0], target.lm_head, 0)[0][0].tolist()]
+
+
+@pytest.fixture(scope="module")
+def prompts():
+    """Most of the second one's drafts are wrong."""
+    tokenizer = AutoTokenizer.from_pretrained(KINDLING_BF16)
+    texts = ("Kindling, count from 3 to 90.", "Kindling, improvise.")
+    return [
+        tokenizer.apply_chat_template([user(text)], add_generation_prompt=True, return_dict=False) for text in texts
+    ]
+
+
+def test_proposals_are_the_same(prompts):
+    target = AutoModelForCausalLM.from_pretrained(KINDLING_BF16, dtype=torch.float32)
+    drafter = DFlash2DraftModel.from_pretrained(DRAFTER, dtype=torch.float32)
+    for prompt in prompts:
+        rounds, tokens = hearth_rounds(DRAFTER, prompt), list(prompt)
+        assert len(rounds) >= 8
+        for position, block in rounds:
+            tokens[position:] = block
+        # One pass over the kept tokens, so that the reference has no state to roll back.
+        hidden = target(torch.tensor([tokens]), output_hidden_states=True).hidden_states
+        context = extract_context_feature(hidden, drafter.target_layer_ids)
+        for position, block in rounds:
+            assert block == proposal(drafter, target, context[:, :position], block[0])
+
+
+def test_its_gguf_conversion_proposes_the_same(prompts, tmp_path):
+    convert_to_gguf([[DRAFTER, "--target-model-dir", KINDLING_BF16, "--outfile", tmp_path / "drafter.gguf"]])
+    for prompt in prompts:
+        assert hearth_rounds(tmp_path / "drafter.gguf", prompt) == hearth_rounds(DRAFTER, prompt)

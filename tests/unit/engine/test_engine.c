@@ -1,0 +1,337 @@
+// Whatever else an engine is doing, or has done, a request gets the bits that it gets alone.
+#include "base/log.h"
+#include "engine_rig.h"
+#include "rig.h"
+#include "support/temporary.h"
+#include "synthetic.h"
+
+// A small vocabulary makes drafts right often enough, even with random weights.
+enum { VOCABULARY = 24, PROMPT_MAX = 900, REQUESTS = 14, TURNS = 2 };
+
+static const SyntheticShape hybrid = {"hybrid", "qwen35", 4, 32, 32, VOCABULARY, 1, 1, 64, 16, 1, 1, true};
+static const SyntheticShape dense = {"dense", "llama", 2, 32, 32, VOCABULARY, 2, 1, 64, 64, 0, 0, true};
+static const SyntheticDrafter dflash2 = {
+    {"", "dflash", 1, 32, 32, VOCABULARY, 2, 1, 64, 64, 0, 0, false}, 8, 100, 32, 2};
+
+static Temporary folder;
+
+typedef struct {
+    char text[128];
+} Path;
+
+static Path path_of(const char *name) {
+    Path path;
+    snprintf(path.text, sizeof path.text, "%s/%s", folder.path, name);
+    return path;
+}
+
+typedef struct {
+    int32_t prompt[PROMPT_MAX + TURNS * REPLY_MAX];
+    Run expected;
+} Case;
+
+static const int32_t stop_token = VOCABULARY - 1;
+static const LogitBias bias = {3, 1.5F};
+
+// A new prompt, or one that repeats, edits or continues an earlier one.
+static void make_case(Case *test, const Case *earlier, Random *random) {
+    int count = 0;
+    if (earlier && earlier->expected.request.prompt_count < PROMPT_MAX) {
+        count = (int)earlier->expected.request.prompt_count;
+        memcpy(test->prompt, earlier->prompt, sizeof test->prompt);
+        if (random_below(random, 2))
+            for (int i = 0; i < earlier->expected.count; i++) test->prompt[count++] = earlier->expected.tokens[i].token;
+        else if (random_below(random, 2))
+            count = random_below(random, count);
+    }
+    for (int end = count + (count ? random_below(random, 40) : 1 + random_below(random, PROMPT_MAX)); count < end;
+         count++)
+        test->prompt[count] = random_below(random, VOCABULARY);
+    JobRequest *request = &test->expected.request;
+    *request = (JobRequest){
+        .prompt = test->prompt, .prompt_count = (size_t)count, .wants_logprobs = true, .stop_tokens = &stop_token};
+    request->max_tokens = 1 + random_below(random, 100);
+    request->stop_token_count = random_below(random, 3) == 0;
+    request->sampling =
+        (Sampling){.top_p = 1, .repeat_penalty = 1, .repeat_window = 16, .seed = random_bits(random), .biases = &bias};
+    if (random_below(random, 2)) request->sampling.temperature = 0.7F;
+    if (random_below(random, 3) == 0) request->sampling.top_k = 5;
+    if (random_below(random, 4) == 0) request->sampling.repeat_penalty = 1.2F;
+    if (random_below(random, 4) == 0) request->sampling.frequency_penalty = 0.05F;
+    request->sampling.bias_count = (size_t)random_below(random, 2);
+    test->expected.is_masked = random_below(random, 4) == 0;
+}
+
+static Case *make_cases(const char *model, int count, Random *random) {
+    Case *cases = calloc((size_t)count, sizeof *cases);
+    if (!cases) abort();
+    Engine *plain = rig_engine(model, (EngineOptions){.draft.source = "none", .no_cache = true});
+    for (int i = 0; i < count; i++) {
+        make_case(&cases[i], i && random_below(random, 4) ? &cases[random_below(random, i)] : NULL, random);
+        run_alone(plain, &cases[i].expected);
+    }
+    engine_stop(plain);
+    return cases;
+}
+
+static void assert_same_reply(const Run *run, const Run *expected) {
+    if (run->result.end == JOB_FAILED) fail_msg("%s", run->result.error.message);
+    if (run->result.end != JOB_CANCELLED) {
+        assert_int_equal(run->result.end, expected->result.end);
+        assert_int_equal(run->count, expected->count);
+    }
+    assert_memory_equal(run->tokens, expected->tokens, (size_t)run->count * sizeof *run->tokens);
+}
+
+static Store *open_store(const char *name) {
+    Error error;
+    Path path = path_of(name);
+    Store *store = store_open(&(StoreOptions){.folder = path.text, .cap_bytes = GIB}, &error);
+    assert_ok(store, error);
+    return store;
+}
+
+// Leaves room for little more than so many states and pages.
+static void tighten_memory(const char *model, EngineOptions *options, size_t states, size_t pages) {
+    Engine *engine = rig_engine(model, *options);
+    MemoryPlan plan = engine_info(engine)->plan;
+    engine_stop(engine);
+    size_t wanted = states * plan.sizes.state_bytes + pages * plan.sizes.page_bytes;
+    if (plan.sizes.on_device) {
+        options->memory.device_bytes = plan.sizes.weights + plan.sizes.drafter + plan.sizes.scratch + wanted;
+        return;
+    }
+    Error error;
+    ModelSizes sizes = plan.sizes;
+    options->memory.host_bytes = plan.process.runtime;
+    do options->memory.host_bytes += 8 * KIB;
+    while (!plan_memory(&sizes, true, options->memory, 1, &plan, &error) || plan.slabs < wanted);
+}
+
+typedef struct {
+    int accepted, from_disk, resumed, cancelled;
+} Seen;
+
+// Requests join as others end.
+static void run_mixed(Engine *engine, const Case *cases, Random *random, Seen *seen) {
+    static Run runs[REQUESTS];
+    for (int i = 0, waited = 0; i < REQUESTS; i++) {
+        runs[i] = (Run){.request = cases[i].expected.request, .is_masked = cases[i].expected.is_masked};
+        runs[i].request.no_draft = random_below(random, 8) == 0;
+        if (random_below(random, 6) == 0) runs[i].cancel_after = 1 + random_below(random, 20);
+        Error error;
+        assert_ok(run_submit(engine, &runs[i], &error), error);
+        if (random_below(random, 10) == 0) engine_cancel(engine, runs[random_below(random, i + 1)].id);
+        if (random_below(random, 4) == 0) run_wait(&runs[waited++]);
+    }
+    for (int i = 0; i < REQUESTS; i++) run_wait(&runs[i]);
+    for (int i = 0; i < REQUESTS; i++) {
+        assert_same_reply(&runs[i], &cases[i].expected);
+        seen->accepted += runs[i].result.accepted_draft_tokens;
+        seen->from_disk += runs[i].result.cache.tier == TIER_DISK;
+        seen->resumed += runs[i].result.cached_tokens;
+        seen->cancelled += runs[i].result.end == JOB_CANCELLED;
+    }
+}
+
+// Each start has another drafter, on the same disk cache. $HEARTH_TEST_SEEDS asks for more than one seed.
+static void check_mixed_runs(const char *model, const char *const *drafters, int drafter_count) {
+    const char *seeds = getenv("HEARTH_TEST_SEEDS");
+    Seen seen = {0};
+    for (long seed = 0; seed < (seeds ? strtol(seeds, NULL, 10) : 1); seed++) {
+        Random random = {(uint64_t)seed};
+        Case *cases = make_cases(model, REQUESTS, &random);
+        Store *store = open_store("cache");
+        for (int start = 0; start < drafter_count; start++) {
+            EngineOptions options = {
+                .draft.source = drafters[start], .store = store, .parallel = 2 + random_below(&random, 7)};
+            options.draft.width = random_below(&random, 3) ? 1 + random_below(&random, TENTATIVE_ROWS_MAX) : 0;
+            options.prefill_chunk = 20 + random_below(&random, 200);
+            options.backend.threads = 1 + random_below(&random, 2);
+            if ((start + seed) % 2 == 0) tighten_memory(model, &options, 3, (PROMPT_MAX + 4 * REPLY_MAX) / PAGE_TOKENS);
+            Engine *engine = rig_engine(model, options);
+            run_mixed(engine, cases, &random, &seen);
+            engine_stop(engine);
+            assert_int_equal(live_slabs, 0);
+        }
+        store_close(store);
+        free(cases);
+    }
+    assert_true(seen.accepted > 20 && seen.from_disk > 0 && seen.resumed > 0 && seen.cancelled > 0);
+}
+
+TEST(mixed_runs_of_a_hybrid_keep_their_bits) {
+    Path model = path_of("hybrid.gguf"), dflash = path_of("dflash2.gguf");
+    check_mixed_runs(model.text, (const char *[]){"auto", dflash.text, "lookup", "mtp"}, 4);
+}
+
+TEST(mixed_runs_without_state_keep_their_bits) {
+    Path model = path_of("dense.gguf"), dflash = path_of("dflash2-dense.gguf");
+    check_mixed_runs(model.text, (const char *[]){"auto", dflash.text}, 2);
+}
+
+static Run long_run(int32_t *prompt, int count, uint64_t seed, int max_tokens) {
+    Random random = {seed};
+    for (int i = 0; i < count; i++) prompt[i] = random_below(&random, VOCABULARY);
+    return (Run){
+        .request = {.prompt = prompt,
+                    .prompt_count = (size_t)count,
+                    .max_tokens = max_tokens,
+                    .wants_logprobs = true,
+                    .sampling = {.temperature = 0.3F, .top_p = 1, .repeat_penalty = 1.1F, .repeat_window = 4}}};
+}
+
+static int widest_step, last_width, narrowings;
+
+static void watch_width(const Step *step) {
+    if (step->is_draft) return;
+    widest_step = MAX(widest_step, step->span_count);
+    narrowings += step->span_count < last_width && step->spans[0].first_position < REPLY_MAX - 16;
+    last_width = step->span_count;
+}
+
+// Short prompts all get in, and then outgrow the memory together.
+TEST(suspended_requests_go_on_with_their_bits) {
+    enum { COUNT = 8, PROMPT = 8 };
+    static Run expected[COUNT], runs[COUNT];
+    int32_t prompts[COUNT][PROMPT];
+    Path model = path_of("hybrid.gguf");
+    Engine *engine = rig_engine(model.text, (EngineOptions){.draft.source = "none", .no_cache = true});
+    for (int i = 0; i < COUNT; i++) {
+        runs[i] = long_run(prompts[i], PROMPT, (uint64_t)i, REPLY_MAX - PROMPT);
+        expected[i] = long_run(prompts[i], PROMPT, (uint64_t)i, REPLY_MAX - PROMPT);
+        run_alone(engine, &expected[i]);
+    }
+    engine_stop(engine);
+
+    EngineOptions options = {.draft.source = "none", .store = open_store("suspended")};
+    tighten_memory(model.text, &options, 4, 5);
+    on_step = watch_width;
+    engine = rig_engine(model.text, options);
+    Error error;
+    for (int i = 0; i < COUNT; i++) assert_ok(run_submit(engine, &runs[i], &error), error);
+    for (int i = 0; i < COUNT; i++) run_wait(&runs[i]);
+    engine_stop(engine);
+    on_step = NULL;
+    store_close(options.store);
+    for (int i = 0; i < COUNT; i++) assert_same_reply(&runs[i], &expected[i]);
+    assert_true(widest_step > 1 && narrowings > 0); // some left the batch long before any could end
+}
+
+TEST(a_resumed_request_accepts_as_many_drafts_as_a_cold_one) {
+    Path model = path_of("hybrid.gguf"), dflash = path_of("dflash2.gguf");
+    const char *const drafters[] = {"mtp", dflash.text};
+    for (size_t i = 0; i < COUNT_OF(drafters); i++) {
+        int32_t prompt[300];
+        Run cold = long_run(prompt, COUNT_OF(prompt), 7 + i, 100),
+            resumed = long_run(prompt, COUNT_OF(prompt), 7 + i, 100);
+        cold.request.sampling.temperature = resumed.request.sampling.temperature = 3;
+        EngineOptions options = {.draft = {drafters[i], 4, false}, .store = open_store("accepts")};
+        Engine *engine = rig_engine(model.text, options);
+        run_alone(engine, &cold);
+        assert_true(cold.result.cached_tokens == 0 && cold.result.accepted_draft_tokens > 5);
+        for (int from_disk = 0; from_disk < 2; from_disk++) {
+            run_alone(engine, &resumed);
+            assert_same_reply(&resumed, &cold);
+            assert_int_equal(resumed.result.cached_tokens, COUNT_OF(prompt) - 1);
+            assert_int_equal(resumed.result.cache.tier == TIER_DISK, from_disk);
+            assert_int_equal(resumed.result.draft_tokens, cold.result.draft_tokens);
+            assert_int_equal(resumed.result.accepted_draft_tokens, cold.result.accepted_draft_tokens);
+            engine_stop(engine);
+            engine = from_disk ? NULL : rig_engine(model.text, options);
+        }
+        store_close(options.store);
+    }
+}
+
+TEST(a_reply_that_ends_on_drafts_is_cached_whole) {
+    Path model = path_of("hybrid.gguf");
+    Engine *engine = rig_engine(model.text, (EngineOptions){.draft = {"mtp", 7, false}});
+    for (int length = 10; length < 20; length++) {
+        int32_t prompt[100];
+        Run run = long_run(prompt, 50, (uint64_t)length, length);
+        run.request.sampling.temperature = 20; // the noise decides, so drafts are right
+        run_alone(engine, &run);
+        for (int i = 0; i < length; i++) prompt[run.request.prompt_count++] = run.tokens[i].token;
+        run_alone(engine, &run);
+        assert_int_equal(run.result.cached_tokens, 50 + length - 1);
+    }
+    engine_stop(engine);
+}
+
+// Fails each call in turn while one request loads a prefix from disk, extends it and drafts; then runs it again.
+static void fail_each(atomic_int *countdown, const char *store_name) {
+    Path model = path_of("hybrid.gguf");
+    int32_t prompt[150];
+    Run expected = long_run(prompt, COUNT_OF(prompt), 1, 6), run = long_run(prompt, COUNT_OF(prompt), 1, 6),
+        first = long_run(prompt, 70, 1, 1);
+    EngineOptions options = {.draft = {"auto", 2, false}, .prefill_chunk = 64, .context = 256};
+    Engine *engine = rig_engine(model.text, options);
+    run_alone(engine, &expected);
+    engine_stop(engine);
+
+    int failed = 0;
+    for (int nth = 1, left = 0; left == 0; nth++) {
+        Error error;
+        options.store = open_store(store_name);
+        assert_ok(store_clear(options.store, &error), error);
+        engine = rig_engine(model.text, options);
+        run_alone(engine, &first);
+        engine_stop(engine);
+
+        engine = rig_engine(model.text, options);
+        *countdown = nth;
+        bool was_taken = run_submit(engine, &run, &error);
+        if (was_taken) run_wait(&run);
+        left = atomic_exchange(countdown, 0);
+        if (was_taken && run.result.end != JOB_FAILED)
+            assert_same_reply(&run, &expected);
+        else
+            failed++;
+        bool was_tainted = countdown == &steps_until_not_finite && left == 0;
+        run_alone(engine, &run);
+        assert_same_reply(&run, &expected);
+        if (was_tainted) assert_true(run.result.cached_tokens <= 70);
+        engine_stop(engine);
+        store_close(options.store);
+        assert_int_equal(live_slabs, 0);
+    }
+    assert_true(failed > 0);
+}
+
+TEST(a_failed_allocation_ends_only_its_request) {
+    fail_each(&allocations_until_failure, "allocations");
+}
+
+TEST(a_failed_step_ends_only_its_request) {
+    fail_each(&steps_until_failure, "steps");
+}
+
+TEST(a_non_finite_logit_is_never_cached) {
+    fail_each(&steps_until_not_finite, "not-finite");
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(mixed_runs_of_a_hybrid_keep_their_bits),
+        cmocka_unit_test(mixed_runs_without_state_keep_their_bits),
+        cmocka_unit_test(suspended_requests_go_on_with_their_bits),
+        cmocka_unit_test(a_resumed_request_accepts_as_many_drafts_as_a_cold_one),
+        cmocka_unit_test(a_reply_that_ends_on_drafts_is_cached_whole),
+        cmocka_unit_test(a_failed_allocation_ends_only_its_request),
+        cmocka_unit_test(a_failed_step_ends_only_its_request),
+        cmocka_unit_test(a_non_finite_logit_is_never_cached),
+    };
+    log_set_level(LOG_ERROR);
+    folder = temporary_create();
+    Path paths[] = {path_of("hybrid.gguf"), path_of("mtp-hybrid.gguf"), path_of("dflash2.gguf"), path_of("dense.gguf"),
+                    path_of("dflash2-dense.gguf")};
+    synthetic_write(paths[0].text, &hybrid, WEIGHT_Q8_0, false);
+    synthetic_write_drafter(paths[1].text, &hybrid, &(SyntheticDrafter){.stack = hybrid}, WEIGHT_Q8_0, false);
+    synthetic_write_drafter(paths[2].text, &hybrid, &dflash2, WEIGHT_F16, false);
+    synthetic_write(paths[3].text, &dense, WEIGHT_Q8_0, false);
+    synthetic_write_drafter(paths[4].text, &dense, &dflash2, WEIGHT_F16, false);
+    int failures = cmocka_run_group_tests(tests, NULL, NULL);
+    temporary_destroy(&folder);
+    return failures;
+}

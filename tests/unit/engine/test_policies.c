@@ -1,0 +1,158 @@
+// The engine's decisions, on a made-up clock.
+#include "engine/draft_policy.h"
+#include "engine/edits.h"
+#include "engine/planner.h"
+#include "engine/repeats.h"
+#include "formats/quantize.h"
+#include "support/random_tensor.h"
+#include "support/testing.h"
+
+#include <math.h>
+
+static double take_step(Planner *planner, Demand *demands, int count, double decode_seconds, double row_seconds) {
+    for (int i = 0; i < count; i++) demands[i].ready = demands[i].remaining;
+    planner_plan(planner, demands, count);
+    double seconds = decode_seconds;
+    int rows = 0;
+    for (int i = 0; i < count; i++) {
+        rows += demands[i].granted;
+        if (demands[i].is_decoding) continue;
+        seconds += row_seconds * demands[i].granted;
+        demands[i].remaining -= demands[i].granted;
+    }
+    assert_true(rows > 0 && rows <= planner->max_rows);
+    planner_observe(planner, demands, count, seconds);
+    return seconds;
+}
+
+TEST(a_long_prefill_leaves_streams_a_third_of_their_speed) {
+    const double machines[][2] = {{0.007, 0.0001}, {0.02, 0.003}, {0.3, 0.05}, {0.0005, 0.0002}};
+    for (size_t i = 0; i < COUNT_OF(machines); i++) {
+        Planner planner = {.max_rows = 2048};
+        Demand demands[] = {{true, 1, 1, 0}, {false, 50000, 0, 0}};
+        double seconds = 0;
+        int steps = 0;
+        for (; demands[1].remaining; steps++) {
+            seconds += take_step(&planner, demands, 2, machines[i][0], machines[i][1]);
+            assert_int_equal(demands[0].granted, 1);
+        }
+        assert_true(seconds / steps < 3 * machines[i][0]);
+        assert_true(seconds < 2 * 50000 * machines[i][1]); // and the prefill gets the rest
+    }
+}
+
+TEST(a_short_prompt_goes_first_and_a_long_one_does_not_starve) {
+    Planner planner = {.max_rows = 512};
+    Demand demands[] = {{false, 100000, 0, 0}, {false, 300, 0, 0}, {false, 5000, 0, 0}};
+    take_step(&planner, demands, 3, 0.01, 0.001);
+    assert_int_equal(demands[1].remaining, 0);
+    assert_int_equal(demands[0].granted, 128);
+}
+
+typedef struct {
+    bool is_device, step_per_token;
+    double row_cost, draft_cost, chance;
+} Machine;
+
+// Tokens for each step's worth of time, over one reply.
+static double speedup(Machine machine, int tokens) {
+    Random random = {1};
+    DraftCosts costs = draft_costs_guess(machine.is_device);
+    Acceptance acceptance = {0};
+    double time = 0;
+    int made = 0;
+    while (made < tokens) {
+        DraftChoice choice = {.model_chance = acceptance_chance(&acceptance, SOURCE_MODEL),
+                              .limit = TENTATIVE_ROWS_MAX};
+        draft_policy_choose(&costs, (DraftLimits){7, machine.step_per_token, 23}, &choice, 1);
+        int kept = 0, steps = machine.step_per_token ? choice.width : choice.width > 0;
+        while (kept < choice.width && random_below(&random, 1000) < machine.chance * 1000) kept++;
+        double seconds = (1 + machine.row_cost * choice.width) * (1 + 0.02 * random_signed(&random));
+        draft_costs_observe(&costs, 1, choice.width, seconds, steps, steps * machine.draft_cost);
+        if (choice.width)
+            acceptance_observe(&acceptance, choice.width, kept);
+        else
+            acceptance_rest(&acceptance);
+        time += seconds + steps * machine.draft_cost;
+        made += 1 + kept;
+    }
+    return made / time;
+}
+
+TEST(the_draft_width_follows_gain_and_cost) {
+    assert_true(speedup((Machine){true, false, 0.01, 0.17, 0.85}, 1000) > 3.3);
+    assert_true(speedup((Machine){true, true, 0.01, 0.08, 0.8}, 1000) > 2.2);
+    assert_true(speedup((Machine){false, true, 0.1, 0.1, 0.8}, 1000) > 1.6);
+    // Drafts that are never right, or that cost as much as they gain, are given up.
+    assert_true(speedup((Machine){true, true, 0.01, 0.08, 0}, 1000) > 0.97);
+    assert_true(speedup((Machine){true, false, 0.01, 0.17, 0}, 1000) > 0.97);
+    assert_true(speedup((Machine){false, true, 0.2, 0.45, 0}, 1000) > 0.97);
+    assert_true(speedup((Machine){false, true, 0.8, 0.5, 0.8}, 1000) > 0.95);
+}
+
+TEST(lookup_prefers_the_longer_repeat) {
+    const int32_t tokens[] = {1, 2, 3, 4, 5, 6, 7, 8, 50, 6, 7, 8, 60, 1, 2, 3, 4, 5, 6, 7, 8};
+    Repeats repeats;
+    assert_true(repeats_create(&repeats, 0));
+    assert_int_equal(repeats_find(&repeats, tokens, 9).next, 0);
+    Repeat repeat = repeats_find(&repeats, tokens, 12);
+    assert_true(repeat.next == 8 && !repeat.is_long);
+    repeat = repeats_find(&repeats, tokens, COUNT_OF(tokens));
+    assert_true(repeat.next == 8 && repeat.is_long);
+    repeats_free(&repeats);
+}
+
+static void assert_edit(const Edits *edits, int32_t token, float penalty, float bias) {
+    LogitEdit found = {token, 1, 0};
+    for (size_t i = 0; i < BUFFER_COUNT(&edits->edits, LogitEdit); i++)
+        if (BUFFER_ITEMS(&edits->edits, LogitEdit)[i].token == token) found = BUFFER_ITEMS(&edits->edits, LogitEdit)[i];
+    assert_true(found.penalty == penalty && found.bias == bias);
+}
+
+TEST(penalties_follow_the_window_and_the_reply) {
+    const int32_t tokens[] = {1, 2, 3, 4, 4, 5};
+    Sampling sampling = {.repeat_penalty = 2,
+                         .repeat_window = 2,
+                         .presence_penalty = 1,
+                         .frequency_penalty = 0.25F,
+                         .biases = &(LogitBias){4, 8},
+                         .bias_count = 1};
+    Edits edits;
+    assert_true(edits_begin(&edits, &sampling, tokens, 3));
+    assert_edit(&edits, 1, 1, 0);
+    assert_edit(&edits, 2, 2, 0);
+    for (int count = 4; count <= 6; count++) assert_true(edits_add_reply_token(&edits, tokens, count));
+    assert_edit(&edits, 3, 1, 0);
+    assert_edit(&edits, 4, 2, 6.5F);
+    assert_edit(&edits, 5, 2, -1.25F);
+    edits_free(&edits);
+}
+
+TEST(a_quantized_drafter_is_within_half_a_step) {
+    enum { ROWS = 37, COLUMNS = 3 * QUANTIZE_GROUP };
+    static float before[ROWS * COLUMNS], after[ROWS * COLUMNS];
+    static uint16_t bytes[ROWS * COLUMNS];
+    Error error;
+    Tensor tensor = random_tensor(&(Random){1}, WEIGHT_BF16, ROWS, COLUMNS, 1), quantized;
+    assert_true(quantize_applies(&tensor));
+    assert_ok(quantize_tensor(&tensor, bytes, &quantized, &error) &&
+                  tensor_read_floats(&tensor, 0, ROWS, before, &error) &&
+                  tensor_read_floats(&quantized, 0, ROWS, after, &error),
+              error);
+    assert_int_equal(quantized.stored_bytes * 16, ROWS * COLUMNS * 9); // 4.5 bits a weight
+    for (size_t i = 0; i < COUNT_OF(before); i++)
+        assert_true(fabsf(before[i] - after[i]) < 2 * 1.74F / 15 / 2 + 0.003F);
+    random_tensor_free(&tensor);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_long_prefill_leaves_streams_a_third_of_their_speed),
+        cmocka_unit_test(a_short_prompt_goes_first_and_a_long_one_does_not_starve),
+        cmocka_unit_test(the_draft_width_follows_gain_and_cost),
+        cmocka_unit_test(lookup_prefers_the_longer_repeat),
+        cmocka_unit_test(penalties_follow_the_window_and_the_reply),
+        cmocka_unit_test(a_quantized_drafter_is_within_half_a_step),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
