@@ -88,7 +88,7 @@ def time_reading(files: list[Path]) -> float:
 
 def bytes_read(url: str) -> int:
     with OPENER.open(url.removesuffix("/v1") + "/status") as response:
-        return int(json.load(response)["disk"]["read_bytes"])
+        return int(json.load(response)["disk"]["read"])
 
 
 def main() -> None:
