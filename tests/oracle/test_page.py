@@ -30,7 +30,7 @@ def server(tmp_path_factory, hub):
     model = tmp_path_factory.mktemp("models") / MODEL
     model.symlink_to(KINDLING_GGUF)
     environment = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "", "no_proxy": "*"}
-    with Server(model, "--temperature", 0, env=environment) as running:
+    with Server(model, "--temperature", 0, "--threads", 1, env=environment) as running:
         yield running
 
 
@@ -81,8 +81,8 @@ def test_a_request_shows_what_it_reused_and_why(page, server):
 
 
 def test_a_prefill_shows_its_progress(page, server):
-    with server.send("/v1/completions", {"prompt": [100 + index % 900 for index in range(30000)], "max_tokens": 1}):
-        page.wait_for("#live li", "of 30,000 tokens")
+    with server.send("/v1/completions", {"prompt": [100 + index % 900 for index in range(100000)], "max_tokens": 1}):
+        page.wait_for("#live li", "of 100,000 tokens")
         first = page.each("#live .line")[0]
         wait_until(lambda: page.each("#live .line")[:1] != [first], lambda: "the progress stood still")
         assert page.each("#live .bar .computed")
@@ -107,6 +107,23 @@ def test_a_chat_streams_reasoning_and_keeps_markup_as_text(page):
     assert "999" not in page.each(".answer")[1]
     page.click("#chat-clear")
     assert page.each(".message") == []
+
+
+def test_a_burst_of_tokens_is_drawn_once_a_frame(page):
+    """A layout for each token would freeze the page."""
+    go_to(page, "chat")
+    page.evaluate("""
+        const event = (chunk) => `data: ${JSON.stringify(chunk)}\\n\\n`;
+        const burst = event({ choices: [{ delta: { content: "word " } }] }).repeat(500) + "data: [DONE]\\n\\n";
+        const realFetch = fetch;
+        fetch = async (path, options) => (options.body ? new Response(burst) : realFetch(path, options));
+        var changes = 0;
+        new MutationObserver((records) => (changes += records.length))
+            .observe(document.getElementById("messages"), { childList: true, subtree: true });
+    """)
+    page.type("#composer textarea", "Hello")
+    page.wait_for(".answer", "word " * 500)
+    assert page.evaluate("changes") < 50
 
 
 def test_settings_are_saved_and_mistakes_are_shown(page, server):

@@ -1,6 +1,6 @@
 // A conversation over /v1/chat/completions. It lives as long as the page.
 import { events, request } from "./api.js";
-import { byId, element, setChoices } from "./dom.js";
+import { byId, element, setChoices, show } from "./dom.js";
 import { count, joined, rate } from "./format.js";
 
 const list = byId("messages");
@@ -24,33 +24,34 @@ function following(change) {
   if (wasAtEnd && list.offsetParent) page.scrollTop = page.scrollHeight;
 }
 
-function addReplyView() {
-  const reasoning = element("p");
+// Returns a function that shows the reply as it is now. Tokens can come far faster than the page can be laid out, so
+// it draws once a frame.
+function addReplyView(reply) {
+  const reasoning = element("p"), answer = element("div.answer"), note = element("p");
   const details = element("details", element("summary", "Reasoning"), reasoning);
   details.hidden = details.open = true;
-  const view = { details, reasoning, answer: element("div.answer"), note: element("p.muted", "Waiting…") };
-  list.append(element("div.message.assistant", details, view.answer, view.note));
-  return view;
+  list.append(element("div.message.assistant", details, answer, note));
+  let frame = 0;
+  const draw = () => {
+    frame = 0;
+    details.hidden = !reply.reasoning;
+    if (reply.content && !answer.hasChildNodes()) details.open = false;
+    show(reasoning, reply.reasoning, (text) => text);
+    show(answer, reply.content, blocks);
+    Object.assign(note, { textContent: reply.note, className: reply.hasFailed ? "problem" : "muted" });
+  };
+  return () => (frame ||= requestAnimationFrame(() => following(draw)));
 }
 
-function takeChunk(chunk, reply, view) {
-  if (chunk.error) throw new Error(chunk.error.message);
-  const { delta = {} } = chunk.choices?.[0] ?? {};
-  const { prompt_progress: progress, usage, timings } = chunk;
-  if (progress) view.note.textContent = `Reading ${count(progress.processed)} of ${count(progress.total)} tokens…`;
-  if (delta.reasoning_content || delta.content) view.note.textContent = "";
-  if (delta.reasoning_content) {
-    reply.reasoning_content += delta.reasoning_content;
-    view.reasoning.append(delta.reasoning_content);
-    view.details.hidden = false;
-  }
-  if (delta.content) {
-    if (!reply.content) view.details.open = false;
-    reply.content += delta.content;
-    view.answer.replaceChildren(...blocks(reply.content).filter(Boolean));
-  }
+function takeChunk({ error, choices, prompt_progress: progress, usage, timings }, reply) {
+  if (error) throw new Error(error.message);
+  const { content, reasoning_content: reasoning } = choices?.[0]?.delta ?? {};
+  reply.content += content ?? "";
+  reply.reasoning += reasoning ?? "";
+  if (content || reasoning) reply.note = "";
+  if (progress) reply.note = `Reading ${count(progress.processed)} of ${count(progress.total)} tokens…`;
   if (usage) {
-    view.note.textContent = joined(
+    reply.note = joined(
       `${count(usage.completion_tokens)} tokens`,
       timings?.predicted_per_second && `${rate(timings.predicted_per_second)} tokens/s`,
       `${count(usage.prompt_tokens_details.cached_tokens)} of ${count(usage.prompt_tokens)} reused`);
@@ -60,10 +61,10 @@ function takeChunk(chunk, reply, view) {
 async function send(text) {
   const { messages, session } = chat;
   const question = { role: "user", content: text };
-  // Reasoning goes back with the reply, so that the next turn finds all of it cached.
-  const reply = { role: "assistant", content: "", reasoning_content: "" };
+  const reply = { content: "", reasoning: "", note: "Waiting…", hasFailed: false };
   list.append(element("div.message.user", element("p", text)));
-  const view = addReplyView();
+  const showReply = addReplyView(reply);
+  showReply();
   document.documentElement.scrollTop = document.documentElement.scrollHeight;
   const body = {
     model: byId("chat-model").value,
@@ -78,13 +79,17 @@ async function send(text) {
   try {
     const options = { signal: running.signal, headers: { "X-Session-Id": session } };
     for await (const chunk of events(await request("v1/chat/completions", body, options))) {
-      following(() => takeChunk(chunk, reply, view));
+      takeChunk(chunk, reply);
+      showReply();
     }
   } catch (error) {
-    view.note.textContent = running.signal.aborted ? "Stopped." : error.message;
-    if (!running.signal.aborted) view.note.className = "problem";
+    reply.hasFailed = !running.signal.aborted;
+    reply.note = reply.hasFailed ? error.message : "Stopped.";
+    showReply();
   }
-  if (reply.content || reply.reasoning_content) messages.push(question, reply);
+  // Reasoning goes back with the reply, so that the next turn finds all of it cached.
+  const answer = { role: "assistant", content: reply.content, reasoning_content: reply.reasoning };
+  if (reply.content || reply.reasoning) messages.push(question, answer);
   else if (chat.session === session) input.value ||= text;
   running = null;
   button.textContent = "Send";
