@@ -3,6 +3,7 @@
 #include "cli/manual.h"
 #include "cli/verb.h"
 
+#include <signal.h>
 #include <stdio.h>
 
 static const struct {
@@ -60,6 +61,7 @@ static int run_verb(const char *name, int argc, char **argv) {
 }
 
 int main(int argc, char **argv) {
+    signal(SIGXFSZ, SIG_IGN); // a limit on file sizes then fails the write, as a full disk does
     host_restrain_heap();
     if (argc < 2) {
         print_usage(stderr);
