@@ -57,8 +57,10 @@ static void run_tasks(DiskQueue *queue, TaskList tasks) {
     else
         results[0] = read_with_side(queue->store, tasks.first);
     pthread_mutex_lock(&queue->lock);
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = 0, side = count; i < count; i++) {
         tasks.first->result = results[i];
+        if (tasks.first->is_write && tasks.first->side.piece_count)
+            tasks.first->lacks_side = results[side++] != STORE_OK;
         push(&queue->done, pop(&tasks));
     }
     pthread_cond_signal(&queue->has_done);

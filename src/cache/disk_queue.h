@@ -9,8 +9,8 @@ typedef struct DiskTask {
     struct DiskTask *next;
     bool is_write;
     Record record;
-    Record side; // the drafter's bytes, if it has pieces. They read as zeros if they are not there
-    bool lacks_side;
+    Record side;     // the drafter's bytes, if it has pieces. They read as zeros if they are not there
+    bool lacks_side; // only the record itself was read or written
     void *owner;
     StoreResult result; // a write is durable if this is STORE_OK
 } DiskTask;

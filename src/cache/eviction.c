@@ -42,12 +42,15 @@ static Buffer rank(const Tiers *tiers, bool (*is_in_tier)(const Entry *)) {
 void eviction_write_with_chain(Tiers *tiers, Entry *snapshot) {
     snapshot->write_time = 0;
     if (!tiers->store) return;
-    // Another process, or the cap, may have removed what was written. The disk takes a chain from its start.
+    // Another process, or the cap, may have removed what was written. The disk takes a chain from its start and evicts
+    // it from its end, so one record that is there vouches for those above.
     Buffer missing = {0};
+    bool is_vouched_for = false;
     for (Entry *entry = snapshot; entry->parent; entry = entry->parent) {
-        if (entry->on_disk && entry->activity == ENTRY_IDLE && !entry_on_host(entry))
-            entry->on_disk = store_has(tiers->store, entry->key);
-        if (!entry->on_disk) buffer_append(&missing, (const void *)&entry, sizeof(Entry *));
+        bool is_being_loaded = entry_on_host(entry) && entry->is_staged;
+        if (!is_vouched_for && entry->on_disk && entry->activity == ENTRY_IDLE && !is_being_loaded)
+            is_vouched_for = entry->on_disk = store_has(tiers->store, entry->key);
+        if (!entry_is_written(entry)) buffer_append(&missing, (const void *)&entry, sizeof(Entry *));
     }
     for (size_t i = BUFFER_COUNT(&missing, Entry *); i--;) tiers_queue_write(tiers, BUFFER_ITEMS(&missing, Entry *)[i]);
     tiers_touch(tiers, snapshot);
@@ -55,7 +58,10 @@ void eviction_write_with_chain(Tiers *tiers, Entry *snapshot) {
 }
 
 void eviction_drop_from_memory(Tiers *tiers, Entry *entry) {
-    if (!is_obsolete(entry)) tiers_queue_write(tiers, entry);
+    if (!entry->on_disk && !is_obsolete(entry)) {
+        bool is_resume_point = entry->kind == RECORD_SNAPSHOT && entry->role != SNAPSHOT_RUNG;
+        (is_resume_point ? eviction_write_with_chain : tiers_queue_write)(tiers, entry);
+    }
     tiers_wait_until_idle(tiers, entry);
     tiers_drop_slabs(tiers, entry);
     tiers_drop_host(tiers, entry);
@@ -78,10 +84,10 @@ static void evict_slabs(Tiers *tiers, size_t bytes) {
     size_t next_in_ram = 0;
     for (size_t i = 0; i < BUFFER_COUNT(&ranked, Candidate) && tiers->slab_bytes > target; i++) {
         Candidate victim = BUFFER_ITEMS(&ranked, Candidate)[i];
-        tiers_wait_until_idle(tiers, victim.entry);
-        if (entry_in_slabs(victim.entry) && !is_obsolete(victim.entry) &&
-            make_ram_room(tiers, tiers_entry_bytes(tiers, victim.entry), victim.score, &ranked_in_ram, &next_in_ram) &&
-            tiers_copy_to_ram(tiers, victim.entry))
+        bool has_room = !is_obsolete(victim.entry) && make_ram_room(tiers, tiers_entry_bytes(tiers, victim.entry),
+                                                                    victim.score, &ranked_in_ram, &next_in_ram);
+        tiers_wait_until_idle(tiers, victim.entry); // only now, since making room may have queued its write
+        if (has_room && entry_in_slabs(victim.entry) && tiers_copy_to_ram(tiers, victim.entry))
             tiers_drop_slabs(tiers, victim.entry);
         else
             eviction_drop_from_memory(tiers, victim.entry);

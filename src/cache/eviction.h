@@ -16,5 +16,5 @@ Slab *eviction_create_slab(Tiers *tiers, int part, Error *error);
 // Queues a snapshot's write, after those of any pages above it that the disk lacks.
 void eviction_write_with_chain(Tiers *tiers, Entry *snapshot);
 
-// Frees an idle entry's memory. One that is worth keeping is written first.
+// Frees an entry's memory. One that is worth keeping is written first, and a resume point with the pages above it.
 void eviction_drop_from_memory(Tiers *tiers, Entry *entry);

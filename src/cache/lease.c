@@ -81,7 +81,7 @@ static bool fetch(Tiers *tiers, Entry *entry, Error *error) {
     if (entry_in_slabs(entry) || entry->activity != ENTRY_IDLE || !entry_is_alive(entry)) return true;
     if (entry_on_host(entry) && !eviction_make_room(tiers, tiers_entry_bytes(tiers, entry)))
         return FAIL(error, STATUS_BUSY, "running requests hold all the memory for KV and state");
-    return tiers_fetch(tiers, entry, error);
+    return entry->activity != ENTRY_IDLE || tiers_fetch(tiers, entry, error); // making room may have queued its write
 }
 
 // It reads on past a bad record, so that one request finds, and mends, all the damage on its path.

@@ -111,6 +111,7 @@ Found lookup_prompt(Tiers *tiers, const int32_t *tokens, int token_count) {
     }
     if (!missed && !found.report.diverged) missed = first_lost; // what lay below it was never recorded
     found.report.resumed = found.snapshot ? found.snapshot->end : found.page->end;
+    found.report.matched = MAX(found.report.matched, found.report.resumed); // the disk may have gained it meanwhile
     found.report.tier = slowest_tier(tiers, &found);
     found.report.reason = explain(&found.report, missed);
     return found;

@@ -10,11 +10,6 @@ enum {
     CONTINUED_BONUS = 4,     // a conversation that has come back once is likely to come back again
 };
 
-// Below 1, because a snapshot is of no use without its pages.
-#define TIP_SHARE 0.9F
-#define OLD_TIP_SHARE 0.3F
-#define RUNG_SHARE 0.125F
-
 static bool has_state(const Lease *lease) {
     return lease->cache->tiers.part_bytes[PART_STATE] > 0;
 }
@@ -182,8 +177,8 @@ static void thin(Lease *lease, Entry *newest[NEWEST_TIPS]) {
         Entry *snapshot = snapshots[i];
         if (snapshot->end == lease->request.system_end) snapshot->role = SNAPSHOT_SYSTEM; // the disk keeps no roles
         // The disk's deepest is all that a crash leaves, and the last that fitted if the conversation outgrows the cap.
-        bool is_deepest_durable = snapshot->on_disk && !has_durable;
-        has_durable |= snapshot->on_disk;
+        bool is_deepest_durable = !has_durable && snapshot->on_disk && store_has(tiers->store, snapshot->key);
+        has_durable |= is_deepest_durable;
         if (is_deepest_durable) tiers_touch(tiers, snapshot);
         if (snapshot->role == SNAPSHOT_TIP && tips < NEWEST_TIPS) newest[tips] = snapshot;
         if (snapshot->role == SNAPSHOT_TIP) snapshot->share = tips++ < NEWEST_TIPS ? TIP_SHARE : OLD_TIP_SHARE;

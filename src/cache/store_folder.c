@@ -130,18 +130,27 @@ static void ready_index(Store *store) {
         open_reader(store);
 }
 
-static int lock_folder(Store *store) {
-    const FileSystem *files = store->records.files;
-    int result = files->make_folders(files->context, store->records_path);
-    int file = result < 0 ? result : files->open(files->context, store->lock_path, true);
+static int take_lock(const FileSystem *files, const char *path) {
+    int file = files->open(files->context, path, true);
     if (file < 0) return file;
-    result = files->try_lock(files->context, file);
+    int result = files->try_lock(files->context, file);
     for (int polls = 0; result == -EAGAIN && polls < LOCK_POLLS_MAX; polls++) {
         usleep(LOCK_POLL_MICROSECONDS);
         result = files->try_lock(files->context, file);
     }
     if (result < 0) files->close(files->context, file);
     return result < 0 ? result : file;
+}
+
+// A waiter holds the gate, so a process that writes without pause cannot take the lock twice in a row.
+static int lock_folder(Store *store) {
+    const FileSystem *files = store->records.files;
+    int result = files->make_folders(files->context, store->records_path);
+    int gate = result < 0 ? result : take_lock(files, store->gate_path);
+    if (gate < 0) return gate;
+    int file = take_lock(files, store->lock_path);
+    files->close(files->context, gate);
+    return file;
 }
 
 bool store_begin_change(Store *store, Error *error) {
@@ -176,6 +185,7 @@ Store *store_open(const StoreOptions *options, Error *error) {
     snprintf(store->records_path, sizeof store->records_path, "%s/" FORMAT_FOLDER "/records", options->folder);
     snprintf(store->index_path, sizeof store->index_path, "%s/" FORMAT_FOLDER "/index.sqlite", options->folder);
     snprintf(store->lock_path, sizeof store->lock_path, "%s/" FORMAT_FOLDER "/lock", options->folder);
+    snprintf(store->gate_path, sizeof store->gate_path, "%s/" FORMAT_FOLDER "/gate", options->folder);
     pthread_mutex_init(&store->write_lock, NULL);
     pthread_mutex_init(&store->read_lock, NULL);
 

@@ -3,6 +3,7 @@
 //     index.sqlite   what is there, and what was lost
 //     records/KEY    one file a record
 //     lock           held by whichever process is changing the others
+//     gate           held by the process that is next
 #pragma once
 
 #include "cache/index.h"
@@ -24,7 +25,7 @@ typedef struct {
 struct Store {
     StoreOptions options;
     RecordFolder records;
-    char records_path[PATH_MAX - 64], index_path[PATH_MAX], lock_path[PATH_MAX];
+    char records_path[PATH_MAX - 64], index_path[PATH_MAX], lock_path[PATH_MAX], gate_path[PATH_MAX];
     atomic_bool needs_rebuild;
 
     pthread_mutex_t write_lock; // taken before read_lock; guards this group

@@ -161,14 +161,18 @@ void tiers_demote(Tiers *tiers, const Entry *entry) {
     if (tiers->drafter_bytes[PART_KV]) store_demote(tiers->store, tiers_side_key(tiers, entry->key));
 }
 
+static bool is_or_will_be_on_disk(const Tiers *tiers, const Entry *entry) {
+    return entry->activity == ENTRY_WRITING || (entry->on_disk && store_has(tiers->store, entry->key));
+}
+
 // The deepest snapshot above the entry that is on disk, or on its way there.
-static const Entry *written_resume_point(const Entry *entry) {
+static const Entry *written_resume_point(const Tiers *tiers, const Entry *entry) {
     for (; entry->parent; entry = entry->parent) {
         const Entry *deepest = NULL;
         for (const Entry *other = entry->parent->first_child; other; other = other->next_sibling)
-            if (other->token_count < entry->token_count && (other->on_disk || other->activity == ENTRY_WRITING) &&
-                (!deepest || other->end > deepest->end) &&
-                entry_common_tokens(other, entry->tokens, entry->token_count) == other->token_count)
+            if (other->token_count < entry->token_count && (!deepest || other->end > deepest->end) &&
+                entry_common_tokens(other, entry->tokens, entry->token_count) == other->token_count &&
+                is_or_will_be_on_disk(tiers, other))
                 deepest = other;
         if (deepest) return deepest;
     }
@@ -176,12 +180,12 @@ static const Entry *written_resume_point(const Entry *entry) {
 }
 
 static void set_claim(const Tiers *tiers, const Entry *entry, Record *record) {
-    const Entry *spared = tiers->part_bytes[PART_STATE] ? written_resume_point(entry) : NULL;
+    const Entry *spared = tiers->part_bytes[PART_STATE] ? written_resume_point(tiers, entry) : NULL;
     if (spared) {
         record->spared[0] = spared->key;
         record->spared[1] = tiers_side_key(tiers, spared->key);
     }
-    record->is_optional = entry->kind == RECORD_SNAPSHOT && entry->role == SNAPSHOT_RUNG;
+    record->is_optional = entry->kind == RECORD_SNAPSHOT && (entry->role != SNAPSHOT_TIP || entry->share < TIP_SHARE);
     if (record->is_optional) record->idle_seconds = (tiers->now - entry->last_used) * SECONDS_PER_AGE;
 }
 
@@ -258,7 +262,7 @@ bool tiers_copy_to_ram(Tiers *tiers, Entry *entry) {
 void tiers_queue_write(Tiers *tiers, Entry *entry) {
     entry->write_time = 0;
     if (entry->activity == ENTRY_LOADING) finish_transfers(tiers);
-    if (!tiers->store || entry->on_disk || entry->activity != ENTRY_IDLE || !entry_in_memory(entry)) return;
+    if (!tiers->store || entry_is_written(entry) || entry->activity != ENTRY_IDLE || !entry_in_memory(entry)) return;
     entry->activity = ENTRY_QUEUED;
     entry->is_refused = false;
     push(&tiers->queued, entry);
@@ -267,13 +271,15 @@ void tiers_queue_write(Tiers *tiers, Entry *entry) {
 static bool start_writes(Tiers *tiers) {
     bool started = false;
     for (Entry *entry; (entry = tiers->queued.first); started = true) {
-        bool is_hopeless = entry->parent->is_refused && !entry->parent->on_disk;
+        // A disk that takes nothing must not cost a copy of the whole chain on every turn.
+        bool is_hopeless = entry->parent->is_refused && (!entry->parent->on_disk || entry->on_disk);
         if (!is_hopeless && !entry_on_host(entry) && !staging_has_room(tiers, entry)) break;
         pop(&tiers->queued);
         Error error;
-        if (is_hopeless) { // so that a disk that takes nothing does not cost a copy of the whole chain each turn
-            finish_disk_task(tiers, entry, STORE_FAILED);
+        if (is_hopeless) {
+            entry->is_refused = true;
             entry->loss = entry->parent->loss;
+            end_activity(tiers, entry);
         } else if (entry_on_host(entry)) {
             submit(tiers, entry, true);
         } else if (create_host(tiers, entry, true, &error) && start_transfers(tiers, entry, true, &error)) {
@@ -324,8 +330,8 @@ bool tiers_progress(Tiers *tiers, bool wait) {
     for (DiskTask *task; (task = disk_queue_take(tiers->disk, wait && !moved)); moved = true) {
         Entry *entry = task->owner;
         finish_disk_task(tiers, entry, task->result);
-        // The drafter's chain must go on below it, so it is written again with the next snapshot.
-        if (task->lacks_side && entry_on_host(entry)) entry->on_disk = false;
+        entry->lacks_side = task->lacks_side;
+        entry->is_refused |= task->is_write && task->lacks_side;
         free(task);
     }
     moved |= start_writes(tiers);

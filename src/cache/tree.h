@@ -16,6 +16,11 @@ typedef enum {
     SNAPSHOT_OBSOLETE, // first to go, and not worth writing
 } SnapshotRole;
 
+// A snapshot's share of its conversation's worth. Below 1, because a snapshot is of no use without its pages.
+#define TIP_SHARE 0.9F
+#define OLD_TIP_SHARE 0.3F
+#define RUNG_SHARE 0.125F
+
 typedef enum {
     ENTRY_IDLE,
     ENTRY_QUEUED,  // to be written
@@ -39,7 +44,8 @@ typedef struct Entry {
     void *host[PART_COUNT];
     bool is_staged;     // the host copy is on its way to or from disk, and not in the RAM tier
     bool on_disk;       // as far as this process knows
-    bool is_refused;    // its last write failed, and so would those of its children
+    bool lacks_side;    // on disk, but not its drafter's record
+    bool is_refused;    // its last write failed, at least for the side record, and so would those of its children
     bool is_distrusted; // a read failed, so whatever the index says, it must be written before it is read again
     CacheReason loss;   // why it is nowhere, or would be once it left memory
     EntryActivity activity;
@@ -79,6 +85,10 @@ static inline bool entry_on_host(const Entry *entry) {
 
 static inline bool entry_in_memory(const Entry *entry) {
     return entry_in_slabs(entry) || entry_on_host(entry);
+}
+
+static inline bool entry_is_written(const Entry *entry) {
+    return entry->on_disk && !entry->lacks_side;
 }
 
 static inline bool entry_is_alive(const Entry *entry) {

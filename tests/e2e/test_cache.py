@@ -1,11 +1,13 @@
 """The prefix cache, in memory and on disk: whatever happens to it, a reply has the bits of a cold run."""
 
 import fcntl
+import http.client
 import json
 import random
 import re
 import resource
 import shutil
+import signal
 import stat
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -135,7 +137,9 @@ def tight_server(folder, flag, *flags):
     mebibytes = 1
     for _ in range(20):
         try:
-            return serve(folder, "--context", 512, "--prefill-chunk", 16, "--parallel", 1, flag, f"{mebibytes}M", *flags)
+            return serve(
+                folder, "--context", 512, "--prefill-chunk", 16, "--parallel", 1, flag, f"{mebibytes}M", *flags
+            )
         except AssertionError as refusal:
             mebibytes = max(mebibytes + 1, int(re.findall(r"needs at least (\d+) MiB", str(refusal))[-1]))
     raise AssertionError("no limit was enough")
@@ -164,10 +168,20 @@ def test_full_memory_spills_to_disk(ask, tmp_path):
 
 def test_requests_that_arrive_together_compute_their_prefix_once(ask, tmp_path):
     prompts = [tokens(1000) + tokens(20, seed) for seed in (1, 2, 3)]
-    with serve(tmp_path, "--cache-disk", 0, "--prefill-chunk", 16) as server, ThreadPoolExecutor(3) as pool:
-        resumed = sorted(report["resumed"] for report in pool.map(lambda prompt: ask(server, prompt), prompts))
-    # One that comes after the first has ended finds only the ladder, and leaves a snapshot at the fork.
-    assert resumed[0] == 0 and resumed[1] >= 1000 - 512 and resumed[2] == 1000
+    with serve(tmp_path, "--cache-disk", 0, "--prefill-chunk", 8) as server:
+        server.process.send_signal(signal.SIGSTOP)  # so that it finds them all at once
+        try:
+            connections = [server.send("/v1/completions", {"prompt": prompt, "max_tokens": 1}) for prompt in prompts]
+        finally:
+            server.process.send_signal(signal.SIGCONT)
+        resumed = []
+        for connection in connections:
+            with connection, http.client.HTTPResponse(connection) as response:
+                response.begin()
+                resumed.append(json.load(response)["cache"]["resumed"])
+        assert sorted(resumed) == [0, 1000, 1000]
+        for prompt in prompts:
+            assert ask(server, prompt) == hit(FAST_TIER, prompt)
 
 
 def prefill_until(server, prompt, position):

@@ -26,14 +26,17 @@ static bool attempt(Backend *backend, Error *error) {
     return ++fake(backend)->calls != fake(backend)->failing_call || FAIL_NO_MEMORY(error);
 }
 
-static size_t slab_bytes(const Backend *backend, SlabKind kind) {
+static size_t model_bytes(const Backend *backend, SlabKind kind) {
     const FakeBackend *self = (const FakeBackend *)backend;
     return kind == SLAB_PAGE ? self->page_bytes : kind == SLAB_STATE ? self->state_bytes : 0;
 }
 
 static size_t slab_drafter_bytes(const Backend *backend, SlabKind kind) {
-    (void)backend, (void)kind;
-    return 0;
+    return ((const FakeBackend *)backend)->drafter && model_bytes(backend, kind) ? DRAFTER_BYTES : 0;
+}
+
+static size_t slab_bytes(const Backend *backend, SlabKind kind) {
+    return model_bytes(backend, kind) + slab_drafter_bytes(backend, kind);
 }
 
 static Slab *slab_create(Backend *backend, SlabKind kind, Error *error) {
@@ -116,7 +119,7 @@ static bool transfers_wait(Backend *backend, Error *error) {
     return ok;
 }
 
-FakeBackend fake_backend(bool is_device, size_t page_bytes, size_t state_bytes) {
+FakeBackend fake_backend(bool is_device, size_t page_bytes, size_t state_bytes, uint32_t drafter) {
     static const BackendTable table = {
         .slab_bytes = slab_bytes,
         .slab_drafter_bytes = slab_drafter_bytes,
@@ -129,8 +132,10 @@ FakeBackend fake_backend(bool is_device, size_t page_bytes, size_t state_bytes) 
         .slab_load = slab_load,
         .transfers_wait = transfers_wait,
     };
-    return (FakeBackend){
-        .base = {.table = &table, .is_device = is_device}, .page_bytes = page_bytes, .state_bytes = state_bytes};
+    return (FakeBackend){.base = {.table = &table, .is_device = is_device},
+                         .page_bytes = page_bytes,
+                         .state_bytes = state_bytes,
+                         .drafter = drafter};
 }
 
 void fake_backend_finish(FakeBackend *backend) {
@@ -154,34 +159,48 @@ static size_t words_per_position(const FakeBackend *backend) {
     return backend->page_bytes / sizeof(uint32_t) / PAGE_TOKENS;
 }
 
-static void check_state(const Span *span, const uint32_t *hashes) {
+static void check_state(const FakeBackend *backend, const Span *span, const uint32_t *hashes) {
     const Slab *state = span->state;
     if (state && span->first_position &&
-        (state->loads || !holds(state->words, state->size / sizeof(uint32_t), hashes[span->first_position])))
+        (state->loads || !holds(state->words, backend->state_bytes / sizeof(uint32_t), hashes[span->first_position])))
         fail_msg("the state at position %d is wrong", span->first_position);
+}
+
+static uint32_t *drafter_words(Slab *slab) {
+    return slab->words + (slab->size - DRAFTER_BYTES) / sizeof(uint32_t);
+}
+
+static void check_drafter_word(FakeBackend *backend, uint32_t word, uint32_t hash) {
+    backend->blank_drafter_parts += word == 0;
+    if (word && word != hash + backend->drafter) fail_msg("the drafter's bytes are wrong");
 }
 
 void fake_backend_step(const FakeBackend *backend, const Span *span, const uint32_t *hashes) {
     assert_int_equal(span->state != NULL, backend->state_bytes > 0);
-    check_state(span, hashes);
+    check_state(backend, span, hashes);
     size_t width = words_per_position(backend);
     int end = span->first_position + span->row_count;
     for (int p = span->first_position; p < end; p++) {
         Slab *page = span->pages[p / PAGE_TOKENS];
         if (page->saves || page->loads) fail_msg("a step writes a page that is being copied");
         fill(page->words + p % PAGE_TOKENS * width, width, hashes[p + 1]);
+        if (backend->drafter) drafter_words(page)[p % PAGE_TOKENS] = hashes[p + 1] + backend->drafter;
     }
     if (!span->state) return;
     assert_int_equal(span->state->saves, 0);
-    fill(span->state->words, span->state->size / sizeof(uint32_t), hashes[end]);
+    fill(span->state->words, backend->state_bytes / sizeof(uint32_t), hashes[end]);
+    if (backend->drafter) drafter_words(span->state)[0] = hashes[end] + backend->drafter;
 }
 
-void fake_backend_check(const FakeBackend *backend, const Span *span, const uint32_t *hashes) {
-    check_state(span, hashes);
+void fake_backend_check(FakeBackend *backend, const Span *span, const uint32_t *hashes) {
+    check_state(backend, span, hashes);
+    if (backend->drafter && span->state && span->first_position)
+        check_drafter_word(backend, drafter_words(span->state)[0], hashes[span->first_position]);
     size_t width = words_per_position(backend);
     for (int p = 0; p < span->first_position; p++) {
-        const Slab *page = span->pages[p / PAGE_TOKENS];
+        Slab *page = span->pages[p / PAGE_TOKENS];
         if (page->loads || !holds(page->words + p % PAGE_TOKENS * width, width, hashes[p + 1]))
             fail_msg("the KV at position %d is wrong", p);
+        if (backend->drafter) check_drafter_word(backend, drafter_words(page)[p % PAGE_TOKENS], hashes[p + 1]);
     }
 }

@@ -24,7 +24,7 @@ ProcessOptions process_defaults(MemoryDisk *disk) {
 static void open_all(Process *process) {
     const ProcessOptions *options = &process->options;
     Error error;
-    process->backend = fake_backend(options->is_device, options->page_bytes, options->state_bytes);
+    process->backend = fake_backend(options->is_device, options->page_bytes, options->state_bytes, options->drafter);
     process->store = NULL;
     if (options->disk || options->folder) {
         StoreOptions store = {options->disk ? MEMORY_FOLDER : options->folder, options->cap, options->free_floor,
@@ -37,6 +37,8 @@ static void open_all(Process *process) {
         .is_off = options->is_off,
         .store = process->store,
         .root = key_of(&(Str){(const char *)&options->model, sizeof options->model}, 1),
+        .drafter = key_of(&(Str){(const char *)&options->drafter, sizeof options->drafter}, 1),
+        .drafter_name = options->drafter ? "drafter" : NULL,
         .slab_budget = options->slab_budget,
         .ram_budget = options->ram_budget,
         .staging_budget = options->staging_budget,
@@ -172,6 +174,7 @@ void request_suspend(Request *request) {
     lease_end(request->lease, LEASE_KEEP);
     request->lease = NULL;
     request->is_loaded = false;
+    request->is_suspended = true;
 }
 
 void request_end(Request *request, LeaseEnd end) {

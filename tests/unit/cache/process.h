@@ -18,7 +18,8 @@ typedef struct {
     bool is_device, is_off;
     size_t page_bytes, state_bytes;
     size_t slab_budget, ram_budget, staging_budget, entry_limit;
-    uint32_t model; // another number gives other bits, and another root
+    uint32_t model;   // another number gives other bits, and another root
+    uint32_t drafter; // 0 for none
     int chunk;
 
     MemoryDisk *disk;   // with neither this
@@ -34,7 +35,7 @@ typedef struct {
     FakeBackend backend;
     Store *store;
     Cache *cache;
-    double own_seconds, *seconds; // the disk's, if it is in memory
+    double own_seconds, *seconds;            // the disk's, if it is in memory
     uint64_t damaged_records, written_bytes; // by earlier runs
 } Process;
 
@@ -58,7 +59,7 @@ typedef struct {
     int prompt_count, total_count, known_count;
     int system_end;
     Lease *lease; // NULL before the first step, and while suspended
-    bool is_loaded, has_started;
+    bool is_loaded, has_started, is_suspended;
     CacheReport report;
 } Request;
 

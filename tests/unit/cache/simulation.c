@@ -33,23 +33,25 @@ static void choose_options(World *world) {
     world->token_limit = roll(world, 8) ? 450 : 1400;
     world->process_count = roll(world, 3) ? 1 : 2;
     size_t pages = CEIL_DIV((size_t)world->token_limit + 1, PAGE_TOKENS);
-    uint64_t cap = roll(world, 2) ? GIB : INDEX_RESERVE + 64 * KIB + (pages + 6 + (size_t)roll(world, 12)) * BLOCK;
+    uint64_t cap = roll(world, 2) ? GIB : INDEX_RESERVE + (2 * (pages + 6) + (size_t)roll(world, 12)) * BLOCK;
     for (int i = 0; i < world->process_count; i++) {
         ProcessOptions *options = &world->options[i];
         *options = process_defaults(world->disk);
         options->state_bytes = roll(world, 4) ? 1000 : 0;
         if (i && roll(world, 3)) options->state_bytes = world->options[0].state_bytes;
         options->model = (uint32_t)options->state_bytes + (i && roll(world, 4) == 0);
-        size_t snapshot = options->state_bytes + options->page_bytes;
+        options->drafter = roll(world, 4) ? 0 : 1 + (uint32_t)roll(world, 2);
+        size_t side = options->drafter ? DRAFTER_BYTES : 0, page = options->page_bytes + side;
+        size_t state = options->state_bytes ? options->state_bytes + side : 0, snapshot = state + page;
         options->is_device = roll(world, 2);
-        options->slab_budget = (pages + 1) * options->page_bytes + 2 * options->state_bytes;
+        options->slab_budget = (pages + 1) * page + 2 * state;
         options->slab_budget += (size_t)roll(world, 3) * (size_t)roll(world, 5) * snapshot;
         options->ram_budget = options->is_device ? (size_t)roll(world, 12) * snapshot : 0;
-        options->staging_budget = snapshot + (size_t)roll(world, 3) * 8 * options->page_bytes;
+        options->staging_budget = snapshot + (size_t)roll(world, 3) * 8 * page;
         options->entry_limit = roll(world, 4) ? 1000 : 8;
         options->chunk = 32 << roll(world, 5);
         options->cap = cap;
-        options->daily_writes = roll(world, 8) ? 0 : (pages + 12) * BLOCK;
+        options->daily_writes = roll(world, 8) ? 0 : 2 * (pages + 12) * BLOCK;
     }
 }
 
@@ -135,7 +137,7 @@ static void find_memory(World *world, const Request *needy) {
 
 static bool waits_for_another(const World *world, int index) {
     const Request *request = &world->requests[index];
-    for (int i = 0; !request->lease && request->has_started && i < index; i++)
+    for (int i = 0; !request->lease && request->is_suspended && i < index; i++)
         if (world->requests[i].process == request->process) return true;
     return false;
 }
@@ -147,7 +149,6 @@ static bool step_requests(World *world) {
         if (!request->process || waits_for_another(world, i)) continue;
         any_runs = true;
         RequestState state = request_step(request);
-        if (state == REQUEST_NEEDS_MEMORY) request->has_started = true;
         if (state == REQUEST_NEEDS_MEMORY) find_memory(world, request);
         if (state == REQUEST_FAILED) assert_true(request->process->backend.failing_call > 0);
         if (state == REQUEST_FAILED) end_request(world, request, LEASE_STATE_LOST);

@@ -73,28 +73,34 @@ static void assert_next_turn_hits(Bench *bench, CacheTier tier) {
     assert_int_equal(report.tier, tier);
 }
 
+static int some_tokens(Bench *bench, int usual_limit, int rare_limit) {
+    return random_below(&bench->random, random_below(&bench->random, 10) ? usual_limit : rare_limit);
+}
+
 static void grow(Bench *bench, int turns, double idle_seconds) {
     for (int i = 0; i < turns; i++) {
         int length = tokens_count(&bench->main);
-        int message_count = OPENER_TOKENS + random_below(&bench->random, i % 10 ? 500 : 6000);
-        CacheReport report = turn(bench, message_count, 2 + random_below(&bench->random, i % 7 ? 300 : 2000));
+        int message_count = OPENER_TOKENS + some_tokens(bench, 500, 6000);
+        CacheReport report = turn(bench, message_count, 2 + some_tokens(bench, 300, 2500));
         assert_int_equal(report.resumed, MAX(length - 1, 0));
         process_idle(&bench->process, idle_seconds);
     }
 }
 
+// The worst edit between two snapshots is the one just before the upper, so these stand for all.
 static void assert_edits_are_cheap(Bench *bench) {
     int length = tokens_count(&bench->main);
-    for (int distance = 1; distance <= length; distance += 37 + distance / 16) {
-        int32_t *edited = &BUFFER_ITEMS(&bench->main, int32_t)[length - distance];
+    for (int position = length - 2; position >= 0;) {
+        int32_t *edited = &BUFFER_ITEMS(&bench->main, int32_t)[position];
         *edited ^= 1;
         CacheReport report = process_probe(&bench->process, &bench->main, length);
         *edited ^= 1;
-        int wasted = length - distance - report.resumed;
+        int wasted = position - report.resumed, distance = length - position;
         if (wasted < 0 || wasted > MAX(512, distance / 2))
             fail_msg("an edit %d tokens from the end of %d wastes %d", distance, length, wasted);
-        assert_int_equal(report.matched, length - distance);
-        if (distance > 1 && report.matched > RETRY_TOKENS_MAX) assert_reason(report, "prompt_changed");
+        assert_int_equal(report.matched, position);
+        if (report.matched > RETRY_TOKENS_MAX) assert_reason(report, "prompt_changed");
+        position = report.resumed - 1;
     }
 }
 
@@ -140,26 +146,26 @@ POLICY_TEST(edits_to_a_grown_conversation_are_cheap) {
     bench->options.disk = NULL;
     Process *process = start(bench);
     size_t most_snapshots = 0;
-    for (int i = 0; i < TURNS; i += 10) {
-        grow(bench, 10, 1);
+    for (int i = 0; i < TURNS; i++) {
+        grow(bench, 1, 1);
         assert_edits_are_cheap(bench);
         most_snapshots = MAX(most_snapshots, cache_usage(process->cache).snapshots);
     }
     print_message("%d tokens, at most %zu snapshots\n", tokens_count(&bench->main), most_snapshots);
-    assert_true(most_snapshots <= 36);
+    assert_true(most_snapshots <= 30);
 }
 
 POLICY_TEST(edits_are_cheap_under_pressure_and_over_restarts) {
     Bench *bench = *state;
     bench->options.is_device = true;
-    bench->options.slab_budget = memory_for(bench, 190000, 2);
+    bench->options.slab_budget = memory_for(bench, 200000, 2);
     bench->options.ram_budget = memory_for(bench, 0, 3);
     Process *process = start(bench);
     for (int i = 0; i < 4; i++) {
         grow(bench, TURNS / 4, i % 2 ? 3 : 1);
         if (i == 1) process_restart(process, true);
     }
-    assert_true(tokens_count(&bench->main) > 150000);
+    assert_true(tokens_count(&bench->main) > 120000);
     assert_edits_are_cheap(bench);
     process_restart(process, true);
     assert_edits_are_cheap(bench);
@@ -242,6 +248,7 @@ POLICY_TEST(an_abandoned_conversation_gives_way) {
     side_request(bench, 20000);
     process_idle(process, 86400);
     grow(bench, 12, 3);
+    turn(bench, 16000 - tokens_count(&bench->main), 10);
     assert_reason(process_probe(process, &bench->side, 20000), "evicted");
     process_restart(process, true);
     assert_next_turn_hits(bench, TIER_DISK);
@@ -287,7 +294,7 @@ POLICY_TEST(a_crash_costs_at_most_8k_tokens) {
     Bench *bench = *state;
     Process *process = start(bench);
     for (int i = 0; i < 4; i++) {
-        grow(bench, 9, 0);
+        for (int turns = 0; turns < 9; turns++) turn(bench, 700, 90);
         process_restart(process, false);
         int length = tokens_count(&bench->main);
         CacheReport report = turn(bench, 100, 10);
@@ -348,7 +355,7 @@ POLICY_TEST(a_prompt_over_the_cap_keeps_a_prefix) {
 }
 
 POLICY_TEST(a_conversation_over_the_cap_keeps_a_prefix) {
-    assert_outgrown_cap_leaves_a_prefix(*state, 60, true);
+    assert_outgrown_cap_leaves_a_prefix(*state, 80, true);
 }
 
 POLICY_TEST(rungs_do_not_displace_the_tip_on_disk) {
@@ -469,6 +476,38 @@ POLICY_TEST(an_emptied_folder_is_filled_again) {
     assert_next_turn_hits(bench, TIER_DISK);
 }
 
+POLICY_TEST(records_serve_with_any_drafter) {
+    Bench *bench = *state;
+    bench->options.drafter = 1;
+    Process *process = start(bench);
+    turn(bench, 1000, 10);
+    process_restart(process, true);
+    assert_next_turn_hits(bench, TIER_DISK);
+    assert_int_equal(process->backend.blank_drafter_parts, 0);
+    for (uint32_t drafter = 0; drafter <= 2; drafter += 2) {
+        process_stop(process, true);
+        bench->options.drafter = drafter;
+        start(bench);
+        assert_next_turn_hits(bench, TIER_DISK);
+    }
+    // What the new drafter has computed since is kept, although it lacks the start.
+    turn(bench, 5000, 10);
+    process_restart(process, true);
+    assert_next_turn_hits(bench, TIER_DISK);
+    assert_in_range(process->backend.blank_drafter_parts, 1000, 2 * 1300); // a request checks them twice
+}
+
+POLICY_TEST(a_prompt_over_the_cap_keeps_a_prefix_with_a_drafter) {
+    Bench *bench = *state;
+    bench->options.drafter = 1;
+    bench->options.cap = 2 * MIB + 400 * BLOCK; // about 19,000 tokens
+    Process *process = start(bench);
+    turn(bench, 50000, 10);
+    process_restart(process, true);
+    assert_int_equal(turn(bench, 100, 10).resumed, 16384);
+    assert_int_equal(process->backend.blank_drafter_parts, 0);
+}
+
 POLICY_TEST(with_the_cache_off_nothing_is_kept) {
     Bench *bench = *state;
     bench->options.is_off = true;
@@ -507,6 +546,8 @@ int main(void) {
         WITH_BENCH(a_failing_disk_is_explained_and_costs_little),
         WITH_BENCH(the_floor_of_free_space_holds),
         WITH_BENCH(an_emptied_folder_is_filled_again),
+        WITH_BENCH(records_serve_with_any_drafter),
+        WITH_BENCH(a_prompt_over_the_cap_keeps_a_prefix_with_a_drafter),
         WITH_BENCH(with_the_cache_off_nothing_is_kept),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

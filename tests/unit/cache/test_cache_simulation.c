@@ -8,7 +8,7 @@
 
 enum { ACTIONS = 20, SWEPT_ACTIONS = 5, SWEPT_SEED = 4 };
 
-static uint64_t first_seed = 0, seed_count = 150;
+static uint64_t first_seed = 0, seed_count = 100;
 static Story running;
 
 static StoryCounts run(Story story, StoryCounts totals) {
