@@ -53,12 +53,23 @@ static Rows *rows_create(Backend *backend, RowsRole role, int width, Error *erro
     return program_add_rows(&((CudaBackend *)backend)->program, role, width, error);
 }
 
+static void size_slabs(Slabs *slabs, const Workload *workload) {
+    Workload drafter = {.attention_layers = workload->drafter.attention_layers,
+                        .kv_heads = workload->drafter.kv_heads,
+                        .head_size = workload->drafter.head_size};
+    slabs->drafter_sizes[SLAB_PAGE] = attention_page_bytes(&drafter);
+    slabs->drafter_sizes[SLAB_STATE] = (size_t)workload->drafter.ring_width * RING_POSITIONS * sizeof(float);
+    slabs->sizes[SLAB_PAGE] = attention_page_bytes(workload) + slabs->drafter_sizes[SLAB_PAGE];
+    slabs->sizes[SLAB_STATE] = delta_rule_state_bytes(workload) + slabs->drafter_sizes[SLAB_STATE];
+    slabs->sizes[SLAB_JOURNAL] = delta_rule_journal_bytes(workload);
+}
+
 static bool prepare(Backend *backend, const Workload *workload, Error *error) {
     CudaBackend *cuda = enter(backend, error);
     if (!cuda) return false;
     weights_release_uploaders(&cuda->weights);
-    cuda->slabs.page_bytes = attention_page_bytes(workload);
-    cuda->slabs.state_bytes = delta_rule_state_bytes(workload);
+    size_slabs(&cuda->slabs, workload);
+    cuda->program.ring_offset = delta_rule_state_bytes(workload);
     return program_record(&cuda->program, workload, error) && runner_create(&cuda->runner, &cuda->program, error);
 }
 
@@ -67,9 +78,17 @@ static bool run(Backend *backend, const Step *step, Error *error) {
     return cuda && runner_run(&cuda->runner, step, error);
 }
 
+static bool redraw(Backend *backend, const Step *step, int index, Error *error) {
+    CudaBackend *cuda = enter(backend, error);
+    return cuda && runner_redraw(&cuda->runner, step, index, error);
+}
+
 static size_t slab_bytes(const Backend *backend, SlabKind kind) {
-    const Slabs *slabs = &((const CudaBackend *)backend)->slabs;
-    return kind == SLAB_STATE ? slabs->state_bytes : slabs->page_bytes;
+    return ((const CudaBackend *)backend)->slabs.sizes[kind];
+}
+
+static size_t slab_drafter_bytes(const Backend *backend, SlabKind kind) {
+    return ((const CudaBackend *)backend)->slabs.drafter_sizes[kind];
 }
 
 static Slab *slab_create(Backend *backend, SlabKind kind, Error *error) {
@@ -134,7 +153,9 @@ static const BackendTable table = {
     .rows_create = rows_create,
     .prepare = prepare,
     .run = run,
+    .redraw = redraw,
     .slab_bytes = slab_bytes,
+    .slab_drafter_bytes = slab_drafter_bytes,
     .slab_create = slab_create,
     .slab_destroy = slab_destroy,
     .slab_copy = slab_copy,

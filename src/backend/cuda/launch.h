@@ -56,7 +56,7 @@ typedef struct {
     StepShape shape;
     const DeviceRow *rows;
     const DeviceSpan *spans;
-    const Draw *draws; // `edits` and `allowed` are device addresses; the host sees to `raw_logits`
+    const Draw *draws; // `edits` and `allowed` are device addresses; the host sees to `raw_logits` and `features`
     Drawn *drawn;      // mapped host memory: write each field once, and do not read it
 } DeviceStep;
 

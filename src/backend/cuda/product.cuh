@@ -4,41 +4,16 @@
 // are of row 2t, and [1] and [3] of row 2t + 1.
 #pragma once
 
-#include "backend/cuda/launch.cuh"
+#include "backend/cuda/barrier.cuh"
 #include "backend/cuda/operand.cuh"
 #include "backend/cuda/product.h"
 #include "backend/cuda/unpack.cuh"
 
 constexpr int OPERAND_LINE_BYTES = OPERAND_TILE_COLUMNS * sizeof(__half);
 
-__host__ __device__ __forceinline__ int tile_count(const Matrix &matrix) {
-    return CEIL_DIV(matrix.outputs, TILE_OUTPUTS);
-}
-
-// The parts that write outputs of their own.
-__host__ __device__ __forceinline__ int output_part_count(const Product &product) {
-    return product.kind == PRODUCT_GATED ? 1 : product.part_count;
-}
-
 // Through a shuffle, so that the compiler knows it to be the same for the whole warp.
 __device__ __forceinline__ int warp_index() {
     return __shfl_sync(~0U, threadIdx.x / 32, 0);
-}
-
-__device__ __forceinline__ uint32_t shared_offset(const void *pointer) {
-    return (uint32_t)__cvta_generic_to_shared(pointer);
-}
-
-__device__ __forceinline__ void start_copy(uint32_t to, const void *from) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
-}
-
-__device__ __forceinline__ void close_copy_group() {
-    asm volatile("cp.async.commit_group;" ::: "memory");
-}
-
-template <int PENDING> __device__ __forceinline__ void await_copy_groups() {
-    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
 // Where in a quarter's lines this lane points for `row`, to load steps 0 and 1. Steps 2 and 3 are at this XOR 64.
@@ -61,14 +36,9 @@ __device__ __forceinline__ void multiply_two_steps(float (&sums)[4], const uint3
               "r"(b[2 * i + 1]));
 }
 
-// The powers of two that turn the sums of outputs `output` and `output + 1` into values.
-__device__ __forceinline__ float2 sum_scales(const Matrix &matrix, int output) {
-    float2 scales = __ldg((const float2 *)(matrix.output_scales + output));
-    return {scales.x / OPERAND_SCALE, scales.y / OPERAND_SCALE};
-}
-
+// `scales` are the two outputs' output_scales. Both factors are powers of two, so nothing is rounded.
 __device__ __forceinline__ float2 pair_values(const float (&sums)[4], int odd_row, float2 scales) {
-    return {sums[odd_row] * scales.x, sums[2 + odd_row] * scales.y};
+    return {sums[odd_row] * (scales.x / OPERAND_SCALE), sums[2 + odd_row] * (scales.y / OPERAND_SCALE)};
 }
 
 __device__ __forceinline__ float2 bias_pair(const ProductPart &part, int output) {

@@ -10,6 +10,7 @@
 
 enum {
     FEW_ROWS_MAX = 16,
+    SLICES_MAX = 4,
     ROW_CAPACITY_UNIT = 128, // kernels read operands in whole tiles of rows
 };
 
@@ -48,13 +49,20 @@ typedef struct {
     int *turns; // [tile of rows][tile of outputs]: the slice whose turn it is to add; zero between kernels
 } Product;
 
-// Whether product_few can take this product. It reads staging.squares, where the others read staging.row_scales.
-#ifdef __cplusplus
-extern "C"
-#endif
-    bool product_is_few(const Launch *launch, const Product *product);
+PORTABLE_INLINE int tile_count(const Matrix *matrix) {
+    return CEIL_DIV(matrix->outputs, TILE_OUTPUTS);
+}
 
-LAUNCHER product_few(const Launch *launch, const Product *product);
+// The parts that write outputs of their own.
+PORTABLE_INLINE int output_part_count(const Product *product) {
+    return product->kind == PRODUCT_GATED ? 1 : product->part_count;
+}
+
+// Over the inputs, for each output.
+PORTABLE_INLINE int pass_count(const Product *product) {
+    return product->kind == PRODUCT_GATED ? 2 : 1;
+}
+
 LAUNCHER product_many_hopper(const Launch *launch, const Product *product);
 LAUNCHER product_many_portable(const Launch *launch, const Product *product);
 
@@ -66,8 +74,3 @@ LAUNCHER stage_residual(const Launch *launch, const DeviceStep *step, const Rows
 
 // Fails if the device has no code that it can run. Says whether that code is sm_90a's.
 LAUNCHER probe_kernels(bool *hopper);
-#ifdef __cplusplus // TUNE
-extern "C" int hearth_tune[16]; // TUNE
-#else // TUNE
-extern int hearth_tune[16]; // TUNE
-#endif // TUNE

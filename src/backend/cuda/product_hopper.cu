@@ -31,80 +31,42 @@ __device__ __forceinline__ void start_step(float (&sums)[GROUPS][4], const uint3
                      : FACTORS);
 }
 
-// A place in the ring of inputs. Each slot has a barrier that says it is full, and one that says it is spent.
 template <int ROWS> struct Engine {
     static constexpr int STAGE_BYTES = ROWS * OPERAND_LINE_BYTES;
     uint32_t slots;
-    uint32_t stage, phase;
-
-    __device__ __forceinline__ uint32_t full() const {
-        return slots + STAGES * STAGE_BYTES + stage * 16;
-    }
-
-    __device__ __forceinline__ uint32_t spent() const {
-        return full() + 8;
-    }
-
-    __device__ __forceinline__ void advance() {
-        if (++stage == STAGES) stage = 0, phase ^= 1;
-    }
-
-    __device__ __forceinline__ static void await(uint32_t barrier, uint32_t parity) {
-        asm volatile("{\n.reg .pred done;\nagain:\nmbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-                     "@!done bra again;\n}" ::"r"(barrier),
-                     "r"(parity)
-                     : "memory");
-    }
-
-    __device__ __forceinline__ void create_barriers() {
-        for (stage = 0; stage < STAGES; stage++) {
-            asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(full()));
-            asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(spent()), "n"(ITEM_WARPS));
-        }
-        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-        stage = 0;
-    }
+    Ring ring = {slots + STAGES * STAGE_BYTES, STAGES};
 
     __device__ __forceinline__ void fill(const uint8_t *from) {
-        await(spent(), phase ^ 1);
-        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(full()), "n"(STAGE_BYTES)
-                     : "memory");
-        asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-                         slots + stage * STAGE_BYTES),
-                     "l"(from), "n"(STAGE_BYTES), "r"(full())
-                     : "memory");
-        advance();
+        ring.await_room();
+        ring.full().start_bulk_copy(slots + ring.stage * STAGE_BYTES, from, STAGE_BYTES);
+        ring.full().arrive();
+        ring.advance();
     }
 
-    __device__ __forceinline__ void release() {
-        if (threadIdx.x % 32 == 0) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(spent()) : "memory");
-        advance();
+    __device__ __forceinline__ void begin(const Product &, const Item &) {
     }
-
-    __device__ __forceinline__ void begin(const Product &, const Item &) {}
 
     __device__ __forceinline__ void skip() {
-        await(full(), phase);
-        __syncwarp();
-        release();
+        ring.await_data();
+        ring.release();
     }
 
     template <typename Work>
     __device__ __forceinline__ void multiply(uint32_t (&fragments)[4][4], float (&sums)[ROWS / 8][4], Work meanwhile) {
         // A matrix descriptor, in units of 16 bytes: 128-byte swizzle, the stride between groups of 8 rows, the start.
         constexpr uint64_t SHAPE = 1ULL << 62 | (uint64_t)(SWIZZLE_BYTES / 16) << 32 | 1 << 16;
-        uint32_t start = (slots + stage * STAGE_BYTES) / 16 & 0x3fff;
+        uint32_t start = (slots + ring.stage * STAGE_BYTES) / 16 & 0x3fff;
 #pragma unroll
         for (int i = 0; i < 16; i++) asm volatile("" : "+r"(fragments[i / 4][i % 4])); // unpacked before the fence
         meanwhile();
-        await(full(), phase);
+        ring.await_data();
         asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
         for (int step = 0; step < 4; step++) start_step(sums, fragments[step], SHAPE | (start + 2 * step));
         asm volatile("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;" ::: "memory");
 #pragma unroll
         for (int group = 0; group < ROWS / 8; group++) asm volatile("" : SUMS_1(group)); // read only after the wait
-        release();
+        ring.release();
     }
 };
 
@@ -114,7 +76,7 @@ __device__ __forceinline__ void fill_ring(Engine<ROWS> &engine, const Product &p
     for (int index = blockIdx.x; index < schedule.item_count; index += gridDim.x) {
         Item item = item_at(product, schedule, index);
 #pragma unroll 1
-        for (int pass = 0; pass < pass_count(product); pass++) {
+        for (int pass = 0; pass < pass_count(&product); pass++) {
             const uint8_t *from = item_inputs<ROWS>(product, item);
 #pragma unroll 1
             for (int left = 4 * item.records; left > 0; left--, from += quarter_stride(product)) engine.fill(from);
@@ -130,7 +92,7 @@ __global__ void __launch_bounds__(THREADS, 1)
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     extern __shared__ uint8_t shared[];
     Engine<ROWS> engine = {ROUND_UP(shared_offset(shared), SWIZZLE_BYTES)};
-    if (threadIdx.x == 0) engine.create_barriers();
+    if (threadIdx.x == 0) engine.ring.create(1, ITEM_WARPS);
     __syncthreads();
     let_next_kernel_start();
     wait_for_earlier_kernels();
@@ -140,7 +102,6 @@ __global__ void __launch_bounds__(THREADS, 1)
         if (threadIdx.x == ITEM_WARPS * 32) fill_ring(engine, product, schedule);
     } else {
         asm volatile("setmaxnreg.inc.sync.aligned.u32 112;");
-        if (schedule.stagger) { long long t = clock64(); while (clock64() - t < schedule.stagger * (warp / 4)) {} } // TUNE
         work_through_items<ROWS>(engine, product, schedule, warp);
     }
 #endif
@@ -148,7 +109,7 @@ __global__ void __launch_bounds__(THREADS, 1)
 
 template <int ROWS> cudaError_t launch_rows(const Launch *launch, const Product &product) {
     Schedule schedule = schedule_items(*launch, product, ROWS);
-    size_t shared_bytes = SWIZZLE_BYTES + STAGES * (ROWS * OPERAND_LINE_BYTES + 16);
+    size_t shared_bytes = SWIZZLE_BYTES + STAGES * (ROWS * OPERAND_LINE_BYTES + Ring::BARRIER_BYTES);
     Grid grid = {(unsigned)MIN(schedule.item_count, launch->multiprocessors), THREADS, shared_bytes};
     return launch_kernel<hopper_kernel<ROWS>>(launch, grid, product, schedule);
 }

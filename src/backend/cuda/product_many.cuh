@@ -13,7 +13,6 @@ constexpr int STRIP_TILES = 4, ITEM_STRIPS = 4, ITEM_WARPS = STRIP_TILES * ITEM_
 struct Schedule {
     int row_tiles, bands, band_strips, wide_bands;
     int item_count;
-    int stagger; // TUNE
 };
 
 struct Item {
@@ -23,18 +22,17 @@ struct Item {
 };
 
 __host__ __device__ __forceinline__ int strip_count(const Matrix &matrix) {
-    return CEIL_DIV(tile_count(matrix), STRIP_TILES);
+    return CEIL_DIV(tile_count(&matrix), STRIP_TILES);
 }
 
 // Takes as many bands as fit in the fewest rounds, so that the last round is as full as the others.
 inline Schedule schedule_items(const Launch &launch, const Product &product, int tile_rows) {
     int strips = 0;
-    for (int i = 0; i < output_part_count(product); i++) strips += strip_count(product.parts[i].matrix);
+    for (int i = 0; i < output_part_count(&product); i++) strips += strip_count(product.parts[i].matrix);
     int row_tiles = CEIL_DIV(product.row_count, tile_rows), band_items = row_tiles * product.slice_count;
     int rounds = CEIL_DIV(CEIL_DIV(strips, ITEM_STRIPS) * band_items, launch.multiprocessors);
     int bands = MIN(strips, rounds * launch.multiprocessors / band_items);
-    if (hearth_tune[6] && rounds > 2) bands = CEIL_DIV(strips, ITEM_STRIPS);
-    return {row_tiles, bands, strips / bands, strips % bands, bands * band_items, hearth_tune[7]};
+    return {row_tiles, bands, strips / bands, strips % bands, bands * band_items};
 }
 
 // A slice comes after the one before it, so waiting for that one's turn cannot deadlock.
@@ -47,10 +45,6 @@ __device__ __forceinline__ Item item_at(const Product &product, const Schedule &
             schedule.band_strips + (band < schedule.wide_bands),
             first_record,
             min(product.slice_records, product.records - first_record)};
-}
-
-__device__ __forceinline__ int pass_count(const Product &product) {
-    return product.kind == PRODUCT_GATED ? 2 : 1;
 }
 
 // The item's lines of inputs for its first quarter. Those of the next are quarter_stride() on.
@@ -119,7 +113,7 @@ template <int GROUPS>
 __device__ __forceinline__ void add_tile(const Product &product, const Item &item, int tile, int first_row, int output,
                                          float2 scales, const float (&sums)[GROUPS][4]) {
     const ProductPart &part = product.parts[0];
-    int *turn = product.turns + item.row_tile * tile_count(part.matrix) + tile;
+    int *turn = product.turns + item.row_tile * tile_count(&part.matrix) + tile;
     for (int now = 0; now != item.slice;)
         asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(now) : "l"(turn) : "memory");
     float *to = part.output + (size_t)first_row * part.matrix.outputs + output;
@@ -131,8 +125,10 @@ __device__ __forceinline__ void add_tile(const Product &product, const Item &ite
     }
     __syncwarp();
     if (threadIdx.x % 32 != 0) return;
-    if (item.slice + 1 == product.slice_count) *(volatile int *)turn = 0;
-    else asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(turn), "r"(item.slice + 1) : "memory");
+    if (item.slice + 1 == product.slice_count)
+        *(volatile int *)turn = 0;
+    else
+        asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(turn), "r"(item.slice + 1) : "memory");
 }
 
 // Rows past the step's last are computed from whatever the buffers hold. Only plain outputs have no room for them.
@@ -140,7 +136,7 @@ template <int GROUPS>
 __device__ __forceinline__ void store_tile(const Product &product, const ProductPart &part, const Item &item, int pass,
                                            int tile, int lane, const float (&sums)[GROUPS][4]) {
     int first_row = item.row_tile * GROUPS * 8 + lane % 4 * 2, output = tile * TILE_OUTPUTS + lane / 4 * 2;
-    float2 scales = sum_scales(part.matrix, output);
+    float2 scales = __ldg((const float2 *)(part.matrix.output_scales + output));
     if (product.kind == PRODUCT_ADD) return add_tile(product, item, tile, first_row, output, scales, sums);
 
     const float *row_scales = product.staging.row_scales + first_row;
@@ -179,7 +175,7 @@ __device__ __forceinline__ void store_tile(const Product &product, const Product
 template <int ROWS, typename Engine>
 __device__ __forceinline__ void work_through_items(Engine &engine, const Product &product, const Schedule &schedule,
                                                    int warp) {
-    int lane = threadIdx.x % 32, passes = pass_count(product);
+    int lane = threadIdx.x % 32, passes = pass_count(&product);
 #pragma unroll 1
     for (int index = blockIdx.x; index < schedule.item_count; index += gridDim.x) {
         Item item = item_at(product, schedule, index);
@@ -197,7 +193,7 @@ __device__ __forceinline__ void work_through_items(Engine &engine, const Product
                 continue;
             }
             const ProductPart &part = product.parts[part_index + pass];
-            int tiles = tile_count(part.matrix);
+            int tiles = tile_count(&part.matrix);
             float sums[ROWS / 8][4] = {};
             multiply_tile(engine, part.matrix, min(tile, tiles - 1), item, lane, sums);
             if (tile < tiles) store_tile(product, part, item, pass, tile, lane, sums);

@@ -19,7 +19,7 @@ struct Engine {
 
     __device__ __forceinline__ void fetch() {
         if (fetched < count) start_copy(slots + fetched % STAGES * STAGE_BYTES + threadIdx.x * 16, next);
-        close_copy_group();
+        asm volatile("cp.async.commit_group;" ::: "memory");
         fetched++, next += stride;
     }
 
@@ -31,7 +31,7 @@ struct Engine {
     }
 
     __device__ __forceinline__ void skip() {
-        await_copy_groups<STAGES - 2>();
+        asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
         meet();
         fetch();
     }

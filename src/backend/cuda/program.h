@@ -1,22 +1,53 @@
-// A forward pass recorded as a list, with the buffers that it needs, and launching that list for a step.
+// The forward passes recorded as lists, with the buffers that they need, and launching a list for a step.
 #pragma once
 
 #include "backend/backend.h"
 #include "backend/cuda/device.h"
 #include "backend/cuda/product.h"
 
+typedef enum {
+    DO_EMBED,
+    DO_PRODUCT,
+    DO_ATTEND,
+    DO_DELTA_RULE,
+    DO_DRAW,
+    DO_COPY,
+    DO_RECALL,
+    DO_REMEMBER,
+    DO_MIX,
+} Action;
+
+typedef struct Instruction {
+    struct Instruction *next;
+    Action action;
+    const Rows *residual; // that it embeds into, stages, adds to or remembers
+    union {
+        const Matrix *table;
+        Product product; // also of DO_DRAW; complete but for its row count, its turns and the logits
+        const Attention *attention;
+        const DeltaRule *rule;
+        RowCopy copy;
+        RowMix mix;
+    };
+} Instruction;
+
+typedef struct {
+    Instruction *instructions;
+    int token_count; // in the embedding table
+    int vocabulary;
+    const Rows *features;
+} Recording;
+
 typedef struct {
     Device *device;
     Workload workload;
     struct RowsLink *rows;
-    struct Instruction *instructions;
-    const Rows *residual;
-    Staging staging; // the buffers; each product brings its own norm
-    int token_count; // in the embedding table
-    int vocabulary;
-    float *logits; // [draw][vocabulary]
-    int *turns;
-    void *attention_scratch, *delta_scratch, *draw_scratch;
+    Recording passes[2]; // the model's, and the drafter's
+    size_t ring_offset;  // in a state
+    void *logits;        // f32 [draw][vocabulary]
+    void *turns;
+    void *attention_scratch[2]; // of the model's layers, and of the drafter's
+    void *delta_scratch, *draw_scratch;
     size_t bytes; // on the device
 } Program;
 

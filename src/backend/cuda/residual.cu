@@ -49,8 +49,8 @@ __global__ void stage_kernel(DeviceStep step, Rows residual, Staging staging, bo
         alignas(16) float x[8], weight[8] = {1, 1, 1, 1, 1, 1, 1, 1};
         load_eight(x, values + column);
         if (staging.weight) load_eight(weight, staging.weight + column);
-        float square = (pair_square(x[0], x[1]) + pair_square(x[2], x[3])) +
-                       (pair_square(x[4], x[5]) + pair_square(x[6], x[7]));
+        float square =
+            (pair_square(x[0], x[1]) + pair_square(x[2], x[3])) + (pair_square(x[4], x[5]) + pair_square(x[6], x[7]));
         int lanes = min(32, (residual.width - column) / 8 + (int)threadIdx.x % 32);
         square += __shfl_xor_sync(~0U >> (32 - lanes), square, 1);
         if (column % TILE_OUTPUTS == 0)

@@ -1,5 +1,7 @@
 #include "backend/cuda/runner.h"
 
+#include "backend/cuda/draw.h"
+
 #include <string.h>
 
 enum {
@@ -32,15 +34,15 @@ static void *write_table(TableWriter *writer, const void *bytes, size_t size) {
     return address;
 }
 
-static size_t mask_bytes(const Program *program) {
-    return (size_t)CEIL_DIV(program->vocabulary, 32) * sizeof(uint32_t);
+static size_t mask_bytes(const Recording *pass) {
+    return (size_t)CEIL_DIV(pass->vocabulary, 32) * sizeof(uint32_t);
 }
 
 static void write_spans(TableWriter *writer, const Step *step, const DeviceStep *tables) {
     int first_row = 0, draw = 0;
     for (int i = 0; i < step->span_count; i++) {
         const Span *span = &step->spans[i];
-        size_t page_count = (size_t)CEIL_DIV(span->first_position + span->row_count, PAGE_TOKENS);
+        size_t page_count = span->pages ? (size_t)CEIL_DIV(span->first_position + span->row_count, PAGE_TOKENS) : 0;
         void *const *pages = (void *const *)write_table(writer, (const void *)span->pages, page_count * sizeof(void *));
         if (!writer->host) continue;
         *(DeviceSpan *)on_host(writer, tables->spans + i) = (DeviceSpan){pages,
@@ -71,7 +73,8 @@ static DeviceStep write_step(const Runner *runner, TableWriter *writer, const St
     for (int i = 0; i < step->draw_count; i++) {
         Draw draw = step->draws[i];
         draw.edits = write_table(writer, draw.edits, (size_t)draw.edit_count * sizeof *draw.edits);
-        if (draw.allowed) draw.allowed = write_table(writer, draw.allowed, mask_bytes(runner->program));
+        if (draw.allowed)
+            draw.allowed = write_table(writer, draw.allowed, mask_bytes(&runner->program->passes[shape.is_draft]));
         if (writer->host) *(Draw *)on_host(writer, tables.draws + i) = draw;
     }
     return tables;
@@ -99,36 +102,45 @@ static bool allocate_tables(Runner *runner, size_t size, Error *error) {
     return runner->device_tables;
 }
 
+static int feature_count(const Recording *pass) {
+    return pass->features ? pass->features->width : 0;
+}
+
 bool runner_create(Runner *runner, const Program *program, Error *error) {
     const Workload *workload = &program->workload;
     *runner = (Runner){.program = program};
     size_t pages = (size_t)CEIL_DIV(workload->max_positions, PAGE_TOKENS);
     size_t span_bytes = sizeof(DeviceSpan) + pages * sizeof(void *) + TABLE_ALIGNMENT;
-    size_t draw_bytes = sizeof(Draw) + mask_bytes(program) + USUAL_EDITS * sizeof(LogitEdit);
+    size_t draw_bytes = sizeof(Draw) + mask_bytes(program->passes) + USUAL_EDITS * sizeof(LogitEdit);
     size_t size = (size_t)workload->max_rows * sizeof(DeviceRow) + (size_t)workload->max_spans * span_bytes +
                   (size_t)workload->max_draws * draw_bytes;
     runner->drawn = device_allocate_pinned((size_t)workload->max_draws * sizeof(Drawn), error);
-    return runner->drawn && allocate_tables(runner, size, error);
+    if (!runner->drawn) return false;
+    size_t features = (size_t)MAX(feature_count(&program->passes[0]), feature_count(&program->passes[1]));
+    runner->features = device_allocate_pinned((size_t)workload->max_draws * features * sizeof(float), error);
+    return runner->features && allocate_tables(runner, size, error);
 }
 
 void runner_destroy(Runner *runner) {
     if (!runner->program) return;
     free_tables(runner);
     device_free_pinned(runner->drawn);
+    device_free_pinned(runner->features);
 }
 
 // A stray index would cost the whole context, so the step is checked here.
 static bool measure_step(const Program *program, const Step *step, StepShape *shape, Error *error) {
     const Workload *workload = &program->workload;
+    int token_count = program->passes[step->is_draft].token_count;
     *shape = (StepShape){.span_count = step->span_count, .shortest_span = INT32_MAX, .is_draft = step->is_draft};
     for (const Span *span = step->spans; span < step->spans + step->span_count; span++) {
         if (span->row_count < 1 || span->first_position > workload->max_positions - span->row_count)
             return FAIL(error, STATUS_INVALID, "%d rows at position %d do not fit in a context of %d", span->row_count,
                         span->first_position, workload->max_positions);
         for (int row = 0; row < span->row_count; row++)
-            if (span->tokens[row] < 0 || span->tokens[row] >= program->token_count)
+            if (span->tokens[row] < 0 || span->tokens[row] >= token_count)
                 return FAIL(error, STATUS_INVALID, "token %d is not among the model's %d", span->tokens[row],
-                            program->token_count);
+                            token_count);
         shape->uses_journal |= span->tentative_count || span->lag;
         shape->row_count += span->row_count;
         shape->draw_count += span->draw_count;
@@ -175,43 +187,97 @@ static cudaError_t capture_graph(const Program *program, const DeviceStep *step,
 
 static cudaError_t launch_step(Runner *runner, const DeviceStep *step) {
     const Program *program = runner->program;
-    if (hearth_tune[15]) {
-        hearth_tune[15] = 0;
-        for (int i = 0; i < GRAPHS_MAX; i++) forget_graph(&runner->graphs[i]);
-    } // TUNE
-    Graph *graph = step->shape.row_count <= GRAPH_ROWS_MAX && !hearth_tune[14] ? find_graph(runner, step->shape) : NULL;
+    Graph *graph = step->shape.row_count <= GRAPH_ROWS_MAX ? find_graph(runner, step->shape) : NULL;
     if (!graph) return program_launch(program, step);
     cudaError_t status = graph->launches ? cudaSuccess : capture_graph(program, step, graph);
     return status == cudaSuccess ? cudaGraphLaunch(graph->launches, program->device->launch.stream) : status;
 }
 
-static cudaError_t fetch_logits(const Program *program, const Step *step) {
-    size_t vocabulary = (size_t)program->vocabulary;
+static const float *logits_of(const Program *program, const Step *step, int draw) {
+    return (const float *)program->logits + (size_t)draw * (size_t)program->passes[step->is_draft].vocabulary;
+}
+
+static cudaError_t fetch(const Program *program, float *to, const float *from, size_t count) {
+    return cudaMemcpyAsync(to, from, count * sizeof *to, cudaMemcpyDeviceToHost, program->device->launch.stream);
+}
+
+static cudaError_t fetch_logits(const Program *program, const Step *step, int draw) {
+    size_t vocabulary = (size_t)program->passes[step->is_draft].vocabulary;
+    float *to = step->draws[draw].raw_logits;
+    return to ? fetch(program, to, logits_of(program, step, draw), vocabulary) : cudaSuccess;
+}
+
+// They go through pinned memory, a span at a time: a copy to other memory would wait for the device each time.
+static cudaError_t fetch_features(const Runner *runner, const Step *step) {
+    const Rows *rows = runner->program->passes[step->is_draft].features;
     cudaError_t status = cudaSuccess;
-    for (int i = 0; i < step->draw_count && status == cudaSuccess; i++)
-        if (step->draws[i].raw_logits)
-            status =
-                cudaMemcpyAsync(step->draws[i].raw_logits, program->logits + (size_t)i * vocabulary,
-                                vocabulary * sizeof(float), cudaMemcpyDeviceToHost, program->device->launch.stream);
+    size_t end_row = 0, draw = 0;
+    for (int i = 0; rows && i < step->span_count && status == cudaSuccess; i++) {
+        size_t width = (size_t)rows->width, count = (size_t)step->spans[i].draw_count;
+        end_row += (size_t)step->spans[i].row_count;
+        const float *from = (const float *)rows->data + (end_row - count) * width;
+        if (count) status = fetch(runner->program, runner->features + draw * width, from, count * width);
+        draw += count;
+    }
     return status;
 }
 
-bool runner_run(Runner *runner, const Step *step, Error *error) {
-    const Program *program = runner->program;
-    cudaStream_t stream = program->device->launch.stream;
-    StepShape shape;
-    if (!measure_step(program, step, &shape, error)) return false;
+static bool send_tables(Runner *runner, const Step *step, StepShape shape, DeviceStep *tables, Error *error) {
     TableWriter writer = {0};
     write_step(runner, &writer, step, shape);
     if (writer.size > runner->table_capacity && !allocate_tables(runner, 2 * writer.size, error)) return false;
     writer = (TableWriter){runner->host_tables, runner->device_tables, 0};
-    DeviceStep tables = write_step(runner, &writer, step, shape);
+    *tables = write_step(runner, &writer, step, shape);
+    cudaStream_t stream = runner->program->device->launch.stream;
+    return device_check(cudaMemcpyAsync(writer.device, writer.host, writer.size, cudaMemcpyHostToDevice, stream),
+                        "take in a step", error);
+}
 
-    cudaError_t status = cudaMemcpyAsync(writer.device, writer.host, writer.size, cudaMemcpyHostToDevice, stream);
-    if (status == cudaSuccess) status = launch_step(runner, &tables);
-    if (status == cudaSuccess) status = fetch_logits(program, step);
-    cudaError_t finished = cudaStreamSynchronize(stream); // after a failure too, since the next step reuses the tables
-    if (!device_check(status == cudaSuccess ? finished : status, "run a step", error)) return false;
-    if (step->draw_count) memcpy(step->drawn, runner->drawn, (size_t)step->draw_count * sizeof(Drawn));
+// Waits after a failure too, since the next step reuses the tables.
+static bool finish(const Program *program, cudaError_t status, Error *error) {
+    cudaError_t finished = cudaStreamSynchronize(program->device->launch.stream);
+    return device_check(status == cudaSuccess ? finished : status, "run a step", error);
+}
+
+bool runner_run(Runner *runner, const Step *step, Error *error) {
+    const Program *program = runner->program;
+    StepShape shape;
+    DeviceStep tables;
+    if (!measure_step(program, step, &shape, error) || !send_tables(runner, step, shape, &tables, error)) return false;
+    cudaError_t status = launch_step(runner, &tables);
+    if (status == cudaSuccess) status = fetch_features(runner, step);
+    for (int i = 0; i < step->draw_count && status == cudaSuccess; i++) status = fetch_logits(program, step, i);
+    if (!finish(program, status, error)) return false;
+
+    size_t features = (size_t)feature_count(&program->passes[step->is_draft]);
+    for (size_t i = 0; i < (size_t)step->draw_count; i++) {
+        step->drawn[i] = runner->drawn[i];
+        if (step->draws[i].features)
+            memcpy(step->draws[i].features, runner->features + i * features, features * sizeof(float));
+    }
+    return true;
+}
+
+static int position_of_draw(const Step *step, int index) {
+    const Span *span = step->spans;
+    for (; index >= span->draw_count; span++) index -= span->draw_count;
+    return span->first_position + span->row_count - span->draw_count + index;
+}
+
+bool runner_redraw(Runner *runner, const Step *step, int index, Error *error) {
+    const Program *program = runner->program;
+    int32_t token = 0;
+    Span span = {.tokens = &token, .row_count = 1, .first_position = position_of_draw(step, index), .draw_count = 1};
+    Step single = {.spans = &span, .span_count = 1, .draws = step->draws + index, .draw_count = 1};
+    single.is_draft = step->is_draft;
+    StepShape shape;
+    DeviceStep tables;
+    if (!measure_step(program, &single, &shape, error) || !send_tables(runner, &single, shape, &tables, error))
+        return false;
+    cudaError_t status = draw_launch(&program->device->launch, &tables, logits_of(program, step, index),
+                                     program->passes[step->is_draft].vocabulary, program->draw_scratch);
+    if (status == cudaSuccess) status = fetch_logits(program, step, index);
+    if (!finish(program, status, error)) return false;
+    step->drawn[index] = runner->drawn[0];
     return true;
 }

@@ -9,7 +9,8 @@ typedef struct {
     const Program *program;
     uint8_t *host_tables, *device_tables;
     size_t table_capacity;
-    Drawn *drawn; // pinned
+    Drawn *drawn;    // pinned
+    float *features; // pinned, [draw][width]
     uint64_t step_count;
     struct Graph {
         StepShape shape;
@@ -23,3 +24,4 @@ bool runner_create(Runner *runner, const Program *program, Error *error);
 void runner_destroy(Runner *runner);
 
 bool runner_run(Runner *runner, const Step *step, Error *error);
+bool runner_redraw(Runner *runner, const Step *step, int index, Error *error);

@@ -14,46 +14,47 @@ void slabs_close(Slabs *slabs) {
     if (slabs->saves) device_warn(cudaStreamDestroy(slabs->saves), "destroy a stream");
     if (slabs->loads) device_warn(cudaStreamDestroy(slabs->loads), "destroy a stream");
     if (slabs->work_so_far) device_warn(cudaEventDestroy(slabs->work_so_far), "destroy an event");
-    free((void *)slabs->states);
+    free(slabs->listed);
 }
 
-// Returns state_count for a page.
-static size_t state_index(const Slabs *slabs, const Slab *slab) {
-    size_t index = 0;
-    while (index < slabs->state_count && slabs->states[index] != slab) index++;
-    return index;
+// Returns NULL for a page.
+static struct ListedSlab *find_listed(const Slabs *slabs, const Slab *slab) {
+    for (size_t i = 0; i < slabs->listed_count; i++)
+        if (slabs->listed[i].slab == slab) return &slabs->listed[i];
+    return NULL;
 }
 
 static size_t size_of(const Slabs *slabs, const Slab *slab) {
-    return state_index(slabs, slab) < slabs->state_count ? slabs->state_bytes : slabs->page_bytes;
+    const struct ListedSlab *listed = find_listed(slabs, slab);
+    return slabs->sizes[listed ? listed->kind : SLAB_PAGE];
 }
 
-static bool reserve_state(Slabs *slabs, Error *error) {
-    if (slabs->state_count < slabs->state_capacity) return true;
-    size_t capacity = MAX(2 * slabs->state_capacity, 16);
-    Slab **states = (Slab **)realloc((void *)slabs->states, capacity * sizeof(Slab *));
-    if (!states) return FAIL_NO_MEMORY(error);
-    slabs->states = states;
-    slabs->state_capacity = capacity;
+static bool reserve_listing(Slabs *slabs, Error *error) {
+    if (slabs->listed_count < slabs->listed_capacity) return true;
+    size_t capacity = MAX(2 * slabs->listed_capacity, 16);
+    struct ListedSlab *listed = realloc(slabs->listed, capacity * sizeof *listed);
+    if (!listed) return FAIL_NO_MEMORY(error);
+    slabs->listed = listed;
+    slabs->listed_capacity = capacity;
     return true;
 }
 
 Slab *slabs_create(Slabs *slabs, SlabKind kind, Error *error) {
-    bool is_state = kind == SLAB_STATE;
-    if (is_state && !reserve_state(slabs, error)) return NULL;
-    size_t size = is_state ? slabs->state_bytes : slabs->page_bytes;
-    Slab *slab = device_allocate(slabs->device, size, is_state ? "a sequence's state" : "a page of KV", error);
+    bool is_page = kind == SLAB_PAGE;
+    if (!is_page && !reserve_listing(slabs, error)) return NULL;
+    Slab *slab =
+        device_allocate(slabs->device, slabs->sizes[kind], is_page ? "a page of KV" : "a sequence's state", error);
     if (!slab) return NULL;
-    if (is_state) slabs->states[slabs->state_count++] = slab;
-    slabs->bytes += size;
+    if (!is_page) slabs->listed[slabs->listed_count++] = (struct ListedSlab){slab, kind};
+    slabs->bytes += slabs->sizes[kind];
     return slab;
 }
 
 void slabs_destroy(Slabs *slabs, Slab *slab) {
     if (!slab) return;
     slabs->bytes -= size_of(slabs, slab);
-    size_t index = state_index(slabs, slab);
-    if (index < slabs->state_count) slabs->states[index] = slabs->states[--slabs->state_count];
+    struct ListedSlab *listed = find_listed(slabs, slab);
+    if (listed) *listed = slabs->listed[--slabs->listed_count];
     device_free(slabs->device, slab);
 }
 

@@ -5,11 +5,14 @@
 
 typedef struct {
     Device *device;
-    size_t page_bytes, state_bytes;
-    size_t bytes; // in use
-    // A slab is a bare address, so the states, which are few, are listed to tell them from pages.
-    Slab **states;
-    size_t state_count, state_capacity;
+    size_t sizes[SLAB_JOURNAL + 1], drafter_sizes[SLAB_JOURNAL + 1]; // by kind; the first includes the second
+    size_t bytes;                                                    // in use
+    // A slab is a bare address, so those that are not pages, which are few, are listed with their kinds.
+    struct ListedSlab {
+        Slab *slab;
+        SlabKind kind;
+    } *listed;
+    size_t listed_count, listed_capacity;
     cudaStream_t saves, loads;
     cudaEvent_t work_so_far;
 } Slabs;

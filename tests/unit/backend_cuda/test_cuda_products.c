@@ -2,6 +2,7 @@
 #include "backend/cuda/cuda_backend.h"
 #include "backend/cuda/launch.h"
 #include "support/random_tensor.h"
+#include "support/testing.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -129,9 +130,9 @@ static Results run_rows(const Net *net, int first, int count, int draw_count) {
         draws[i] = (Draw){.top_p = 1, .raw_logits = results.of[HEAD] + (size_t)(count - draw_count + i) * TOKENS};
     Slab *pages[CEIL_DIV(ROWS, PAGE_TOKENS)] = {0};
     Span span = {.tokens = net->tokens + first, .row_count = count, .pages = pages, .draw_count = draw_count};
+    Step step = {&span, 1, count, .draws = draws, .drawn = drawn, .draw_count = draw_count};
     Error error;
-    assert_ok(net->backend->table->run(net->backend, &(Step){&span, 1, count, draws, drawn, draw_count}, &error),
-              error);
+    assert_ok(net->backend->table->run(net->backend, &step, &error), error);
     for (int i = 0; i < PART_COUNT; i++) {
         const Rows *rows = net->projection.parts[i].output;
         size_t size = (size_t)count * (size_t)rows->width * sizeof(float);
@@ -151,11 +152,13 @@ static double dot(const Net *net, int matrix, int output, const float *input) {
     return sum;
 }
 
-static void normalise(const Net *net, const float *x, float *normed) {
+// Returns the root mean square of x.
+static double normalise(const Net *net, const float *x, float *normed) {
     double squares = 0;
     for (int i = 0; i < net->hidden; i++) squares += (double)x[i] * x[i];
-    for (int i = 0; i < net->hidden; i++)
-        normed[i] = (float)(x[i] / sqrt(squares / net->hidden + EPSILON)) * net->norm[i];
+    double size = sqrt(squares / net->hidden + EPSILON);
+    for (int i = 0; i < net->hidden; i++) normed[i] = (float)(x[i] / size) * net->norm[i];
+    return size;
 }
 
 static void check_against_reference(const Net *net, const Results *results, int row) {
@@ -167,13 +170,13 @@ static void check_against_reference(const Net *net, const Results *results, int 
         gated[i] = (float)(gate / (1 + exp(-gate)) * dot(net, UP, i, normed));
     }
     for (int i = 0; i < net->hidden; i++) x[i] += (float)dot(net, DOWN, i, gated);
-    normalise(net, x, normed);
+    double size = normalise(net, x, normed);
     for (int matrix = HEAD; matrix < MATRIX_COUNT; matrix++) {
         for (int i = 0; i < net->outputs[matrix]; i++) {
             double expected = dot(net, matrix, i, matrix == HEAD ? normed : x);
             if (matrix == MATRIX_COUNT - 1) expected += net->bias[i];
             double actual = results->of[matrix][row * net->outputs[matrix] + i];
-            if (!(fabs(actual - expected) < 0.012))
+            if (!(fabs(actual - expected) < 0.01 * (matrix == HEAD ? 1 : size)))
                 fail_msg("matrix %d, row %d, output %d: %g, not %g", matrix, row, i, actual, expected);
         }
     }

@@ -2,6 +2,7 @@
 #include "backend/cuda/cuda_backend.h"
 #include "backend/cuda/repack.h"
 #include "support/random_tensor.h"
+#include "support/testing.h"
 
 static void check_size(WeightType type, WeightLayout layout) {
     Packing packing;

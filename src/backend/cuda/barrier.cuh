@@ -1,0 +1,110 @@
+// Rings in shared memory that some warps fill and others empty, and the copies that fill them.
+#pragma once
+
+#include "backend/cuda/launch.cuh"
+
+__device__ __forceinline__ uint32_t shared_offset(const void *pointer) {
+    return (uint32_t)__cvta_generic_to_shared(pointer);
+}
+
+// 16 bytes.
+__device__ __forceinline__ void start_copy(uint32_t to, const void *from) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+// Without a branch.
+__device__ __forceinline__ void start_copy_if(bool wanted, uint32_t to, const void *from) {
+    asm volatile("{\n.reg .pred wanted;\nsetp.ne.s32 wanted, %2, 0;\n"
+                 "@wanted cp.async.cg.shared.global [%0], [%1], 16;\n}" ::"r"(to),
+                 "l"(from), "r"((int)wanted)
+                 : "memory");
+}
+
+struct Barrier {
+    uint32_t address;
+
+    __device__ __forceinline__ void create(int arrivals) const {
+        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
+    }
+
+    __device__ __forceinline__ void arrive() const {
+        asm volatile("{\n.reg .b64 state;\nmbarrier.arrive.shared.b64 state, [%0];\n}" ::"r"(address) : "memory");
+    }
+
+    // Once all of this thread's start_copy calls so far are done.
+    __device__ __forceinline__ void arrive_after_copies() const {
+        asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address) : "memory");
+    }
+
+    __device__ __forceinline__ void await(uint32_t parity) const {
+#if __CUDA_ARCH__ >= 900
+        asm volatile("{\n.reg .pred done;\nagain:\nmbarrier.try_wait.parity.shared.b64 done, [%0], %1;\n"
+                     "@!done bra again;\n}" ::"r"(address),
+                     "r"(parity)
+                     : "memory");
+#else
+        asm volatile("{\n.reg .pred done;\nagain:\nmbarrier.test_wait.parity.shared.b64 done, [%0], %1;\n"
+                     "@!done nanosleep.u32 32;\n@!done bra again;\n}" ::"r"(address),
+                     "r"(parity)
+                     : "memory");
+#endif
+    }
+
+    // Hopper's copy engine. The phase waits for these bytes too, so call it before the last arrival.
+    __device__ __forceinline__ void start_bulk_copy(uint32_t to, const void *from, int bytes) const {
+#if __CUDA_ARCH__ >= 900
+        asm volatile(
+            "mbarrier.expect_tx.shared.b64 [%3], %2;\n"
+            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+            "l"(from), "r"(bytes), "r"(address)
+            : "memory");
+#endif
+    }
+};
+
+// A place in a ring. Each stage has a barrier that says it is full, and one that says it is spent.
+struct Ring {
+    static constexpr int BARRIER_BYTES = 16; // of a stage
+    uint32_t barriers;
+    int stages;
+    int stage = 0;
+    uint32_t lap = 0; // modulo 2
+
+    // By one thread, before a __syncthreads().
+    __device__ __forceinline__ void create(int fillers, int spenders) const {
+        for (Ring ring = *this; !ring.lap; ring.advance()) {
+            ring.full().create(fillers);
+            ring.spent().create(spenders);
+        }
+#if __CUDA_ARCH__ >= 900
+        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+    }
+
+    __device__ __forceinline__ Barrier full() const {
+        return {barriers + stage * BARRIER_BYTES};
+    }
+
+    __device__ __forceinline__ Barrier spent() const {
+        return {full().address + 8};
+    }
+
+    __device__ __forceinline__ void advance() {
+        if (++stage == stages) stage = 0, lap ^= 1;
+    }
+
+    __device__ __forceinline__ void await_room() const {
+        spent().await(lap ^ 1);
+    }
+
+    __device__ __forceinline__ void await_data() const {
+        full().await(lap);
+    }
+
+    // By a whole warp, which counts as one spender.
+    __device__ __forceinline__ void release() {
+        __syncwarp();
+        if (threadIdx.x % 32 == 0) spent().arrive();
+        advance();
+    }
+};

@@ -1,0 +1,83 @@
+#include "backend/cuda/few_plan.h"
+
+enum {
+    LINE_BYTES = 128,
+    SHARE_BYTES_A_ROW = TILE_OUTPUTS * sizeof(float),
+    SHARED_BYTES = 150 << 10, // over half, so that no multiprocessor gets two blocks
+    UPCOMING_BYTES = 8 << 20,
+};
+
+// All of shared memory but the ring. Where slices are added, each worker has room to hand over its values.
+static int fixed_bytes(const Product *product, int workers) {
+    int shares = product->kind == PRODUCT_ADD ? workers * ROUND_UP(product->row_count, 8) * SHARE_BYTES_A_ROW : 0;
+    return FEW_HEADER_BYTES + shares;
+}
+
+static int slot_bytes(const Product *product, int part) {
+    int bytes = product->parts[part].matrix.record_bytes;
+    return product->kind == PRODUCT_GATED ? MAX(bytes, product->parts[1].matrix.record_bytes) : bytes;
+}
+
+// Gives an item up to `item_tiles` tiles, and fewer where `stages` stages of them would not fit in `budget`.
+static bool cut_items(const Product *product, int item_tiles, int stages, int budget, FewPlan *plan) {
+    int slices = product->slice_count, input_bytes = slices * product->row_count * RECORD_COLUMNS * 2;
+    int ring_bytes = budget - fixed_bytes(product, item_tiles * slices);
+    int weight_room = ring_bytes / stages / LINE_BYTES * LINE_BYTES - input_bytes;
+    *plan = (FewPlan){0};
+    for (int i = 0; i < output_part_count(product); i++) {
+        struct FewPart *part = &plan->parts[i];
+        int tiles = tile_count(&product->parts[i].matrix);
+        part->slot_bytes = slot_bytes(product, i);
+        part->item_tiles = MIN(MIN(item_tiles, tiles), weight_room / (slices * part->slot_bytes));
+        if (part->item_tiles < 1) return false;
+        part->end_item = plan->item_count += CEIL_DIV(tiles, part->item_tiles);
+        int workers = part->item_tiles * slices;
+        plan->workers = MAX(plan->workers, workers);
+        plan->stage_bytes = MAX(plan->stage_bytes, ROUND_UP(input_bytes + workers * part->slot_bytes, LINE_BYTES));
+    }
+    return true;
+}
+
+// Of the cuts that take the fewest rounds of all multiprocessors, takes the one with the smallest items.
+static bool choose_items(const Launch *launch, const Product *product, FewPlan *plan) {
+    int fewest = INT32_MAX;
+    for (int item_tiles = 1; item_tiles * product->slice_count <= FEW_WORKERS_MAX; item_tiles++) {
+        FewPlan trial;
+        if (!cut_items(product, item_tiles, 2, launch->shared_bytes_max, &trial)) break;
+        int rounds = CEIL_DIV(trial.item_count, launch->multiprocessors);
+        if (rounds < fewest) *plan = trial, fewest = rounds;
+    }
+    return fewest < INT32_MAX;
+}
+
+// Memory would idle from this kernel's last read to the next one's first, so L2 is asked for the next weights then.
+static void plan_upcoming(const Launch *launch, const Product *next, Upcoming *upcoming) {
+    int runs = 0, runs_max = launch->multiprocessors * FEW_WORKERS_MAX;
+    for (int i = 0; i < output_part_count(next); i++) {
+        const Matrix *matrix = &next->parts[i].matrix;
+        upcoming[i] = (Upcoming){matrix->tiles,
+                                 matrix->tile_bytes,
+                                 next->slice_records * matrix->record_bytes,
+                                 next->slice_count,
+                                 MIN(tile_count(matrix) * next->slice_count, runs_max),
+                                 0};
+        runs += upcoming[i].run_count;
+    }
+    for (int i = 0; i < output_part_count(next); i++) {
+        int last_slice_bytes = (int)upcoming[i].tile_bytes - (next->slice_count - 1) * upcoming[i].slice_bytes;
+        upcoming[i].run_bytes = MIN(ROUND_UP(UPCOMING_BYTES / MAX(runs, 1), LINE_BYTES), last_slice_bytes);
+    }
+}
+
+bool few_plan(const Launch *launch, const Product *product, const Product *next, FewPlan *plan) {
+    if (product->row_count > FEW_ROWS_MAX || !choose_items(launch, product, plan)) return false;
+    plan->block_count = MIN(plan->item_count, launch->multiprocessors);
+    int steps = CEIL_DIV(plan->item_count, plan->block_count) * pass_count(product) * product->slice_records;
+    int fixed = fixed_bytes(product, plan->workers);
+    int stages = MAX(2, (MIN(launch->shared_bytes_max, SHARED_BYTES) - fixed) / plan->stage_bytes);
+    plan->stages = MIN(MIN(stages, steps), FEW_STAGES_MAX);
+    plan->shared_bytes = fixed + plan->stages * plan->stage_bytes;
+    plan->bulk_copies = launch->hopper;
+    if (next && launch->hopper) plan_upcoming(launch, next, plan->upcoming);
+    return true;
+}

@@ -1,0 +1,203 @@
+#include "backend/cuda/attention.h"
+#include "backend/cuda/delta_rule.h"
+#include "backend/cuda/draw.h"
+#include "backend/cuda/program.h"
+
+typedef struct RowsLink {
+    Rows rows;
+    Staging staging; // its buffers, once a product reads these rows
+    struct RowsLink *next;
+} RowsLink;
+
+typedef struct {
+    Pass pass;
+    Program *program;
+    Recording *recording;
+    Instruction **end;
+    size_t logit_bytes, turn_bytes, attention_bytes[2], delta_bytes, draw_bytes; // the most that any operation needs
+    Error *error;
+    bool ok;
+} Recorder;
+
+Rows *program_add_rows(Program *program, RowsRole role, int width, Error *error) {
+    if (role == ROWS_RESIDUAL && width % TILE_OUTPUTS != 0)
+        return FAIL_NULL(error, STATUS_UNSUPPORTED, "the GPU kernels need a hidden size that %d divides, not %d",
+                         TILE_OUTPUTS, width);
+    RowsLink *link = ARENA_NEW(&program->device->arena, RowsLink, 1);
+    if (!link) return FAIL_NULL(error, STATUS_NO_MEMORY, "out of memory");
+    *link = (RowsLink){.rows = {.role = role, .width = width}, .next = program->rows};
+    program->rows = link;
+    return &link->rows;
+}
+
+static void *allocate(Recorder *recorder, size_t size) {
+    Program *program = recorder->program;
+    if (!recorder->ok) return NULL;
+    void *memory =
+        device_allocate_kept(program->device, size, "a step's activations", &program->bytes, recorder->error);
+    recorder->ok = memory;
+    return memory;
+}
+
+static void allocate_rows(Recorder *recorder, Rows *rows) {
+    size_t width = (size_t)rows->width;
+    size_t row_bytes = rows->role == ROWS_OPERAND ? ROUND_UP(width, RECORD_COLUMNS) * 2 : width * sizeof(float);
+    rows->capacity = ROUND_UP(recorder->program->workload.max_rows, ROW_CAPACITY_UNIT);
+    rows->data = allocate(recorder, (size_t)rows->capacity * row_bytes);
+}
+
+static Staging staging_of(Recorder *recorder, const Rows *residual, Norm norm) {
+    Staging *staging = &((RowsLink *)residual)->staging;
+    if (!staging->operand.data) {
+        size_t column_bytes = (size_t)residual->capacity * sizeof(float);
+        staging->operand = (Rows){.role = ROWS_OPERAND, .width = residual->width};
+        allocate_rows(recorder, &staging->operand);
+        staging->square_stride = ROUND_UP(residual->width / TILE_OUTPUTS, 4);
+        staging->squares = allocate(recorder, (size_t)staging->square_stride * column_bytes);
+        staging->row_scales = allocate(recorder, column_bytes);
+    }
+    staging->weight = norm.weight ? norm.weight->values : NULL;
+    staging->epsilon = norm.epsilon;
+    return *staging;
+}
+
+static void append(Pass *pass, const Instruction *instruction) {
+    Recorder *recorder = (Recorder *)pass;
+    if (!recorder->ok) return;
+    *recorder->end = arena_copy(&recorder->program->device->arena, instruction, sizeof *instruction);
+    if (*recorder->end)
+        recorder->end = &(*recorder->end)->next;
+    else
+        recorder->ok = FAIL_NO_MEMORY(recorder->error);
+}
+
+// A product that adds has few outputs, and slices give it enough warps to keep memory busy.
+static Product product_of(ProductKind kind, const Matrix *matrix) {
+    int records = CEIL_DIV(matrix->columns, RECORD_COLUMNS);
+    int slice_records = kind == PRODUCT_ADD ? MIN(MAX(2, CEIL_DIV(records, SLICES_MAX)), records) : records;
+    return (Product){.kind = kind,
+                     .part_count = 1,
+                     .parts = {{.matrix = *matrix}},
+                     .records = records,
+                     .slice_records = slice_records,
+                     .slice_count = CEIL_DIV(records, slice_records)};
+}
+
+static Product normed_product(Pass *pass, ProductKind kind, const Rows *residual, Norm norm, const Matrix *matrix) {
+    Product product = product_of(kind, matrix);
+    product.staging = staging_of((Recorder *)pass, residual, norm);
+    product.input = product.staging.operand;
+    return product;
+}
+
+static void record_embed(Pass *pass, const Matrix *table, Rows *residual) {
+    ((Recorder *)pass)->recording->token_count = table->outputs;
+    append(pass, &(Instruction){.action = DO_EMBED, .residual = residual, .table = table});
+}
+
+static void record_project(Pass *pass, const Rows *residual, const Projection *projection) {
+    Product product = normed_product(pass, PRODUCT_PLAIN, residual, projection->norm, projection->parts[0].matrix);
+    product.part_count = projection->part_count;
+    for (int i = 0; i < projection->part_count; i++) {
+        const Vector *bias = projection->parts[i].bias;
+        product.parts[i] =
+            (ProductPart){*projection->parts[i].matrix, bias ? bias->values : NULL, projection->parts[i].output->data};
+    }
+    append(pass, &(Instruction){.action = DO_PRODUCT, .residual = residual, .product = product});
+}
+
+static void record_project_gated(Pass *pass, const Rows *residual, const GatedProjection *projection) {
+    Product product = normed_product(pass, PRODUCT_GATED, residual, projection->norm, projection->gate);
+    product.parts[product.part_count++].matrix = *projection->up;
+    product.gated = *projection->output;
+    append(pass, &(Instruction){.action = DO_PRODUCT, .residual = residual, .product = product});
+}
+
+static void record_project_add(Pass *pass, const Rows *operand, const Matrix *matrix, Rows *residual) {
+    Recorder *recorder = (Recorder *)pass;
+    size_t row_tiles = (size_t)residual->capacity / FEW_ROWS_MAX; // no tile has fewer rows
+    recorder->turn_bytes = MAX(recorder->turn_bytes, row_tiles * (size_t)tile_count(matrix) * sizeof(int));
+    Product product = product_of(PRODUCT_ADD, matrix);
+    product.input = *operand;
+    product.parts[0].output = residual->data;
+    append(pass, &(Instruction){.action = DO_PRODUCT, .residual = residual, .product = product});
+}
+
+static void record_attend(Pass *pass, const Attention *attention) {
+    Recorder *recorder = (Recorder *)pass;
+    recorder->ok = recorder->ok && attention_check(attention, recorder->error);
+    if (!recorder->ok) return;
+    size_t *most = &recorder->attention_bytes[attention->is_drafters];
+    *most = MAX(*most, attention_scratch_bytes(&recorder->program->workload, attention));
+    append(pass, &(Instruction){.action = DO_ATTEND, .attention = attention});
+}
+
+static void record_delta_rule(Pass *pass, const DeltaRule *rule) {
+    Recorder *recorder = (Recorder *)pass;
+    recorder->ok = recorder->ok && delta_rule_check(rule, recorder->error);
+    recorder->delta_bytes = delta_rule_scratch_bytes(&recorder->program->workload);
+    append(pass, &(Instruction){.action = DO_DELTA_RULE, .rule = rule});
+}
+
+static void record_draw(Pass *pass, const Rows *residual, const Head *head) {
+    Recorder *recorder = (Recorder *)pass;
+    const Workload *workload = &recorder->program->workload;
+    int vocabulary = head->matrix->outputs;
+    recorder->recording->vocabulary = vocabulary;
+    recorder->recording->features = head->features;
+    recorder->logit_bytes =
+        MAX(recorder->logit_bytes, (size_t)workload->max_draws * (size_t)vocabulary * sizeof(float));
+    recorder->draw_bytes = MAX(recorder->draw_bytes, draw_scratch_bytes(workload, vocabulary));
+    Product product = normed_product(pass, PRODUCT_PLAIN, residual, head->norm, head->matrix);
+    append(pass, &(Instruction){.action = DO_DRAW, .residual = residual, .product = product});
+}
+
+static void record_copy(Pass *pass, const RowCopy *copy) {
+    append(pass, &(Instruction){.action = DO_COPY, .copy = *copy});
+}
+
+static void record_recall(Pass *pass, const RowCopy *copy) {
+    append(pass, &(Instruction){.action = DO_RECALL, .copy = *copy});
+}
+
+static void record_remember(Pass *pass, const Rows *residual) {
+    append(pass, &(Instruction){.action = DO_REMEMBER, .residual = residual});
+}
+
+static void record_mix(Pass *pass, const RowMix *mix) {
+    append(pass, &(Instruction){.action = DO_MIX, .mix = *mix});
+}
+
+static const Operations operations = {
+    .embed = record_embed,
+    .project = record_project,
+    .project_gated = record_project_gated,
+    .project_add = record_project_add,
+    .attend = record_attend,
+    .delta_rule = record_delta_rule,
+    .draw = record_draw,
+    .copy = record_copy,
+    .remember = record_remember,
+    .recall = record_recall,
+    .mix = record_mix,
+};
+
+static void record_pass(Recorder *recorder, Recording *recording, Forward *forward, const void *model) {
+    recorder->recording = recording;
+    recorder->end = &recording->instructions;
+    if (recorder->ok && forward) forward(model, &recorder->pass);
+}
+
+bool program_record(Program *program, const Workload *workload, Error *error) {
+    Recorder recorder = {.pass = {&operations}, .program = program, .error = error, .ok = true};
+    program->workload = *workload;
+    for (RowsLink *link = program->rows; link; link = link->next) allocate_rows(&recorder, &link->rows);
+    record_pass(&recorder, &program->passes[0], workload->forward, workload->model);
+    record_pass(&recorder, &program->passes[1], workload->drafter.forward, workload->drafter.model);
+    program->logits = allocate(&recorder, recorder.logit_bytes);
+    program->turns = allocate(&recorder, recorder.turn_bytes);
+    for (int i = 0; i < 2; i++) program->attention_scratch[i] = allocate(&recorder, recorder.attention_bytes[i]);
+    program->delta_scratch = allocate(&recorder, recorder.delta_bytes);
+    program->draw_scratch = allocate(&recorder, recorder.draw_bytes);
+    return recorder.ok;
+}

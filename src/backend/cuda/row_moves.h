@@ -1,0 +1,10 @@
+// The small operations that drafters add, on f32 rows whose widths and columns are multiples of 4.
+#pragma once
+
+#include "backend/cuda/launch.h"
+
+// A ring is f32 [RING_POSITIONS][width], at `ring_offset` bytes into a span's state.
+LAUNCHER rows_copy(const Launch *launch, const DeviceStep *step, const RowCopy *copy);
+LAUNCHER rows_recall(const Launch *launch, const DeviceStep *step, const RowCopy *copy, size_t ring_offset);
+LAUNCHER rows_remember(const Launch *launch, const DeviceStep *step, const Rows *rows, size_t ring_offset);
+LAUNCHER rows_mix(const Launch *launch, const DeviceStep *step, const RowMix *mix);

@@ -1,0 +1,72 @@
+// Kindling's likeliest tokens on the GPU, against the reference back end on the same weights.
+#include "backend/cuda/launch.h"
+#include "reference_backend.h"
+#include "rig.h"
+#include "support/testing.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { LENGTH = 16 * RIG_DRAWS_MAX, TOP = 5 };
+
+// [position][token]
+static float *logprobs_of(const char *path, Backend *backend, int *vocabulary) {
+    Rig rig = rig_open(path, backend, RIG_DRAWS_MAX, LENGTH);
+    size_t width = (size_t)(*vocabulary = rig.vocabulary);
+    float *all = rig_floats(LENGTH * width);
+    Sequence sequence = rig_sequence(&rig, 1, LENGTH);
+    for (size_t first = 0; first < LENGTH; first += RIG_DRAWS_MAX)
+        rig_logits(&rig, &(Piece){&sequence, RIG_DRAWS_MAX, RIG_DRAWS_MAX}, 1, all + first * width);
+    for (float *row = all; row < all + LENGTH * width; row += width) {
+        double sum = 0;
+        for (size_t i = 0; i < width; i++) sum += exp((double)row[i]);
+        for (size_t i = 0; i < width; i++) row[i] -= (float)log(sum);
+    }
+    rig_sequence_free(&rig, &sequence);
+    rig_close(&rig);
+    return all;
+}
+
+// Destroys `expected`.
+static void check_top_tokens(const float *actual, float *expected, size_t vocabulary) {
+    double total = 0, worst = 0;
+    for (size_t row = 0; row < LENGTH * vocabulary; row += vocabulary) {
+        for (int rank = 0; rank < TOP; rank++) {
+            size_t best = row;
+            for (size_t i = row; i < row + vocabulary; i++)
+                if (expected[i] > expected[best]) best = i;
+            total += fabsf(actual[best] - expected[best]);
+            worst = fmax(worst, fabsf(actual[best] - expected[best]));
+            expected[best] = -INFINITY;
+        }
+    }
+    print_message("mean difference %.4f, largest %.4f\n", total / (LENGTH * TOP), worst);
+    assert_true(total / (LENGTH * TOP) < 0.02);
+    assert_true(worst < 0.15);
+}
+
+static void top_logprobs_are_close(void **path) {
+    static const char *const kernel_sets[] = {"auto", "portable"};
+    int vocabulary = 0;
+    float *expected = logprobs_of(*path, reference_backend_open(), &vocabulary);
+    size_t count = (size_t)LENGTH * (size_t)vocabulary;
+    for (size_t i = 0; i < COUNT_OF(kernel_sets); i++) {
+        Backend *backend = rig_backend((BackendOptions){.device = "cuda", .kernels = kernel_sets[i]});
+        float *actual = logprobs_of(*path, backend, &vocabulary), *copy = rig_floats(count);
+        check_top_tokens(actual, memcpy(copy, expected, count * sizeof *copy), (size_t)vocabulary);
+        free(actual);
+        free(copy);
+    }
+    free(expected);
+}
+
+int main(void) {
+    int count = 0;
+    if (cudaGetDeviceCount(&count) != cudaSuccess || count == 0) return puts("skipped: no GPU"), EXIT_SKIPPED;
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test_prestate(top_logprobs_are_close, KINDLING "/kindling-Q4_K_M.gguf"),
+        cmocka_unit_test_prestate(top_logprobs_are_close, KINDLING "/mlx-4bit"),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
