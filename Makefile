@@ -36,7 +36,7 @@ unit_tests = ctest --test-dir $(1) -j$(JOBS) --output-on-failure --no-tests=erro
 e2e_tests = HEARTH_BINARY=$(1)/hearth $(VENV)/bin/pytest -q tests/e2e $(PYTEST_FLAGS)
 
 .PHONY: hearth all configured run install package test test-unit test-e2e test-neon test-package test-oracle \
-	oracle-setup linters lint lint-format lint-python lint-shell lint-c lint-macos \
+	check-gpu oracle-setup linters lint lint-format lint-python lint-shell lint-c lint-macos \
 	format sanitize sanitize-threads fuzz clean
 .NOTPARALLEL:
 
@@ -124,6 +124,10 @@ test-oracle: all oracle-setup
 
 linters: $(VENV)/lint.done
 	@$(call packages,lint)
+
+check-gpu: all $(VENV)/gpu.done
+	@$(call packages,run)
+	BUILD=$(BUILD) PYTHON=$(VENV)/bin/python tools/gpu_check.sh $(STAGES)
 
 lint: lint-format lint-python lint-shell lint-c lint-macos
 

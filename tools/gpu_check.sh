@@ -1,0 +1,110 @@
+#!/usr/bin/env bash
+# Checks and benchmarks this machine's GPU with a finished build; `make check-gpu` builds and then runs this.
+#
+# usage: tools/gpu_check.sh [STAGE...]       stages: unit e2e sanitizer exact bench (default: all)
+#
+# BUILD is the build folder, and PYTHON has the packages of tests/requirements/gpu.txt. SHAPE (0.8B, 4B, 9B or 27B) is
+# the model of random weights that `exact` and `bench` use, and DEPTHS lists the depths that `bench` times.
+# shellcheck disable=SC2317 # stages are called by name
+set -uo pipefail
+cd "$(dirname "$0")/.." || exit
+
+build=${BUILD:-build}
+python=${PYTHON:-python3}
+shape=${SHAPE:-27B}
+depths=${DEPTHS:-0,32k,128k}
+tests=$build/tests
+kernel_sets=(auto portable)
+
+folder=$(mktemp -d)
+server=
+trap '[[ $server ]] && kill "$server"; rm -rf "$folder"' EXIT
+export HEARTH_TEST_DEVICE=cuda HEARTH_BINARY=$build/hearth
+
+# Shows a command's output only if it fails. A test that skips itself has found no GPU, which is a failure here.
+quietly() {
+    if "$@" >"$folder/output" 2>&1; then
+        echo "ok      ${HEARTH_TEST_KERNELS:+($HEARTH_TEST_KERNELS) }$*"
+    else
+        cat "$folder/output"
+        echo "FAILED  ${HEARTH_TEST_KERNELS:+($HEARTH_TEST_KERNELS) }$*"
+        return 1
+    fi
+}
+
+with_each_kernel_set() {
+    local kernels status=0
+    for kernels in "${kernel_sets[@]}"; do
+        HEARTH_TEST_KERNELS=$kernels quietly "$@" || status=1
+    done
+    return "$status"
+}
+
+program_of() {
+    echo "$tests/$(basename "$1" .c)"
+}
+
+stage_unit() {
+    local source status=0
+    for source in tests/unit/backend_cuda/test_*.c; do
+        quietly "$(program_of "$source")" || status=1
+    done
+    for source in tests/unit/model/test_*.c; do
+        with_each_kernel_set "$(program_of "$source")" || status=1
+    done
+    return "$status"
+}
+
+stage_e2e() {
+    with_each_kernel_set "$python" -m pytest -q tests/e2e
+}
+
+stage_sanitizer() {
+    local kernels status=0 sanitize=(compute-sanitizer --error-exitcode 1)
+    quietly "${sanitize[@]}" "$tests/test_cuda_products" || status=1
+    for kernels in "${kernel_sets[@]}"; do
+        quietly "${sanitize[@]}" "$tests/step_bench" tests/models/kindling/kindling-Q4_K_M.gguf device=cuda \
+            "kernels=$kernels" chunk=256 exact:600 || status=1
+    done
+    return "$status"
+}
+
+stage_exact() {
+    local kernels
+    for kernels in "${kernel_sets[@]}"; do
+        "$tests/step_bench" "$shape" device=cuda "kernels=$kernels" exact:32768 || return
+    done
+}
+
+stage_bench() {
+    local address status=0
+    "$python" tools/synth_gguf.py "$shape" "$folder/model.gguf" || return
+    XDG_CACHE_HOME=$folder "$build/hearth" serve "$folder/model.gguf" --device cuda --port 0 >"$folder/log" 2>&1 &
+    server=$!
+    until address=$(grep -oPm1 'ready at \Khttp://\S+:\d+' "$folder/log"); do
+        kill -0 "$server" 2>/dev/null || { cat "$folder/log"; server=; return 1; }
+        sleep 0.2
+    done
+    "$build/hearth" bench "$address" --depth "$depths" --prompt 8k --repeats 1 || status=1
+    "$build/hearth" bench "$address" --depth 0 --streams 8 || status=1
+    [[ $status == 0 ]] || cat "$folder/log"
+    kill "$server" && wait "$server"
+    server=
+    return "$status"
+}
+
+stages=("$@")
+[[ $# -gt 0 ]] || stages=(unit e2e sanitizer exact bench)
+summary=()
+failed=0
+for stage in "${stages[@]}"; do
+    declare -F "stage_$stage" >/dev/null || { echo "There is no stage \"$stage\"." >&2; exit 2; }
+done
+for stage in "${stages[@]}"; do
+    echo "=== $stage"
+    start=$SECONDS result=ok
+    "stage_$stage" || { result=FAILED failed=1; }
+    summary+=("$(printf '%-10s %5d s  %s' "$stage" $((SECONDS - start)) "$result")")
+done
+printf '%s\n' '' "${summary[@]}"
+exit $failed
