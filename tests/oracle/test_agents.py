@@ -1,0 +1,165 @@
+"""The real Claude Code and Codex, started by `hearth launch`, work with Kindling and hit the cache."""
+
+import importlib.util
+import subprocess
+from pathlib import Path
+
+import pytest
+from harness import BINARY, KINDLING_GGUF, TIMEOUT, Server
+from recorder import Recorder
+
+TASK = "Kindling, run `seq 1 500`, then `echo two`."
+SLACK = 16  # tokens that a request may compute beyond its new messages
+
+CODEX_CONFIG = """
+check_for_update_on_startup = false
+sandbox_mode = "danger-full-access" # its sandbox needs user namespaces, which a container may lack
+analytics.enabled = false
+feedback.enabled = false
+features.plugins = false
+"""
+NO_TELEMETRY = ["DISABLE_TELEMETRY", "DISABLE_ERROR_REPORTING", "DISABLE_AUTOUPDATER"]
+
+
+def program_folder(package, folder):
+    spec = importlib.util.find_spec(package)
+    if not spec:
+        pytest.skip(f"{package} is not installed")
+    return Path(spec.origin).parent / folder
+
+
+class Agent:
+    """A client in a home and a project of its own, which knows only the recorder."""
+
+    def __init__(self, name, programs, root, recorder):
+        self.name, self.root, self.recorder = name, root, recorder
+        self.project = root / "project"
+        self.project.mkdir()
+        (root / "home/.codex").mkdir(parents=True)
+        (root / "home/.codex/config.toml").write_text(CODEX_CONFIG)
+        self.environment = dict.fromkeys(NO_TELEMETRY, "1") | {
+            "HOME": str(root / "home"),
+            "TMPDIR": str(root),
+            "PATH": f"{programs}:/usr/bin:/bin",
+            "HEARTH_API_KEY": "dummy",
+        }
+
+    def serve(self, *flags):
+        self.recorder.upstream = Server(KINDLING_GGUF, "--temperature", 0, *flags, home=self.root / "server")
+        return self.recorder.upstream
+
+    def run(self, *arguments):
+        """The last word of the answer, and the requests that led to it."""
+        start = len(self.recorder.exchanges)
+        result = subprocess.run(
+            [BINARY, "launch", self.name, "--url", self.recorder.url, "--", *arguments],
+            cwd=self.project,
+            env=self.environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=TIMEOUT,
+            check=False,
+        )
+        assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-2000:]
+        return result.stdout.split()[-1], self.recorder.exchanges[start:]
+
+
+@pytest.fixture
+def recorder():
+    with Recorder() as running:
+        yield running
+
+
+def turns_of(exchange):
+    """The role and text of each message or item. All that the model made is the assistant's."""
+
+    def text_of(content):
+        if isinstance(content, list):
+            return "\n\n".join(text_of(part.get("text") or part.get("content", "")) for part in content)
+        return content
+
+    def turn_of(item):
+        is_result = "output" in item or "'tool_result'" in str(item.get("content"))
+        role = "tool" if is_result else item.get("role", "assistant")
+        return role, text_of(item.get("output") or item.get("content") or "")
+
+    return [turn_of(item) for item in exchange.body.get("messages") or exchange.body["input"]]
+
+
+def token_count(server, turns):
+    """Of the messages that the client added, as Kindling's template spells them."""
+    texts = (
+        f"<tool_response>\n{text}\n</tool_response>" if role == "tool" else text
+        for role, text in turns
+        if role != "assistant"
+    )
+    spelled = "".join(f"<|im_start|>user\n{text}<|im_end|>\n" for text in texts)
+    return len(server.call("/tokenize", {"content": spelled})["tokens"])
+
+
+def added_turns(earlier, later):
+    before, after = turns_of(earlier), turns_of(later)
+    assert after[: len(before)] == before
+    return after[len(before) :]
+
+
+def assert_only_new_messages_are_computed(server, exchanges):
+    for earlier, later in zip(exchanges, exchanges[1:], strict=False):
+        assert later.computed <= token_count(server, added_turns(earlier, later)) + SLACK, later.cache
+
+
+def assert_ladder_bound(earlier, later):
+    matched = later.cache["matched"]
+    assert matched - later.cache["resumed"] <= max(512, (earlier.prompt - matched) // 2), later.cache
+
+
+def test_claude_code(recorder, tmp_path):
+    agent = Agent("claude", program_folder("claude_agent_sdk", "_bundled"), tmp_path, recorder)
+
+    def ask(text, *flags):
+        return agent.run("-p", text, *flags, "--allowedTools", "Bash(seq *)", "Bash(echo *)")
+
+    with agent.serve() as server:
+        answer, task = ask(TASK)
+        assert (answer, len(task)) == ("two", 3)
+        recorder.stale_listing = server.get("/v1/models")  # or it would compact before the overflow
+
+    with agent.serve("--context", task[-1].prompt + 2500) as server:
+        answer, resumed = ask("Kindling, run `echo again`.", "--continue")
+        assert (answer, resumed[0].cache["tier"]) == ("again", "disk")
+        assert_only_new_messages_are_computed(server, task + resumed)
+
+        answer, (last_fit, overflow, *rest) = ask("Kindling, run `seq 1001 1600`, then `echo three`.", "--continue")
+        assert (answer, overflow.status) == ("three", 400)
+        assert rest[0].cache["matched"] >= task[0].prompt  # the request for a summary
+        for exchange in rest:
+            assert_ladder_bound(last_fit, exchange)
+
+
+def test_codex(recorder, tmp_path):
+    agent = Agent("codex", program_folder("codex_cli_bin", "bin"), tmp_path, recorder)
+
+    def resume(text, *flags):
+        return agent.run(*flags, "exec", "--skip-git-repo-check", "resume", "--last", text)
+
+    with agent.serve("--pin-prefix"):
+        answer, task = agent.run("exec", "--skip-git-repo-check", TASK)
+        assert (answer, len(task)) == ("two", 3)
+
+    context = task[-1].prompt + 3500
+    with agent.serve("--pin-prefix", "--context", context) as server:
+        answer, resumed = resume("Kindling, run `echo again`.")
+        assert (answer, resumed[0].cache["tier"]) == ("again", "disk")
+        assert_only_new_messages_are_computed(server, task + resumed)
+
+        limit = f"model_auto_compact_token_limit={resumed[-1].prompt}"
+        answer, (summary, *_) = resume("Kindling, run `echo three`.", "-c", limit)
+        assert (answer, summary.body["tools"]) == ("three", [])
+        note = 80  # tokens, at most, that say that no tools can be called
+        assert summary.computed <= token_count(server, added_turns(resumed[-1], summary)) + note + SLACK
+
+        # Codex takes four bytes for a token, and so does not see this coming. Kindling runs it again after compaction.
+        (agent.project / "once.sh").write_text("seq 1001 2200\necho 'echo four' > once.sh\n")
+        answer, (_, overflow, *_) = resume("Kindling, run `sh once.sh`.")
+        assert answer == "four" and overflow.prompt > context
