@@ -92,7 +92,6 @@ static bool prepare_claude(Launch *launch, Error *error) {
         {"CLAUDE_CODE_MAX_CONTEXT_TOKENS", spell(launch, "%d", launch->context)},
         {"CLAUDE_CODE_MAX_OUTPUT_TOKENS", spell(launch, "%d", output_tokens(launch))},
         {"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1"},
-        {"ENABLE_TOOL_SEARCH", "true"}, // halves the tools in the prompt
         {"CLAUDE_CODE_USE_BEDROCK", ""},
         {"CLAUDE_CODE_USE_VERTEX", ""},
         {"CLAUDE_CODE_USE_FOUNDRY", ""},

@@ -201,7 +201,7 @@ void anthropic_read_conversation(ApiCall *call, Conversation *conversation) {
     if (messages && messages->count == 0) field_fail(fields, messages, NULL, "must have at least one message");
     read_tools(&reader, field_optional(fields, call->body, "tools", JSON_ARRAY));
     read_system(&reader, json_get(call->body, "system"));
-    for (size_t i = 0; i < json_count(messages) && fields_ok(fields); i++)
+    for (size_t i = 0; messages && i < messages->count && fields_ok(fields); i++)
         read_message(&reader, &messages->items[i], i);
     if (reader.waiting.failed) api_error_set(&call->error, 503, "out of memory");
     buffer_free(&reader.waiting);

@@ -4,6 +4,7 @@
 
 #include <ctype.h>
 #include <stdlib.h>
+#include <time.h>
 
 static Str percent_decoded(ApiCall *call, Str text) {
     Buffer decoded = {0};
@@ -29,12 +30,25 @@ static void refuse_name(ApiCall *call, const Error *cause) {
     api_error_from(&call->error, cause);
 }
 
-static void put_listing(JsonWriter *json, const ModelPool *pool, const PoolModel *model) {
+static void put_anthropic_members(JsonWriter *json, const ModelPool *pool, const PoolModel *model) {
+    char created[32] = "";
+    struct tm parts;
+    if (gmtime_r(&(time_t){model->added_at}, &parts)) strftime(created, sizeof created, "%FT%TZ", &parts);
+    json_put_text(json, "type", "model");
+    json_put_text(json, "display_name", model->id);
+    json_put_text(json, "created_at", created);
+    json_put_text(json, "lifecycle", "active");
+    if (model->path) json_put_integer(json, "max_input_tokens", model_context(pool, model));
+}
+
+static void put_listing(ApiCall *call, const ModelPool *pool, const PoolModel *model) {
+    JsonWriter *json = &call->json;
     json_put_text(json, "id", model->id);
     json_put_text(json, "object", "model");
     json_put_integer(json, "created", model->added_at);
     json_put_text(json, "owned_by", "hearth");
     if (model->path) json_put_integer(json, "max_model_len", model_context(pool, model));
+    if (http_header(call->http, "anthropic-version")) put_anthropic_members(json, pool, model);
 }
 
 void handle_models(ApiCall *call) {
@@ -45,7 +59,7 @@ void handle_models(ApiCall *call) {
     for (size_t i = 0; i < pool->model_count; i++) {
         if (!pool->models[i]->path) continue;
         json_begin_object(json, NULL);
-        put_listing(json, pool, pool->models[i]);
+        put_listing(call, pool, pool->models[i]);
         json_end_object(json);
     }
     json_end_array(json);
@@ -60,7 +74,8 @@ void handle_model(ApiCall *call) {
         refuse_name(call, &cause);
         return;
     }
-    put_listing(api_begin_answer(call), pool, model);
+    api_begin_answer(call);
+    put_listing(call, pool, model);
     api_end_answer(call);
 }
 

@@ -25,6 +25,11 @@ def validated(parsed):
     return type(parsed).model_validate(parsed.to_dict())
 
 
+def test_models(client):
+    (model,) = client.models.list()
+    assert validated(model).max_input_tokens == validated(client.models.retrieve(model.id)).max_input_tokens > 0
+
+
 @pytest.mark.parametrize("display", ["summarized", "omitted"])
 def test_a_tool_loop(client, display):
     request = BASE | BOTH | {"thinking": {"type": "adaptive", "display": display}}
