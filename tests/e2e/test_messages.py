@@ -3,6 +3,7 @@
 import base64
 import copy
 import json
+import signal
 
 import pytest
 from apis import MESSAGES, messages_tool, typed_events
@@ -238,7 +239,7 @@ def test_waiting_streams_get_real_events_and_end_with_an_error_when_the_server_s
         message_events, response_events = sse_events(messages), sse_events(responses)
         assert next(message_events)[0] == "ping"
         assert [next(response_events)[0] for _ in range(3)] == ["response.created", *["response.in_progress"] * 2]
-        server.process.terminate()
+        server.process.send_signal(signal.SIGINT)
         assert json.loads(list(message_events)[-1][1])["error"]["type"] == "overloaded_error"
         assert json.loads(list(response_events)[-1][1])["response"]["status"] == "failed"
         server.process.wait()
