@@ -14,6 +14,7 @@ SLACK = 16  # tokens that a request may compute beyond its new messages
 CODEX_CONFIG = """
 check_for_update_on_startup = false
 sandbox_mode = "danger-full-access" # its sandbox needs user namespaces, which a container may lack
+compact_prompt = "Kindling, count from 1 to 3." # it cannot write a summary, and may never stop trying
 analytics.enabled = false
 feedback.enabled = false
 features.plugins = false
