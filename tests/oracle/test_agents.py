@@ -157,7 +157,7 @@ def test_codex(recorder, tmp_path):
         limit = f"model_auto_compact_token_limit={resumed[-1].prompt}"
         answer, (summary, *_) = resume("Kindling, run `echo three`.", "-c", limit)
         assert (answer, summary.body["tools"]) == ("three", [])
-        note = 80  # tokens, at most, that say that no tools can be called
+        note = 24  # tokens, at most, that say that no tools can be called
         assert summary.computed <= token_count(server, added_turns(resumed[-1], summary)) + note + SLACK
 
         # Codex takes four bytes for a token, and so does not see this coming. Kindling runs it again after compaction.
