@@ -46,7 +46,7 @@ static StoreResult read_with_side(Store *store, DiskTask *task) {
 // Runs one read, or up to WRITE_BATCH_MAX writes, which then share their waits for the disk.
 static void run_tasks(DiskQueue *queue, TaskList tasks) {
     Record records[2 * WRITE_BATCH_MAX];
-    StoreResult results[2 * WRITE_BATCH_MAX];
+    StoreResult results[2 * WRITE_BATCH_MAX] = {0};
     size_t count = 0;
     for (DiskTask *task = tasks.first; task; task = task->next) records[count++] = task->record;
     size_t with_sides = count;

@@ -167,7 +167,7 @@ static void check_state(const FakeBackend *backend, const Span *span, const uint
 }
 
 static uint32_t *drafter_words(Slab *slab) {
-    return slab->words + (slab->size - DRAFTER_BYTES) / sizeof(uint32_t);
+    return (uint32_t *)((char *)slab->words + slab->size - DRAFTER_BYTES);
 }
 
 static void check_drafter_word(FakeBackend *backend, uint32_t word, uint32_t hash) {

@@ -1,4 +1,5 @@
-// With no arguments, a quick share of the simulation. `test_cache_simulation FIRST COUNT` runs those seeds instead.
+// With no arguments, a quick share of the simulation. `test_cache_simulation FIRST COUNT [TESTS]` runs those seeds
+// instead, in the tests whose names match the pattern.
 #include "base/log.h"
 #include "simulation.h"
 #include "support/testing.h"
@@ -51,7 +52,7 @@ TEST(the_power_goes_at_each_write) {
 }
 
 int main(int argc, char **argv) {
-    if (argc == 3) {
+    if (argc >= 3) {
         first_seed = strtoull(argv[1], NULL, 10);
         seed_count = strtoull(argv[2], NULL, 10);
     }
@@ -61,6 +62,6 @@ int main(int argc, char **argv) {
         cmocka_unit_test_teardown(each_call_fails_in_turn, name_failed_story),
         cmocka_unit_test_teardown(the_power_goes_at_each_write, name_failed_story),
     };
-    if (seed_count == 1) cmocka_set_test_filter("random*");
+    if (argc > 3) cmocka_set_test_filter(argv[3]);
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
