@@ -10,7 +10,7 @@
 #include <time.h>
 
 #define TEMPLATE_BYTES_MAX MIB
-enum { DEFAULT_REPEAT_WINDOW = 64, OPENINGS_SHARE = 8 };
+enum { DEFAULT_REPEAT_WINDOW = 64, MEMO_SHARE = 4 };
 
 struct LazyVocabulary {
     pthread_mutex_t lock;
@@ -60,10 +60,10 @@ static void load_own_template(ChatModel *model) {
 
 static bool create_notebooks(ChatModel *model, const ChatModelOptions *options, Error *error) {
     size_t bytes = engine_info(model->engine)->plan.reply_log;
-    size_t apart = options->prompts.pins_prefix ? 0 : bytes / OPENINGS_SHARE;
-    model->notebook = notebook_create(options->engine.store, bytes - apart, error);
-    model->openings = model->notebook && apart ? notebook_create(NULL, apart, error) : model->notebook;
-    return model->openings != NULL;
+    model->notebook = notebook_create(options->engine.store, bytes - bytes / MEMO_SHARE, error);
+    model->memo = model->notebook ? notebook_create(NULL, bytes / MEMO_SHARE, error) : NULL;
+    model->openings = options->prompts.pins_prefix ? model->notebook : model->memo;
+    return model->memo != NULL;
 }
 
 static void prepare_prompts(ChatModel *model, PromptOptions options, int vocabulary) {
@@ -123,7 +123,7 @@ ChatModel *chat_model_load(const char *path, const ChatModelOptions *options, Er
 void chat_model_destroy(ChatModel *model) {
     if (!model) return;
     if (model->engine) engine_stop(model->engine);
-    if (model->openings != model->notebook) notebook_destroy(model->openings);
+    notebook_destroy(model->memo);
     notebook_destroy(model->notebook);
     if (model->grammar_vocabulary) {
         if (model->grammar_vocabulary->built) grammar_vocabulary_destroy(model->grammar_vocabulary->built);

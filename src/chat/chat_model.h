@@ -33,7 +33,8 @@ typedef struct {
     PromptOptions prompts;
     TurnForm turn_form, tool_turn_form; // of the two templates
     ReplyLog reply_log;
-    Notebook *openings; // `notebook` if they are pinned; otherwise a small one in memory, only to explain misses
+    Notebook *memo;     // only in memory: nothing in it decides a prompt's tokens
+    Notebook *openings; // `notebook` if they are pinned; otherwise `memo`, only to explain misses
     struct LazyVocabulary *grammar_vocabulary;
     Sampling sampling; // the defaults: the model's own, which the owner may replace before the first generation
 } ChatModel;

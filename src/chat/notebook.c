@@ -128,6 +128,10 @@ void notebook_destroy(Notebook *notebook) {
     free(notebook);
 }
 
+size_t notebook_capacity(const Notebook *notebook) {
+    return notebook->memory_bytes;
+}
+
 // The caller puts it in a queue.
 static Note *add(Notebook *self, Key key, Str content) {
     size_t bytes = sizeof(Note) + content.size;

@@ -10,6 +10,8 @@ typedef struct Notebook Notebook;
 Notebook *notebook_create(Store *store, size_t memory_bytes, Error *error);
 void notebook_destroy(Notebook *notebook); // first writes what is unwritten; takes NULL
 
+size_t notebook_capacity(const Notebook *notebook); // its bytes of memory
+
 // Never waits for the disk. The first content of a key stays.
 void notebook_put(Notebook *notebook, Key key, Str content);
 void notebook_replace(Notebook *notebook, Key key, Str content); // the same, but the last stays

@@ -38,7 +38,8 @@ static bool encode(Builder *self, Error *error) {
     size_t *offsets = ARENA_NEW(&prompt->arena, size_t, count);
     if (!offsets || prompt->map.failed) return FAIL_NO_MEMORY(error);
     for (size_t i = 0; i < count; i++) offsets[i] = parts[i].begin;
-    if (!rendering_encode(&self->rendering, self->model->tokenizer, offsets, count, &prompt->tokens, error))
+    if (!rendering_encode(&self->rendering, self->model->tokenizer, self->model->memo, offsets, count, &prompt->tokens,
+                          error))
         return false;
     for (size_t i = 0; i < count; i++) parts[i].begin = offsets[i];
     return true;

@@ -2,6 +2,8 @@
 // then cut out. So the time is linear, and all else stays as the template has it.
 #include "chat/rendering.h"
 
+#include "chat/token_memo.h"
+
 #include <stdlib.h>
 
 static size_t turn_count(const Rendering *self) {
@@ -139,14 +141,14 @@ static void splice(const Rendering *self, const Buffer *own, const size_t *cuts,
     buffer_append_str(tokens, str_slice(buffer_str(own), done, own->size));
 }
 
-bool rendering_encode(const Rendering *rendering, const Tokenizer *tokenizer, size_t *offsets, size_t offset_count,
-                      Buffer *tokens, Error *error) {
+bool rendering_encode(const Rendering *rendering, const Tokenizer *tokenizer, Notebook *memo, size_t *offsets,
+                      size_t offset_count, Buffer *tokens, Error *error) {
     size_t *cuts = calloc(turn_count(rendering) + 1, sizeof *cuts), cut_count = 0;
     if (!cuts) return FAIL_NO_MEMORY(error);
     for (size_t i = 0; i < turn_count(rendering); i++)
         if (turn_at(rendering, i)->tokens.data) cuts[cut_count++] = turn_at(rendering, i)->text.end;
     Buffer own = {0};
-    bool encoded = tokenizer_encode_cut(tokenizer, &rendering->text, cuts, cut_count, &own, error);
+    bool encoded = token_memo_encode(memo, tokenizer, &rendering->text, cuts, cut_count, &own, error);
     if (encoded) {
         find_positions(&rendering->text, tokenizer, &own, offsets, offset_count);
         splice(rendering, &own, cuts, offsets, offset_count, tokens);
