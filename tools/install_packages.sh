@@ -18,7 +18,7 @@ packages_of() {
     neon) [[ $(uname -m) == aarch64 ]] || echo gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user ;;
     package) echo dpkg-dev file ;;
     package-tests) echo ccache fish git mandoc zsh ;;
-    oracle) echo chromium fonts-dejavu-core haproxy ;;
+    oracle) echo chromium fonts-dejavu-core haproxy 'promtool|prometheus' ;;
     lint) echo "clang-format-$llvm" "clang-tidy-$llvm" shellcheck ;;
     sanitize) echo "clang-$llvm" "libclang-rt-$llvm-dev" "llvm-$llvm" ;;
     *) echo "unknown group: $1" >&2 && return 1 ;;

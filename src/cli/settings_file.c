@@ -109,8 +109,8 @@ static bool read_value(Str *spelled, Str *value, Error *error) {
     if (str_starts_with(text, STR("\u201c")) || str_starts_with(text, STR("\u2018")))
         return FAIL(error, STATUS_INVALID, "quotes must be straight ones");
     size_t size = 0;
-    while (size < text.size && !begins_comment(text, size)) size++;
-    *spelled = *value = trimmed(str_slice(text, 0, size));
+    while (size < spelled->size && !begins_comment(*spelled, size)) size++;
+    *spelled = *value = trimmed(str_slice(*spelled, 0, size));
     return true;
 }
 

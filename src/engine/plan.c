@@ -8,6 +8,9 @@
 #define DEVICE_RUNTIME_BYTES (512 * MIB) // the driver's, on the host
 #define DEVICE_MARGIN (512 * MIB)
 #define HUGE_PAGE_SLACK (4 * MIB) // the CPU's weights and its rows each end inside a huge page
+// Kernels' work space that does not grow with the model, for estimates.
+#define CPU_KERNEL_BYTES (10 * MIB)
+#define DEVICE_KERNEL_BYTES (256 * MIB)
 
 enum {
     REQUESTS_SHARE = 16, // of the limit
@@ -73,7 +76,8 @@ ModelSizes plan_estimate(const ModelInfo *info, DeviceFacts device, int max_rows
         .on_device = device.is_device,
         .weights = info->weight_bytes,
         .drafter = drafter_bytes(info, device.is_device),
-        .scratch = floats * sizeof(float) + info->weight_bytes / REPACKING_SHARE + HUGE_PAGE_SLACK,
+        .scratch = floats * sizeof(float) + info->weight_bytes / REPACKING_SHARE +
+                   (device.is_device ? DEVICE_KERNEL_BYTES : CPU_KERNEL_BYTES + HUGE_PAGE_SLACK),
         .page_bytes = (info->kv_bytes_per_token + info->drafter.kv_bytes_per_token) * PAGE_TOKENS,
         .state_bytes = info->state_bytes,
         .tokenizer = host_table_bytes(info, device.is_device),

@@ -2,6 +2,7 @@
 #include "server/dispatcher.h"
 
 #include "base/clock.h"
+#include "base/host.h"
 #include "server/explanation.h"
 #include "server/page.h"
 
@@ -9,6 +10,7 @@
 
 #define CALL_ARENA_BYTES_MAX (256 * MIB)
 enum {
+    TRIMMED_SHARE = 16,
     RUNNING_CALL_BYTES = 32 << 10,
     RUNNING_BYTES_PER_TOKEN = 16, // the engine's copy, the penalties' and the reply's
     RUNNING_BYTES_PER_BYTE = 2,   // of the body: the prompt's text
@@ -82,6 +84,8 @@ static void take_step(Call *call, CallStep *step) {
 static void run_on_worker(uv_work_t *work) {
     Call *call = work->data;
     call->on_worker(call);
+    // What it has freed would stay resident, while the next request's large buffers get pages of their own.
+    if (call->estimate > call->dispatcher->budget.work / TRIMMED_SHARE) host_trim_heap();
 }
 
 static void after_worker(uv_work_t *work, int status) {

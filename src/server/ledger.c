@@ -2,9 +2,10 @@
 
 enum {
     BYTES_PER_REQUEST = 64 << 10,
-    BYTES_PER_BYTE = 16,     // the parser's copies, the template's, the prompt and its tokens
-    BYTES_PER_VALUE = 256,   // the parser's node and ours
-    BYTES_PER_OBJECT = 1024, // the parser's hash table
+    BYTES_PER_BYTE = 16,      // the parser's copies, the template's, the prompt and its tokens
+    BYTES_PER_WORD_BYTE = 20, // the tokenizer's work on one word, which could be the whole of a string
+    BYTES_PER_VALUE = 256,    // the parser's node and ours
+    BYTES_PER_OBJECT = 1024,  // the parser's hash table
 };
 
 RequestBudget request_budget(size_t bytes) {
@@ -29,12 +30,15 @@ static size_t string_end(Str body, size_t begin) {
 }
 
 size_t request_work_bytes(Str body) {
-    size_t values = 0, objects = 0;
+    size_t values = 0, objects = 0, longest = 0;
     for (size_t at = 0; at < body.size; at++) {
         char c = body.data[at];
-        if (c == '"') at = string_end(body, at + 1);
+        size_t end = c == '"' ? string_end(body, at + 1) : at;
+        longest = MAX(longest, end - at);
+        at = end;
         values += c == ',' || c == '{' || c == '[';
         objects += c == '{';
     }
-    return BYTES_PER_REQUEST + body.size * BYTES_PER_BYTE + values * BYTES_PER_VALUE + objects * BYTES_PER_OBJECT;
+    return BYTES_PER_REQUEST + body.size * BYTES_PER_BYTE + longest * BYTES_PER_WORD_BYTE + values * BYTES_PER_VALUE +
+           objects * BYTES_PER_OBJECT;
 }

@@ -1,0 +1,57 @@
+#include "random.h"
+#include "server/shares.h"
+#include "testing.h"
+
+#include <math.h>
+
+#define assert_share(demands, index, expected)                                                                         \
+    assert_float_equal(share_of(demands, COUNT_OF(demands), index), expected, 1e-6)
+
+TEST(models_that_fit_together_divide_the_whole) {
+    const Demand lone[] = {{0.01, 0.1, false}};
+    assert_share(lone, 0, 1);
+    const Demand demands[] = {{0.01, 0.1, true}, {0.2, 0.3, false}, {INFINITY, 1, false}};
+    assert_share(demands, 0, 0.25);
+    assert_share(demands, 1, 0.75);
+}
+
+TEST(otherwise_each_takes_what_it_wants) {
+    const Demand demands[] = {{0.1, 0.4, false}, {0.1, 0.5, false}, {0.3, 1, false}};
+    for (size_t i = 0; i < COUNT_OF(demands); i++) assert_share(demands, i, demands[i].wanted);
+}
+
+TEST(a_pinned_model_leaves_room_for_a_guest_that_can_fit) {
+    const Demand demands[] = {{0.3, 1, true}, {0.3, 1, false}, {0.8, 1, false}};
+    assert_share(demands, 0, 0.5);
+    assert_share(demands, 1, 0.5);
+}
+
+TEST(the_pinned_and_any_one_other_never_exceed_the_whole) {
+    Random random = {1};
+    for (int trial = 0; trial < 2000; trial++) {
+        Demand demands[5];
+        double pinned_least = 0, pinned_shares = 0;
+        for (size_t i = 0; i < COUNT_OF(demands); i++) {
+            double least = (1 + random_below(&random, 32)) / 100.0, extra = random_below(&random, 100) / 100.0;
+            demands[i] = (Demand){least, fmin(least + extra * extra * extra, 1), i < (size_t)(trial % 4)};
+            pinned_least += demands[i].is_pinned ? least : 0;
+        }
+        for (size_t i = 0; i < COUNT_OF(demands); i++) {
+            double share = share_of(demands, COUNT_OF(demands), i);
+            assert_true(pinned_shares + share <= 1 + 1e-9);
+            if (demands[i].is_pinned || pinned_least + demands[i].least <= 1)
+                assert_true(share >= demands[i].least - 1e-9);
+            pinned_shares += demands[i].is_pinned ? share : 0;
+        }
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(models_that_fit_together_divide_the_whole),
+        cmocka_unit_test(otherwise_each_takes_what_it_wants),
+        cmocka_unit_test(a_pinned_model_leaves_room_for_a_guest_that_can_fit),
+        cmocka_unit_test(the_pinned_and_any_one_other_never_exceed_the_whole),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
