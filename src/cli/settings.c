@@ -186,7 +186,7 @@ static bool change_text(const char *path, Buffer *text, const Json *change, Erro
         return FAIL(error, STATUS_INVALID, "'models' must be an object of at most %d", CHANGED_MODELS_MAX);
     if (!models && !json_get(change, "global")) return FAIL(error, STATUS_INVALID, "'global' or 'models' is required");
     bool ok = change_section(path, text, NULL, json_get(change, "global"), error);
-    for (size_t i = 0; ok && i < json_count(models); i++)
+    for (size_t i = 0; ok && models && i < models->count; i++)
         ok = change_section(path, text, models->keys[i].data, &models->items[i], error);
     return ok;
 }

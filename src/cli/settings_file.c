@@ -138,6 +138,7 @@ static bool read_assignment(Arena *arena, Str text, Str line, Setting *setting, 
     for (char *c = plain; *c; c++) *c = (char)(*c == '_' ? '-' : tolower((uint8_t)*c));
     setting->key = plain;
     if (!read_value(&spelled, &value, error)) return false;
+    if (value.size == 0) return FAIL(error, STATUS_INVALID, "needs a value");
     setting->value_begin = (size_t)(spelled.data - text.data);
     setting->value_end = setting->value_begin + spelled.size;
     setting->value = arena_str(arena, value).data;

@@ -13,12 +13,12 @@ typedef enum {
 const Route *route_find(HttpExchange *exchange, RouteKind *kind, ApiError *error);
 
 void handle_health(ApiCall *call);
-void handle_status(ApiCall *call);
+void handle_status(ApiCall *api);
 void handle_memory(ApiCall *call);
 void handle_metrics(ApiCall *call);
-void handle_model_order(ApiCall *call);
-void handle_pull(ApiCall *call);
-void handle_settings(ApiCall *call);
+void handle_model_order(ApiCall *api);
+void handle_pull(ApiCall *api);
+void handle_settings(ApiCall *api);
 void handle_models(ApiCall *call);
 void handle_model(ApiCall *call);
 void handle_chat_completions(ApiCall *call);

@@ -1,1 +1,2 @@
 hearth_unit_tests(hearth_cli)
+hearth_fuzzers(hearth_cli)

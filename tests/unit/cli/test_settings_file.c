@@ -1,5 +1,5 @@
 #include "cli/settings_file.h"
-#include "testing.h"
+#include "support/testing.h"
 
 TEST(values_are_read_as_people_write_them) {
     static const char *const cases[][2] = {
@@ -9,7 +9,6 @@ TEST(values_are_read_as_people_write_them) {
         {"top-k = a#b;c = d", "a#b;c = d"},
         {"top-k = \" a # b\" ; note", " a # b"},
         {"top-k = 'C:\\new'", "C:\\new"},
-        {"top-k = # none yet", ""},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         Arena arena = {0};
@@ -28,6 +27,7 @@ TEST(a_mistake_names_its_line) {
         {"\r\n\r\ncontext 4k", "f, line 3: a setting is written as key = value"},
         {"a = 1\n\nA = 2", "f, line 3: a: repeats line 1"},
         {"[model m]\n[Model \"m\"] # again", "f, line 2: repeats line 1"},
+        {"a = # none yet", "f, line 1: a: needs a value"},
         {"[server]", "f, line 1: a heading must be [model NAME]"},
         {"[model m", "f, line 1: a heading must be [model NAME]"},
         {"a = \"open", "f, line 1: a: quotes must enclose"},

@@ -1,6 +1,6 @@
-#include "random.h"
 #include "server/shares.h"
-#include "testing.h"
+#include "support/random.h"
+#include "support/testing.h"
 
 #include <math.h>
 

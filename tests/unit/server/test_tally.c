@@ -1,5 +1,5 @@
 #include "server/tally.h"
-#include "testing.h"
+#include "support/testing.h"
 
 // A reply of 400 tokens after its first.
 static bool is_slow(Tally *tally, int depth, double tokens_per_second, int batch, int accepted_drafts) {
