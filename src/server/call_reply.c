@@ -63,6 +63,7 @@ static void record_reply(Call *call, const Reply *reply) {
                             .ended_at = (double)now.tv_sec + (double)now.tv_nsec * 1e-9,
                             .finish = reply->finish,
                             .job = reply->job,
+                            .computed_tokens = MAX(call->done_tokens - reply->job.cached_tokens, 0),
                             .first_token_seconds = call->first_token_at - call->arrived_at,
                             .total_seconds = clock_seconds() - call->arrived_at,
                             .peak_batch = call->peak_batch};

@@ -91,7 +91,7 @@ static void put_recent_reply(JsonWriter *json, const ReplyRecord *record) {
     json_put_text(json, "finish", finish_name(record->finish));
     json_put_integer(json, "prompt_tokens", job->prompt_tokens);
     json_put_integer(json, "cached_tokens", job->cached_tokens);
-    json_put_integer(json, "computed_tokens", job->prompt_tokens - job->cached_tokens);
+    json_put_integer(json, "computed_tokens", record->computed_tokens);
     json_put_integer(json, "reply_tokens", job->reply_tokens);
     json_put_integer(json, "depth", job->prompt_tokens + job->reply_tokens);
     json_put_text(json, "cache_reason", cache_reason_name(job->cache.reason));

@@ -19,6 +19,7 @@ typedef struct {
     double ended_at; // since 1970
     Finish finish;
     JobResult job;
+    int computed_tokens;                       // of the prompt; a cancelled prefill leaves some undone
     double first_token_seconds, total_seconds; // from the request's arrival
     int peak_batch;                            // the most replies that the server was making at once meanwhile
     bool is_slow;

@@ -35,6 +35,7 @@ def test_the_counters_and_recent_requests_equal_the_replies():
     recent = status.json()["recent"][::-1]
     assert [{key: record[key] for key in expected[0]} for record in recent] == expected
     assert [record["cache_tier"] for record in recent] == [reply["cache"]["tier"] for reply in replies]
+    assert all(record["computed_tokens"] + record["cached_tokens"] == record["prompt_tokens"] for record in recent)
     for key in expected[0]:
         name = f"hearth_{key.replace('reply', 'generation')}_total"
         assert total(metrics, name) == sum(counts[key] for counts in expected), name
@@ -61,6 +62,10 @@ def test_live_requests_are_shown():
         with server.post("/v1/completions", body, stream=True):
             running, waiting = server.get("/status").json()["requests"]
             metrics = server.get("/metrics").text
+        first.close()
+        server.post(f"/admin/models/{KINDLING_GGUF.name}/unload")  # it answers after both have ended
+        recent = server.get("/status").json()["recent"]
+    assert [(record["finish"], record["computed_tokens"] < 20_000) for record in recent] == [("cancelled", True)] * 2
     assert (running["state"], waiting["state"]) == ("prefill", "queued")
     assert 0 <= running["done_tokens"] < running["prompt_tokens"] == waiting["prompt_tokens"] == 20_000
     assert total(metrics, "vllm:num_requests_running") == total(metrics, "vllm:num_requests_waiting") == 1
