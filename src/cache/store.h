@@ -59,7 +59,8 @@ typedef enum {
 // Writes, in order, the records that are not there already, and returns once they are durable and can be found.
 // It makes room by evicting chains from their ends, and notes last. The least recently used goes first, but a long
 // chain counts as used later, so that side requests displace each other. A chain's record is refused unless its parent
-// is there. Notes count toward the day's writes, but are never refused for them. The first write audits the index.
+// is there. Notes count toward the day's writes, but are never refused for them. The first write of a chain audits the
+// index.
 void store_write(Store *store, const Record *records, size_t count, StoreResult *results);
 
 // Fills the pieces of the record with `record->key`, and checks them.

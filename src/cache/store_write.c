@@ -189,7 +189,8 @@ static void write_locked(Store *store, const Record *records, size_t count, Stor
 
 static bool try_write(Store *store, const Record *records, size_t count, StoreResult *results, Error *error) {
     if (!store_begin_change(store, error)) return false;
-    if (count && !store->is_audited) store_audit(store);
+    // A large index takes a second to audit, and a start waits for the note that it writes.
+    if (count && records[0].kind != RECORD_NOTE && !store->is_audited) store_audit(store);
     write_locked(store, records, count, results);
     return store_end_change(store, error);
 }
