@@ -79,7 +79,8 @@ stage_exact() {
 stage_bench() {
     local address status=0
     "$python" tools/synth_gguf.py "$shape" "$folder/model.gguf" || return
-    XDG_CACHE_HOME=$folder "$build/hearth" serve "$folder/model.gguf" --device cuda --port 0 >"$folder/log" 2>&1 &
+    XDG_CACHE_HOME=$folder "$build/hearth" serve "$folder/model.gguf" --device cuda --draft none --port 0 \
+        >"$folder/log" 2>&1 &
     server=$!
     until address=$(grep -oPm1 'ready at \Khttp://\S+:\d+' "$folder/log"); do
         kill -0 "$server" 2>/dev/null || { cat "$folder/log"; server=; return 1; }
