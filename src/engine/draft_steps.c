@@ -84,7 +84,8 @@ static void select_drafts(const Speculation *speculation, Job *job, const Draw *
         }
         int position = job->token_count + i;
         if (draws[i].features)
-            model_rescore_drafts(speculation->model, job->tokens[position - 1], draws[i].features, drawn[i].top, draws[i].top_count);
+            model_rescore_drafts(speculation->model, job->tokens[position - 1], draws[i].features, drawn[i].top,
+                                 draws[i].top_count);
         job->tokens[position] = pick(&job->draw, position, drawn[i].top, draws[i].top_count);
     }
 }
@@ -96,7 +97,8 @@ static void add_block(const Speculation *speculation, Batch *batch, const DraftR
     Draw *draws = batch_add(batch, job, draft_span(request, 0, masks + 1, masks));
     for (int i = 0; i < masks; i++) {
         job->tokens[job->token_count + i] = model->drafter.mask_token;
-        draws[i] = (Draw){.top_p = 1, .wants_logprobs = true, .top_count = MIN(model->drafter.candidates, model->vocabulary)};
+        draws[i] =
+            (Draw){.top_p = 1, .wants_logprobs = true, .top_count = MIN(model->drafter.candidates, model->vocabulary)};
         if (model->drafter.feature_count)
             draws[i].features = speculation->features + (draws + i - batch->draws) * model->drafter.feature_count;
     }

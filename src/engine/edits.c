@@ -66,7 +66,8 @@ bool edits_begin(Edits *edits, const Sampling *sampling, const int32_t *prompt, 
 }
 
 bool edits_follow_reply(const Edits *edits) {
-    return edits->sampling.repeat_window || edits->sampling.presence_penalty != 0 || edits->sampling.frequency_penalty != 0;
+    return edits->sampling.repeat_window || edits->sampling.presence_penalty != 0 ||
+           edits->sampling.frequency_penalty != 0;
 }
 
 bool edits_add_reply_token(Edits *edits, const int32_t *tokens, int count) {

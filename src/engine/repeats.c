@@ -24,7 +24,8 @@ static int32_t *slot_for(const Repeats *repeats, const int32_t *end, int length)
 
 static int earlier_position(const Repeats *repeats, const int32_t *tokens, int count, int length) {
     int next = count < length ? 0 : *slot_for(repeats, tokens + count, length);
-    bool matches = next >= length && memcmp(tokens + next - length, tokens + count - length, (size_t)length * sizeof *tokens) == 0;
+    bool matches =
+        next >= length && memcmp(tokens + next - length, tokens + count - length, (size_t)length * sizeof *tokens) == 0;
     return matches ? next : 0;
 }
 

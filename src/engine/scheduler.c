@@ -33,7 +33,8 @@ static Demand demand_of(const Job *job) {
 // the last kept row is computed again, this time for good.
 static bool reserve_span(Job *job, int rows, Span *span, Error *error) {
     if (job->lag == 0 && job->draft_count == 0) return lease_reserve(job->lease, rows, span, error);
-    if (!lease_reserve_with_drafts(job->lease, job->lag - job->has_ended, rows + job->draft_count, span, error)) return false;
+    if (!lease_reserve_with_drafts(job->lease, job->lag - job->has_ended, rows + job->draft_count, span, error))
+        return false;
     span->tentative_count = job->draft_count;
     return true;
 }
@@ -43,7 +44,8 @@ static void make_room(Scheduler *scheduler, Job *job, int rows) {
     Span span;
     Error error;
     while (job->is_ready && !reserve_span(job, rows, &span, &error))
-        if (error.status != STATUS_BUSY || !admission_suspend_youngest(scheduler, job)) scheduler_fail(scheduler, job, &error);
+        if (error.status != STATUS_BUSY || !admission_suspend_youngest(scheduler, job))
+            scheduler_fail(scheduler, job, &error);
 }
 
 static void add_drafts(Scheduler *scheduler, const Demand *demands) {
@@ -64,7 +66,8 @@ static void add_span(Batch *batch, Job *job, int rows) {
     Span span;
     Error error;
     if (!reserve_span(job, rows, &span, &error)) return; // it has its room already
-    if (rows == job_pending_rows(job) && job->token_count < job->token_limit && !job->has_ended) span.draw_count = 1 + job->draft_count;
+    if (rows == job_pending_rows(job) && job->token_count < job->token_limit && !job->has_ended)
+        span.draw_count = 1 + job->draft_count;
     Draw *draws = batch_add(batch, job, span);
     for (int i = 0; i < span.draw_count; i++) draws[i] = i ? job_unmasked_draw(job) : job_next_draw(job);
 }
@@ -82,7 +85,8 @@ static int take_tokens(Scheduler *scheduler, Batch *batch, Job *job, int first_d
         Error error;
         Draw *next = &batch->draws[index + 1];
         *next = job_next_draw(job);
-        if ((next->allowed || edits_follow_reply(&job->edits)) && !backend->table->redraw(backend, &batch->step, index + 1, &error)) {
+        if ((next->allowed || edits_follow_reply(&job->edits)) &&
+            !backend->table->redraw(backend, &batch->step, index + 1, &error)) {
             scheduler_fail(scheduler, job, &error);
             return kept;
         }
@@ -95,7 +99,8 @@ static void commit(Scheduler *scheduler, Batch *batch) {
         const Span *span = &batch->spans[i];
         bool was_decoding = job->result.reply_tokens > 0;
         int kept = span->draw_count ? take_tokens(scheduler, batch, job, first_draw) : 0;
-        if (span->draw_count && was_decoding && job->result.end != JOB_FAILED) speculation_observe(&scheduler->speculation, job, kept);
+        if (span->draw_count && was_decoding && job->result.end != JOB_FAILED)
+            speculation_observe(&scheduler->speculation, job, kept);
         job->draft_count = 0;
         job->repeat = (Repeat){0};
         if (!job->lease) continue;
@@ -109,13 +114,15 @@ static void commit(Scheduler *scheduler, Batch *batch) {
     }
 }
 
-static void observe_times(Scheduler *scheduler, const Demand *demands, const Step *step, double whole_seconds, double step_seconds) {
+static void observe_times(Scheduler *scheduler, const Demand *demands, const Step *step, double whole_seconds,
+                          double step_seconds) {
     Speculation *speculation = &scheduler->speculation;
     planner_observe(&scheduler->planner, demands, scheduler->job_count, whole_seconds);
     int drafts = 0;
     for (int i = 0; i < step->span_count; i++) drafts += step->spans[i].tentative_count;
     int streams = step->row_count - drafts == step->span_count ? step->span_count : 0;
-    draft_costs_observe(&speculation->costs, streams, drafts, step_seconds, speculation->draft_steps, speculation->draft_seconds);
+    draft_costs_observe(&speculation->costs, streams, drafts, step_seconds, speculation->draft_steps,
+                        speculation->draft_seconds);
 }
 
 Tick scheduler_tick(Scheduler *scheduler) {
@@ -132,7 +139,8 @@ Tick scheduler_tick(Scheduler *scheduler) {
     Batch batch;
     batch_begin(&batch);
     for (int i = 0; i < scheduler->job_count; i++)
-        if (demands[i].granted && scheduler->jobs[i]->is_ready) add_span(&batch, scheduler->jobs[i], demands[i].granted);
+        if (demands[i].granted && scheduler->jobs[i]->is_ready)
+            add_span(&batch, scheduler->jobs[i], demands[i].granted);
     if (batch.step.span_count == 0) return scheduler->released_leases == released_before ? TICK_WAITING : TICK_WORKED;
 
     Error error;
