@@ -134,7 +134,7 @@ static void *engine_main(void *argument) {
             job_finish(ended);
         } else if (yielding) {
             scheduler_release(scheduler, yielding, LEASE_KEEP);
-        } else if (is_stopping) {
+        } else if (is_stopping && scheduler->job_count == 0) { // a reply that ended on drafts has a step to go
             cache_flush(scheduler->cache);
             return NULL;
         } else if (scheduler_tick(scheduler) == TICK_WAITING) {

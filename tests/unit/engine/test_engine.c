@@ -5,6 +5,8 @@
 #include "support/temporary.h"
 #include "synthetic.h"
 
+#include <unistd.h>
+
 // A small vocabulary makes drafts right often enough, even with random weights.
 enum { VOCABULARY = 24, PROMPT_MAX = 900, REQUESTS = 14, TURNS = 2 };
 
@@ -259,6 +261,31 @@ TEST(a_reply_that_ends_on_drafts_is_cached_whole) {
     engine_stop(engine);
 }
 
+static atomic_bool is_checking_drafts;
+
+static void linger_on_drafts(const Step *step) {
+    if (step->is_draft || step->spans[0].tentative_count == 0) return;
+    is_checking_drafts = true;
+    usleep(50000);
+}
+
+TEST(a_stop_during_the_last_round_still_ends_the_request) {
+    Path model = path_of("hybrid.gguf");
+    on_step = linger_on_drafts;
+    Engine *engine = rig_engine(model.text, (EngineOptions){.draft = {"mtp", 7, false}});
+    int32_t prompt[20];
+    Run run = long_run(prompt, COUNT_OF(prompt), 1, 4);
+    run.request.sampling.temperature = 1000; // the noise decides, so one round drafts the whole reply
+    Error error;
+    assert_ok(run_submit(engine, &run, &error), error);
+    while (!is_checking_drafts) usleep(1000);
+    engine_stop(engine);
+    on_step = NULL;
+    assert_true(run.has_ended);
+    assert_int_equal(run.result.accepted_draft_tokens, 2);
+    assert_int_equal(live_slabs, 0);
+}
+
 // Fails each call in turn while one request loads a prefix from disk, extends it and drafts; then runs it again.
 static void fail_each(atomic_int *countdown, const char *store_name) {
     Path model = path_of("hybrid.gguf");
@@ -318,6 +345,7 @@ int main(void) {
         cmocka_unit_test(suspended_requests_go_on_with_their_bits),
         cmocka_unit_test(a_resumed_request_accepts_as_many_drafts_as_a_cold_one),
         cmocka_unit_test(a_reply_that_ends_on_drafts_is_cached_whole),
+        cmocka_unit_test(a_stop_during_the_last_round_still_ends_the_request),
         cmocka_unit_test(a_failed_allocation_ends_only_its_request),
         cmocka_unit_test(a_failed_step_ends_only_its_request),
         cmocka_unit_test(a_non_finite_logit_is_never_cached),
