@@ -9,7 +9,7 @@
 enum { PREFILL_ROWS_MIN = 16, OLDEST_SHARE = 4 };
 
 static int prefill_budget(const Planner *planner, int decode_rows) {
-    int room = planner->max_rows - decode_rows;
+    int room = MAX(planner->chunk_rows - decode_rows, 1);
     if (decode_rows == 0) return room;
     if (planner->decode_seconds == 0 || planner->debt_seconds > 0) return 0;
     double pause = fmax(STREAM_PAUSE_MAX, (SLOWDOWN_MAX - 1) * planner->decode_seconds);
@@ -36,7 +36,7 @@ void planner_plan(const Planner *planner, Demand *demands, int count) {
     Demand *oldest = NULL;
     for (Demand *demand = demands; demand < demands + count; demand++) {
         demand->granted = 0;
-        if (demand->is_decoding) decode_rows += grant(demand, planner->max_rows - decode_rows);
+        if (demand->is_decoding) decode_rows += grant(demand, 1);
         if (!demand->is_decoding && demand->ready && !oldest) oldest = demand;
     }
     int budget = prefill_budget(planner, decode_rows);

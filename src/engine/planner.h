@@ -8,7 +8,7 @@
 #include <stdbool.h>
 
 typedef struct {
-    int max_rows;
+    int chunk_rows;        // of a step, unless the streams and one row of prefill need more
     double decode_seconds; // of the last step without prefill; 0 if there was none since decoding began
     double row_seconds;    // of a prefill row, in the last step that had some
     double debt_seconds;   // the delay to the streams that steps without prefill have yet to make up for

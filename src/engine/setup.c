@@ -30,11 +30,11 @@ static bool has_drafts(const DraftSetup *drafts) {
     return drafts->uses_repeats || draft_setup_source(drafts);
 }
 
-// Drafts have rows of their own, beside the chunk.
+// Drafts have rows of their own, beside the chunk. Every job has a row, however small the chunk.
 static ModelLimits step_limits(const EngineInfo *info, const DraftSetup *drafts, DeviceFacts device) {
     int with_drafts = device.is_device ? BATCH_DRAWS_MAX : CPU_DRAWS_WITH_DRAFTS;
     int draws = has_drafts(drafts) ? MAX(info->parallel, with_drafts) : info->parallel;
-    return (ModelLimits){.max_rows = info->prefill_chunk + (has_drafts(drafts) ? draws : 0),
+    return (ModelLimits){.max_rows = MAX(info->prefill_chunk, info->parallel) + (has_drafts(drafts) ? draws : 0),
                          .max_spans = info->parallel,
                          .max_draws = draws,
                          .max_positions = info->context};
@@ -124,7 +124,7 @@ static bool load_model(Scheduler *scheduler, EngineInfo *info, const Checkpoint 
     info->arithmetic_id = backend->arithmetic_id;
     info->drafts_by_lookup = drafts->uses_repeats;
 
-    scheduler->planner.max_rows = info->prefill_chunk;
+    scheduler->planner.chunk_rows = info->prefill_chunk;
     scheduler->speculation = (Speculation){
         .backend = backend,
         .model = scheduler->model,

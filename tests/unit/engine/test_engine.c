@@ -220,6 +220,36 @@ TEST(suspended_requests_go_on_with_their_bits) {
     assert_true(widest_step > 1 && narrowings > 0); // some left the batch long before any could end
 }
 
+static atomic_bool are_all_submitted;
+
+static void hold_until_submitted(const Step *step) {
+    while (!are_all_submitted) usleep(1000);
+    watch_width(step);
+}
+
+TEST(streams_run_together_at_a_chunk_of_one) {
+    enum { COUNT = 3, PROMPT = 2 };
+    static Run runs[COUNT], alone;
+    int32_t prompts[COUNT][PROMPT];
+    Path model = path_of("hybrid.gguf");
+    widest_step = 0;
+    on_step = hold_until_submitted;
+    Engine *engine = rig_engine(model.text, (EngineOptions){.draft.source = "none", .prefill_chunk = 1});
+    for (int i = 0; i < COUNT; i++) runs[i] = long_run(prompts[i], PROMPT, (uint64_t)i, REPLY_MAX);
+    Error error;
+    for (int i = 0; i < COUNT; i++) assert_ok(run_submit(engine, &runs[i], &error), error);
+    are_all_submitted = true;
+    for (int i = 0; i < COUNT; i++) run_wait(&runs[i]);
+    for (int i = 0; i < COUNT; i++) {
+        alone = (Run){.request = runs[i].request};
+        run_alone(engine, &alone);
+        assert_same_reply(&runs[i], &alone);
+    }
+    engine_stop(engine);
+    on_step = NULL;
+    assert_true(widest_step > 1);
+}
+
 TEST(a_resumed_request_accepts_as_many_drafts_as_a_cold_one) {
     Path model = path_of("hybrid.gguf"), dflash = path_of("dflash2.gguf");
     const char *const drafters[] = {"mtp", dflash.text};
@@ -343,6 +373,7 @@ int main(void) {
         cmocka_unit_test(mixed_runs_of_a_hybrid_keep_their_bits),
         cmocka_unit_test(mixed_runs_without_state_keep_their_bits),
         cmocka_unit_test(suspended_requests_go_on_with_their_bits),
+        cmocka_unit_test(streams_run_together_at_a_chunk_of_one),
         cmocka_unit_test(a_resumed_request_accepts_as_many_drafts_as_a_cold_one),
         cmocka_unit_test(a_reply_that_ends_on_drafts_is_cached_whole),
         cmocka_unit_test(a_stop_during_the_last_round_still_ends_the_request),

@@ -20,7 +20,7 @@ static double take_step(Planner *planner, Demand *demands, int count, double dec
         seconds += row_seconds * demands[i].granted;
         demands[i].remaining -= demands[i].granted;
     }
-    assert_true(rows > 0 && rows <= planner->max_rows);
+    assert_true(rows > 0 && rows <= MAX(planner->chunk_rows, count));
     planner_observe(planner, demands, count, seconds);
     return seconds;
 }
@@ -28,7 +28,7 @@ static double take_step(Planner *planner, Demand *demands, int count, double dec
 TEST(a_long_prefill_leaves_streams_a_third_of_their_speed) {
     const double machines[][2] = {{0.007, 0.0001}, {0.02, 0.003}, {0.3, 0.05}, {0.0005, 0.0002}};
     for (size_t i = 0; i < COUNT_OF(machines); i++) {
-        Planner planner = {.max_rows = 2048};
+        Planner planner = {.chunk_rows = 2048};
         Demand demands[] = {{true, 1, 1, 0}, {false, 50000, 0, 0}};
         double seconds = 0;
         int steps = 0;
@@ -41,8 +41,18 @@ TEST(a_long_prefill_leaves_streams_a_third_of_their_speed) {
     }
 }
 
+TEST(a_chunk_smaller_than_the_streams_holds_nobody_up) {
+    Planner planner = {.chunk_rows = 2};
+    Demand demands[] = {{true, 1, 1, 0}, {true, 1, 1, 0}, {true, 1, 1, 0}, {false, 5, 0, 0}};
+    for (int step = 0; step < 6; step++) {
+        take_step(&planner, demands, COUNT_OF(demands), 0.01, 0.001);
+        assert_int_equal(demands[2].granted, 1);
+    }
+    assert_int_equal(demands[3].remaining, 0);
+}
+
 TEST(a_short_prompt_goes_first_and_a_long_one_does_not_starve) {
-    Planner planner = {.max_rows = 512};
+    Planner planner = {.chunk_rows = 512};
     Demand demands[] = {{false, 100000, 0, 0}, {false, 300, 0, 0}, {false, 5000, 0, 0}};
     take_step(&planner, demands, 3, 0.01, 0.001);
     assert_int_equal(demands[1].remaining, 0);
@@ -148,6 +158,7 @@ TEST(a_quantized_drafter_is_within_half_a_step) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_long_prefill_leaves_streams_a_third_of_their_speed),
+        cmocka_unit_test(a_chunk_smaller_than_the_streams_holds_nobody_up),
         cmocka_unit_test(a_short_prompt_goes_first_and_a_long_one_does_not_starve),
         cmocka_unit_test(the_draft_width_follows_gain_and_cost),
         cmocka_unit_test(lookup_prefers_the_longer_repeat),
