@@ -72,15 +72,18 @@ static void suspend(Scheduler *scheduler, Job *job) {
     wait_for_memory(scheduler, job);
 }
 
-static void load(Scheduler *scheduler, Job *job) {
+// False as for begin_lease.
+static bool load(Scheduler *scheduler, Job *job) {
     Error error;
     LeaseLoad result = lease_load(job->lease, &error);
     if (result == LEASE_READY) job_start(job);
-    if (result != LEASE_FAILED) return;
-    if (error.status == STATUS_BUSY && others_hold_memory(scheduler, job))
+    if (result != LEASE_FAILED) return true;
+    bool must_wait = error.status == STATUS_BUSY && others_hold_memory(scheduler, job);
+    if (must_wait)
         suspend(scheduler, job);
     else
         scheduler_fail(scheduler, job, &error);
+    return !must_wait;
 }
 
 void admission_advance(Scheduler *scheduler) {
@@ -88,7 +91,7 @@ void admission_advance(Scheduler *scheduler) {
     for (int i = 0; i < scheduler->job_count; i++) {
         Job *job = scheduler->jobs[i];
         if (!job->lease && has_room) has_room = begin_lease(scheduler, job);
-        if (job->lease && !job->is_ready) load(scheduler, job);
+        if (job->lease && !job->is_ready && !load(scheduler, job)) has_room = false;
     }
 }
 
