@@ -79,11 +79,15 @@ static Job *start_jobs(Engine *engine) {
     return NULL;
 }
 
+// Reads only the prompts, since the engine's thread may be writing a reply.
+static bool prompt_continues(const Job *newer, const Job *job) {
+    int count = job->result.prompt_tokens;
+    return newer->result.prompt_tokens >= count &&
+           memcmp(newer->tokens, job->tokens, (size_t)count * sizeof *job->tokens) == 0;
+}
+
 static void cancel_if_superseded(Job *job, const Job *newer) {
-    if (job->is_background &&
-        (newer->is_background || (newer->token_count >= job->token_limit &&
-                                  memcmp(newer->tokens, job->tokens, (size_t)job->token_limit * sizeof(int32_t)) == 0)))
-        job->cancelled = true;
+    if (job->is_background && (newer->is_background || prompt_continues(newer, job))) job->cancelled = true;
 }
 
 static void wake(void *context) {
