@@ -116,11 +116,11 @@ static bool check_shape(Settings settings, const DflashConfig *config, Error *er
     if (config->stack.layers > DFLASH_LAYERS_MAX || config->block_size < 2)
         return FAIL(error, STATUS_UNSUPPORTED, "it may have up to %d layers, and needs a block of 2 or more",
                     DFLASH_LAYERS_MAX);
-    if (config->selector_rank == 0) return true;
     if (config->selector_rank < 0 || config->selector_rank > SELECTOR_RANK_MAX || config->candidates < 1 ||
         config->candidates > TOP_TOKENS_MAX)
         return FAIL(error, STATUS_UNSUPPORTED, "its selector may have a rank up to %d and up to %d candidates",
                     SELECTOR_RANK_MAX, TOP_TOKENS_MAX);
+    if (config->selector_rank == 0) return true;
     return (count_or(settings, "conv_kernel_size", 0) == MIX_TAPS &&
             count_or(settings, "conv_group_size", 0) == MIX_GROUP) ||
            FAIL(error, STATUS_UNSUPPORTED, "its convolution must have %d taps and groups of %d", MIX_TAPS, MIX_GROUP);

@@ -72,10 +72,17 @@ static bool enter_mtp(Loader *loader) {
     return false;
 }
 
+// The layer's ring lies in the model's state, which only delta layers give it.
+static bool has_state(const Config *model) {
+    for (int i = 0; i < model->layers; i++)
+        if (model->is_delta_layer[i]) return true;
+    return false;
+}
+
 bool mtp_is_in(const Checkpoint *checkpoint, const Config *model) {
     Loader loader = {.checkpoint = checkpoint, .config = model};
     loader_begin(&loader);
-    return model->family == &family_qwen35 && enter_mtp(&loader);
+    return model->family == &family_qwen35 && has_state(model) && enter_mtp(&loader);
 }
 
 Drafter *mtp_load(Loader *loader, const Trunk *trunk, DrafterInfo *info) {
