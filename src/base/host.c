@@ -78,10 +78,11 @@ static int affinity_core_count(void) {
         CPU_ZERO(&cores);
         for (int cpu = 0; cpu < CPU_SETSIZE; cpu++) {
             if (!CPU_ISSET(cpu, &allowed)) continue;
-            char folder[64];
+            char folder[64], list[96];
             snprintf(folder, sizeof folder, "/sys/devices/system/cpu/cpu%d/topology", cpu);
+            snprintf(list, sizeof list, "%s/thread_siblings_list", folder);
             double siblings[2] = {cpu};
-            if (file_is_folder(folder)) read_numbers(folder, "thread_siblings_list", siblings);
+            if (access(list, R_OK) == 0) read_numbers(folder, "thread_siblings_list", siblings);
             CPU_SET((int)siblings[0], &cores);
         }
         return CPU_COUNT(&cores);
