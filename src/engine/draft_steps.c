@@ -67,7 +67,8 @@ static int32_t pick(const Draw *draw, int position, ScoredToken *candidates, int
     }
     int32_t token = candidates[0].token;
     uint64_t key = noise_key(draw->seed, position);
-    for (int i = 0; i < count && kept < draw->top_p * total && weights[i] >= draw->min_p; kept += weights[i++]) {
+    for (int i = 0; i < count && kept < draw->top_p * total && weights[i] >= draw->min_p; i++) {
+        kept += weights[i];
         float noisy = weights[i] / -logf(noise_uniform(key, candidates[i].token));
         if (noisy <= best) continue;
         best = noisy;

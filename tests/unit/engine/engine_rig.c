@@ -95,8 +95,10 @@ static const uint32_t *allowed_tokens(void *context) {
     Run *run = context;
     if (!run->is_masked || run->count % 3 == 2) return NULL;
     Random random = {run->count ? (uint64_t)run->tokens[run->count - 1].token : 0};
-    for (size_t i = 0; i < COUNT_OF(run->mask); i++)
-        run->mask[i] = (uint32_t)(random_bits(&random) | random_bits(&random));
+    for (size_t i = 0; i < COUNT_OF(run->mask); i++) {
+        uint64_t bits = random_bits(&random);
+        run->mask[i] = (uint32_t)(bits | bits >> 32); // allows three tokens in four
+    }
     return run->mask;
 }
 
