@@ -41,7 +41,14 @@ void planner_plan(const Planner *planner, Demand *demands, int count) {
     }
     int budget = prefill_budget(planner, decode_rows);
     if (oldest) budget -= grant(oldest, CEIL_DIV(budget, OLDEST_SHARE));
-    for (Demand *next; budget > 0 && (next = shortest_unfilled(demands, count));) budget -= grant(next, budget);
+    bool has_short_prompt = false;
+    for (Demand *next; budget > 0 && (next = shortest_unfilled(demands, count));) {
+        bool is_short = next->remaining - next->granted <= budget;
+        // Filling the chunk would only hold up the short one's first token. Beside streams a step is brief anyway.
+        if (has_short_prompt && !is_short && decode_rows == 0) break;
+        has_short_prompt |= is_short && next != oldest;
+        budget -= grant(next, budget);
+    }
 }
 
 void planner_observe(Planner *planner, const Demand *demands, int count, double step_seconds) {

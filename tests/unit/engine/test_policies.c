@@ -57,6 +57,9 @@ TEST(a_short_prompt_goes_first_and_a_long_one_does_not_starve) {
     take_step(&planner, demands, 3, 0.01, 0.001);
     assert_int_equal(demands[1].remaining, 0);
     assert_int_equal(demands[0].granted, 128);
+    assert_int_equal(demands[2].granted, 0); // the step that ends the short one is not filled up
+    take_step(&planner, demands, 3, 0.01, 0.001);
+    assert_int_equal(demands[0].granted + demands[2].granted, 512);
 }
 
 typedef struct {
