@@ -2,7 +2,7 @@
 #include "server/openai.h"
 
 static Str read_part(const Fields *fields, const Json *part) {
-    static const char *const types[] = {"text", "refusal", "image_url", "input_audio", "file"};
+    static const char *const types[] = {"text", "refusal", "image_url", "video_url", "input_audio", "file"};
     enum { TEXT_TYPES = 2 }; // the first ones, whose text is in the member of the same name
     if (!field_expect(fields, part, JSON_OBJECT)) return STR("");
     int type = field_choice(fields, part, "type", types, COUNT_OF(types), 0);
@@ -88,8 +88,24 @@ static void read_messages(ApiCall *call, Conversation *conversation) {
     conversation->message_count = list->count;
 }
 
-static void read_tool(const Fields *fields, const Json *entry, Tool *tool) {
+// Clients move this mark to their newest tool or message, which would change the prompt's opening.
+static const Json *without_cache_control(ApiCall *call, const Json *object) {
+    if (!json_member(object, STR("cache_control"))) return object;
+    Json *copy = API_NEW(call, Json, 1), *items = API_NEW(call, Json, object->count);
+    Str *keys = API_NEW(call, Str, object->count);
+    if (!copy || !items || !keys) return object;
+    *copy = (Json){.type = JSON_OBJECT, .items = items, .keys = keys};
+    for (size_t i = 0; i < object->count; i++) {
+        if (str_is(object->keys[i], "cache_control")) continue;
+        keys[copy->count] = object->keys[i];
+        items[copy->count++] = object->items[i];
+    }
+    return copy;
+}
+
+static void read_tool(ApiCall *call, const Json *entry, Tool *tool) {
     static const UnsupportedField other_types[] = {{"type", "\"function\""}};
+    const Fields *fields = &call->fields;
     if (!field_expect(fields, entry, JSON_OBJECT)) return;
     fields_refuse(fields, entry, other_types, COUNT_OF(other_types));
     const Json *function = field_required(fields, entry, "function", JSON_OBJECT);
@@ -97,7 +113,7 @@ static void read_tool(const Fields *fields, const Json *entry, Tool *tool) {
     tool->name = field_required_string(fields, function, "name");
     tool->description = field_string(fields, function, "description");
     tool->parameters = field_optional(fields, function, "parameters", JSON_OBJECT);
-    tool->definition = entry;
+    tool->definition = without_cache_control(call, entry);
 }
 
 static void read_tools(ApiCall *call, Conversation *conversation) {
@@ -105,8 +121,7 @@ static void read_tools(ApiCall *call, Conversation *conversation) {
     if (!list) return;
     if (list->count > TOOLS_MAX) field_fail(&call->fields, list, NULL, "may have at most %d items", TOOLS_MAX);
     Tool *tools = API_NEW(call, Tool, list->count);
-    for (size_t i = 0; i < list->count && fields_ok(&call->fields); i++)
-        read_tool(&call->fields, &list->items[i], &tools[i]);
+    for (size_t i = 0; i < list->count && fields_ok(&call->fields); i++) read_tool(call, &list->items[i], &tools[i]);
     conversation->tools = tools;
     conversation->tool_count = list->count;
 }

@@ -196,3 +196,13 @@ def test_a_cut_call_ends_with_length(server):
 def test_odd_arguments_in_the_history_are_accepted(server, arguments, expected):
     turn = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "bash", "arguments": arguments}}]}
     assert f"<function=bash>\n{expected}</function>" in rendered(server, [user("Go."), turn])
+
+
+def test_cache_control_stays_out_of_the_prompt(server):
+    mark = {"cache_control": {"type": "ephemeral"}}
+    marked = rendered(server, [user([{"type": "text", "text": COUNT, **mark}])], tools=[{**mark, **BASH}])
+    assert marked == rendered(server, [user(COUNT)], tools=[BASH])
+
+
+def test_a_video_becomes_a_note(server):
+    assert "left out" in rendered(server, [user([{"type": "video_url", "video_url": {"url": "data:,"}}])])
