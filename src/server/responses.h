@@ -43,6 +43,10 @@ void responses_read_tools(ResponsesReader *reader, const Json *tools);
 Str responses_flat_name(const ToolRoute *routes, size_t count, Str namespace, Str name);
 
 // responses_output.c
+typedef struct {
+    char text[64];
+} ItemId;
+ItemId responses_item_id(const ApiCall *call, const Block *block);
 
 JsonWriter *responses_begin_event(ApiCall *call, const char *type);
 void responses_put_item(ApiCall *call, JsonWriter *json, const char *key, const Block *block);

@@ -11,12 +11,17 @@ static ToolRoute route_of(const ApiCall *call, const Block *block) {
     return (ToolRoute){.name = name, .called_as = CALLED_AS_FUNCTION}; // the client tells the model of its mistake
 }
 
-static void put_item_id(const ApiCall *call, JsonWriter *json, const char *key, const Block *block) {
+ItemId responses_item_id(const ApiCall *call, const Block *block) {
     static const char *const prefixes[] = {[BLOCK_REASONING] = "rs", [BLOCK_TEXT] = "msg", [BLOCK_CALL] = "fc"};
-    char id[64];
-    snprintf(id, sizeof id, "%s_%s%zu", prefixes[block->kind], ((const ResponseState *)call->state)->serial,
+    ItemId id;
+    snprintf(id.text, sizeof id.text, "%s_%s%zu", prefixes[block->kind], ((const ResponseState *)call->state)->serial,
              block->index);
-    json_put_text(json, key, id);
+    return id;
+}
+
+static void put_item_id(const ApiCall *call, JsonWriter *json, const char *key, const Block *block) {
+    ItemId id = responses_item_id(call, block);
+    json_put_text(json, key, id.text);
 }
 
 static void put_part(const ApiCall *call, JsonWriter *json, const char *key, const Block *block) {

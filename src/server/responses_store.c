@@ -1,13 +1,24 @@
-// Keeps responses for previous_response_id and item references. Each record has only its own input and output.
+// Keeps responses for previous_response_id: each record has only its own input and output. Each output item is also
+// kept alone, so that a reference to it does not read the whole conversation that came before.
 #include "server/responses.h"
 
-#include <stdlib.h>
-
 #define HISTORY_BYTES_MAX (64 * MIB)
-enum { INDEX_DIGITS_MAX = 9 };
 
 static Key key_of_serial(Str serial) {
     return key_of((Str[]){STR("response 1"), serial}, 2);
+}
+
+static Key key_of_item(Str id) {
+    return key_of((Str[]){STR("response item 1"), id}, 2);
+}
+
+static void store_item(ApiCall *call, const Block *block) {
+    Buffer record = {0};
+    responses_put_item(call, &(JsonWriter){.out = &record}, NULL, block);
+    ItemId id = responses_item_id(call, block);
+    if (!record.failed) notebook_put(call->model->notebook, key_of_item(str_from(id.text)), buffer_str(&record));
+    call->out.failed |= record.failed;
+    buffer_free(&record);
 }
 
 void responses_store(ApiCall *call) {
@@ -25,12 +36,13 @@ void responses_store(ApiCall *call) {
         notebook_put(call->model->notebook, key_of_serial(str_from(state->serial)), buffer_str(&record));
     call->out.failed |= record.failed;
     buffer_free(&record);
+    for (size_t i = 0; i < block_count(call); i++) store_item(call, block_at(call, i));
 }
 
-static const Json *load(ResponseFinder *finder, Str serial) {
+static const Json *load(ResponseFinder *finder, Key key) {
     ApiCall *call = finder->call;
     Buffer record = {0};
-    bool found = notebook_get(call->model->notebook, key_of_serial(serial), &record);
+    bool found = notebook_get(call->model->notebook, key, &record);
     finder->bytes_read += record.size;
     Error ignored;
     const Json *parsed = found && finder->bytes_read <= HISTORY_BYTES_MAX
@@ -52,19 +64,14 @@ static void fail_missing(ApiCall *call, const char *code, const char *noun, Str 
 
 const Json *responses_find(ResponseFinder *finder, Str id) {
     const Str prefix = STR("resp_");
-    const Json *record = str_starts_with(id, prefix) ? load(finder, str_slice(id, prefix.size, id.size)) : NULL;
+    const Json *record =
+        str_starts_with(id, prefix) ? load(finder, key_of_serial(str_slice(id, prefix.size, id.size))) : NULL;
     if (!record) fail_missing(finder->call, "previous_response_not_found", "response", id);
     return record;
 }
 
 const Json *responses_find_item(ResponseFinder *finder, Str id) {
-    size_t separator = str_find(id, STR("_")), index_begin = separator + 1 + RANDOM_ID_LETTERS;
-    const Json *item = NULL;
-    if (separator != STR_NOT_FOUND && id.size > index_begin && id.size - index_begin <= INDEX_DIGITS_MAX) {
-        const Json *record = load(finder, str_slice(id, separator + 1, index_begin));
-        item = json_at(json_get(record, "output"), strtoul(id.data + index_begin, NULL, 10));
-    }
-    if (item && str_equal(json_string_or(json_get(item, "id"), STR("")), id)) return item;
-    fail_missing(finder->call, NULL, "item", id);
-    return NULL;
+    const Json *item = load(finder, key_of_item(id));
+    if (!item) fail_missing(finder->call, NULL, "item", id);
+    return item;
 }

@@ -87,6 +87,18 @@ def test_every_way_to_continue_gives_the_same_prompt(server):
     assert continued(*items[1:], *results) != expected
 
 
+def test_a_reference_reads_only_its_item(server):
+    """The references would pass the limit on stored responses if each read its response's input too."""
+    first = create(server, input=[{**user(COUNT), "padding": "x" * 300_000}])
+    reference = {"type": "item_reference", "id": first["output"][-1]["id"]}
+    turns = [user(COUNT), reference] * 250
+    counts = [
+        server.call(RESPONSES + "/input_tokens", {"input": [*items, user(COUNT)]})
+        for items in (turns, [user(COUNT), first["output"][-1]] * 250)
+    ]
+    assert counts[0] == counts[1]
+
+
 def test_stored_responses_outlast_a_restart(tmp_path):
     with Server(KINDLING_GGUF, home=tmp_path) as server:
         first = create(server, input="The code word for Oslo is maple. " + COUNT, instructions="Be brief.")
