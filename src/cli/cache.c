@@ -1,6 +1,6 @@
 // The `cache` verb: lists, checks or empties the disk cache. Servers may be running meanwhile.
-#include "cli/cache_flags.h"
 #include "cli/quantity.h"
+#include "cli/settings.h"
 #include "cli/verb.h"
 
 #include <inttypes.h>
@@ -55,17 +55,35 @@ static const struct {
     int (*run)(Store *store);
 } actions[] = {{"list", list}, {"verify", verify}, {"clear", clear}};
 
+// The folder that `serve` would use, even if it would now turn the disk off.
+static bool open_store(const char *settings_path, const Arguments *arguments, Store **store, Error *error) {
+    Settings settings;
+    Arena arena = {0};
+    ServeFlags flags;
+    bool ok = settings_open(&settings, settings_path, arguments, error) &&
+              settings_resolve(&settings, NULL, &arena, &flags, error);
+    if (ok && flags.cache.cap == 0) flags.cache.cap = cache_flags_default().cap;
+    if (ok && flags.cache.folder && !store_exists(flags.cache.folder))
+        ok = FAIL(error, STATUS_NOT_FOUND, "%s holds no cache", flags.cache.folder);
+    ok = ok && cache_flags_open_store(&flags.cache, store, error);
+    settings_close(&settings);
+    arena_free(&arena);
+    return ok;
+}
+
 int cache_main(int argc, char **argv) {
-    CacheFlags flags = cache_flags_default();
-    FlagGroup group = cache_flags_folder_group(&flags);
+    ServeFlags flags = serve_flags_default();
+    FlagGroup of_serve[GROUP_COUNT];
+    serve_flags_groups(&flags, of_serve);
+    const FlagGroup groups[] = {of_serve[GROUP_FILE], cache_flags_folder_group(&flags.cache)};
     Command command = {
         .verb = "cache",
         .operands = "list|verify|clear",
         .description = "`list` shows what each model has in the disk cache. `verify` reads every record, removes those "
                        "that are damaged, and exits with 1 if there were any. `clear` removes everything, logged "
                        "replies and stored responses too. Servers may be running meanwhile.",
-        .groups = &group,
-        .group_count = 1,
+        .groups = groups,
+        .group_count = COUNT_OF(groups),
     };
     Arguments arguments;
     int status;
@@ -79,12 +97,8 @@ int cache_main(int argc, char **argv) {
         verb_fail(&error);
         return EXIT_USAGE;
     }
-    if (flags.folder && !store_exists(flags.folder)) {
-        error_set(&error, STATUS_NOT_FOUND, "%s holds no cache", flags.folder);
-        return verb_fail(&error);
-    }
     Store *store;
-    if (!cache_flags_open_store(&flags, &store, &error)) return verb_fail(&error);
+    if (!open_store(flags.settings_path, &arguments, &store, &error)) return verb_fail(&error);
     status = actions[action].run(store);
     store_close(store);
     return status;

@@ -375,6 +375,15 @@ def test_verify_removes_damage_and_clear_everything(ask, filled):
     assert_resumes_from_disk(ask, filled)
 
 
+def test_the_verb_takes_its_folder_from_the_settings(filled, tmp_path_factory):
+    config = tmp_path_factory.mktemp("config")
+    (config / "hearth").mkdir()
+    (config / "hearth/settings.ini").write_text(f"cache-dir = {filled}\ncache-disk = 0\n")
+    assert list(filled.glob("v1/records/*"))
+    assert run_hearth("cache", "clear", env={"XDG_CONFIG_HOME": str(config)}).returncode == 0
+    assert list(filled.glob("v1/records/*")) == []
+
+
 def test_the_verb_refuses_what_it_does_not_know(tmp_path):
     wrong_action, wrong_folder = cache_verb("purge", tmp_path), cache_verb("clear", tmp_path)
     assert (wrong_action.returncode, wrong_folder.returncode) == (2, 1)
