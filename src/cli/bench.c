@@ -1,12 +1,12 @@
 #include "base/json_writer.h"
 #include "cli/bench_trial.h"
+#include "cli/remote.h"
 #include "cli/verb.h"
 
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-#define DEFAULT_URL "http://127.0.0.1:8080"
 enum { LONG_DEPTH = 12 * 1024, LONG_DEPTH_MIN = 256 };
 
 typedef struct {
@@ -126,7 +126,8 @@ int bench_main(int argc, char **argv) {
     FlagGroup group = FLAG_GROUP("Flags", bench_flags, &flags);
     Command command = {
         "bench", "[URL...]",
-        "Times running OpenAI-style servers (default: " DEFAULT_URL ") through /v1/completions, by this program's "
+        "Times running OpenAI-style servers (default: " REMOTE_DEFAULT_URL
+        ") through /v1/completions, by this program's "
         "clock. Several servers take turns, and each one's best trial counts.\n\n"
         "A trial sends a fresh prompt of DEPTH tokens (fill), then the same with more tokens (prefill), and streams "
         "the reply (decode). A ~ marks a prefill found by subtracting the fill, which is noisier.",
@@ -134,7 +135,7 @@ int bench_main(int argc, char **argv) {
     Arguments arguments;
     int status;
     if (!verb_parse(&command, argc, argv, &arguments, &status)) return status;
-    if (arguments.operands.count == 0) arguments.operands = (TextList){{DEFAULT_URL}, 1};
+    if (arguments.operands.count == 0) arguments.operands = (TextList){{REMOTE_DEFAULT_URL}, 1};
     Error error;
     return run_bench(&arguments.operands, &flags, &error) ? 0 : verb_fail(&error);
 }

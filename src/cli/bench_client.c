@@ -2,40 +2,33 @@
 
 #include "base/clock.h"
 #include "base/json_writer.h"
+#include "cli/remote.h"
 #include "formats/hub/web.h"
 
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { LISTING_TIMEOUT = 30, LINE_SIZE_MAX = 16 << 20 };
+enum { LINE_SIZE_MAX = 16 << 20 };
 
-static bool ask_for_model(BenchServer *server, Error *error) {
-    char url[sizeof server->url + 16];
-    snprintf(url, sizeof url, "%s/v1/models", server->url);
-    Buffer body = {0};
-    Arena arena = {0};
-    WebRequest request = {url, server->api_key, .timeout_seconds = LISTING_TIMEOUT, web_collect, &body};
-    const Json *list =
-        web_fetch(&request, &(WebResponse){0}, error) ? json_parse(&arena, buffer_str(&body), error) : NULL;
-    Str name = json_string_or(json_get(json_at(json_get(list, "data"), 0), "id"), STR(""));
-    snprintf(server->model, sizeof server->model, "%s", name.data);
-    if (list && !name.size) error_set(error, STATUS_INVALID, "%s lists no model; name one with --model", url);
-    arena_free(&arena);
-    buffer_free(&body);
-    return name.size > 0;
+static const char *first_model(Arena *arena, const char *url, const char *api_key, Error *error) {
+    const Json *listing = remote_list_models(arena, url, api_key, error);
+    if (!listing) return NULL;
+    Str name = json_string_or(json_get(json_at(json_get(listing, "data"), 0), "id"), STR(""));
+    return name.size ? name.data
+                     : FAIL_NULL(error, STATUS_INVALID, "%s/v1/models lists no model; name one with --model", url);
 }
 
 bool bench_server_init(BenchServer *server, const char *url, const char *model, Error *error) {
-    Str base = str_from(url);
-    if (str_ends_with(base, STR("/"))) base.size--;
-    if (str_ends_with(base, STR("/v1"))) base.size -= 3;
-    int size = snprintf(server->url, sizeof server->url, "%s%.*s", strstr(url, "://") ? "" : "http://", STR_ARGS(base));
-    if ((size_t)size >= sizeof server->url || (model && strlen(model) >= sizeof server->model))
-        return FAIL(error, STATUS_TOO_LARGE, "the URL or the model's name is too long");
-    if (!model) return ask_for_model(server, error);
-    snprintf(server->model, sizeof server->model, "%s", model);
-    return true;
+    Arena arena = {0};
+    const char *base = remote_base_url(&arena, url, error);
+    if (base && !model) model = first_model(&arena, base, server->api_key, error);
+    bool ok = base && model;
+    if (ok && ((size_t)snprintf(server->url, sizeof server->url, "%s", base) >= sizeof server->url ||
+               (size_t)snprintf(server->model, sizeof server->model, "%s", model) >= sizeof server->model))
+        ok = FAIL(error, STATUS_TOO_LARGE, "the URL or the model's name is too long");
+    arena_free(&arena);
+    return ok;
 }
 
 static int count_or(const Json *object, const char *key, int fallback) {

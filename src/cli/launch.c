@@ -1,20 +1,18 @@
 #include "base/json.h"
 #include "cli/launch_clients.h"
+#include "cli/remote.h"
 #include "cli/verb.h"
-#include "formats/hub/web.h"
 
 #include <errno.h>
 #include <stdlib.h>
 #include <unistd.h>
-
-enum { LISTING_TIMEOUT = 30 };
 
 typedef struct {
     const char *url, *model, *api_key;
 } LaunchFlags;
 
 static const Flag launch_flags[] = {
-    {"url", "URL", FLAG_TEXT, offsetof(LaunchFlags, url), .help = "the server (default: http://127.0.0.1:8080)"},
+    {"url", "URL", FLAG_TEXT, offsetof(LaunchFlags, url), .help = "the server (default: " REMOTE_DEFAULT_URL ")"},
     {"model", "NAME", FLAG_TEXT, offsetof(LaunchFlags, model), .help = "(default: the first that the server lists)"},
     {"api-key", "KEY", FLAG_TEXT, offsetof(LaunchFlags, api_key),
      .help = "if the server needs one (default: $" LAUNCH_KEY_VARIABLE ")"},
@@ -26,26 +24,15 @@ static const LaunchClient *find_client(const char *name, Error *error) {
     return FAIL_NULL(error, STATUS_INVALID, "unknown client \"%s\"; choose claude, codex, opencode, pi or qwen", name);
 }
 
-static const Json *list_models(Launch *launch, Error *error) {
-    const char *url = arena_printf(&launch->arena, "%s/v1/models", launch->url);
-    if (!url) return FAIL_NULL(error, STATUS_NO_MEMORY, "out of memory");
-    Buffer body = {0};
-    WebRequest request = {url, launch->api_key, .timeout_seconds = LISTING_TIMEOUT, web_collect, &body};
-    const Json *listing =
-        web_fetch(&request, &(WebResponse){0}, error) ? json_parse(&launch->arena, buffer_str(&body), error) : NULL;
-    buffer_free(&body);
-    if (!listing) error_prefix(error, "`hearth serve` must be ready at %s", launch->url);
-    return listing;
-}
-
 static bool ask_server(Launch *launch, const LaunchFlags *flags, Error *error) {
-    Str base = str_from(flags->url);
-    if (str_ends_with(base, STR("/"))) base.size--;
-    if (str_ends_with(base, STR("/v1"))) base.size -= 3;
-    launch->url = arena_printf(&launch->arena, "%s%.*s", strstr(flags->url, "://") ? "" : "http://", STR_ARGS(base));
-    if (!launch->url) return FAIL_NO_MEMORY(error);
-    const Json *listing = list_models(launch, error), *models = json_get(listing, "data");
-    if (!listing) return false;
+    launch->url = remote_base_url(&launch->arena, flags->url, error);
+    if (!launch->url) return false;
+    const Json *listing = remote_list_models(&launch->arena, launch->url, launch->api_key, error);
+    if (!listing) {
+        error_prefix(error, "`hearth serve` must be ready at %s", launch->url);
+        return false;
+    }
+    const Json *models = json_get(listing, "data");
     const Json *model = json_at(models, 0);
     for (size_t i = 1; flags->model && model && !json_is_text(json_get(model, "id"), flags->model); i++)
         model = json_at(models, i);
@@ -82,7 +69,7 @@ static void become_client(Launch *launch, const LaunchClient *client, char **own
 }
 
 int launch_main(int argc, char **argv) {
-    LaunchFlags flags = {.url = "http://127.0.0.1:8080", .api_key = getenv(LAUNCH_KEY_VARIABLE)};
+    LaunchFlags flags = {.url = REMOTE_DEFAULT_URL, .api_key = getenv(LAUNCH_KEY_VARIABLE)};
     const FlagGroup groups[] = {FLAG_GROUP("Flags", launch_flags, &flags)};
     const Command command = {.verb = "launch",
                              .operands = "CLIENT",
