@@ -38,9 +38,7 @@ static bool check_options(const GenerationOptions *options, const Tool *tools, s
         return FAIL(error, STATUS_INVALID, "ignore_eos cannot be used with a form of answer or a required call");
     for (size_t i = 0; i < options->allowed_tool_count; i++) {
         Str name = options->allowed_tools[i];
-        size_t found = 0;
-        while (found < tool_count && !str_equal(tools[found].name, name)) found++;
-        if (found == tool_count)
+        if (!tool_named(tools, tool_count, name))
             return FAIL(error, STATUS_INVALID, "tool_choice names '%.*s', which is not among the tools",
                         (int)MIN(name.size, 128), name.data);
     }

@@ -11,17 +11,15 @@ typedef struct {
 static void read_content(Reader *reader, const Json *content);
 
 static void read_reference(Reader *reader, const Json *block) {
-    Tool tool = {.name = field_required_string(reader->fields, block, "tool_name")};
-    bool is_known = transcript_has_tool(&reader->transcript, tool.name);
-    for (size_t i = 0; !is_known && i < BUFFER_COUNT(&reader->waiting, Tool); i++) {
-        const Tool *waiting = &BUFFER_ITEMS(&reader->waiting, Tool)[i];
-        is_known = str_equal(waiting->name, tool.name);
-        if (is_known) tool = *waiting;
-    }
-    if (is_known)
-        transcript_defer_tool(&reader->transcript, &tool);
+    const Tool named = {.name = field_required_string(reader->fields, block, "tool_name")};
+    const Tool *tool =
+        transcript_has_tool(&reader->transcript, named.name)
+            ? &named
+            : tool_named(BUFFER_ITEMS(&reader->waiting, Tool), BUFFER_COUNT(&reader->waiting, Tool), named.name);
+    if (tool)
+        transcript_defer_tool(&reader->transcript, tool);
     else
-        transcript_add_text(&reader->transcript, tool.name);
+        transcript_add_text(&reader->transcript, named.name);
 }
 
 static void read_document(Reader *reader, const Json *block) {

@@ -34,5 +34,7 @@ void openai_put_bytes(JsonWriter *json, const char *key, Str bytes); // as an ar
 // Chat Completions' messages, tools and reasoning switches.
 void openai_read_conversation(ApiCall *call, Conversation *conversation);
 
+// The member "arguments" of a call, as text. Some clients send the object itself.
+Str openai_read_arguments(ApiCall *call, const Json *function);
 // Sets `thinking` and `effort` from a member such as "reasoning_effort".
 void openai_read_effort(ApiCall *call, const Json *owner, const char *key, Conversation *conversation);

@@ -28,8 +28,7 @@ static Str read_content(ApiCall *call, const Json *content) {
     return (Str){text, size};
 }
 
-// Some clients send the object itself instead of its text.
-static Str read_arguments(ApiCall *call, const Json *function) {
+Str openai_read_arguments(ApiCall *call, const Json *function) {
     const Json *arguments = json_get(function, "arguments");
     if (json_is(arguments, JSON_OBJECT)) return api_json_text(call, arguments);
     return field_string(&call->fields, function, "arguments");
@@ -45,7 +44,7 @@ static void read_calls(ApiCall *call, const Json *entry, Message *message) {
         const Json *function = field_required(fields, &list->items[i], "function", JSON_OBJECT);
         calls[i].id = field_string(fields, &list->items[i], "id");
         calls[i].name = field_required_string(fields, function, "name");
-        calls[i].arguments = read_arguments(call, function);
+        calls[i].arguments = openai_read_arguments(call, function);
     }
     message->calls = calls;
     message->call_count = list->count;

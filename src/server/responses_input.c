@@ -77,14 +77,9 @@ static void add_call(Reader *reader, const Json *item, Str name, Str arguments) 
                         (ToolCall){field_string(reader->fields, item, "call_id"), flat_name, arguments});
 }
 
-static Str read_arguments(Reader *reader, const Json *item) {
-    const Json *arguments = json_get(item, "arguments");
-    if (json_is(arguments, JSON_OBJECT)) return api_json_text(reader->finder.call, arguments);
-    return field_string(reader->fields, item, "arguments");
-}
-
 static void read_function_call(Reader *reader, const Json *item) {
-    add_call(reader, item, field_required_string(reader->fields, item, "name"), read_arguments(reader, item));
+    add_call(reader, item, field_required_string(reader->fields, item, "name"),
+             openai_read_arguments(reader->finder.call, item));
 }
 
 static void read_custom_call(Reader *reader, const Json *item) {
@@ -98,7 +93,7 @@ static void read_custom_call(Reader *reader, const Json *item) {
 }
 
 static void read_search_call(Reader *reader, const Json *item) {
-    add_call(reader, item, STR("tool_search"), read_arguments(reader, item));
+    add_call(reader, item, STR("tool_search"), openai_read_arguments(reader->finder.call, item));
 }
 
 static void begin_result(Reader *reader, const Json *item) {

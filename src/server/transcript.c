@@ -86,9 +86,7 @@ void transcript_list_tool(Transcript *self, const Tool *tool) {
 }
 
 static bool has_name(const Buffer *tools, Str name) {
-    for (size_t i = 0; i < BUFFER_COUNT(tools, Tool); i++)
-        if (str_equal(BUFFER_ITEMS(tools, Tool)[i].name, name)) return true;
-    return false;
+    return tool_named(BUFFER_ITEMS(tools, Tool), BUFFER_COUNT(tools, Tool), name) != NULL;
 }
 
 bool transcript_has_tool(const Transcript *self, Str name) {
