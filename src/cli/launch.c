@@ -13,7 +13,8 @@ typedef struct {
 
 static const Flag launch_flags[] = {
     {"url", "URL", FLAG_TEXT, offsetof(LaunchFlags, url), .help = "the server (default: " REMOTE_DEFAULT_URL ")"},
-    {"model", "NAME", FLAG_TEXT, offsetof(LaunchFlags, model), .help = "(default: the first that the server lists)"},
+    {"model", "NAME", FLAG_TEXT, offsetof(LaunchFlags, model),
+     .help = "an id or alias (default: the one with the alias *, or else the first)"},
     {"api-key", "KEY", FLAG_TEXT, offsetof(LaunchFlags, api_key),
      .help = "if the server needs one (default: $" LAUNCH_KEY_VARIABLE ")"},
 };
@@ -24,6 +25,18 @@ static const LaunchClient *find_client(const char *name, Error *error) {
     return FAIL_NULL(error, STATUS_INVALID, "unknown client \"%s\"; choose claude, codex, opencode, pi or qwen", name);
 }
 
+// By its id, or else by an alias.
+static const Json *model_named(const Json *models, const char *name) {
+    const Json *aliased = NULL;
+    for (size_t i = 0; i < json_count(models); i++) {
+        const Json *model = json_at(models, i), *aliases = json_get(model, "aliases");
+        if (json_is_text(json_get(model, "id"), name)) return model;
+        for (size_t j = 0; !aliased && j < json_count(aliases); j++)
+            if (json_is_text(json_at(aliases, j), name)) aliased = model;
+    }
+    return aliased;
+}
+
 static bool ask_server(Launch *launch, const LaunchFlags *flags, Error *error) {
     launch->url = remote_base_url(&launch->arena, flags->url, error);
     if (!launch->url) return false;
@@ -32,10 +45,8 @@ static bool ask_server(Launch *launch, const LaunchFlags *flags, Error *error) {
         error_prefix(error, "`hearth serve` must be ready at %s", launch->url);
         return false;
     }
-    const Json *models = json_get(listing, "data");
-    const Json *model = json_at(models, 0);
-    for (size_t i = 1; flags->model && model && !json_is_text(json_get(model, "id"), flags->model); i++)
-        model = json_at(models, i);
+    const Json *models = json_get(listing, "data"), *model = model_named(models, flags->model ? flags->model : "*");
+    if (!model && !flags->model) model = json_at(models, 0);
     launch->model = json_string_or(json_get(model, "id"), (Str){0}).data;
     if (!launch->model)
         return FAIL(error, STATUS_NOT_FOUND, "%s lists no model %s", launch->url,

@@ -90,6 +90,12 @@ static void put_engine(JsonWriter *json, const PoolModel *model) {
     json_put_number(json, "idle_seconds", model->users ? 0 : clock_seconds() - model->last_used);
 }
 
+void put_aliases(JsonWriter *json, const PoolModel *model) {
+    json_begin_array(json, "aliases");
+    for (size_t i = 0; i < model->rules.alias_count; i++) json_put_text(json, NULL, model->rules.aliases[i]);
+    json_end_array(json);
+}
+
 void put_model_status(JsonWriter *json, ModelPool *pool, const PoolModel *model) {
     static const char *const states[] = {[MODEL_DOWNLOADING] = "downloading",
                                          [MODEL_UNLOADED] = "unloaded",
@@ -97,9 +103,7 @@ void put_model_status(JsonWriter *json, ModelPool *pool, const PoolModel *model)
                                          [MODEL_LOADED] = "loaded",
                                          [MODEL_UNLOADING] = "unloading"};
     json_put_text(json, "id", model->id);
-    json_begin_array(json, "aliases");
-    for (size_t i = 0; i < model->rules.alias_count; i++) json_put_text(json, NULL, model->rules.aliases[i]);
-    json_end_array(json);
+    put_aliases(json, model);
     json_put_text(json, "state", states[model->chat && model->is_leaving ? MODEL_UNLOADING : model->state]);
     json_put_bool(json, "loaded", model->chat != NULL);
     json_put_bool(json, "pinned", model->rules.is_pinned);

@@ -5,6 +5,7 @@
 
 void put_plan(JsonWriter *json, const MemoryPlan *plan); // as the member "plan"
 void put_model_memory(JsonWriter *json, const ModelPool *pool, const PoolModel *model);
+void put_aliases(JsonWriter *json, const PoolModel *model);
 void put_model_status(JsonWriter *json, ModelPool *pool, const PoolModel *model); // the members of its object
 
 int model_context(const ModelPool *pool, const PoolModel *model); // an estimate, unless it is loaded

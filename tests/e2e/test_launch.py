@@ -98,6 +98,17 @@ def test_qwen(launch, server):
     assert settings["model"]["generationConfig"]["contextWindowSize"] == CONTEXT
 
 
+def test_aliases_choose_among_several_models(tmp_path):
+    (tmp_path / "second.gguf").symlink_to(KINDLING_GGUF)
+    (tmp_path / "settings.ini").write_text("[model second.gguf]\nalias = coder, *\n")
+    (tmp_path / "claude").write_text(STAND_IN)
+    (tmp_path / "claude").chmod(0o755)
+    with Server(KINDLING_GGUF, tmp_path / "second.gguf", "--settings", tmp_path / "settings.ini") as server:
+        for flags in ([], ["--model", "coder"]):
+            result = run_hearth("launch", "claude", "--url", server.url, *flags, env={"PATH": str(tmp_path)})
+            assert json.loads(result.stdout)[1]["ANTHROPIC_MODEL"] == "second.gguf"
+
+
 def test_failures_name_their_cause(server, tmp_path):
     def failure(*arguments):
         result = run_hearth("launch", *arguments, env={"PATH": str(tmp_path)})
