@@ -3,6 +3,8 @@
 #include "server/anthropic.h"
 #include "server/openai.h"
 
+#include <stdio.h>
+
 static const Route PUBLIC_ROUTES[] = {{"GET", "/health", handle_health, openai_write_error}};
 
 static const Route SERVER_ROUTES[] = {
@@ -46,11 +48,14 @@ static bool path_matches(const char *pattern, const char *path) {
 const Route *route_find(HttpExchange *exchange, RouteKind *kind, ApiError *error) {
     const char *method = strcmp(exchange->method, "HEAD") == 0 ? "GET" : exchange->method;
     const Route *same_path = NULL;
+    char methods[32] = "";
     for (size_t table = 0; table < COUNT_OF(TABLES); table++) {
         *kind = (RouteKind)table;
         for (const Route *route = TABLES[table].routes; route < TABLES[table].routes + TABLES[table].count; route++) {
             if (!path_matches(route->path, exchange->path)) continue;
             if (strcmp(route->method, method) == 0) return route;
+            size_t used = strlen(methods);
+            snprintf(methods + used, sizeof methods - used, "%s%s", used ? ", " : "", route->method);
             same_path = route;
         }
     }
@@ -59,7 +64,7 @@ const Route *route_find(HttpExchange *exchange, RouteKind *kind, ApiError *error
         api_error_set(error, 404, "there is no route %.200s", exchange->path);
         return &PUBLIC_ROUTES[0];
     }
-    buffer_printf(&exchange->response_headers, "Allow: %s\r\n", same_path->method);
-    api_error_set(error, 405, "%.200s takes %s, not %s", exchange->path, same_path->method, exchange->method);
+    buffer_printf(&exchange->response_headers, "Allow: %s\r\n", methods);
+    api_error_set(error, 405, "%.200s takes %s, not %s", exchange->path, methods, exchange->method);
     return same_path;
 }

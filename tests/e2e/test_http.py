@@ -171,3 +171,8 @@ def test_waiting_streams_get_real_events_and_a_full_queue_gets_429(narrow_server
         start = len(narrow_server.log)
     narrow_server.wait_for_log(r"(?:.*cancelled\n){200}", start)
     assert narrow_server.chat("Hello.", max_tokens=1)["usage"]["completion_tokens"] == 1
+
+
+def test_a_wrong_method_is_told_all_the_right_ones(server):
+    response = server.request("PUT", "/admin/settings")
+    assert (response.status_code, response.headers["Allow"]) == (405, "GET, POST")
