@@ -35,7 +35,7 @@ static bool cut_items(const Product *product, int item_tiles, int stages, int bu
         plan->workers = MAX(plan->workers, workers);
         plan->stage_bytes = MAX(plan->stage_bytes, ROUND_UP(input_bytes + workers * part->slot_bytes, LINE_BYTES));
     }
-    return true;
+    return plan->item_count > 0 && plan->stage_bytes > 0;
 }
 
 // Of the cuts that take the fewest rounds of all multiprocessors, takes the one with the smallest items.

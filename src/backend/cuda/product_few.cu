@@ -10,6 +10,7 @@ extern "C" {
 
 namespace {
 
+constexpr int STAGES_LEFT_AT_PREFETCH = 2; // sooner, the next weights would compete with the last of these
 constexpr int ROW_SCALES_OFFSET = FEW_STAGES_MAX * Ring::BARRIER_BYTES;
 static_assert(SLICES_MAX == 4 && FEW_FETCHERS == 4);
 static_assert(ROW_SCALES_OFFSET + FEW_ROWS_MAX * sizeof(float) <= FEW_HEADER_BYTES);
@@ -134,7 +135,7 @@ template <int GROUPS, ProductKind KIND> struct Fetcher {
                 }
             }
         }
-        for (int i = 0; i < plan.stages - 2; i++, ring.advance()) ring.await_room();
+        for (int i = 0; i < plan.stages - STAGES_LEFT_AT_PREFETCH; i++, ring.advance()) ring.await_room();
         prefetch_upcoming();
         asm volatile("cp.async.wait_all;" ::: "memory"); // a thread may not end before its copies
     }

@@ -78,9 +78,9 @@ static Output output_at(const Tensor *tensor, const TensorRows *rows, size_t row
 
 // Brings the largest f16 that the kernels will form to just under 2^15. Returns the factor that undoes this.
 static float choose_factors(Output *output, const WeightLayout *layout, int code_factor) {
-    float code_unit = output->floats ? 1 : (float)code_factor * 0x1p-24F;
+    float code_unit = layout->code_bits ? (float)code_factor * 0x1p-24F : 1;
     float nested_offset_unit = code_unit * (1 << SUBOFFSET_SHIFT), peak;
-    if (output->floats) {
+    if (!layout->code_bits) {
         peak = largest_finite(output->floats, output->format, output->columns);
     } else {
         int blocks = output->columns / layout->block;
