@@ -20,6 +20,13 @@ __device__ __forceinline__ void start_copy_if(bool wanted, uint32_t to, const vo
                  : "memory");
 }
 
+// A hint, which only Hopper's copy engine takes. `bytes` is a multiple of 16.
+__device__ __forceinline__ void prefetch_to_l2(const void *from, int bytes) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
+}
+
 struct Barrier {
     uint32_t address;
 
@@ -51,13 +58,21 @@ struct Barrier {
     }
 
     // Hopper's copy engine. The phase waits for these bytes too, so call it before the last arrival.
+    // Bytes that are READ_ONCE leave L2 first, and so do not push out the activations and the prefetched weights.
+    template <bool READ_ONCE = false>
     __device__ __forceinline__ void start_bulk_copy(uint32_t to, const void *from, int bytes) const {
 #if __CUDA_ARCH__ >= 900
-        asm volatile(
-            "mbarrier.expect_tx.shared.b64 [%3], %2;\n"
-            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
-            "l"(from), "r"(bytes), "r"(address)
-            : "memory");
+#define BULK_COPY                                                                                                      \
+    "mbarrier.expect_tx.shared.b64 [%3], %2;\ncp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+#define OPERANDS "r"(to), "l"(from), "r"(bytes), "r"(address)
+        if constexpr (READ_ONCE)
+            asm volatile("{\n.reg .b64 policy;\ncreatepolicy.fractional.L2::evict_first.b64 policy;\n" BULK_COPY
+                         ".L2::cache_hint [%0], [%1], %2, [%3], policy;\n}" ::OPERANDS
+                         : "memory");
+        else
+            asm volatile(BULK_COPY " [%0], [%1], %2, [%3];" ::OPERANDS : "memory");
+#undef BULK_COPY
+#undef OPERANDS
 #endif
     }
 };

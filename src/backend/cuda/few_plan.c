@@ -3,7 +3,9 @@
 enum {
     LINE_BYTES = 128,
     SHARE_BYTES_A_ROW = TILE_OUTPUTS * sizeof(float),
-    SHARED_BYTES = 150 << 10, // over half, so that no multiprocessor gets two blocks
+    SHARED_BYTES = 140 << 10, // over half, so that no multiprocessor gets two blocks; the delta rule fits beside it
+    DEEP_SHARED_BYTES = 200 << 10, // for long slices, whose stages are the largest
+    LONG_SLICE_RECORDS = 8,
     UPCOMING_BYTES = 8 << 20,
 };
 
@@ -74,7 +76,9 @@ bool few_plan(const Launch *launch, const Product *product, const Product *next,
     plan->block_count = MIN(plan->item_count, launch->multiprocessors);
     int steps = CEIL_DIV(plan->item_count, plan->block_count) * pass_count(product) * product->slice_records;
     int fixed = fixed_bytes(product, plan->workers);
-    int stages = MAX(2, (MIN(launch->shared_bytes_max, SHARED_BYTES) - fixed) / plan->stage_bytes);
+    bool is_deep = product->kind == PRODUCT_ADD && product->slice_records > LONG_SLICE_RECORDS;
+    int wanted = is_deep ? DEEP_SHARED_BYTES : SHARED_BYTES;
+    int stages = MAX(2, (MIN(launch->shared_bytes_max, wanted) - fixed) / plan->stage_bytes);
     plan->stages = MIN(MIN(stages, steps), FEW_STAGES_MAX);
     plan->shared_bytes = fixed + plan->stages * plan->stage_bytes;
     plan->bulk_copies = launch->hopper;

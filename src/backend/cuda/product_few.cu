@@ -11,6 +11,7 @@ extern "C" {
 namespace {
 
 constexpr int STAGES_LEFT_AT_PREFETCH = 2; // sooner, the next weights would compete with the last of these
+constexpr int RECORDS_PAST_RING = 4;       // keep memory busy while the first stages wait for their inputs
 constexpr int ROW_SCALES_OFFSET = FEW_STAGES_MAX * Ring::BARRIER_BYTES;
 static_assert(SLICES_MAX == 4 && FEW_FETCHERS == 4);
 static_assert(ROW_SCALES_OFFSET + FEW_ROWS_MAX * sizeof(float) <= FEW_HEADER_BYTES);
@@ -86,7 +87,7 @@ template <int GROUPS, ProductKind KIND> struct Fetcher {
         if (!plan.bulk_copies)
             copy_weights(stage);
         else if (weights_left > 0)
-            ring.full().start_bulk_copy(stage + weight_slot, weights, record_bytes);
+            ring.full().template start_bulk_copy<true>(stage + weight_slot, weights, record_bytes);
         __syncwarp();
         weights += record_bytes, weights_left--;
     }
@@ -102,16 +103,14 @@ template <int GROUPS, ProductKind KIND> struct Fetcher {
     }
 
     __device__ __forceinline__ void prefetch_upcoming() const {
-#if __CUDA_ARCH__ >= 900
 #pragma unroll 1
         for (const Upcoming &next : plan.upcoming) {
             int run = blockIdx.x + gridDim.x * (index + FEW_FETCHERS * lane);
             if (run >= next.run_count) continue;
             const uint8_t *from =
                 next.tiles + run / next.slice_count * next.tile_bytes + run % next.slice_count * next.slice_bytes;
-            asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(next.run_bytes));
+            prefetch_to_l2(from, next.run_bytes);
         }
-#endif
     }
 
     __device__ __forceinline__ void run(Ring ring) {
@@ -122,6 +121,8 @@ template <int GROUPS, ProductKind KIND> struct Fetcher {
         wait_for_earlier_kernels();
 #pragma unroll 1
         for (int record = 0; record < first_record; record++, ring.advance()) fetch_inputs(ring);
+        if (plan.bulk_copies && weights_left > 0)
+            prefetch_to_l2(weights, min(weights_left, RECORDS_PAST_RING) * record_bytes);
 #pragma unroll 1
         for (int item = blockIdx.x; item < plan.item_count; item += gridDim.x) {
 #pragma unroll 1
@@ -136,6 +137,7 @@ template <int GROUPS, ProductKind KIND> struct Fetcher {
             }
         }
         for (int i = 0; i < plan.stages - STAGES_LEFT_AT_PREFETCH; i++, ring.advance()) ring.await_room();
+        let_next_kernel_start();
         prefetch_upcoming();
         asm volatile("cp.async.wait_all;" ::: "memory"); // a thread may not end before its copies
     }
@@ -280,6 +282,7 @@ template <int GROUPS> struct Worker {
     template <ProductKind KIND> __device__ __forceinline__ void run() {
         task = task_of(product, plan, blockIdx.x, index);
         wait_for_earlier_kernels();
+        let_next_kernel_start(); // it starts once the fetchers say so too
         if constexpr (KIND != PRODUCT_ADD) {
             for (int row = index; row < product.row_count; row += plan.workers) {
                 float scale = staged_row_scale(product.staging, row, lane);
@@ -307,7 +310,6 @@ template <int GROUPS, ProductKind KIND>
 __global__ void __launch_bounds__((FEW_WORKERS_MAX + FEW_FETCHERS) * 32, GROUPS == 1 ? 2 : 1)
     few_kernel(const __grid_constant__ Product product, const __grid_constant__ FewPlan plan) {
     extern __shared__ __align__(128) uint8_t shared[];
-    let_next_kernel_start();
     Ring ring = {shared_offset(shared), plan.stages};
     if (threadIdx.x == 0) ring.create(FEW_FETCHERS * 32, plan.workers);
     __syncthreads();
