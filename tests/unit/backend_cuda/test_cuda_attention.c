@@ -125,7 +125,7 @@ static void assert_near_reference(const Setup *setup, const uint16_t *outputs, i
     Shape shape = setup->shape;
     int size = shape.head_size, query_offset = head * size * (shape.kind == QWEN ? 2 : 1);
     int kv_offset = head / (shape.query_heads / shape.kv_heads) * size;
-    double query[HEAD_MAX], key[HEAD_MAX], sums[HEAD_MAX] = {0}, total = 0;
+    double query[HEAD_MAX] = {0}, key[HEAD_MAX] = {0}, sums[HEAD_MAX] = {0}, total = 0;
     reference_head(setup, QUERIES, position, query_offset, query);
     int first = shape.window ? MAX(position - shape.window + 1, 0) : 0;
     int end = setup->attention.sees_ahead ? MIN(ROUND_UP(position + 1, DRAFT_ROWS), shape.length) : position + 1;
