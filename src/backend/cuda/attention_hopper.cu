@@ -1,5 +1,5 @@
 // Attention's items with wgmma. One warp takes items and feeds a ring of key and value tiles by bulk copies; each of
-// one or two warpgroups takes 64 queries; and where items are chained, one more warp waits for their turn to merge.
+// one or two warpgroups takes 64 queries.
 #include "backend/cuda/attention_softmax.cuh"
 #include "backend/cuda/attention_wgmma.cuh"
 
@@ -16,9 +16,7 @@ template <int HEAD_SIZE, Mode MODE> struct Shape {
         char queries[CHUNKS][QUERIES * LINE_BYTES];
         char slots[SLOTS][TILE_BYTES];
         Barrier slot_filled[SLOTS], slot_free[SLOTS], item_ready, queries_free;
-        Barrier may_merge, merged;
-        Weighting weightings[CHAINS ? QUERIES : 1]; // of the running totals
-        Item items[2];                              // by the item's parity; no queries means the end
+        Item items[2]; // by the item's parity; no queries means the end
         int heads[2];
     };
     static_assert(sizeof(Shared) <= 227 * KIB);
@@ -127,36 +125,6 @@ template <typename S> struct Feeder {
     }
 };
 
-// Run by one whole warp. It takes the slow parts of a chained merge, the waits and fences between blocks, off the
-// consumers.
-template <typename S> __device__ __forceinline__ void keep_order(const AttentionJob &job, typename S::Shared &shared) {
-    int lane = threadIdx.x % 32;
-    for (unsigned index = 0;; index++) {
-        shared.item_ready.wait(index);
-        Item item = shared.items[index % 2];
-        int head = shared.heads[index % 2];
-        __syncwarp();
-        if (item.query_count == 0) return;
-        if (lane == 0) shared.queries_free.arrive();
-
-        int *merged_segments = job.merged_segments + head * job.query_lines + item.query_line;
-        if (item.segment > 0) {
-            wait_for_segments(merged_segments, item.segment);
-            const Weighting *from = job.weightings + (size_t)head * job.sum_lines + item.sum_line;
-            Weighting own[S::QUERIES / 32];
-#pragma unroll
-            for (int i = 0; i < S::QUERIES / 32; i++)
-                own[i] = load_weighting(from + min(32 * i + lane, item.query_count - 1));
-#pragma unroll
-            for (int i = 0; i < S::QUERIES / 32; i++) shared.weightings[32 * i + lane] = own[i];
-        }
-        __syncwarp();
-        if (lane == 0) shared.may_merge.arrive();
-        shared.merged.wait(index);
-        if (lane == 0) publish_segments(merged_segments, item.segment + 1);
-    }
-}
-
 // Run by each warpgroup.
 template <typename S> struct Consumer {
     const AttentionJob &job;
@@ -208,14 +176,13 @@ template <typename S> struct Consumer {
     __device__ __forceinline__ void weigh(Softmax &softmax, unsigned slot, int key, int key_count) {
         pin(scores);
         release(shared.slot_free[slot]);
-        if (key + PAGE_TOKENS >= key_count) release(shared.queries_free);
+        if (key + PAGE_TOKENS >= key_count) shared.queries_free.arrive();
         softmax.weigh(scores, key, job.score_scale);
         pin(scores);
     }
 
     // A page's softmax runs beside the sums of the page before it.
-    __device__ __forceinline__ void run_item(unsigned index) {
-        const Item &item = shared.items[index % 2];
+    __device__ __forceinline__ void run_item(const Item &item, const int &head) {
         Softmax softmax(item, job.group, 16 * warp);
         int key_count = __shfl_sync(ALL_LANES, item.key_count, 0);
         unsigned keys = next_tile();
@@ -242,25 +209,29 @@ template <typename S> struct Consumer {
         start_summing(values);
         softmax.finish();
 
-        Destination destination(job, item, shared.heads[index % 2], 16 * warp, 0);
-        finish_summing(values);
-        if (S::CHAINS) shared.may_merge.wait(index);
-        if (S::CHAINS && item.segment > 0) {
-            int query = 16 * warp + threadIdx.x % 32 / 4;
-            Weighting merged[2] = {shared.weightings[query], shared.weightings[query + 8]};
-            destination.merge<true>(sums, softmax, merged);
-        } else {
-            destination.store(sums, softmax);
+        Destination destination(job, item, head, 16 * warp, 0);
+        int *merged_segments = job.merged_segments + head * job.query_lines + item.query_line + 16 * warp;
+        bool has_queries = 16 * warp < item.query_count, merges = S::CHAINS && has_queries && item.segment > 0;
+        Weighting merged[2] = {};
+        if (merges) {
+            wait_for_segments(merged_segments, item.segment);
+            destination.load_weightings(merged);
         }
         __syncwarp();
-        if (S::CHAINS) release(shared.merged);
+        finish_summing(values);
+        if (merges)
+            destination.merge<true>(sums, softmax, merged);
+        else
+            destination.store(sums, softmax);
+        __syncwarp();
+        if (S::CHAINS && has_queries && threadIdx.x % 32 == 0) publish_segments(merged_segments, item.segment + 1);
     }
 
     __device__ __forceinline__ void run() {
         for (unsigned index = 0;; index++) {
             shared.item_ready.wait(index);
             if (__all_sync(ALL_LANES, shared.items[index % 2].query_count == 0)) break;
-            run_item(index);
+            run_item(shared.items[index % 2], shared.heads[index % 2]);
         }
     }
 };
@@ -282,16 +253,13 @@ __global__ void __launch_bounds__((Shape<HEAD_SIZE, MODE>::THREADS), 1)
         for (Barrier &barrier : shared.slot_filled) barrier.init(1);
         for (Barrier &barrier : shared.slot_free) barrier.init(S::WARPS);
         shared.item_ready.init(1);
-        shared.queries_free.init(S::WARPS + S::CHAINS);
-        shared.may_merge.init(1);
-        shared.merged.init(S::WARPS);
+        shared.queries_free.init(32 * S::WARPS); // every thread reads the items
         asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     }
     __syncthreads();
     if (threadIdx.x >= 32 * S::WARPS) {
         if (S::CHAINS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
         if (threadIdx.x / 32 == S::WARPS) Feeder<S>{job, shared}.run(job.lists[MODE], totals);
-        if (S::CHAINS && threadIdx.x / 32 == S::WARPS + 1) keep_order<S>(job, shared);
     } else {
         if (S::CHAINS) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
         Consumer<S>{job, shared}.run();

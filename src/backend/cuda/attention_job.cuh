@@ -82,7 +82,7 @@ struct AttentionJob {
     char *queries;         // [KV head] tiles of query_lines
     float *sums;           // [KV head][sum_lines][head_size] of weighted values, in the order of sum_column()
     Weighting *weightings; // [KV head][sum_lines]
-    int *merged_segments;  // [KV head][query_lines], kept at a tile's first line
+    int *merged_segments;  // [KV head][query_lines], kept at the first line of those that merge together
     const char *zeros;     // PAGE_CHUNK_BYTES
     RowPlan *rows;
     WorkList lists[MODE_COUNT];

@@ -26,7 +26,6 @@ struct Stage {
 // Results are one row late, so the stages run to one row past the span's end.
 template <int HEADS> struct Block {
     const DeltaJob &job;
-    Stage *stages;
     DeviceSpan span;
     int key_head = blockIdx.y * HEADS / job.ratio, first_value = blockIdx.x * BLOCK_VALUES;
     int first_head = job.value_head(key_head, blockIdx.y *HEADS % job.ratio);
@@ -35,13 +34,23 @@ template <int HEADS> struct Block {
     __device__ __forceinline__ int head(int i) const {
         return first_head + i * job.member_stride;
     }
+};
 
-    // Both teams meet once a stage, from different places in the code.
-    __device__ __forceinline__ static void meet() {
-        asm volatile("bar.sync 1, %0;" ::"n"(2 * THREADS) : "memory");
+template <int HEADS> struct Recurrence : Block<HEADS> {
+    using Block<HEADS>::job, Block<HEADS>::span, Block<HEADS>::head, Block<HEADS>::lane, Block<HEADS>::warp,
+        Block<HEADS>::first_value;
+    Share state[HEADS], query;
+
+    __device__ __forceinline__ float4 *state_row(int i) const {
+        return job.matrix(span, head(i)) + (first_value + 4 * warp + lane % 4) * HEAD_QUADS;
     }
 
-    __device__ __forceinline__ static PerHead dots(const Share (&state)[HEADS], const Share &vector) {
+    __device__ __forceinline__ void load_state() {
+#pragma unroll
+        for (int i = 0; i < HEADS; i++) state[i] = Share::load(state_row(i));
+    }
+
+    __device__ __forceinline__ PerHead dots(const Share &vector) const {
         PerHead result = {};
 #pragma unroll
         for (int i = 0; i < HEADS; i++) result.at[i] = state[i].dot(vector);
@@ -49,9 +58,8 @@ template <int HEADS> struct Block {
     }
 
     // The result of the row before is computed while the shuffles that the update waits for are under way.
-    __device__ __forceinline__ void advance(Share (&state)[HEADS], Share &key, Share &query, Stage &stage,
-                                            int t) const {
-        PerHead recalled = dots(state, key), results = dots(state, query);
+    __device__ __forceinline__ void advance(Share &key, Stage &stage, int t) {
+        PerHead recalled = dots(key), results = dots(query);
 #pragma unroll
         for (int i = 0; i < HEADS; i++) recalled.at[i] = sum_over_shares(recalled.at[i]);
         Share next_key = Share::load(stage.keys[t + 1]);
@@ -63,51 +71,56 @@ template <int HEADS> struct Block {
         key = next_key;
     }
 
-    __device__ __forceinline__ void recur() const {
-        int state_row = (first_value + 4 * warp + lane % 4) * HEAD_QUADS;
-        Share state[HEADS], query = {};
-#pragma unroll
-        for (int i = 0; i < HEADS; i++)
-            state[i] = span.first_position > 0 ? Share::load(job.matrix(span, head(i)) + state_row) : Share{};
-        auto store_state = [&] {
-#pragma unroll
-            for (int i = 0; i < HEADS; i++) state[i].store(job.matrix(span, head(i)) + state_row);
-        };
+    __device__ __forceinline__ void run(Stage &stage, int first) {
         int firm_rows = span.row_count - span.tentative_count;
-        for (int first = -span.lag, parity = 0; first <= span.row_count; first += STAGE_ROWS, parity ^= 1) {
-            Stage &stage = stages[parity];
-            meet();
-            Share key = Share::load(stage.keys[0]);
-            if (first + STAGE_ROWS <= firm_rows) {
+        Share key = Share::load(stage.keys[0]);
+        if (first + STAGE_ROWS <= firm_rows) {
 #pragma unroll 2
-                for (int t = 0; t < STAGE_ROWS; t++) advance(state, key, query, stage, t);
-                continue;
-            }
-#pragma unroll 1
-            for (int t = 0; t < STAGE_ROWS; t++) {
-                if (first + t == firm_rows) store_state();
-                advance(state, key, query, stage, t);
-            }
+            for (int t = 0; t < STAGE_ROWS; t++) advance(key, stage, t);
+            return;
         }
-        meet();
+#pragma unroll 1
+        for (int t = 0; t < STAGE_ROWS; t++) {
+            if (first + t == firm_rows) {
+#pragma unroll
+                for (int i = 0; i < HEADS; i++) state[i].store(state_row(i));
+            }
+            advance(key, stage, t);
+        }
     }
+};
+
+// A warp prepares half a stage of the queries or keys. Warp i also prepares the values of head i, and the last warp
+// the gates, with four lanes to a row. Inputs are fetched a stage before they are used.
+template <int HEADS> struct Server : Block<HEADS> {
+    using Block<HEADS>::job, Block<HEADS>::span, Block<HEADS>::head, Block<HEADS>::lane, Block<HEADS>::warp,
+        Block<HEADS>::first_value;
+    static constexpr int HALF = STAGE_ROWS / 2;
+    bool has_keys = warp % 2, has_values = warp < HEADS, has_gates = warp == WARPS - 1 && lane % 4 < HEADS;
+    int own_head = has_keys * job.key_heads + this->key_head, half = warp / 2 * HALF, t = lane / 4;
+    int value_head = 2 * job.key_heads + head(has_values ? warp : 0), value_quad = first_value / 4 + lane % 4;
+    int gate_head = head(has_gates ? lane % 4 : 0);
+    Mixer mixer{job, own_head, lane}, value_mixer{job, value_head, value_quad};
+    float decay_rate = job.decay_rate[gate_head], decay_bias = job.decay_bias[gate_head];
+    float4 raw[HISTORY + HALF], values[DELTA_CONV_WIDTH];
+    float2 gates;
 
     // Rows past the span's end repeat its last.
-    template <int COUNT> __device__ __forceinline__ void fetch(float4 (&raw)[COUNT], int first, int quad) const {
+    template <int COUNT> __device__ __forceinline__ void fetch_rows(float4 (&rows)[COUNT], int first, int quad) const {
         const float4 *from = job.qkv + job.at(span.first_row, 0) + quad;
         int stride = job.row_heads() * HEAD_QUADS;
         if (first >= 0 && first + COUNT <= span.row_count) {
             from += first * stride;
 #pragma unroll
-            for (int i = 0; i < COUNT; i++, from += stride) raw[i] = *from;
+            for (int i = 0; i < COUNT; i++, from += stride) rows[i] = *from;
             return;
         }
 #pragma unroll
-        for (int i = 0; i < COUNT; i++) raw[i] = job.raw_quad(span, min(first + i, span.row_count - 1), quad);
+        for (int i = 0; i < COUNT; i++) rows[i] = job.raw_quad(span, min(first + i, span.row_count - 1), quad);
     }
 
     __device__ __forceinline__ void store_results(const Stage &stage, int first) const {
-        int t = lane / 4, row = first + t - 1;
+        int row = first + t - 1;
         if (row < 0 || row >= span.row_count) return;
         float shares[HEADS][8];
 #pragma unroll
@@ -121,39 +134,19 @@ template <int HEADS> struct Block {
         for (int i = 0; i < HEADS; i++) to[head(i) * HEAD + 4 * warp + lane % 4] = sum_of_shares(shares[i]);
     }
 
-    // A warp prepares half a stage of the queries or keys. Warp i also prepares the values of head i, and the last
-    // warp the gates, with four lanes to a row. Inputs are fetched a stage before they are used.
-    __device__ __forceinline__ void serve() const {
-        constexpr int HALF = STAGE_ROWS / 2;
-        bool has_keys = warp % 2, has_values = warp < HEADS, has_gates = warp == WARPS - 1 && lane % 4 < HEADS;
-        int own_head = has_keys * job.key_heads + key_head, half = warp / 2 * HALF, t = lane / 4;
-        int value_head = 2 * job.key_heads + head(has_values ? warp : 0), value_quad = first_value / 4 + lane % 4;
-        int gate_head = head(has_gates ? lane % 4 : 0);
-        Mixer mixer(job, own_head, lane), value_mixer(job, value_head, value_quad);
-        float decay_rate = job.decay_rate[gate_head], decay_bias = job.decay_bias[gate_head];
-        float2 gates = {};
-        float4 raw[HISTORY + HALF], values[DELTA_CONV_WIDTH];
+    __device__ __forceinline__ void fetch(int first) {
+        fetch_rows(raw, first + half - HISTORY, own_head * HEAD_QUADS + lane);
+        if (has_values) fetch_rows(values, first + t - HISTORY, value_head * HEAD_QUADS + value_quad);
+        if (has_gates) gates = job.raw_gates(span, min(first + t, span.row_count - 1), gate_head);
+    }
 
-        for (int index = -1, first = -span.lag - STAGE_ROWS; first <= span.row_count + STAGE_ROWS;
-             index++, first += STAGE_ROWS) {
-            Stage &stage = stages[index & 1];
-            if (index >= 0) {
-                float4 *to = has_keys ? stage.keys[half] : stage.queries[half];
+    __device__ __forceinline__ void prepare(Stage &stage) const {
+        float4 *to = has_keys ? stage.keys[half] : stage.queries[half];
 #pragma unroll
-                for (int i = 0; i < HALF; i++)
-                    to[i * HEAD_QUADS + lane] = mixer.normed(mixer.mix(raw[i], raw[i + 1], raw[i + 2], raw[i + 3]));
-                if (has_values)
-                    stage.values[t][warp][lane % 4] = value_mixer.mix(values[0], values[1], values[2], values[3]);
-                if (has_gates) stage.gates[t][lane % 4] = gates_of(gates, decay_rate, decay_bias);
-            }
-            int next = first + STAGE_ROWS;
-            fetch(raw, next + half - HISTORY, own_head * HEAD_QUADS + lane);
-            if (has_values) fetch(values, next + t - HISTORY, value_head * HEAD_QUADS + value_quad);
-            if (has_gates) gates = job.raw_gates(span, min(next + t, span.row_count - 1), gate_head);
-            if (index < 0) continue;
-            meet();
-            if (index > 0) store_results(stages[~index & 1], first - STAGE_ROWS);
-        }
+        for (int i = 0; i < HALF; i++)
+            to[i * HEAD_QUADS + lane] = mixer.normed(mixer.mix(raw[i], raw[i + 1], raw[i + 2], raw[i + 3]));
+        if (has_values) stage.values[t][warp][lane % 4] = value_mixer.mix(values[0], values[1], values[2], values[3]);
+        if (has_gates) stage.gates[t][lane % 4] = gates_of(gates, decay_rate, decay_bias);
     }
 };
 
@@ -161,13 +154,26 @@ template <int HEADS>
 __global__ void __launch_bounds__(2 * THREADS, 1)
     recurrence_kernel(DeviceStep step, const __grid_constant__ DeltaJob job) {
     extern __shared__ Stage recurrence_stages[];
-    Block<HEADS> block = {job, recurrence_stages, step.spans[blockIdx.z]};
+    Block<HEADS> block = {job, step.spans[blockIdx.z]};
+    int rows = block.span.row_count, start = -block.span.lag;
+    bool serves = warp_index() < WARPS;
     wait_for_earlier_kernels();
-    if (block.span.row_count <= SHORT_SPAN_ROWS) return;
-    if (warp_index() < WARPS)
-        block.serve();
-    else
-        block.recur();
+    if (rows <= SHORT_SPAN_ROWS) return;
+
+    Server<HEADS> server = {block};
+    Recurrence<HEADS> recurrence = {block};
+    if (!serves && block.span.first_position > 0) recurrence.load_state();
+    for (int index = -2, first = start - 2 * STAGE_ROWS; first <= rows + STAGE_ROWS; index++, first += STAGE_ROWS) {
+        if (serves) {
+            Stage &other = recurrence_stages[~index & 1];
+            if (index > 0) server.store_results(other, first - STAGE_ROWS);
+            if (index > -2) server.prepare(other);
+            server.fetch(first + 2 * STAGE_ROWS);
+        } else if (index >= 0 && first <= rows) {
+            recurrence.run(recurrence_stages[index & 1], first);
+        }
+        __syncthreads();
+    }
 }
 
 // Leaves a tentative row in the journal, and the last firm rows as the history. A row's warps share its heads of qkv.
