@@ -103,8 +103,11 @@ static bool create_host(Tiers *tiers, Entry *entry, bool is_staged, Error *error
     return true;
 }
 
+// On a device, pages leave the spare state buffer alone: pinning it again would hold up a step.
 static bool staging_has_room(const Tiers *tiers, const Entry *entry) {
-    return tiers->staging_bytes + tiers_entry_bytes(tiers, entry) <= tiers->staging_budget;
+    bool spares_state = tiers->backend->is_device && entry->kind == RECORD_PAGE && tiers->spare[PART_STATE].size;
+    size_t kept = spares_state ? tiers->part_bytes[PART_STATE] : 0;
+    return tiers->staging_bytes + tiers_entry_bytes(tiers, entry) + kept <= tiers->staging_budget;
 }
 
 static bool start_transfers(Tiers *tiers, Entry *entry, bool to_host, Error *error) {

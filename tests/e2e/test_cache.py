@@ -153,7 +153,7 @@ def push_out(ask, server):
 
 @pytest.mark.skipif(DEVICE == "cpu", reason="only a device has a RAM tier below it")
 def test_a_full_device_spills_to_ram(ask, tmp_path):
-    with tight_server(tmp_path, "--device-memory", "--cache-disk", 0) as server:
+    with tight_server(tmp_path, "--device-memory", "--cache-disk", 0, "--draft", "none") as server:
         push_out(ask, server)
         assert ask(server) == hit("ram")
         assert ask(server) == hit("device")
