@@ -240,17 +240,18 @@ static void discard(Tiers *tiers, Entry *entry) {
     if (!entry->first_child) tree_remove(tiers->tree, entry);
 }
 
-// Discards what lies past the resume point, below the lease's pages, unless another lease is using it.
-static void discard_computed(Lease *lease) {
+// Bad numbers only show at a draw, and may have come from an earlier prefill that drew nothing. So the whole path
+// goes, but for what another lease is using, which meets them in its turn.
+static void discard_path(Lease *lease) {
     Tiers *tiers = &lease->cache->tiers;
     for (Entry *page = last_shared_page(lease);; page = last_shared_page(lease)) {
         for (Entry *child = page->first_child, *next; child; child = next) {
             next = child->next_sibling;
-            if (child->kind == RECORD_SNAPSHOT && child->end > lease->report.resumed && child->end <= lease->position &&
+            if (child->kind == RECORD_SNAPSHOT && child->end <= lease->position &&
                 entry_common_tokens(child, lease->request.tokens + page->end, child->token_count) == child->token_count)
                 discard(tiers, child);
         }
-        if (page->end <= lease->report.resumed) return;
+        if (!page->parent) return;
         unpin(lease->cache, lease->path[--lease->shared_count]);
         discard(tiers, page);
     }
@@ -265,8 +266,8 @@ void lease_end(Lease *lease, LeaseEnd end) {
     tiers_destroy_slab(&cache->tiers, PART_STATE, lease->state);
     tiers_destroy_slab(&cache->tiers, SLAB_JOURNAL, lease->journal);
     if (lease->is_loaded && end == LEASE_TAINTED) {
-        discard_computed(lease);
-        lease->position = lease->report.resumed;
+        discard_path(lease);
+        lease->position = 0;
     }
     if (lease->is_loaded) snapshots_leave(lease);
     unpin_all(lease);

@@ -46,7 +46,7 @@ void lease_advance(Lease *lease, int row_count);
 typedef enum {
     LEASE_KEEP,       // all that it computed
     LEASE_STATE_LOST, // a step failed: only what came before that is kept
-    LEASE_TAINTED,    // its numbers went wrong: nothing that it computed is kept
+    LEASE_TAINTED,    // its numbers went wrong: nothing on its path is kept
 } LeaseEnd;
 
 void lease_end(Lease *lease, LeaseEnd end); // takes NULL

@@ -4,7 +4,9 @@
 
 #include <math.h>
 
-#define SLOWDOWN_MAX 2.5      // of streams, over time
+#define SLOWDOWN_MAX 2.5     // of streams, over time
+#define DEBT_SECONDS_MAX 2.0 // so that a pause of the whole process does not stop prefill for as long again
+#define DEBT_STEPS_MAX 32
 #define STREAM_PAUSE_MAX 0.15 // seconds that one step's prefill should hold them up
 enum { PREFILL_ROWS_MIN = 16, OLDEST_SHARE = 4 };
 
@@ -58,5 +60,6 @@ void planner_observe(Planner *planner, const Demand *demands, int count, double 
     if (decode_rows == 0) planner->decode_seconds = 0;
     if (prefill_rows > 0) planner->row_seconds = fmax(step_seconds - planner->decode_seconds, 0) / prefill_rows;
     double delay = step_seconds - SLOWDOWN_MAX * planner->decode_seconds;
-    planner->debt_seconds = decode_rows ? fmax(planner->debt_seconds + delay, 0) : 0;
+    double debt_limit = fmax(DEBT_SECONDS_MAX, DEBT_STEPS_MAX * planner->decode_seconds);
+    planner->debt_seconds = decode_rows ? fmin(fmax(planner->debt_seconds + delay, 0), debt_limit) : 0;
 }

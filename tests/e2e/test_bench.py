@@ -12,7 +12,7 @@ SMALL = ["--prompt", "64", "--reply", "8", "--repeats", "1"]
 
 
 def bench(*arguments):
-    result = run_hearth("bench", "--json", *arguments, env={"no_proxy": "*"})
+    result = run_hearth("bench", "--json", *arguments, env={"http_proxy": "http://127.0.0.1:1", "no_proxy": ""})
     assert result.returncode == 0, result.stderr
     return [json.loads(line) for line in result.stdout.splitlines()]
 

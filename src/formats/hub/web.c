@@ -80,6 +80,17 @@ static Str origin_of(const char *url) {
     return (Str){url, scheme ? scheme + strcspn(url + scheme, "/?#") : 0};
 }
 
+// A proxy would take these for its own machine.
+static bool is_loopback(Str origin) {
+    Str host = str_slice(origin, str_find(origin, STR("://")) + 3, origin.size);
+    static const char *const names[] = {"localhost", "127.0.0.1", "[::1]"};
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        Str name = str_from(names[i]);
+        if (str_starts_with(host, name) && (host.size == name.size || host.data[name.size] == ':')) return true;
+    }
+    return false;
+}
+
 static bool is_secure(const char *url) {
     return strncasecmp(url, "https:", 6) == 0;
 }
@@ -146,6 +157,7 @@ static bool perform(Exchange *exchange, const char *url) {
     CURLcode code = CURLE_OUT_OF_MEMORY;
     if (make_headers(exchange->request, url, &headers)) {
         curl.easy_setopt(exchange->handle, CURLOPT_URL, url);
+        curl.easy_setopt(exchange->handle, CURLOPT_PROXY, is_loopback(origin) ? "" : NULL);
         curl.easy_setopt(exchange->handle, CURLOPT_HTTPHEADER, headers);
         curl.easy_setopt(exchange->handle, CURLOPT_ERRORBUFFER, cause);
         code = curl.easy_perform(exchange->handle);

@@ -327,9 +327,9 @@ POLICY_TEST(nothing_tainted_is_kept) {
     for (int i = 1001; i <= request.total_count; i++) request.hashes[i]++;
     while (request_step(&request) == REQUEST_RUNS) continue;
     request_end(&request, LEASE_TAINTED);
-    assert_int_equal(process_probe(process, &bench->main, 11000).resumed, 1000);
+    assert_int_equal(process_probe(process, &bench->main, 11000).resumed, 0); // the prefix may have been the cause
     process_restart(process, true);
-    assert_int_equal(process_run(process, &bench->main, 11000, 0).resumed, 1000);
+    assert_int_equal(process_run(process, &bench->main, 11000, 0).resumed, 0);
 }
 
 static void assert_outgrown_cap_leaves_a_prefix(Bench *bench, int turns, bool is_clean) {

@@ -348,7 +348,7 @@ static void fail_each(atomic_int *countdown, const char *store_name) {
         bool was_tainted = countdown == &steps_until_not_finite && left == 0;
         run_alone(engine, &run);
         assert_same_reply(&run, &expected);
-        if (was_tainted) assert_true(run.result.cached_tokens <= 70);
+        if (was_tainted) assert_int_equal(run.result.cached_tokens, 0);
         engine_stop(engine);
         store_close(options.store);
         assert_int_equal(live_slabs, 0);
