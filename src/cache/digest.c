@@ -1,10 +1,8 @@
 #include "cache/digest.h"
 
 #include "base/file.h"
-#include "base/host.h"
+#include "base/parallel.h"
 
-#include <pthread.h>
-#include <stdatomic.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <time.h>
@@ -12,7 +10,7 @@
 
 #define READ_BYTES (256 * KIB)
 #define PIECE_BYTES (16 * MIB) // the unit of work; part of the digest's definition
-enum { THREADS_MAX = 16, SETTLED_SECONDS = 3 };
+enum { SETTLED_SECONDS = 3 };
 
 typedef struct {
     const TensorBytes *source;
@@ -23,48 +21,32 @@ typedef struct {
 typedef struct {
     Buffer pieces;
     XXH128_hash_t *hashes;
-    atomic_size_t next;
-    atomic_bool failed;
-    Error *error;
 } Work;
 
-static bool hash_piece(const Piece *piece, char *chunk, XXH128_hash_t *hash, Error *error) {
+static bool hash_piece(void *context, size_t index, Error *error) {
+    const Work *work = context;
+    const Piece *piece = &BUFFER_ITEMS(&work->pieces, Piece)[index];
+    char *chunk = malloc(READ_BYTES);
+    bool ok = chunk || FAIL_NO_MEMORY(error);
     XXH128_hash_t chained[2] = {0};
-    for (size_t done = 0; done < piece->size; done += READ_BYTES) {
+    for (size_t done = 0; ok && done < piece->size; done += READ_BYTES) {
         size_t size = MIN(READ_BYTES, piece->size - done);
-        if (!file_read_at(piece->source->descriptor, piece->source->path, piece->offset + done, chunk, size, error))
-            return false;
-        chained[1] = XXH3_128bits(chunk, size);
+        ok = file_read_at(piece->source->descriptor, piece->source->path, piece->offset + done, chunk, size, error);
+        if (ok) chained[1] = XXH3_128bits(chunk, size);
         chained[0] = XXH3_128bits(chained, sizeof chained);
     }
-    *hash = chained[0];
-    return true;
-}
-
-static void *hash_pieces(void *argument) {
-    Work *work = argument;
-    Error error;
-    char *chunk = malloc(READ_BYTES);
-    bool ok = chunk || FAIL_NO_MEMORY(&error);
-    for (size_t i; ok && !work->failed && (i = work->next++) < BUFFER_COUNT(&work->pieces, Piece);)
-        ok = hash_piece(&BUFFER_ITEMS(&work->pieces, Piece)[i], chunk, &work->hashes[i], &error);
-    if (!ok && !atomic_exchange(&work->failed, true)) *work->error = error;
+    work->hashes[index] = chained[0];
     free(chunk);
-    return NULL;
+    return ok;
 }
 
-static bool hash_all(Work *work, Str description, Key *digest) {
-    size_t size = BUFFER_COUNT(&work->pieces, Piece) * sizeof *work->hashes;
+static bool hash_all(Work *work, Str description, Key *digest, Error *error) {
+    size_t count = BUFFER_COUNT(&work->pieces, Piece), size = count * sizeof *work->hashes;
     work->hashes = malloc(size + 1);
-    if (!work->hashes) return FAIL_NO_MEMORY(work->error);
-    pthread_t threads[THREADS_MAX];
-    int started = 0, wanted = MIN(host_core_count() - 1, THREADS_MAX);
-    while (started < wanted && pthread_create(&threads[started], NULL, hash_pieces, work) == 0) started++;
-    hash_pieces(work);
-    while (started) pthread_join(threads[--started], NULL);
-    if (!work->failed) *digest = key_of((Str[]){description, {(const char *)work->hashes, size}}, 2);
+    bool ok = work->hashes ? parallel_for(count, hash_piece, work, error) : FAIL_NO_MEMORY(error);
+    if (ok) *digest = key_of((Str[]){description, {(const char *)work->hashes, size}}, 2);
     free(work->hashes);
-    return !work->failed;
+    return ok;
 }
 
 // Lists the bytes to hash and where they lie. False if a file changed so lately that it could again, unseen.
@@ -82,7 +64,7 @@ static bool add_source(const TensorBytes *source, size_t size, Buffer *pieces, B
 }
 
 bool weights_digest(const Checkpoint *checkpoint, Store *store, Key *digest, Error *error) {
-    Work work = {.error = error};
+    Work work = {0};
     Buffer description = {0}, identity = {0}, remembered = {0};
     bool is_settled = true;
     for (size_t i = 0; i < checkpoint_tensor_count(checkpoint); i++) {
@@ -105,7 +87,7 @@ bool weights_digest(const Checkpoint *checkpoint, Store *store, Key *digest, Err
     if (ok && store_get_note(store, note, &remembered) == STORE_OK && remembered.size == sizeof digest->bytes) {
         memcpy(digest->bytes, remembered.data, remembered.size);
     } else if (ok) {
-        ok = hash_all(&work, buffer_str(&description), digest);
+        ok = hash_all(&work, buffer_str(&description), digest, error);
         if (ok && is_settled) store_put_note(store, note, (Str){(const char *)digest->bytes, sizeof digest->bytes});
     }
     buffer_free(&work.pieces);
