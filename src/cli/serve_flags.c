@@ -72,5 +72,6 @@ bool serve_flag_is_per_model(int group, const Flag *flag) {
 // Text could name a file, and the flags for prompts could put other users' text in the log.
 bool serve_flag_is_remote(int group, const Flag *flag) {
     bool is_text = flag->kind == FLAG_TEXT || flag->kind == FLAG_TEXT_LIST;
-    return serve_flag_is_per_model(group, flag) && group != GROUP_PROMPTS && (!is_text || strcmp(flag->name, "alias") == 0);
+    return serve_flag_is_per_model(group, flag) && group != GROUP_PROMPTS &&
+           (!is_text || strcmp(flag->name, "alias") == 0);
 }

@@ -23,7 +23,17 @@ typedef struct {
 } ServeFlags;
 
 // In the order of --help. The last has no flags, only keys under a model's heading.
-enum { GROUP_SERVER, GROUP_FILE, GROUP_POOL, GROUP_ENGINE, GROUP_CACHE, GROUP_PROMPTS, GROUP_SAMPLING, GROUP_SECTION, GROUP_COUNT };
+enum {
+    GROUP_SERVER,
+    GROUP_FILE,
+    GROUP_POOL,
+    GROUP_ENGINE,
+    GROUP_CACHE,
+    GROUP_PROMPTS,
+    GROUP_SAMPLING,
+    GROUP_SECTION,
+    GROUP_COUNT
+};
 
 ServeFlags serve_flags_default(void);
 void serve_flags_groups(ServeFlags *flags, FlagGroup groups[GROUP_COUNT]);

@@ -66,14 +66,18 @@ static void put_counters(Page *page) {
         {"hearth_cached_tokens_total", "Tokens of prompts that were not computed.", TALLY(cached_tokens), .end = 1},
         {"hearth_generation_tokens_total", "Tokens of replies.", TALLY(reply_tokens), .end = 1},
         {"hearth_draft_tokens_total", "Tokens that were drafted.", TALLY(draft_tokens), .end = 1},
-        {"hearth_accepted_draft_tokens_total", "Drafted tokens that were kept.", TALLY(accepted_draft_tokens), .end = 1},
-        {"hearth_requests_total", "Replies, by how they ended.", TALLY(by_finish), 0, FINISH_COUNT, "finish", finish_label},
-        {"hearth_cache_hits_total", "Replies that lost nothing of the cache.", TALLY(by_reason), CACHE_HIT, .end = CACHE_HIT + 1},
+        {"hearth_accepted_draft_tokens_total", "Drafted tokens that were kept.", TALLY(accepted_draft_tokens),
+         .end = 1},
+        {"hearth_requests_total", "Replies, by how they ended.", TALLY(by_finish), 0, FINISH_COUNT, "finish",
+         finish_label},
+        {"hearth_cache_hits_total", "Replies that lost nothing of the cache.", TALLY(by_reason), CACHE_HIT,
+         .end = CACHE_HIT + 1},
         {"hearth_cache_misses_total", "The other replies, by the reason.", TALLY(by_reason), CACHE_HIT + 1,
          CACHE_REASON_COUNT, "reason", reason_label},
         {"hearth_cache_reads_total", "Replies that reused tokens, by the slowest tier read.", TALLY(by_tier),
          TIER_DEVICE, TIER_DISK + 1, "tier", tier_label},
-        {"hearth_slow_requests_total", "Replies decoded far below the record at their depth.", TALLY(slow_replies), .end = 1},
+        {"hearth_slow_requests_total", "Replies decoded far below the record at their depth.", TALLY(slow_replies),
+         .end = 1},
         {"hearth_model_loads_total", "Times that the model was loaded.", TALLY(loads), .end = 1},
         {"hearth_model_unloads_total", "Times that the model was unloaded.", TALLY(unloads), .end = 1},
     };
@@ -125,9 +129,11 @@ static double held_part(const PoolModel *model) {
 static void put_router_gauges(Page *page) {
     const Dispatcher *dispatcher = page->dispatcher;
     bool colon = dispatcher->uses_vllm_names;
-    begin_family(page, colon ? "vllm:num_requests_running" : "vllm_num_requests_running", "gauge", "Requests in prefill or decode.");
+    begin_family(page, colon ? "vllm:num_requests_running" : "vllm_num_requests_running", "gauge",
+                 "Requests in prefill or decode.");
     FOR_EACH_MODEL(page, model) put_sample(page, "", *model, NULL, NULL, count_calls(dispatcher, *model, true));
-    begin_family(page, colon ? "vllm:num_requests_waiting" : "vllm_num_requests_waiting", "gauge", "Requests that have not started.");
+    begin_family(page, colon ? "vllm:num_requests_waiting" : "vllm_num_requests_waiting", "gauge",
+                 "Requests that have not started.");
     FOR_EACH_MODEL(page, model) put_sample(page, "", *model, NULL, NULL, count_calls(dispatcher, *model, false));
     begin_family(page, colon ? "vllm:kv_cache_usage_perc" : "vllm_kv_cache_usage_perc", "gauge",
                  "The part of the cache, from 0 to 1, that running requests hold.");
@@ -140,17 +146,21 @@ static void put_model_memory(Page *page, const PoolModel *model) {
     const struct {
         const char *part;
         size_t bytes;
-    } parts[] = {{"weights", plan->sizes.weights}, {"drafter", plan->sizes.drafter}, {"scratch", plan->sizes.scratch},
-                 {"cache", usage.slab_bytes},      {"ram_cache", usage.ram_bytes},   {"disk_queue", usage.staging_bytes}};
-    for (size_t i = 0; i < COUNT_OF(parts); i++) put_sample(page, "", model, "part", parts[i].part, (double)parts[i].bytes);
+    } parts[] = {{"weights", plan->sizes.weights}, {"drafter", plan->sizes.drafter},
+                 {"scratch", plan->sizes.scratch}, {"cache", usage.slab_bytes},
+                 {"ram_cache", usage.ram_bytes},   {"disk_queue", usage.staging_bytes}};
+    for (size_t i = 0; i < COUNT_OF(parts); i++)
+        put_sample(page, "", model, "part", parts[i].part, (double)parts[i].bytes);
 }
 
 static void put_memory(Page *page) {
     ResidentBytes resident = host_resident_bytes();
-    put_figure(page, "hearth_memory_limit_bytes", "gauge", "The cap on resident memory.", page->dispatcher->pool->limits.host_bytes);
+    put_figure(page, "hearth_memory_limit_bytes", "gauge", "The cap on resident memory.",
+               page->dispatcher->pool->limits.host_bytes);
     put_figure(page, "hearth_memory_resident_bytes", "gauge", "Resident memory.", resident.now);
     put_figure(page, "hearth_memory_peak_bytes", "gauge", "The most resident memory so far.", resident.peak);
-    put_figure(page, "hearth_request_memory_bytes", "gauge", "Memory set aside for unanswered requests.", dispatcher_request_bytes(page->dispatcher));
+    put_figure(page, "hearth_request_memory_bytes", "gauge", "Memory set aside for unanswered requests.",
+               dispatcher_request_bytes(page->dispatcher));
     begin_family(page, "hearth_model_loaded", "gauge", "1 while the model is loaded.");
     FOR_EACH_MODEL(page, model) put_sample(page, "", *model, NULL, NULL, (*model)->chat != NULL);
     begin_family(page, "hearth_model_memory_bytes", "gauge", "Memory that a loaded model uses, by part.");
@@ -165,7 +175,8 @@ static void put_disk(Page *page, StoreStats stats) {
     put_figure(page, "hearth_disk_written_bytes_total", "counter", "Written to the disk cache.", stats.written_bytes);
     put_figure(page, "hearth_disk_read_bytes_total", "counter", "Read from the disk cache.", stats.read_bytes);
     put_figure(page, "hearth_disk_damaged_records_total", "counter", "Records found damaged.", stats.damaged_records);
-    put_figure(page, "hearth_disk_evicted_records_total", "counter", "Records removed for room.", stats.evicted_records);
+    put_figure(page, "hearth_disk_evicted_records_total", "counter", "Records removed for room.",
+               stats.evicted_records);
 }
 
 void handle_metrics(ApiCall *call) {
@@ -176,9 +187,12 @@ void handle_metrics(ApiCall *call) {
     put_figure(&page, "hearth_client_errors_total", "counter", "Responses of status 4xx.", dispatcher->client_errors);
     put_figure(&page, "hearth_server_errors_total", "counter", "Responses of status 5xx.", dispatcher->server_errors);
     put_histogram(&page, "hearth_queue_seconds", "A request's wait in the engine's queue.", TALLY(queue));
-    put_histogram(&page, "hearth_time_to_first_token_seconds", "From a request's arrival to its first token.", TALLY(first_token));
-    put_histogram(&page, "hearth_time_per_output_token_seconds", "A reply's mean time between tokens.", TALLY(per_token));
-    put_histogram(&page, "hearth_request_duration_seconds", "From a request's arrival to its last token.", TALLY(total));
+    put_histogram(&page, "hearth_time_to_first_token_seconds", "From a request's arrival to its first token.",
+                  TALLY(first_token));
+    put_histogram(&page, "hearth_time_per_output_token_seconds", "A reply's mean time between tokens.",
+                  TALLY(per_token));
+    put_histogram(&page, "hearth_request_duration_seconds", "From a request's arrival to its last token.",
+                  TALLY(total));
     put_router_gauges(&page);
     put_memory(&page);
     if (dispatcher->pool->store) put_disk(&page, store_stats(dispatcher->pool->store));

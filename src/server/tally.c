@@ -16,9 +16,9 @@ const double HISTOGRAM_BOUNDS[] = {0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1,
                                    1,     2.5,    5,     10,   25,    60,   150, 600,  1800};
 
 const char *finish_name(Finish finish) {
-    static const char *const names[FINISH_COUNT] = {
-        [FINISH_END_TOKEN] = "end", [FINISH_STOP] = "stop",           [FINISH_CALLS] = "tool_calls",
-        [FINISH_LENGTH] = "length", [FINISH_CANCELLED] = "cancelled", [FINISH_FAILED] = "failed"};
+    static const char *const names[FINISH_COUNT] = {[FINISH_END_TOKEN] = "end",       [FINISH_STOP] = "stop",
+                                                    [FINISH_CALLS] = "tool_calls",    [FINISH_LENGTH] = "length",
+                                                    [FINISH_CANCELLED] = "cancelled", [FINISH_FAILED] = "failed"};
     return names[finish];
 }
 
