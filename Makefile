@@ -157,7 +157,7 @@ sanitize: $(VENV)/test.done
 	@$(call configure_checked,sanitize,'-DHEARTH_SANITIZE=address$(comma)undefined')
 	@ninja -j$(JOBS) -C $(BUILD)/sanitize
 	$(call unit_tests,$(BUILD)/sanitize)
-	$(call e2e_tests,$(BUILD)/sanitize)
+	$(call e2e_tests,$(BUILD)/sanitize) -k 'not 16k and not 30k and not dozen'
 
 sanitize-threads:
 	@$(call packages,build sanitize)

@@ -118,9 +118,7 @@ def main() -> None:
         with serving(command, home) as url:
             seconds = first_token("after a restart", url, conversation + new_tokens(ADDED_TOKENS))
             needed = bytes_read(url)
-        print(
-            f"the disk reads {rate / 1e9:.2f} GB/s, so the {needed / 1e9:.2f} GB that it needed take {needed / rate:.3f} s;"
-        )
+        print(f"the disk reads {rate / 1e9:.2f} GB/s, so its {needed / 1e9:.2f} GB take {needed / rate:.3f} s")
         print(f"the restart took {seconds / (needed / rate):.2f} times that")
 
 

@@ -73,7 +73,7 @@ static void plan_upcoming(const Launch *launch, const Product *next, Upcoming *u
 
 bool few_plan(const Launch *launch, const Product *product, const Product *next, FewPlan *plan) {
     if (product->row_count > FEW_ROWS_MAX || !choose_items(launch, product, plan)) return false;
-    plan->block_count = MIN(plan->item_count, launch->multiprocessors);
+    plan->block_count = MAX(MIN(plan->item_count, launch->multiprocessors), 1);
     int steps = CEIL_DIV(plan->item_count, plan->block_count) * pass_count(product) * product->slice_records;
     int fixed = fixed_bytes(product, plan->workers);
     bool is_deep = product->kind == PRODUCT_ADD && product->slice_records > LONG_SLICE_RECORDS;

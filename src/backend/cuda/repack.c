@@ -52,7 +52,7 @@ static inline float float_at(const void *values, FloatFormat format, int index) 
 
 static float largest_finite(const void *values, FloatFormat format, int count) {
     float largest = 0;
-    for (int i = 0; i < count; i++) {
+    for (int i = 0; values && i < count; i++) { // a row that only pads its tile has none
         float size = fabsf(float_at(values, format, i));
         if (size > largest && size < INFINITY) largest = size;
     }

@@ -108,6 +108,7 @@ static void reference_head(const Setup *setup, int input, int position, int offs
     Shape shape = setup->shape;
     const float *raw = input_row(&setup->inputs[input], position) + offset;
     double squares = 0;
+    memset(head, 0, HEAD_MAX * sizeof *head);
     for (int i = 0; i < shape.head_size; i++) squares += (double)raw[i] * raw[i];
     double scale = 1 / sqrt(squares / shape.head_size + 1e-6);
     for (int i = 0; i < shape.head_size; i++)
