@@ -152,6 +152,7 @@ format: linters
 	@clang-format-$(LLVM) -i $(C_FILES)
 	$(VENV)/bin/ruff format --quiet
 
+sanitize: export LSAN_OPTIONS = suppressions=$(CURDIR)/tests/support/leak_suppressions.txt:print_suppressions=0
 sanitize: $(VENV)/test.done
 	@$(call packages,build run sanitize)
 	@$(call configure_checked,sanitize,'-DHEARTH_SANITIZE=address$(comma)undefined')
