@@ -214,7 +214,9 @@ static void append_changed(Buffer *out, const SettingsFile *file, Str text, cons
     const Setting *old = settings_file_find(file, wanted->model, wanted->key);
     if (old) {
         buffer_append_str(out, str_slice(text, 0, wanted->value ? old->value_begin : old->begin));
-        if (wanted->value) buffer_append_text(out, wanted->value);
+        // A comment may touch a closing quote, but not a bare value.
+        bool touches = !strchr(" \t\r\n", text.data[old->value_end]);
+        if (wanted->value) buffer_printf(out, "%s%s", wanted->value, touches ? " " : "");
         buffer_append_str(out, str_slice(text, wanted->value ? old->value_end : old->end, text.size));
         return;
     }
