@@ -44,9 +44,14 @@ ALWAYS_INLINE Vec vec_from_signed(Ints ints) {
     return _mm256_cvtepi32_ps((__m256i)ints);
 }
 
-#define SWAP_FOURS(v) __builtin_shufflevector(v, v, 4, 5, 6, 7, 0, 1, 2, 3)
-#define SWAP_TWOS(v) __builtin_shufflevector(v, v, 2, 3, 0, 1, 6, 7, 4, 5)
-#define SWAP_ONES(v) __builtin_shufflevector(v, v, 1, 0, 3, 2, 5, 4, 7, 6)
+#ifdef __clang__
+#define SHUFFLE(v, ...) __builtin_shufflevector(v, v, __VA_ARGS__)
+#else // GCC has that builtin only from version 12
+#define SHUFFLE(v, ...) __builtin_shuffle(v, (Ints){__VA_ARGS__})
+#endif
+#define SWAP_FOURS(v) SHUFFLE(v, 4, 5, 6, 7, 0, 1, 2, 3)
+#define SWAP_TWOS(v) SHUFFLE(v, 2, 3, 0, 1, 6, 7, 4, 5)
+#define SWAP_ONES(v) SHUFFLE(v, 1, 0, 3, 2, 5, 4, 7, 6)
 
 ALWAYS_INLINE float vec_sum(Vec vec) {
     vec += SWAP_FOURS(vec);
