@@ -36,6 +36,9 @@ static bool read_rope(Section model, Config *config, Error *error) {
         .magnitude = number_or(model, "rope.scaling.yarn_attn_factor", 0),
         .truncate = true,
     };
+    // llama.cpp's converter writes this key for YaRN's magnitude, but also for `attn_factor`, a share of it that
+    // transformers ignores. Only their sizes tell them apart.
+    if (config->rope.magnitude < 1) config->rope.magnitude = 0;
     Str implied = config->rope.factor == 0 ? STR("none") : STR("linear");
     return config_set_rope_scaling(config, gguf_string_or(find(model, "rope.scaling.type"), implied), error);
 }

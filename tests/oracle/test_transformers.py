@@ -91,7 +91,11 @@ FAMILIES = {
         "Llama",
         {"hidden_size": 192, "rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1000.0}},
     ),
-    "qwen2-yarn": ("Qwen2", {"hidden_size": 384, "rope_parameters": {"rope_type": "yarn", **SCALED}}),
+    "qwen2-yarn": (
+        "Qwen2",
+        {"hidden_size": 384, "rope_parameters": {"rope_type": "yarn", "attn_factor": 0.83, **SCALED}},
+    ),
+    "qwen3-yarn": ("Qwen3", {"rope_parameters": {"rope_type": "yarn", "attention_factor": 1.4, **SCALED}}),
     "qwen3": ("Qwen3", {"tie_word_embeddings": True}),
     "qwen3.5": ("Qwen3_5Text", {"num_hidden_layers": 4, "linear_num_key_heads": 2, "linear_num_value_heads": 6}),
 }
