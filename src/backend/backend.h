@@ -40,7 +40,8 @@ typedef struct {
     // Checks that the kernels cover the forward pass, and allocates the rows and all else that a step needs.
     bool (*prepare)(Backend *backend, const Workload *workload, Error *error);
 
-    // Returns once `step->drawn` is filled. Allocates nothing. After a failure the spans' states are lost.
+    // Returns once `step->drawn` is filled. Allocates only for unusually many logit edits. After a failure the spans'
+    // states are lost.
     bool (*run)(Backend *backend, const Step *step, Error *error);
 
     // Draws again from the logits of the step just run, with `step->draws[index]` as it is now, into

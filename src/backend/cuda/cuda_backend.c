@@ -5,6 +5,7 @@
 #include "backend/cuda/delta_rule.h"
 #include "backend/cuda/runner.h"
 #include "backend/cuda/slabs.h"
+#include "backend/cuda/turn.h"
 #include "backend/cuda/weights.h"
 #include "base/host.h"
 
@@ -75,12 +76,20 @@ static bool prepare(Backend *backend, const Workload *workload, Error *error) {
 
 static bool run(Backend *backend, const Step *step, Error *error) {
     CudaBackend *cuda = enter(backend, error);
-    return cuda && runner_run(&cuda->runner, step, error);
+    if (!cuda) return false;
+    turn_begin(cuda->device.index);
+    bool ok = runner_run(&cuda->runner, step, error);
+    turn_end(cuda->device.index);
+    return ok;
 }
 
 static bool redraw(Backend *backend, const Step *step, int index, Error *error) {
     CudaBackend *cuda = enter(backend, error);
-    return cuda && runner_redraw(&cuda->runner, step, index, error);
+    if (!cuda) return false;
+    turn_begin(cuda->device.index);
+    bool ok = runner_redraw(&cuda->runner, step, index, error);
+    turn_end(cuda->device.index);
+    return ok;
 }
 
 static size_t slab_bytes(const Backend *backend, SlabKind kind) {

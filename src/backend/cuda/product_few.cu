@@ -282,7 +282,7 @@ template <int GROUPS> struct Worker {
     template <ProductKind KIND> __device__ __forceinline__ void run() {
         task = task_of(product, plan, blockIdx.x, index);
         wait_for_earlier_kernels();
-        let_next_kernel_start(); // it starts once the fetchers say so too
+        let_next_kernel_start();
         if constexpr (KIND != PRODUCT_ADD) {
             for (int row = index; row < product.row_count; row += plan.workers) {
                 float scale = staged_row_scale(product.staging, row, lane);

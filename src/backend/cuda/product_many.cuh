@@ -35,7 +35,7 @@ inline Schedule schedule_items(const Launch &launch, const Product &product, int
     return {row_tiles, bands, strips / bands, strips % bands, bands * band_items};
 }
 
-// A slice comes after the one before it, so waiting for that one's turn cannot deadlock.
+// A slice comes after the one before it, so waiting for that one cannot deadlock while every block is running.
 __device__ __forceinline__ Item item_at(const Product &product, const Schedule &schedule, int index) {
     int band = index / schedule.row_tiles % schedule.bands, slice = index / schedule.row_tiles / schedule.bands;
     int first_record = slice * product.slice_records;

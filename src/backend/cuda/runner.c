@@ -93,13 +93,19 @@ static void free_tables(Runner *runner) {
     runner->table_capacity = 0;
 }
 
+// A failure leaves the old tables, which still serve ordinary steps.
 static bool allocate_tables(Runner *runner, size_t size, Error *error) {
+    void *host = device_allocate_pinned(size, error);
+    void *device = host ? device_allocate(runner->program->device, size, "a step's tables", error) : NULL;
+    if (!device) {
+        device_free_pinned(host);
+        return false;
+    }
     free_tables(runner);
-    runner->host_tables = device_allocate_pinned(size, error);
-    if (!runner->host_tables) return false;
-    runner->device_tables = device_allocate(runner->program->device, size, "a step's tables", error);
-    if (runner->device_tables) runner->table_capacity = size;
-    return runner->device_tables;
+    runner->host_tables = host;
+    runner->device_tables = device;
+    runner->table_capacity = size;
+    return true;
 }
 
 static int feature_count(const Recording *pass) {
@@ -188,9 +194,10 @@ static cudaError_t capture_graph(const Program *program, const DeviceStep *step,
 static cudaError_t launch_step(Runner *runner, const DeviceStep *step) {
     const Program *program = runner->program;
     Graph *graph = step->shape.row_count <= GRAPH_ROWS_MAX ? find_graph(runner, step->shape) : NULL;
-    if (!graph) return program_launch(program, step);
-    cudaError_t status = graph->launches ? cudaSuccess : capture_graph(program, step, graph);
-    return status == cudaSuccess ? cudaGraphLaunch(graph->launches, program->device->launch.stream) : status;
+    // A graph takes memory outside the pool. If there is none, plain launches give the same result.
+    if (graph && !graph->launches && capture_graph(program, step, graph) != cudaSuccess) (void)cudaGetLastError();
+    return graph && graph->launches ? cudaGraphLaunch(graph->launches, program->device->launch.stream)
+                                    : program_launch(program, step);
 }
 
 static const float *logits_of(const Program *program, const Step *step, int draw) {
