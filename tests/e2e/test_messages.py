@@ -229,9 +229,9 @@ def test_the_end_of_the_context():
 
 
 def test_waiting_streams_get_real_events_and_end_with_an_error_when_the_server_stops():
-    endless = {"prompt": [70] * 200_000, "stream": True}
+    endless = {"prompt": [70] * 200_000, "stream": True}  # at a token a step, it outlasts the test on a GPU too
     with (
-        Server(KINDLING_GGUF, "--parallel", 1, "--threads", 1, "--no-cache") as server,
+        Server(KINDLING_GGUF, "--parallel", 1, "--threads", 1, "--prefill-chunk", 1, "--no-cache") as server,
         server.post("/v1/completions", endless, stream=True),
         server.post(MESSAGES, {"messages": [user(COUNT)], "stream": True}, stream=True) as messages,
         server.post("/v1/responses", {"input": COUNT, "stream": True}, stream=True) as responses,

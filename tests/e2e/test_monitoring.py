@@ -52,9 +52,9 @@ def test_the_counters_and_recent_requests_equal_the_replies():
 
 
 def test_live_requests_are_shown():
-    body = {"prompt": [7] * 20_000, "stream": True, "return_progress": True}
+    body = {"prompt": [7] * 200_000, "stream": True, "return_progress": True}
     with (
-        Server(KINDLING_GGUF, "--parallel", 1, "--vllm-names") as server,
+        Server(KINDLING_GGUF, "--parallel", 1, "--prefill-chunk", 16, "--vllm-names") as server,
         server.post("/v1/completions", body, stream=True) as first,
     ):
         events = sse_events(first)
@@ -65,7 +65,7 @@ def test_live_requests_are_shown():
         first.close()
         server.post(f"/admin/models/{KINDLING_GGUF.name}/unload")  # it answers after both have ended
         recent = server.get("/status").json()["recent"]
-    assert [(record["finish"], record["computed_tokens"] < 20_000) for record in recent] == [("cancelled", True)] * 2
+    assert [(record["finish"], record["computed_tokens"] < 200_000) for record in recent] == [("cancelled", True)] * 2
     assert (running["state"], waiting["state"]) == ("prefill", "queued")
-    assert 0 <= running["done_tokens"] < running["prompt_tokens"] == waiting["prompt_tokens"] == 20_000
+    assert 0 <= running["done_tokens"] < running["prompt_tokens"] == waiting["prompt_tokens"] == 200_000
     assert total(metrics, "vllm:num_requests_running") == total(metrics, "vllm:num_requests_waiting") == 1
