@@ -17,8 +17,7 @@ tests=$build/tests
 kernel_sets=(auto portable)
 
 folder=$(mktemp -d)
-server=
-trap '[[ $server ]] && kill "$server"; rm -rf "$folder"' EXIT
+trap 'rm -rf "$folder"' EXIT
 export HEARTH_TEST_DEVICE=cuda HEARTH_BINARY=$build/hearth
 
 # Shows a command's output only if it fails. A test that skips itself has found no GPU, which is a failure here.
@@ -49,9 +48,11 @@ stage_unit() {
     for source in tests/unit/backend_cuda/test_*.c; do
         quietly "$(program_of "$source")" || status=1
     done
-    for source in tests/unit/model/test_*.c; do
+    for source in tests/unit/model/test_*.c tests/unit/engine/test_engine.c; do
         with_each_kernel_set "$(program_of "$source")" || status=1
     done
+    # The PTX is sm_80's, so this runs the branches for older cards on any card.
+    quietly env CUDA_FORCE_PTX_JIT=1 "$tests/test_forward" || status=1
     return "$status"
 }
 
@@ -77,21 +78,11 @@ stage_exact() {
 }
 
 stage_bench() {
-    local address status=0
+    local rows
+    IFS=, read -ra rows <<<"$depths"
     "$python" tools/synth_gguf.py "$shape" "$folder/model.gguf" || return
-    XDG_CACHE_HOME=$folder "$build/hearth" serve "$folder/model.gguf" --device cuda --draft none --port 0 \
-        >"$folder/log" 2>&1 &
-    server=$!
-    until address=$(grep -oPm1 'ready at \Khttp://\S+:\d+' "$folder/log"); do
-        kill -0 "$server" 2>/dev/null || { cat "$folder/log"; server=; return 1; }
-        sleep 0.2
-    done
-    "$build/hearth" bench "$address" --depth "$depths" --prompt 8k --repeats 1 || status=1
-    "$build/hearth" bench "$address" --depth 0 --streams 8 || status=1
-    [[ $status == 0 ]] || cat "$folder/log"
-    kill "$server" && wait "$server"
-    server=
-    return "$status"
+    "$python" tools/bench_table.py "$folder/model.gguf" "${rows[@]}" 0x8 --prompt 8k \
+        --binary "$build/hearth" --device cuda
 }
 
 stages=("$@")

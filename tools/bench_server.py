@@ -1,0 +1,79 @@
+"""Starts the servers that the benchmarks time: Hearth, and llama.cpp's llama-server as its peer."""
+
+import json
+import os
+import socket
+import subprocess
+import tempfile
+import time
+import urllib.request
+from http.client import HTTPResponse
+from pathlib import Path
+from typing import Any, Self
+
+Json = dict[str, Any]
+OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+class Server:
+    """A server on a free port, with empty XDG folders of its own, which outlast a restart."""
+
+    def __init__(self, command: list[str]) -> None:
+        self.command = command
+        self.folder = tempfile.TemporaryDirectory()
+        self.home = Path(self.folder.name)
+
+    def start(self) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        self.url = f"http://127.0.0.1:{port}"
+        folders = {f"XDG_{kind}_HOME": str(self.home / kind.lower()) for kind in ("CACHE", "CONFIG", "STATE")}
+        log = self.home / "log"
+        with log.open("w") as output:
+            self.process = subprocess.Popen(
+                [*self.command, "--port", str(port)], stdout=output, stderr=output, env=os.environ | folders
+            )
+        while not self.is_ready():
+            if self.process.poll() is not None:
+                raise SystemExit(log.read_text())
+            time.sleep(0.02)
+
+    def is_ready(self) -> bool:
+        try:
+            self.call("/health")
+        except OSError:
+            return False
+        return True
+
+    def stop(self) -> None:
+        self.process.terminate()
+        self.process.wait()
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+        self.folder.cleanup()
+
+    def open(self, path: str, body: Json | None = None) -> HTTPResponse:
+        payload = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(self.url + path, payload, {"Content-Type": "application/json"})
+        response: HTTPResponse = OPENER.open(request)
+        return response
+
+    def call(self, path: str, body: Json | None = None) -> Json:
+        with self.open(path, body) as response:
+            answer: Json = json.load(response)
+        return answer
+
+
+def hearth(binary: str, model: str, *flags: str) -> Server:
+    return Server([binary, "serve", model, *flags])
+
+
+def llama_server(binary: str, model: str, context: int, *flags: str) -> Server:
+    """With a thread for each processor, as Hearth has, and otherwise its own defaults."""
+    threads = len(os.sched_getaffinity(0))
+    return Server([binary, "--model", model, "--ctx-size", str(context), "--threads", str(threads), *flags])
