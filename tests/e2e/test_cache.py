@@ -146,8 +146,10 @@ def tight_server(folder, flag, *flags):
 
 
 def push_out(ask, server):
+    """Sends more than the cache holds: each prompt has 2 MiB of KV. A refusal's estimate leaves a GPU much room."""
     assert ask(server)["reason"] == "cold"
-    for seed in range(1, 7):
+    mebibytes = float(server.wait_for_log(r"its memory: .*? cache ([\d.]+) MiB")[1])
+    for seed in range(1, 7 + int(mebibytes / 2)):
         server.complete(tokens(500, seed), max_tokens=1)
 
 

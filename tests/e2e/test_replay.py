@@ -52,12 +52,17 @@ def test_an_agent_never_pays_twice(server):
     assert rendering(server, messages, tools=[BASH]).count("</think>") == 6
 
 
+def has_the_tokenizers_tokens(server, answer):
+    drawn = [entry["id"] for entry in answer["choices"][0]["logprobs"]["content"]]
+    return drawn == server.call("/tokenize", {"content": turn(answer)["content"]})["tokens"]
+
+
 def test_sampled_tokens_are_kept_through_a_restart(tmp_path):
     messages = [user("Kindling, improvise.")]
     with Server(home=tmp_path) as server:
-        first = server.chat(messages, logprobs=True, **SAMPLED, **NO_THINKING)
-        drawn = [entry["id"] for entry in first["choices"][0]["logprobs"]["content"]]
-        assert drawn != server.call("/tokenize", {"content": turn(first)["content"]})["tokens"]
+        # Which seeds give tokens that the tokenizer would not choose depends on the back end's arithmetic.
+        replies = (server.chat(messages, logprobs=True, **SAMPLED | {"seed": s}, **NO_THINKING) for s in range(3, 50))
+        first = next(reply for reply in replies if not has_the_tokenizers_tokens(server, reply))
     messages += [{"role": "assistant", "content": turn(first)["content"].strip() + "\n"}, user("Kindling, improvise.")]
     with Server(home=tmp_path) as server:
         second = server.chat(messages, logprobs=True, **SAMPLED)
