@@ -98,13 +98,16 @@ def workers(tmp_path):
 def test_three_workers_reuse_as_much_as_one_and_survive_a_death(workers, tmp_path):
     alone, spread = ([Conversation(index) for index in range(12)] for _ in range(2))
     with Server(KINDLING_GGUF) as server, haproxy(workers, tmp_path) as url:
-        take_turns(alone, server.url, 4)
-        take_turns(spread, url, 4)
+        take_turns(alone, server.url, 6)
+        take_turns(spread, url, 6)
         homes = [{turn["worker"] for turn in conversation.turns} for conversation in spread]
         print(f"reused of {total(alone, 'prompt')}: {total(alone, 'cached')} alone, {total(spread, 'cached')} spread")
         assert all(len(home) == 1 for home in homes)
         assert set.union(*homes) == {"worker1", "worker2", "worker3"}
         assert total(alone, "cached") > total(alone, "prompt") / 2
+        # Only a first turn can lose anything: the common opening, by as much as the order of arrival decides.
+        for conversation, twin in zip(spread, alone, strict=True):
+            assert [turn["cached"] for turn in conversation.turns[1:]] == [turn["cached"] for turn in twin.turns[1:]]
         assert total(spread, "cached") == pytest.approx(total(alone, "cached"), rel=0.02)
 
         wait_for_the_disk(tmp_path / "cache")
