@@ -1,4 +1,4 @@
-"""Starts the servers that the benchmarks time: Hearth, and llama.cpp's llama-server as its peer."""
+"""Starts the servers that the benchmarks and the soak use: Hearth, and llama.cpp's llama-server as its peer."""
 
 import json
 import os
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 Json = dict[str, Any]
+START_SECONDS_MAX = 600
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -22,25 +23,29 @@ class Server:
         self.command = command
         self.folder = tempfile.TemporaryDirectory()
         self.home = Path(self.folder.name)
+        self.log = self.home / "log"
 
     def start(self) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        self.url = f"http://127.0.0.1:{port}"
+            self.port = probe.getsockname()[1]
+        self.url = f"http://127.0.0.1:{self.port}"
         folders = {f"XDG_{kind}_HOME": str(self.home / kind.lower()) for kind in ("CACHE", "CONFIG", "STATE")}
-        log = self.home / "log"
-        with log.open("w") as output:
+        environment = os.environ | folders
+        environment.pop("HEARTH_API_KEY", None)
+        with self.log.open("w") as output:
             self.process = subprocess.Popen(
-                [*self.command, "--port", str(port)], stdout=output, stderr=output, env=os.environ | folders
+                [*self.command, "--port", str(self.port)], stdout=output, stderr=output, env=environment
             )
+        deadline = time.monotonic() + START_SECONDS_MAX
         while not self.is_ready():
-            if self.process.poll() is not None:
-                raise SystemExit(log.read_text())
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                self.process.kill()
+                raise SystemExit(f"the server did not start:\n{self.log.read_text()}")
             time.sleep(0.02)
 
     def is_ready(self) -> bool:
         try:
-            self.call("/health")
+            OPENER.open(f"{self.url}/health", timeout=1).close()
         except OSError:
             return False
         return True
@@ -69,8 +74,8 @@ class Server:
         return answer
 
 
-def hearth(binary: str, model: str, *flags: str) -> Server:
-    return Server([binary, "serve", model, *flags])
+def hearth(binary: str, *arguments: str) -> Server:
+    return Server([binary, "serve", *arguments])
 
 
 def llama_server(binary: str, model: str, context: int, *flags: str) -> Server:

@@ -10,18 +10,17 @@ A request is lost if it gets no whole answer, or if a greedy one gets other text
 import argparse
 import http.client
 import json
-import os
 import random
 import re
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+
+from bench_server import Json, Server, hearth
 
 ROOT = Path(__file__).resolve().parent.parent
 KINDLING = ROOT / "tests/models/kindling"
@@ -31,8 +30,6 @@ SECONDS_MAX, CLIENTS_MAX, REQUESTS_MAX, RETRIES_MAX = 7200, 64, 1_000_000, 100
 TIMEOUT = 600
 GROWTH_MAX = 4 * MIB  # between the peaks of the run's second and last quarters
 WORDS = "oak ash elm fir yew log coal ember spark smoke flue grate".split()
-
-Json = dict[str, Any]
 
 
 class Lost(Exception):
@@ -141,22 +138,14 @@ def status_bytes(process: "subprocess.Popen[bytes]", name: str) -> int:
     return int(found[1]) * 1024 if found else 0
 
 
-def start_server(options: argparse.Namespace, home: Path, models: list[str]) -> "tuple[subprocess.Popen[bytes], int]":
-    settings, log = home / "settings.ini", home / "log"
-    settings.write_text("".join(f"[model {name}]\npath = {MODELS[name]}\n" for name in models))
-    flags = ["--host", "127.0.0.1", "--port", "0", "--device", "cpu", "--settings", str(settings)]
+def new_server(options: argparse.Namespace, models: list[str]) -> Server:
+    flags = ["--host", "127.0.0.1", "--device", "cpu"]
     flags += ["--memory", f"{options.memory}M", "--cache-disk", "256M", "--context", "4k"]
-    environment = os.environ | {f"XDG_{kind}_HOME": str(home) for kind in ("CACHE", "CONFIG", "STATE")}
-    environment.pop("HEARTH_API_KEY", None)
-    with log.open("wb") as output:
-        process = subprocess.Popen([options.binary, "serve", *flags], stderr=output, env=environment)
-    deadline = time.monotonic() + TIMEOUT
-    while not (ready := re.search(r"ready at http://127.0.0.1:(\d+)", log.read_text())):
-        if process.poll() is not None or time.monotonic() > deadline:
-            process.kill()
-            sys.exit(f"the server did not start:\n{log.read_text()}")
-        time.sleep(0.05)
-    return process, int(ready[1])
+    server = hearth(options.binary, *flags)
+    settings = server.home / "settings.ini"
+    settings.write_text("".join(f"[model {name}]\npath = {MODELS[name]}\n" for name in models))
+    server.command += ["--settings", str(settings)]
+    return server
 
 
 def memory_is_good(samples: list[int], peak: int, limit: int) -> bool:
@@ -204,15 +193,15 @@ def main() -> int:
         parser.error("--seconds or --clients is out of range")
 
     models = list(MODELS) if is_race else ["a"]
-    with tempfile.TemporaryDirectory() as home:
-        process, port = start_server(options, Path(home), models)
+    with new_server(options, models) as server:
+        process, port = server.process, server.port
         try:
             is_good = load(options, process, Soak(port, models, options.seconds, longest=40 if is_race else 1000))
             process.terminate()
             status = process.wait(TIMEOUT)
         finally:
             process.kill()
-        log = (Path(home) / "log").read_text(errors="replace")
+        log = server.log.read_text(errors="replace")
     if status != 0 or "Sanitizer" in log:
         print(log[log.find("WARNING: ") :][:8000] if "WARNING: " in log else log[-4000:])
         print(f"the server ended with status {status}")
