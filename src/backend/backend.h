@@ -15,6 +15,7 @@ typedef struct {
     int max_positions;
     Forward *forward;
     const void *model;
+    size_t expert_cache_bytes; // for all the experts that stream
 
     // A drafter keeps its KV at the end of each page, and its ring at the end of each state. The bytes before them are
     // laid out as they are with no drafter, and hold the same bits.
@@ -26,6 +27,17 @@ typedef struct {
     } drafter;
 } Workload;
 
+// One layer's experts. However a file stores them (fused, stacked or one by one), each is given as matrices of its
+// own, which may be views of a larger tensor. All gates have one shape and layout, as have all ups and all downs.
+typedef struct {
+    int count;
+    const Tensor *gate, *up; // [count], each [expert width][width]
+    const Tensor *down;      // [count], each [width][expert width]
+    const float *router;     // [count][width], and then the shared expert's gate, [width], if it has one
+    bool has_shared_gate;
+    bool streams; // the experts stay in their files, which the back end keeps open, and pass through its cache
+} ExpertWeights;
+
 typedef struct {
     size_t weights, scratch, slabs; // bytes in use
     size_t available;               // bytes that further slabs could take
@@ -36,6 +48,7 @@ typedef struct {
     Matrix *(*matrix_create)(Backend *backend, const Tensor *tensor, Error *error);
     Vector *(*vector_create)(Backend *backend, const float *values, size_t count, Error *error);
     Rows *(*rows_create)(Backend *backend, RowsRole role, int width, Error *error);
+    Experts *(*experts_create)(Backend *backend, const ExpertWeights *weights, Error *error); // may be NULL
 
     // Checks that the kernels cover the forward pass, and allocates the rows and all else that a step needs.
     bool (*prepare)(Backend *backend, const Workload *workload, Error *error);

@@ -6,9 +6,10 @@
 
 #include "backend/step.h"
 
-typedef struct Matrix Matrix; // weights [outputs][inputs], repacked
-typedef struct Vector Vector; // f32 constants
-typedef struct Rows Rows;     // activations [row of the step][width]
+typedef struct Matrix Matrix;   // weights [outputs][inputs], repacked
+typedef struct Vector Vector;   // f32 constants
+typedef struct Experts Experts; // one layer's router and routed experts, repacked
+typedef struct Rows Rows;       // activations [row of the step][width]
 
 typedef enum {
     ROWS_RESIDUAL,  // the f32 stream between layers: written by embed, project and project_add, read through a Norm
@@ -41,6 +42,32 @@ typedef struct {
     const Matrix *gate, *up;
     Rows *output;
 } GatedProjection;
+
+typedef enum { ACTIVATION_SILU, ACTIVATION_GELU_TANH } Activation;
+
+enum { EXPERTS_MAX = 512, CHOSEN_EXPERTS_MAX = 16 };
+
+// A mixture of experts. With x = norm(input), and expert(x) = down * (activation(gate * x) * (up * x)), for each row:
+//
+//     scores = router * router_norm(input), in f32
+//     choose the `chosen` highest scores; ties go to the lower id
+//     weight[e] = exp(scores[e]) / (the sum of exp(scores) over the chosen, or over all), times expert_scales[e]
+//     y = the sum of weight[e] * expert[e](x), from the highest score down
+//     y += sigmoid(shared_gate . router_norm(input)) * shared(x)
+//
+// Whatever the scores hold, NaNs too, the chosen are distinct experts.
+typedef struct {
+    const Experts *experts;
+    Norm norm, router_norm; // equal weights mean one and the same norm
+    int chosen;
+    bool renormalizes;           // the sum is over the chosen
+    const Vector *expert_scales; // [count]; may be NULL
+    Activation activation;
+    struct {
+        const Matrix *gate, *up, *down; // all NULL for none; the width and the layouts are its own
+    } shared;
+    Rows *output; // ROWS_RESIDUAL rows, other than the input, that are set to y. If NULL, y is added to the input
+} Mixture;
 
 // Turns pair i of a head by the f32 product position * frequencies[i], and multiplies it by `magnitude`.
 typedef struct {
@@ -133,6 +160,7 @@ typedef struct Operations {
     void (*project)(Pass *pass, const Rows *residual, const Projection *projection);
     void (*project_gated)(Pass *pass, const Rows *residual, const GatedProjection *projection);
     void (*project_add)(Pass *pass, const Rows *operand, const Matrix *matrix, Rows *residual);
+    void (*mix_experts)(Pass *pass, Rows *residual, const Mixture *mixture); // NULL if there is no experts_create
     void (*attend)(Pass *pass, const Attention *attention);
     void (*delta_rule)(Pass *pass, const DeltaRule *rule);
     void (*draw)(Pass *pass, const Rows *residual, const Head *head);
