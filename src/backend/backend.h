@@ -9,7 +9,11 @@ typedef struct Backend Backend;
 
 // What a model keeps for each sequence, and the largest step that it will be given.
 typedef struct {
-    int attention_layers, kv_heads, head_size;
+    int attention_layers, kv_heads, head_size; // of the layers that store keys and values in the pages
+    struct {
+        int layers, kv_heads, head_size; // of those that store them in the window pages
+        int size;                        // 0 if there are none
+    } window;
     int delta_layers, delta_key_heads, delta_value_heads;
     int max_rows, max_spans, max_draws; // of one step
     int max_positions;
@@ -48,7 +52,7 @@ typedef struct {
     Matrix *(*matrix_create)(Backend *backend, const Tensor *tensor, Error *error);
     Vector *(*vector_create)(Backend *backend, const float *values, size_t count, Error *error);
     Rows *(*rows_create)(Backend *backend, RowsRole role, int width, Error *error);
-    Experts *(*experts_create)(Backend *backend, const ExpertWeights *weights, Error *error); // may be NULL
+    Experts *(*experts_create)(Backend *backend, const ExpertWeights *weights, Error *error);
 
     // Checks that the kernels cover the forward pass, and allocates the rows and all else that a step needs.
     bool (*prepare)(Backend *backend, const Workload *workload, Error *error);
@@ -90,10 +94,15 @@ struct Backend {
     int preferred_rows;     // the prefill chunk that it is fastest with
 };
 
+// How the model's pages hold keys and values. All but f16 are lossy, and are named in the arithmetic id. Window pages
+// and a drafter's part of a page are always f16.
+typedef enum { KV_F16, KV_Q8, KV_TURBO4 } KvType;
+
 typedef struct {
     const char *device;  // "auto" or NULL, "cpu", "cuda" or "cuda:N"
     const char *kernels; // "auto" or NULL; on the CPU "scalar", "avx2", "avx512" or "neon"; on a GPU "portable"
     int threads;         // 0 for the host's cores
+    KvType kv_type;
 } BackendOptions;
 
 Backend *backend_open(const BackendOptions *options, Error *error);

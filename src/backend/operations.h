@@ -5,6 +5,7 @@
 #pragma once
 
 #include "backend/step.h"
+#include "base/error.h"
 
 typedef struct Matrix Matrix;   // weights [outputs][inputs], repacked
 typedef struct Vector Vector;   // f32 constants
@@ -12,9 +13,9 @@ typedef struct Experts Experts; // one layer's router and routed experts, repack
 typedef struct Rows Rows;       // activations [row of the step][width]
 
 typedef enum {
-    ROWS_RESIDUAL,  // the f32 stream between layers: written by embed, project and project_add, read through a Norm
+    ROWS_RESIDUAL,  // f32, as the stream between layers is: written by embed and by products, read through a Norm
     ROWS_PROJECTED, // written by project; read once, and perhaps overwritten, by attend or delta_rule
-    ROWS_OPERAND,   // written by attend, delta_rule or project_gated; read by project_add
+    ROWS_OPERAND,   // written by attend, delta_rule or project_gated; read by project_add or project_set
 } RowsRole;
 
 // x / sqrt(mean(x^2) + epsilon) * weight. No norm is applied where `weight` is NULL.
@@ -36,14 +37,30 @@ typedef struct {
     } parts[PROJECTION_PARTS_MAX];
 } Projection;
 
-// output = silu(gate * norm(input)) * (up * norm(input)). The two matrices may differ in layout.
+typedef enum { ACTIVATION_SILU, ACTIVATION_GELU_TANH } Activation;
+
+// output = activation(gate * norm(input)) * (up * norm(input)). The two matrices may differ in layout.
 typedef struct {
     Norm norm;
     const Matrix *gate, *up;
     Rows *output;
+    Activation activation;
+    // Where `up` is NULL, these ROWS_RESIDUAL rows stand in for its product, from this column on.
+    const Rows *factors;
+    int first_factor;
 } GatedProjection;
 
-typedef enum { ACTIVATION_SILU, ACTIVATION_GELU_TANH } Activation;
+// output = the sum of scale * norm(input) over the terms. All are ROWS_RESIDUAL rows of one width, and the output may
+// be one of the inputs.
+typedef struct {
+    struct {
+        const Rows *input; // the second may be NULL
+        Norm norm;
+        int norm_width; // if not 0, each run of this many columns is normed by itself, with the same weights
+        float scale;
+    } terms[2];
+    Rows *output;
+} RowSum;
 
 enum { EXPERTS_MAX = 512, CHOSEN_EXPERTS_MAX = 16 };
 
@@ -80,20 +97,24 @@ typedef struct {
 // Norms and rotates each query and key head, stores keys and values in the pages as 16-bit floats, and attends
 // causally. Query head h reads KV head h / (query_heads / kv_heads).
 typedef struct {
-    int layer; // among the attention layers
+    int layer; // among the attention layers whose keys and values lie in the same part of the same kind of page
     int query_heads, kv_heads, head_size;
     float scale;
     bool gated; // each query head is followed by head_size gate values, and its result is times sigmoid(gate)
-    Norm query_norm, key_norm;
+    Norm query_norm, key_norm, value_norm;
     Rope rope;
-    Rows *queries, *keys, *values;
+    Rows *queries;
+    // These may be the same rows. Both are NULL in a layer that stores nothing, and reads what `layer` has stored.
+    Rows *keys, *values;
     Rows *output; // [query_heads * head_size]
+    // A row sees no key this far behind it, or further; 0 for no limit. A model's layers that have a window keep their
+    // keys and values in the window pages.
+    int window;
 
     // What drafters add.
     bool is_drafters; // `layer` is among the drafter's layers, which have their own part of a page
     bool only_stores; // the keys and values; there are no queries and no output
     bool sees_ahead;  // a row also attends to the later rows of its span, which has at most 16
-    int window;       // a row sees no key this far behind it, or further; 0 for no limit
 } Attention;
 
 enum { DELTA_HEAD_SIZE = 128, DELTA_CONV_WIDTH = 4 };
@@ -123,6 +144,7 @@ typedef struct {
     Norm norm;
     const Matrix *matrix;
     const Rows *features; // NULL, or ROWS_PROJECTED rows that a draw may ask for
+    float cap;            // if not 0, the raw logits are cap * tanh(product / cap)
 } Head;
 
 // Moves ROWS_RESIDUAL rows into columns of wider ones: to[first_column + i] = norm(from)[i].
@@ -150,6 +172,15 @@ typedef struct {
     Rows *output;
 } RowMix;
 
+// Hands ROWS_RESIDUAL rows to the host and back, in the middle of a step. `function` runs once, on the thread that
+// called `run`, and may run a step of another back end. If it fails, so does the step.
+typedef struct {
+    Rows *rows;
+    bool reads, writes; // `values`, which is [row of the step][width]
+    bool (*function)(void *context, float *values, Error *error);
+    void *context;
+} HostCall;
+
 // A step in progress. A back end's own type begins with this one, and holds the step and any failure.
 typedef struct Pass {
     const struct Operations *operations;
@@ -160,10 +191,13 @@ typedef struct Operations {
     void (*project)(Pass *pass, const Rows *residual, const Projection *projection);
     void (*project_gated)(Pass *pass, const Rows *residual, const GatedProjection *projection);
     void (*project_add)(Pass *pass, const Rows *operand, const Matrix *matrix, Rows *residual);
-    void (*mix_experts)(Pass *pass, Rows *residual, const Mixture *mixture); // NULL if there is no experts_create
+    void (*project_set)(Pass *pass, const Rows *operand, const Matrix *matrix, Rows *residual);
+    void (*sum)(Pass *pass, const RowSum *sum);
+    void (*mix_experts)(Pass *pass, Rows *residual, const Mixture *mixture);
     void (*attend)(Pass *pass, const Attention *attention);
     void (*delta_rule)(Pass *pass, const DeltaRule *rule);
     void (*draw)(Pass *pass, const Rows *residual, const Head *head);
+    void (*call_host)(Pass *pass, const HostCall *call);
 
     // What drafters add.
     void (*copy)(Pass *pass, const RowCopy *copy);

@@ -15,8 +15,9 @@ enum {
 typedef struct Slab Slab;
 
 typedef enum {
-    SLAB_PAGE,    // the keys and values of PAGE_TOKENS positions, for every attention layer
+    SLAB_PAGE,    // the keys and values of PAGE_TOKENS positions, for every attention layer that sees all before it
     SLAB_STATE,   // what cannot rewind: the recurrent and convolution state of every delta layer
+    SLAB_WINDOW,  // as a page, for the attention layers that have a window
     SLAB_JOURNAL, // a ring of what the delta layers need to fold tentative rows into a state later
 } SlabKind;
 
@@ -28,6 +29,11 @@ typedef struct {
     // pages[p / PAGE_TOKENS] holds position p, up to the last row's. A step writes only its rows' positions, and what
     // lies past the last row may be any bytes. Spans may share the pages that they only read.
     Slab *const *pages;
+    // Indexed and shared as `pages` are. Only those that hold a row, or one of the `window - 1` positions before the
+    // first, are there; the other entries may be anything. NULL if no layer has a window.
+    Slab *const *window_pages;
+    // NULL, or for each row the position that it is rotated to in place of its own, after a sparse prefill.
+    const int32_t *rotations;
     // Stands before the first row, and is advanced past the last. At position 0 it counts as zero, whatever it holds.
     // NULL if the model has no delta layers.
     Slab *state;

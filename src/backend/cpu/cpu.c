@@ -86,13 +86,14 @@ static bool redraw(Backend *backend, const Step *step, int index, UNUSED Error *
 
 static size_t slab_drafter_bytes(const Backend *backend, SlabKind kind) {
     const Workload *workload = &((const Cpu *)backend)->workload;
-    if (kind == SLAB_JOURNAL) return 0;
+    if (kind == SLAB_JOURNAL || kind == SLAB_WINDOW) return 0;
     return kind == SLAB_PAGE ? cpu_drafter_page_bytes(workload) : cpu_ring_bytes(workload);
 }
 
 static size_t slab_bytes(const Backend *backend, SlabKind kind) {
     const Workload *workload = &((const Cpu *)backend)->workload;
     if (kind == SLAB_JOURNAL) return cpu_journal_bytes(workload);
+    if (kind == SLAB_WINDOW) return 0;
     return (kind == SLAB_PAGE ? cpu_page_bytes(workload) : cpu_state_bytes(workload)) +
            slab_drafter_bytes(backend, kind);
 }
