@@ -278,8 +278,19 @@ static void mix(Pass *pass, const RowMix *description) {
 }
 
 static bool run(Backend *backend, const Step *step, Error *error) {
-    static const Operations operations = {embed, project, project_gated, project_add, attend, delta_rule,
-                                          draw,  copy,    remember,      recall,      mix};
+    static const Operations operations = {
+        .embed = embed,
+        .project = project,
+        .project_gated = project_gated,
+        .project_add = project_add,
+        .attend = attend,
+        .delta_rule = delta_rule,
+        .draw = draw,
+        .copy = copy,
+        .remember = remember,
+        .recall = recall,
+        .mix = mix,
+    };
     const Workload *workload = &((Reference *)backend)->workload;
     if (step->row_count > REFERENCE_ROWS_MAX) return FAIL(error, STATUS_TOO_LARGE, "too many rows");
     ReferencePass pass = {.base.operations = &operations, .row_count = step->row_count};

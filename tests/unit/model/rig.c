@@ -84,15 +84,17 @@ static Span next_span(const Rig *rig, Piece piece, const int *kept, int offset, 
     for (int row = 0; row < piece.row_count; row++)
         tokens[row] = token_at(rig, sequence->seed + (kept && row > *kept), first + row);
     if (kept && sequence->state && !sequence->journal) sequence->journal = create_slab(rig, SLAB_JOURNAL);
-    return (Span){tokens,
-                  piece.row_count,
-                  first,
-                  sequence->pages,
-                  sequence->state,
-                  piece.draw_count,
-                  kept ? piece.row_count - 1 : 0,
-                  sequence->lag,
-                  sequence->journal};
+    return (Span){
+        .tokens = tokens,
+        .row_count = piece.row_count,
+        .first_position = first,
+        .pages = sequence->pages,
+        .state = sequence->state,
+        .draw_count = piece.draw_count,
+        .tentative_count = kept ? piece.row_count - 1 : 0,
+        .lag = sequence->lag,
+        .journal = sequence->journal,
+    };
 }
 
 static void run(const Rig *rig, const Piece *pieces, const int *kept, int offset, Step step) {

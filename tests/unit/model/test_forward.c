@@ -135,7 +135,8 @@ static void has_the_same_bits_however_it_runs(void **state) {
     static const char *const instruction_sets[] = {"scalar", "avx2", "avx512", "neon"};
     for (size_t i = 0; strcmp(options.device, "cpu") == 0 && i < COUNT_OF(instruction_sets); i++) {
         Error error;
-        Backend *backend = backend_open(&(BackendOptions){"cpu", instruction_sets[i], 2}, &error);
+        Backend *backend =
+            backend_open(&(BackendOptions){.device = "cpu", .kernels = instruction_sets[i], .threads = 2}, &error);
         if (!backend) continue; // not this host's
         rig = open_case(test, backend);
         check_ragged_run(&rig, i == 0 ? 12 : MIN(test->length, SHORT), expected, &random); // scalar code is slow
