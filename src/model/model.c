@@ -32,6 +32,7 @@ static bool read_model(Model *model, const Checkpoint *checkpoint, const Drafter
         .vocabulary = config->vocabulary,
         .hidden_size = config->hidden_size,
         .context = config->context,
+        .layers = config->layers,
         .query_heads = config->query_heads,
         .kv_heads = config->kv_heads,
         .head_size = config->head_size,

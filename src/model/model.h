@@ -12,9 +12,21 @@ typedef struct {
 } ModelSampling;
 
 typedef struct {
-    const char *family; // "qwen3.5", "llama", "qwen2" or "qwen3"
-    int vocabulary, hidden_size, context;
-    int attention_layers, query_heads, kv_heads, head_size;
+    const char *family; // such as "qwen3.5" or "llama"
+    int vocabulary, hidden_size, context, layers;
+    int attention_layers, query_heads, kv_heads, head_size; // of the layers that store keys and values in the pages
+    struct {
+        int layers, kv_heads, head_size; // of those that store them in the window pages
+        int size;                        // in tokens; 0 if there are none
+        size_t bytes_per_token;
+    } window;
+    int shared_kv_layers; // that read another layer's keys and values
+    struct {
+        int layers;           // 0 in a dense model
+        int count, chosen;    // in each of those layers
+        size_t bytes;         // of all routed experts; part of weight_bytes
+        size_t largest_bytes; // of one
+    } experts;
     int delta_layers, delta_key_heads, delta_value_heads;
     uint64_t parameters;
     size_t weight_bytes;                  // as stored, of the tensors that are loaded
