@@ -34,19 +34,25 @@ typedef struct {
     size_t partials_bytes;
 } Plan;
 
-static int segment_end(int first_page) {
-    return first_page + MAX(SEGMENT_PAGES_MIN, first_page / SEGMENT_GROWTH);
+static bool uses_window_pages(const Attention *attention) {
+    return attention->window && !attention->is_drafters;
 }
 
-static int segment_start(int page) {
+// A window's segments do not grow, so that as many threads can share it at any depth.
+static int segment_end(const Attention *attention, int first_page) {
+    return first_page + MAX(SEGMENT_PAGES_MIN, uses_window_pages(attention) ? 0 : first_page / SEGMENT_GROWTH);
+}
+
+static int segment_start(const Attention *attention, int page) {
+    if (uses_window_pages(attention)) return page - page % SEGMENT_PAGES_MIN;
     int start = 0;
-    while (segment_end(start) <= page) start = segment_end(start);
+    while (segment_end(attention, start) <= page) start = segment_end(attention, start);
     return start;
 }
 
-static int count_segments(int first_page, int end_page) {
+static int count_segments(const Attention *attention, int first_page, int end_page) {
     int count = 0;
-    for (int page = segment_start(first_page); page < end_page; page = segment_end(page)) count++;
+    for (int page = segment_start(attention, first_page); page < end_page; page = segment_end(attention, page)) count++;
     return count;
 }
 
@@ -59,14 +65,21 @@ size_t cpu_drafter_page_bytes(const Workload *workload) {
            page_head_halves(workload->drafter.head_size);
 }
 
+size_t cpu_window_page_bytes(const Workload *workload) {
+    return sizeof(uint16_t) * workload->window.layers * workload->window.kv_heads *
+           page_head_halves(workload->window.head_size);
+}
+
 static size_t bands_bytes(const Cpu *cpu) {
     return ROUND_UP((size_t)cpu->workload.max_rows * sizeof(Band), _Alignof(Partial));
 }
 
 Needs cpu_attention_needs(const Cpu *cpu, const Attention *attention) {
     size_t partial = partial_bytes(attention->head_size);
-    size_t deepest_row = (size_t)count_segments(0, CEIL_DIV(cpu->workload.max_positions, PAGE_TOKENS)) *
-                         (size_t)attention->query_heads * partial;
+    int seen = uses_window_pages(attention) ? MIN(attention->window, cpu->workload.max_positions)
+                                            : cpu->workload.max_positions;
+    int segments = count_segments(attention, 0, CEIL_DIV(seen, PAGE_TOKENS)) + uses_window_pages(attention);
+    size_t deepest_row = (size_t)segments * (size_t)attention->query_heads * partial;
     return (Needs){.shared = bands_bytes(cpu) + MAX(deepest_row, PARTIALS_BYTES), .private = partial * 2 * QUERIES_MAX};
 }
 
@@ -74,7 +87,8 @@ static uint16_t *page_head(const Plan *plan, const Span *span, int page, int kv_
     const Attention *attention = plan->attention;
     size_t part = attention->is_drafters ? cpu_page_bytes(&plan->pass->cpu->workload) : 0;
     ptrdiff_t index = (ptrdiff_t)attention->layer * attention->kv_heads + kv_head;
-    return (uint16_t *)((char *)span->pages[page]->bytes + part) + index * page_head_halves(attention->head_size);
+    const Slab *slab = (uses_window_pages(attention) ? span->window_pages : span->pages)[page];
+    return (uint16_t *)((char *)slab->bytes + part) + index * page_head_halves(attention->head_size);
 }
 
 // The row at `position` sees the positions from this one, up to visible_end.
@@ -117,20 +131,22 @@ static void norm_and_rotate(const Plan *plan, Norm norm, const Rotation *rotatio
 static void store_rows(void *context, __attribute__((unused)) int thread, int begin, int end) {
     const Plan *plan = context;
     const Attention *attention = plan->attention;
+    const Cpu *cpu = plan->pass->cpu;
     for (int row = begin; row < end; row++) {
         SpanRow at = locate_row(plan->pass, row);
         int position = at.span->first_position + at.index;
         Rotation rotation;
-        find_rotation(&attention->rope, position, &rotation);
+        find_rotation(&attention->rope, at.span->rotations ? at.span->rotations[at.index] : position, &rotation);
         for (int head = 0; !attention->only_stores && head < attention->query_heads; head++)
             norm_and_rotate(plan, attention->query_norm, &rotation, query_head(attention, row, head));
-        for (int head = 0; head < attention->kv_heads; head++) {
+        for (int head = 0; attention->keys && head < attention->kv_heads; head++) {
             ptrdiff_t first = (ptrdiff_t)head * attention->head_size;
-            float *key = row_at(attention->keys, row) + first;
+            float key[HEAD_SIZE_MAX], *value = row_at(attention->values, row) + first; // the rows may be the same
+            memcpy(key, row_at(attention->keys, row) + first, (size_t)attention->head_size * sizeof *key);
             norm_and_rotate(plan, attention->key_norm, &rotation, key);
-            plan->pass->cpu->kernels->store_token(key, row_at(attention->values, row) + first, attention->head_size,
-                                                  position % PAGE_TOKENS,
-                                                  page_head(plan, at.span, position / PAGE_TOKENS, head));
+            apply_norm(cpu, attention->value_norm, value, attention->head_size, value);
+            cpu->kernels->store_token(key, value, attention->head_size, position % PAGE_TOKENS,
+                                      page_head(plan, at.span, position / PAGE_TOKENS, head));
         }
     }
 }
@@ -151,7 +167,7 @@ static void attend_segment(const Plan *plan, const Band *band, int kv_head, int 
         }
     }
     clear_partials(partials, queries.count, attention->head_size);
-    for (int page = MAX(start, band->first_page); page < MIN(segment_end(start), band->end_page); page++) {
+    for (int page = MAX(start, band->first_page); page < MIN(segment_end(attention, start), band->end_page); page++) {
         const uint16_t *next = page_head(plan, band->span, MIN(page + 1, band->end_page - 1), kv_head);
         plan->pass->cpu->kernels->attend_page(&queries, page_head(plan, band->span, page, kv_head), page * PAGE_TOKENS,
                                               next, partials);
@@ -183,9 +199,10 @@ static Partial *band_part(const Plan *plan, const Band *band, int kv_head, int p
 
 // Merges a band's segments, after attending to each unless that was shared out.
 static void finish_band(const Plan *plan, const Band *band, int kv_head, Partial *scratch) {
-    Partial *totals = scratch, *parts = partial_at(scratch, plan->attention->head_size, QUERIES_MAX);
-    for (int page = segment_start(band->first_page), part = 0; page < band->end_page;
-         page = segment_end(page), part++) {
+    const Attention *attention = plan->attention;
+    Partial *totals = scratch, *parts = partial_at(scratch, attention->head_size, QUERIES_MAX);
+    for (int page = segment_start(attention, band->first_page), part = 0; page < band->end_page;
+         page = segment_end(attention, page), part++) {
         if (band->partials)
             parts = band_part(plan, band, kv_head, part);
         else
@@ -200,18 +217,19 @@ static void finish_band(const Plan *plan, const Band *band, int kv_head, Partial
 
 static void attend_items(void *context, int thread, int begin, int end) {
     const Plan *plan = context;
+    const Attention *attention = plan->attention;
     for (int counted = begin; counted < end; counted++) {
         int item = plan->item_count - 1 - counted; // later rows and segments cost more, so they come first
         const Band *band = plan->bands + plan->band_count - 1;
         while (band->first_item > item) band--;
-        int kv_head = (item - band->first_item) % plan->attention->kv_heads;
-        int part = (item - band->first_item) / plan->attention->kv_heads;
+        int kv_head = (item - band->first_item) % attention->kv_heads;
+        int part = (item - band->first_item) / attention->kv_heads;
         if (!band->partials) {
             finish_band(plan, band, kv_head, private_scratch(plan->pass->cpu, thread));
             continue;
         }
-        int page = segment_start(band->first_page);
-        for (int i = 0; i < part; i++) page = segment_end(page);
+        int page = segment_start(attention, band->first_page);
+        for (int i = 0; i < part; i++) page = segment_end(attention, page);
         attend_segment(plan, band, kv_head, page, band_part(plan, band, kv_head, part));
     }
 }
@@ -228,7 +246,7 @@ static void merge_items(void *context, int thread, int begin, int end) {
 // Gives each segment its own items, if there is room for their results.
 static void split_band(Plan *plan, Band *band) {
     const Cpu *cpu = plan->pass->cpu;
-    int segments = count_segments(band->first_page, band->end_page);
+    int segments = count_segments(plan->attention, band->first_page, band->end_page);
     size_t bytes =
         partial_bytes(plan->attention->head_size) * segments * band->row_count * plan->attention->query_heads;
     if (segments == 1 || bytes > cpu->needs.shared - bands_bytes(cpu) - plan->partials_bytes) return;

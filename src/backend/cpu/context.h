@@ -61,7 +61,31 @@ typedef struct {
     Pass pass;
     Cpu *cpu;
     const Step *step;
+    bool failed;
+    Error *error;
 } CpuPass;
+
+// After a failure, which has set the pass's error. The remaining operations find no rows.
+static inline void abandon_step(CpuPass *pass) {
+    static const Step empty = {0};
+    pass->step = &empty;
+    pass->failed = true;
+}
+
+typedef struct {
+    const CpuPass *pass;
+    const void *operation;
+} RowWork;
+
+// The items are the step's rows, and the context is a RowWork.
+static inline void for_each_row(const Pass *pass, PoolWork *work, const void *operation) {
+    const CpuPass *own = (const CpuPass *)pass;
+    pool_run(own->cpu->pool, own->step->row_count, work, &(RowWork){own, operation});
+}
+
+static inline size_t padded_bytes(int width) {
+    return ROUND_UP((size_t)width, STRIP) * sizeof(float);
+}
 
 static inline float *row_at(const Rows *rows, int row) {
     return rows->values + row * rows->stride;
@@ -102,14 +126,22 @@ void cpu_embed(Pass *pass, const Matrix *table, Rows *residual);
 void cpu_project(Pass *pass, const Rows *residual, const Projection *projection);
 void cpu_project_gated(Pass *pass, const Rows *residual, const GatedProjection *projection);
 void cpu_project_add(Pass *pass, const Rows *operand, const Matrix *matrix, Rows *residual);
+void cpu_project_set(Pass *pass, const Rows *operand, const Matrix *matrix, Rows *residual);
 void cpu_project_logits(Cpu *cpu, const Rows *residual, int draw_count, const Head *head);
 Needs cpu_product_needs(const Cpu *cpu, const Matrix *const *matrices, int count);
+
+// residual.c
+void cpu_sum(Pass *pass, const RowSum *sum);
+Needs cpu_sum_needs(const RowSum *sum);
+void cpu_call_host(Pass *pass, const HostCall *call);
+Needs cpu_host_call_needs(const Cpu *cpu, const HostCall *call);
 
 // attention.c
 void cpu_attend(Pass *pass, const Attention *attention);
 Needs cpu_attention_needs(const Cpu *cpu, const Attention *attention);
 size_t cpu_page_bytes(const Workload *workload); // without the drafter's part
 size_t cpu_drafter_page_bytes(const Workload *workload);
+size_t cpu_window_page_bytes(const Workload *workload);
 
 // delta.c
 void cpu_delta_rule(Pass *pass, const DeltaRule *rule);

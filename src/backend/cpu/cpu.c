@@ -52,9 +52,12 @@ static bool run(Backend *backend, const Step *step, Error *error) {
         .project = cpu_project,
         .project_gated = cpu_project_gated,
         .project_add = cpu_project_add,
+        .project_set = cpu_project_set,
+        .sum = cpu_sum,
         .attend = cpu_attend,
         .delta_rule = cpu_delta_rule,
         .draw = cpu_draw,
+        .call_host = cpu_call_host,
         .copy = cpu_copy,
         .remember = cpu_remember,
         .recall = cpu_recall,
@@ -71,12 +74,12 @@ static bool run(Backend *backend, const Step *step, Error *error) {
         cpu->span_first_rows[span] = row;
         for (int i = 0; i < step->spans[span].row_count; i++) cpu->row_spans[row++] = span;
     }
-    CpuPass pass = {.pass = {&operations}, .cpu = cpu, .step = step};
+    CpuPass pass = {.pass = {&operations}, .cpu = cpu, .step = step, .error = error};
     if (step->is_draft)
         workload->drafter.forward(workload->drafter.model, &pass.pass);
     else
         workload->forward(workload->model, &pass.pass);
-    return true;
+    return !pass.failed;
 }
 
 static bool redraw(Backend *backend, const Step *step, int index, UNUSED Error *error) {
@@ -93,7 +96,7 @@ static size_t slab_drafter_bytes(const Backend *backend, SlabKind kind) {
 static size_t slab_bytes(const Backend *backend, SlabKind kind) {
     const Workload *workload = &((const Cpu *)backend)->workload;
     if (kind == SLAB_JOURNAL) return cpu_journal_bytes(workload);
-    if (kind == SLAB_WINDOW) return 0;
+    if (kind == SLAB_WINDOW) return cpu_window_page_bytes(workload);
     return (kind == SLAB_PAGE ? cpu_page_bytes(workload) : cpu_state_bytes(workload)) +
            slab_drafter_bytes(backend, kind);
 }

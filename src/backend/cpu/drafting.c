@@ -3,20 +3,6 @@
 
 #include <string.h>
 
-typedef struct {
-    const CpuPass *pass;
-    const void *operation;
-} RowWork;
-
-static void for_each_row(const Pass *pass, PoolWork *work, const void *operation) {
-    const CpuPass *own = (const CpuPass *)pass;
-    pool_run(own->cpu->pool, own->step->row_count, work, &(RowWork){own, operation});
-}
-
-static size_t padded_bytes(int width) {
-    return ROUND_UP((size_t)width, STRIP) * sizeof(float);
-}
-
 size_t cpu_ring_bytes(const Workload *workload) {
     return RING_POSITIONS * padded_bytes(workload->drafter.ring_width);
 }

@@ -15,14 +15,17 @@ enum {
     DELTA_ROWS_MAX = 64,
 };
 
-// output = matrix * operand + bias, or output += matrix * operand, or output = silu(matrix * operand) * (up * ...).
+// output = matrix * operand + bias, or output += matrix * operand, or output = cap * tanh(matrix * operand / cap), or
+// output = activation(matrix * operand) * (up * up_operand, or the factors).
 typedef struct {
     const Matrix *matrix, *up;
     const uint8_t *operand, *up_operand;
-    const float *bias;
+    const float *bias, *factors;
+    Activation activation;
     bool adds;
+    float cap;
     float *output;
-    ptrdiff_t output_stride;
+    ptrdiff_t output_stride, factor_stride;
 } Product;
 
 // In a page, one KV head of one layer is its keys, f16 [token / STRIP][dimension][token % STRIP], and then its values,
@@ -82,6 +85,7 @@ typedef struct {
     // Counts are multiples of STRIP, or the arrays are padded with zeros to one.
     void (*normalize)(const float *input, const float *weight, float epsilon, int count, float *output);
     void (*gate_by_silu)(float *values, const float *gates, int count);
+    void (*add_scaled)(float *total, const float *values, float scale, int count); // of any count
 
     void (*make_operand)(const Matrix *matrix, const float *values, int row, uint8_t *operand);
     // `first_row` is a multiple of tile_rows.

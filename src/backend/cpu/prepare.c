@@ -44,12 +44,32 @@ static void survey_project(Pass *pass, const Rows *residual, const Projection *p
 
 static void survey_project_gated(Pass *pass, const Rows *residual, const GatedProjection *projection) {
     need_room((Survey *)pass, projection->output, projection->gate->outputs);
-    need_product((Survey *)pass, residual, (const Matrix *[]){projection->gate, projection->up}, 2);
+    if (!projection->up)
+        need_room((Survey *)pass, projection->factors, projection->first_factor + projection->gate->outputs);
+    need_product((Survey *)pass, residual, (const Matrix *[]){projection->gate, projection->up},
+                 projection->up ? 2 : 1);
 }
 
 static void survey_project_add(Pass *pass, const Rows *operand, const Matrix *matrix, Rows *residual) {
     need_room((Survey *)pass, residual, matrix->outputs);
     need_product((Survey *)pass, operand, &matrix, 1);
+}
+
+static void survey_sum(Pass *pass, const RowSum *sum) {
+    Survey *survey = (Survey *)pass;
+    int width = sum->output->width;
+    for (size_t i = 0; i < COUNT_OF(sum->terms) && sum->terms[i].input && !survey->failed; i++) {
+        int run = sum->terms[i].norm_width ? sum->terms[i].norm_width : width;
+        if (sum->terms[i].input->width != width || run < 1 || width % run)
+            survey->failed = !FAIL(survey->error, STATUS_INVALID, "rows of %d in runs of %d cannot sum to rows of %d",
+                                   sum->terms[i].input->width, run, width);
+    }
+    need(survey, cpu_sum_needs(sum));
+}
+
+static void survey_call_host(Pass *pass, const HostCall *call) {
+    Survey *survey = (Survey *)pass;
+    need(survey, cpu_host_call_needs(survey->cpu, call));
 }
 
 static bool check_attention(const Attention *attention, Error *error) {
@@ -114,7 +134,8 @@ static void survey_mix(Pass *pass, const RowMix *mix) {
 static bool allocate_scratch(Cpu *cpu, Error *error) {
     size_t max_rows = (size_t)cpu->workload.max_rows;
     for (Rows *rows = cpu->newest_rows; rows; rows = rows->older) {
-        rows->values = region_alloc(&cpu->activations, max_rows * (size_t)rows->stride * sizeof(float), error);
+        size_t count = max_rows * (size_t)rows->stride + PANEL_OUTPUTS_MAX; // factors are read a panel at a time
+        rows->values = region_alloc(&cpu->activations, count * sizeof(float), error);
         if (!rows->values) return false;
     }
     cpu->operands = region_alloc(&cpu->activations, cpu->needs.operands, error);
@@ -134,9 +155,12 @@ bool cpu_prepare(Cpu *cpu, const Workload *workload, Error *error) {
         .project = survey_project,
         .project_gated = survey_project_gated,
         .project_add = survey_project_add,
+        .project_set = survey_project_add,
+        .sum = survey_sum,
         .attend = survey_attend,
         .delta_rule = survey_delta_rule,
         .draw = survey_draw,
+        .call_host = survey_call_host,
         .copy = survey_copy,
         .remember = survey_remember,
         .recall = survey_copy,

@@ -37,7 +37,7 @@ Needs cpu_product_needs(const Cpu *cpu, const Matrix *const *matrices, int count
         bool is_new = true;
         for (int j = 0; j < i; j++) is_new &= matrices[j]->layout_index != matrices[i]->layout_index;
         if (is_new) needs.operands += operand_bytes(cpu, matrices[i], cpu->workload.max_rows);
-        needs.private = ROUND_UP((size_t)matrices[i]->columns, STRIP) * sizeof(float);
+        needs.private = padded_bytes(matrices[i]->columns);
     }
     return needs;
 }
@@ -141,8 +141,14 @@ void cpu_project(Pass *pass, const Rows *residual, const Projection *projection)
 void cpu_project_gated(Pass *pass, const Rows *residual, const GatedProjection *projection) {
     Batch batch = batch_of_step(pass, residual, projection->norm);
     Product *product = add_product(&batch, projection->gate, projection->output);
-    product->up = projection->up;
-    product->up_operand = operand_for(&batch, projection->up);
+    product->activation = projection->activation;
+    if (projection->up) {
+        product->up = projection->up;
+        product->up_operand = operand_for(&batch, projection->up);
+    } else {
+        product->factors = projection->factors->values + projection->first_factor;
+        product->factor_stride = projection->factors->stride;
+    }
     run_batch(&batch);
 }
 
@@ -152,10 +158,16 @@ void cpu_project_add(Pass *pass, const Rows *operand, const Matrix *matrix, Rows
     run_batch(&batch);
 }
 
+void cpu_project_set(Pass *pass, const Rows *operand, const Matrix *matrix, Rows *residual) {
+    Batch batch = batch_of_step(pass, operand, (Norm){0});
+    add_product(&batch, matrix, residual);
+    run_batch(&batch);
+}
+
 void cpu_project_logits(Cpu *cpu, const Rows *residual, int draw_count, const Head *head) {
     Batch batch = {
         .cpu = cpu, .input = residual, .input_rows = cpu->draw_rows, .row_count = draw_count, .norm = head->norm};
-    add_product(&batch, head->matrix, &cpu->logits);
+    add_product(&batch, head->matrix, &cpu->logits)->cap = head->cap;
     run_batch(&batch);
 }
 

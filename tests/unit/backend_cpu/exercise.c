@@ -261,6 +261,7 @@ Digests exercise_run(const Exercise *exercise, const BackendOptions *options, in
         .attention_layers = 1,
         .kv_heads = exercise->kv_heads,
         .head_size = exercise->head_size,
+        .window = {1, exercise->kv_heads, exercise->head_size, exercise->window},
         .delta_layers = 1,
         .delta_key_heads = exercise->key_heads,
         .delta_value_heads = exercise->value_heads,
@@ -273,9 +274,10 @@ Digests exercise_run(const Exercise *exercise, const BackendOptions *options, in
     };
     require(&network, backend->table->prepare(backend, &workload, &network.error));
     Slab *pages[CEIL_DIV(LENGTH_MAX, PAGE_TOKENS)], *state = make_slab(&network, SLAB_STATE);
-    for (size_t i = 0; i < COUNT_OF(pages); i++) pages[i] = make_slab(&network, SLAB_PAGE);
+    for (size_t i = 0; i < COUNT_OF(pages); i++)
+        pages[i] = make_slab(&network, exercise->window ? SLAB_WINDOW : SLAB_PAGE);
 
-    Span span = {.pages = pages, .state = state, .journal = make_slab(&network, SLAB_JOURNAL)};
+    Span span = {.pages = pages, .window_pages = pages, .state = state, .journal = make_slab(&network, SLAB_JOURNAL)};
     for (; span.first_position < exercise->length; span.first_position += chunk) {
         span.row_count = MIN(chunk, exercise->length - span.first_position);
         span.lag = span.tentative_count;

@@ -82,9 +82,12 @@ static void write_outputs(const Product *product, int panel, int first_row, int 
     ptrdiff_t first_output = (ptrdiff_t)panel * PANEL;
     for (ptrdiff_t row = 0; row < row_count; row++) {
         float *output = how.output + (first_row + row) * how.output_stride + first_output;
+        const float *factors =
+            how.factors ? how.factors + (first_row + row) * how.factor_stride + first_output : up_sums + row * PANEL;
         UNROLLED for (ptrdiff_t i = 0; i < PANEL; i += LANES) {
             Vec sum = vec_load(sums + row * PANEL + i);
-            if (how.up) sum = vec_silu(sum) * vec_load(up_sums + row * PANEL + i);
+            if (how.up || how.factors) sum = vec_activate(how.activation, sum) * vec_load(factors + i);
+            if (how.cap != 0) sum = vec_tanh(sum / how.cap) * how.cap;
             if (how.bias) sum += vec_load(how.bias + first_output + i);
             if (how.adds) sum += vec_load(output + i);
             vec_store(output + i, sum);

@@ -11,6 +11,13 @@ void KERNEL(gate_by_silu)(float *values, const float *gates, int count) {
     for (int i = 0; i < count; i += LANES) vec_store(values + i, vec_load(values + i) * vec_silu(vec_load(gates + i)));
 }
 
+void KERNEL(add_scaled)(float *total, const float *values, float scale, int count) {
+    int i = 0;
+    for (; i + LANES <= count; i += LANES)
+        vec_store(total + i, vec_fma(vec_load(values + i), vec_all(scale), vec_load(total + i)));
+    for (; i < count; i++) total[i] = fmaf(values[i], scale, total[i]);
+}
+
 // The magnitude that becomes code 127. For 8-bit weights it covers the sum of each two neighbours too, so that their
 // two products fit in 16 bits together, which is what AVX2 multiplies fastest.
 ALWAYS_INLINE float block_range(WeightLayout layout, const float *values) {

@@ -7,6 +7,7 @@ const Kernels KERNEL(kernels) = {
     .tile_rows = TILE_ROWS,
     .normalize = KERNEL(normalize),
     .gate_by_silu = KERNEL(gate_by_silu),
+    .add_scaled = KERNEL(add_scaled),
     .make_operand = KERNEL(make_operand),
     .multiply = KERNEL(multiply),
     .multiply_streams = KERNEL(multiply_streams),

@@ -5,6 +5,7 @@
 
 void KERNEL(normalize)(const float *input, const float *weight, float epsilon, int count, float *output);
 void KERNEL(gate_by_silu)(float *values, const float *gates, int count);
+void KERNEL(add_scaled)(float *total, const float *values, float scale, int count);
 
 void KERNEL(make_operand)(const Matrix *matrix, const float *values, int row, uint8_t *operand);
 void KERNEL(multiply)(const Product *product, int panel, int first_row, int row_count);

@@ -98,6 +98,18 @@ ALWAYS_INLINE Vec vec_silu(Vec x) {
     return vec_times_sigmoid(x, x);
 }
 
+// GELU's (1 + tanh(u)) / 2 is sigmoid(2u).
+ALWAYS_INLINE Vec vec_activate(Activation activation, Vec x) {
+    if (activation == ACTIVATION_SILU) return vec_silu(x);
+    const float slope = (float)(M_2_SQRTPI * M_SQRT2);
+    return vec_times_sigmoid(x, x * vec_fma(x * x, vec_all(slope * 0.044715F), vec_all(slope)));
+}
+
+ALWAYS_INLINE Vec vec_tanh(Vec x) {
+    Vec grown = vec_exp(x + x);
+    return (grown - 1.F) / (grown + 1.F);
+}
+
 // STRIP running sums: element i of an array goes to part i % STRIP, whatever the vector width.
 typedef struct {
     Vec parts[STRIP_VECTORS];
