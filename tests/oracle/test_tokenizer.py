@@ -36,8 +36,9 @@ def saved(reference, folder):
     return folder
 
 
-def assert_matches(reference, paths, folder, count=600):
-    texts = generated_texts([token.content for token in reference.get_added_tokens_decoder().values()], count)
+def assert_matches(reference, paths, folder, count=600, words=()):
+    added = [token.content for token in reference.get_added_tokens_decoder().values()]
+    texts = generated_texts([*added, *words], count)
     expected = [encoding.ids for encoding in reference.encode_batch_fast(texts, add_special_tokens=False)]
     for path in paths:
         for text, ours, theirs in zip(texts, hearth_tokens(path, texts, folder), expected, strict=True):
@@ -117,10 +118,16 @@ def rebuilt(name):
     tokens, types, merges = (
         gguf_array(data, b"tokenizer.ggml." + key) for key in (b"tokens", b"token_type", b"merges")
     )
-    vocabulary = {token: index for index, token in enumerate(tokens) if types[index] == 1}
     pairs = [tuple(merge.split(" ")) for merge in merges]
-    reference = Tokenizer(models.BPE(vocabulary, pairs, ignore_merges=name == "llama-bpe"))
-    reference.pre_tokenizer = byte_level(pre_tokenizers.Split(Regex(PATTERNS[name]), "isolated"))
+    if name == "gemma-4":
+        vocabulary = {token: index for index, token in enumerate(tokens)}
+        reference = Tokenizer(models.BPE(vocabulary, pairs, unk_token="<unk>", fuse_unk=True, byte_fallback=True))
+        reference.normalizer = normalizers.Replace(" ", "\u2581")
+        reference.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
+    else:
+        vocabulary = {token: index for index, token in enumerate(tokens) if types[index] == 1}
+        reference = Tokenizer(models.BPE(vocabulary, pairs, ignore_merges=name == "llama-bpe"))
+        reference.pre_tokenizer = byte_level(pre_tokenizers.Split(Regex(PATTERNS[name]), "isolated"))
     if name.startswith("qwen"):
         reference.normalizer = normalizers.NFC()
     added = [(token, kind) for token, kind in zip(tokens, types, strict=True) if kind in (3, 4)]
@@ -128,16 +135,18 @@ def rebuilt(name):
     return reference
 
 
-@pytest.mark.parametrize("name", PATTERNS)
+@pytest.mark.parametrize("name", [*PATTERNS, "gemma-4"])
 def test_published_vocabulary(name, tmp_path):
     reference = rebuilt(name)
-    assert_matches(reference, [published_vocabulary(name), saved(reference, tmp_path)], tmp_path)
+    words = ["\u2581", " \u2581a", "<0x41>", "> </", "<table>", "\n" * 40, "\U0002a6d6"]
+    assert_matches(reference, [published_vocabulary(name), saved(reference, tmp_path)], tmp_path, words=words)
 
 
-@pytest.mark.parametrize("name", [*PATTERNS, "gpt-2", "starcoder", "refact", "mpt"])
+@pytest.mark.parametrize("name", [*PATTERNS, "gpt-2", "starcoder", "refact", "mpt", "gemma-4"])
 def test_published_cases(name, tmp_path):
     path = published_vocabulary(name)
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    separator = "\n__ggml_vocab_test__\n"
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(separator).split(separator)
     expected = [[int(token) for token in line.split()] for line in Path(f"{path}.out").read_text().splitlines()]
     # llama.cpp leaves out the original tokenizer's normalization.
     cases = [case for case in zip(texts, expected, strict=True) if unicodedata.is_normalized("NFC", case[0])]

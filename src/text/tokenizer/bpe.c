@@ -1,5 +1,7 @@
 #include "text/tokenizer/bpe.h"
 
+#include "base/utf8.h"
+
 #include <stdlib.h>
 
 #define RANK_BITS (64 - 2 * TOKEN_ID_BITS)
@@ -20,6 +22,10 @@ bool bpe_prepare(Bpe *bpe, const Vocabulary *vocabulary, size_t merge_capacity, 
         char byte = (char)i;
         int32_t id = vocabulary_find(vocabulary, (Str){&byte, 1});
         bpe->byte_tokens[i] = vocabulary_kind(vocabulary, id) == TOKEN_CONTROL ? -1 : id;
+        if (!vocabulary->has_byte_fallback) continue;
+        if (vocabulary_kind(vocabulary, vocabulary->fallbacks[i] - 1) != TOKEN_ORDINARY)
+            return FAIL(error, STATUS_UNSUPPORTED, "BPE with byte_fallback needs the token <0x%02X>", i);
+        if (bpe->byte_tokens[i] < 0) bpe->byte_tokens[i] = vocabulary->fallbacks[i] - 1;
     }
     return (bpe->slots && bpe->merged && bpe->merges_whole) || FAIL_NO_MEMORY(error);
 }
@@ -41,9 +47,10 @@ static uint32_t rank_of(const Bpe *bpe, int32_t left, int32_t right) {
 bool bpe_add_merge(Bpe *bpe, Str left, Str right, Error *error) {
     if (bpe->merge_count == bpe->merge_capacity) return FAIL(error, STATUS_INVALID, "more merges than were counted");
     buffer_truncate(&bpe->pair, 0);
-    bool reachable = byte_level_decode(left, &bpe->pair);
+    bool reachable = vocabulary_decode(bpe->vocabulary, left, &bpe->pair);
     size_t middle = bpe->pair.size;
-    if (!reachable || !byte_level_decode(right, &bpe->pair)) return !bpe->pair.failed || FAIL_NO_MEMORY(error);
+    if (!reachable || !vocabulary_decode(bpe->vocabulary, right, &bpe->pair))
+        return !bpe->pair.failed || FAIL_NO_MEMORY(error);
 
     Str pair = buffer_str(&bpe->pair);
     int32_t left_id = vocabulary_find(bpe->vocabulary, str_slice(pair, 0, middle));
@@ -53,6 +60,8 @@ bool bpe_add_merge(Bpe *bpe, Str left, Str right, Error *error) {
         return FAIL(error, STATUS_INVALID, "the merge \"%.*s %.*s\" needs a token that the vocabulary lacks",
                     STR_ARGS(left), STR_ARGS(right));
     if (vocabulary_kind(bpe->vocabulary, merged) == TOKEN_CONTROL) return true; // plain text must not reach one
+    uint8_t last = (uint8_t)pair.data[middle - 1], first = (uint8_t)pair.data[middle];
+    bpe->seams[last][first / 8] |= (uint8_t)(1 << first % 8);
     uint64_t key = pair_key(left_id, right_id);
     bpe->merged[bpe->merge_count++] = merged;
     *probe(bpe, key) = key << RANK_BITS | bpe->merge_count;
@@ -64,6 +73,15 @@ bool bpe_add_joined_merge(Bpe *bpe, Str joined, Error *error) {
     if (!space) return FAIL(error, STATUS_INVALID, "the merge \"%.*s\" is not a pair", STR_ARGS(joined));
     size_t middle = (size_t)(space - joined.data);
     return bpe_add_merge(bpe, str_slice(joined, 0, middle), str_slice(joined, middle + 1, joined.size), error);
+}
+
+size_t bpe_word_end(const Bpe *bpe, Str text, size_t begin) {
+    const uint8_t *bytes = (const uint8_t *)text.data;
+    size_t end = begin + 1;
+    while (end < text.size &&
+           ((bytes[end] & 0xc0) == 0x80 || bpe->seams[bytes[end - 1]][bytes[end] / 8] >> bytes[end] % 8 & 1))
+        end++;
+    return end;
 }
 
 // Both ways of merging work in place, and return the new count.
@@ -140,6 +158,27 @@ static size_t spell_bytes(const Bpe *bpe, Str word, int32_t *ids) {
     return count;
 }
 
+// A character without a token falls back to its bytes' tokens, which never merge.
+static size_t spell_characters(const Bpe *bpe, Str word, int32_t *ids) {
+    size_t count = 0;
+    for (size_t offset = 0; offset < word.size;) {
+        size_t begin = offset;
+        if ((uint8_t)word.data[offset] < 0x80) {
+            ids[count++] = bpe->byte_tokens[(uint8_t)word.data[offset++]];
+            continue;
+        }
+        utf8_next(word, &offset);
+        int32_t id = vocabulary_find(bpe->vocabulary, str_slice(word, begin, offset));
+        if (id >= 0 && vocabulary_kind(bpe->vocabulary, id) != TOKEN_CONTROL) {
+            ids[count++] = id;
+        } else {
+            for (size_t i = begin; i < offset; i++)
+                ids[count++] = bpe->vocabulary->fallbacks[(uint8_t)word.data[i]] - 1;
+        }
+    }
+    return count;
+}
+
 void bpe_encode(const Bpe *bpe, Str word, Buffer *scratch, Buffer *tokens) {
     int32_t whole = word.size <= TOKEN_BYTES_MAX ? vocabulary_find(bpe->vocabulary, word) : -1;
     if (vocabulary_kind(bpe->vocabulary, whole) == TOKEN_ORDINARY &&
@@ -150,7 +189,7 @@ void bpe_encode(const Bpe *bpe, Str word, Buffer *scratch, Buffer *tokens) {
     size_t start = tokens->size;
     int32_t *ids = buffer_extend(tokens, word.size * sizeof *ids);
     if (!ids) return;
-    size_t count = spell_bytes(bpe, word, ids);
+    size_t count = bpe->vocabulary->has_byte_fallback ? spell_characters(bpe, word, ids) : spell_bytes(bpe, word, ids);
     count = count <= SHORT_WORD ? merge_short(bpe, ids, count) : merge_long(bpe, ids, count, scratch);
     if (count == 1 && ids[0] == whole) atomic_store_explicit(&bpe->merges_whole[whole], true, memory_order_relaxed);
     buffer_truncate(tokens, start + count * sizeof *ids);

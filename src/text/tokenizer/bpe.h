@@ -14,7 +14,8 @@ typedef struct {
 
     const Vocabulary *vocabulary;
     int32_t byte_tokens[256];
-    uint64_t *slots; // a hash table of (left id, right id, rank + 1); 0 is free
+    uint8_t seams[256][256 / 8]; // a bit for each two bytes that some merge brings together
+    uint64_t *slots;             // a hash table of (left id, right id, rank + 1); 0 is free
     size_t slot_count;
     int32_t *merged; // by rank
     size_t merge_count, merge_capacity;
@@ -25,9 +26,13 @@ typedef struct {
 // Leaves the first three members to the caller. The vocabulary is complete and indexed.
 bool bpe_prepare(Bpe *bpe, const Vocabulary *vocabulary, size_t merge_capacity, Error *error);
 
-// Merges come by rising rank, in byte-level spelling. The joined form is "LEFT RIGHT".
+// Merges come by rising rank, in the vocabulary's spelling. The joined form is "LEFT RIGHT".
 bool bpe_add_merge(Bpe *bpe, Str left, Str right, Error *error);
 bool bpe_add_joined_merge(Bpe *bpe, Str joined, Error *error);
+
+// Where the word that starts at `begin` ends in a text that no pre-tokenizer has cut: at the first place that no merge
+// can span.
+size_t bpe_word_end(const Bpe *bpe, Str text, size_t begin);
 
 // Appends int32_t ids, in O(n log n) time. If memory runs out, one of the buffers is marked as failed.
 void bpe_encode(const Bpe *bpe, Str word, Buffer *scratch, Buffer *tokens);

@@ -1,5 +1,6 @@
 #include "text/tokenizer/nfc.h"
 #include "text/tokenizer/parts.h"
+#include "text/tokenizer/space_mark.h"
 
 #include <stdlib.h>
 
@@ -19,6 +20,7 @@ typedef struct {
     RememberedWord *words;
     size_t word_count;
     Nfc nfc;
+    Unmarked unmarked;
     Buffer scratch;
     Buffer *tokens;
     Error *error;
@@ -75,11 +77,20 @@ static bool cut_at_added(Encoder *encoder, const AddedTokens *added, Piece piece
 }
 
 static bool encode_plain(Encoder *encoder, Piece piece) {
-    return splitter_run(&encoder->tokenizer->splitter, piece.text, encode_word, encoder, encoder->error);
+    const Tokenizer *tokenizer = encoder->tokenizer;
+    if (!tokenizer->vocabulary.has_byte_fallback)
+        return splitter_run(&tokenizer->splitter, piece.text, encode_word, encoder, encoder->error);
+    for (size_t begin = 0, end; begin < piece.text.size; begin = end) {
+        end = bpe_word_end(&tokenizer->bpe, piece.text, begin);
+        encode_word(encoder, str_slice(piece.text, begin, end));
+    }
+    return true;
 }
 
 static bool normalize_and_encode(Encoder *encoder, Piece piece) {
     if (encoder->tokenizer->uses_nfc && !nfc_normalize(&encoder->nfc, &piece)) return FAIL_NO_MEMORY(encoder->error);
+    if (encoder->tokenizer->vocabulary.has_byte_fallback && !space_mark_normalize(&encoder->unmarked, &piece))
+        return FAIL_NO_MEMORY(encoder->error);
     return cut_at_added(encoder, &encoder->tokenizer->added_normalized, piece, encode_plain);
 }
 
@@ -117,6 +128,7 @@ static bool encode(const Tokenizer *tokenizer, Str text, const TextRange *litera
     free(literal);
     free(encoder.words);
     nfc_free(&encoder.nfc);
+    unmarked_free(&encoder.unmarked);
     buffer_free(&encoder.scratch);
     return ok;
 }

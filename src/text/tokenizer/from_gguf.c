@@ -39,9 +39,13 @@ static bool read_preset(Tokenizer *tokenizer, const Gguf *gguf, Error *error) {
     Str model = gguf_string_or(gguf_find(gguf, "tokenizer.ggml.model"), STR(""));
     Str name = gguf_string_or(gguf_find(gguf, "tokenizer.ggml.pre"), STR("default"));
     if (!model.size) return FAIL(error, STATUS_INVALID, "the file has no tokenizer");
+    if (str_is(model, "gemma4")) {
+        tokenizer->vocabulary.has_byte_fallback = tokenizer->settings.adds_bos = true;
+        return true;
+    }
     if (!str_is(model, "gpt2"))
-        return FAIL(error, STATUS_UNSUPPORTED,
-                    "the tokenizer \"%.*s\" is not supported, only byte-level BPE (\"gpt2\")", STR_ARGS(model));
+        return FAIL(error, STATUS_UNSUPPORTED, "the tokenizer \"%.*s\" is not supported, only \"gpt2\" and \"gemma4\"",
+                    STR_ARGS(model));
     const Preset *preset = find_preset(name);
     if (!preset) return FAIL(error, STATUS_UNSUPPORTED, "the pre-tokenizer \"%.*s\" is not supported", STR_ARGS(name));
     tokenizer->uses_nfc = preset->uses_nfc;

@@ -2,6 +2,7 @@
 #include "base/file.h"
 #include "text/tokenizer/json_tables.h"
 #include "text/tokenizer/parts.h"
+#include "text/tokenizer/space_mark.h"
 
 #include <stdlib.h>
 
@@ -16,8 +17,17 @@ static bool refuse_step(const char *stage, const Json *step, Error *error) {
     return FAIL(error, STATUS_UNSUPPORTED, "the %s %.60s is not supported", stage, type.data);
 }
 
-static bool read_normalizer(Tokenizer *tokenizer, const Json *step, Error *error) {
+static bool acts_on_spaces(const Json *step, const char *type) {
+    return has_type(step, type) && json_is_text(json_get(json_get(step, "pattern"), "String"), " ");
+}
+
+static bool read_normalizer(Tokenizer *tokenizer, const Json *step, bool *marks_spaces, Error *error) {
     if (!step) return true;
+    if (tokenizer->vocabulary.has_byte_fallback && acts_on_spaces(step, "Replace") &&
+        json_is_text(json_get(step, "content"), SPACE_MARK)) {
+        *marks_spaces = true;
+        return true;
+    }
     if (has_type(step, "NFC")) {
         tokenizer->uses_nfc = true;
         return true;
@@ -25,7 +35,7 @@ static bool read_normalizer(Tokenizer *tokenizer, const Json *step, Error *error
     if (!has_type(step, "Sequence")) return refuse_step("normalizer", step, error);
     const Json *steps = json_get(step, "normalizers");
     for (size_t i = 0; i < json_count(steps); i++)
-        if (!read_normalizer(tokenizer, json_at(steps, i), error)) return false;
+        if (!read_normalizer(tokenizer, json_at(steps, i), marks_spaces, error)) return false;
     return true;
 }
 
@@ -66,23 +76,36 @@ static bool read_pre_tokenizer(Splitter *splitter, const Json *step, bool *is_by
 }
 
 static bool check_model(const Json *model, Error *error) {
-    static const char *const options[] = {"byte_fallback", "dropout", "continuing_subword_prefix",
-                                          "end_of_word_suffix"};
+    static const char *const options[] = {"dropout", "continuing_subword_prefix", "end_of_word_suffix"};
     if (!model) return FAIL(error, STATUS_INVALID, "the tokenizer has no model");
     if (json_get(model, "type") && !has_type(model, "BPE")) return refuse_step("tokenizer model", model, error);
     for (size_t i = 0; i < COUNT_OF(options); i++) {
         const Json *value = json_get(model, options[i]);
         if (json_bool_or(value, false) || json_number_or(value, 0) != 0 || json_string_or(value, STR("")).size)
-            return FAIL(error, STATUS_UNSUPPORTED, "BPE with %s is not supported, only byte-level BPE", options[i]);
+            return FAIL(error, STATUS_UNSUPPORTED, "BPE with %s is not supported", options[i]);
     }
     return true;
 }
 
+// Gemma's pre-tokenizer splits at spaces, of which its normalizer has left none.
+static bool check_byte_fallback(const Json *model, const Json *pre_tokenizer, bool marks_spaces, Error *error) {
+    if (pre_tokenizer &&
+        (!acts_on_spaces(pre_tokenizer, "Split") || json_bool_or(json_get(pre_tokenizer, "invert"), false)))
+        return refuse_step("BPE with byte_fallback after the pre-tokenizer", pre_tokenizer, error);
+    if (json_bool_or(json_get(model, "ignore_merges"), false))
+        return FAIL(error, STATUS_UNSUPPORTED, "BPE with both byte_fallback and ignore_merges is not supported");
+    return marks_spaces ||
+           FAIL(error, STATUS_UNSUPPORTED, "BPE with byte_fallback needs a normalizer from spaces to " SPACE_MARK);
+}
+
 static bool read_steps(Tokenizer *tokenizer, const Json *root, Error *error) {
-    bool is_byte_level = false;
-    return check_model(json_get(root, "model"), error) &&
-           read_normalizer(tokenizer, json_get(root, "normalizer"), error) &&
-           read_pre_tokenizer(&tokenizer->splitter, json_get(root, "pre_tokenizer"), &is_byte_level, error) &&
+    const Json *model = json_get(root, "model"), *pre_tokenizer = json_get(root, "pre_tokenizer");
+    bool is_byte_level = false, marks_spaces = false;
+    tokenizer->vocabulary.has_byte_fallback = json_bool_or(json_get(model, "byte_fallback"), false);
+    if (!check_model(model, error) || !read_normalizer(tokenizer, json_get(root, "normalizer"), &marks_spaces, error))
+        return false;
+    if (tokenizer->vocabulary.has_byte_fallback) return check_byte_fallback(model, pre_tokenizer, marks_spaces, error);
+    return read_pre_tokenizer(&tokenizer->splitter, pre_tokenizer, &is_byte_level, error) &&
            (is_byte_level ||
             FAIL(error, STATUS_UNSUPPORTED, "BPE without the ByteLevel pre-tokenizer is not supported"));
 }

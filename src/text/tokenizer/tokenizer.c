@@ -1,26 +1,39 @@
 #include "text/tokenizer/nfc.h"
 #include "text/tokenizer/parts.h"
+#include "text/tokenizer/space_mark.h"
 
 #include <stdlib.h>
 
 enum { STOP_TOKENS_MAX = 256 };
 
 // Model files often name only the token that ended a document in pre-training, or only the one that ends a turn.
-static const char *const turn_endings[] = {"<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>",
-                                           "<|end|>",    "<end_of_turn>", "<turn|>",         "<eos>"};
+static const char *const turn_endings[] = {"<|im_end|>", "<|endoftext|>",   "<|end_of_text|>", "<|eot_id|>",
+                                           "<|eom_id|>", "<|end|>",         "<end_of_turn>",   "<turn|>",
+                                           "<eos>",      "<|tool_response>"};
+
+// Gemma 4's tokenizer.json calls these special, but its replies cannot be read without them.
+static const char *const reply_markup[] = {"<|channel>",       "<channel|>",       "<|tool_call>", "<tool_call|>",
+                                           "<|tool_response>", "<tool_response|>", "<|\"|>"};
+
+static bool is_among(Str spelling, const char *const *spellings, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        if (str_is(spelling, spellings[i])) return true;
+    return false;
+}
 
 bool tokenizer_ends_turn(Str spelling) {
-    for (size_t i = 0; i < COUNT_OF(turn_endings); i++)
-        if (str_is(spelling, turn_endings[i])) return true;
-    return false;
+    return is_among(spelling, turn_endings, COUNT_OF(turn_endings));
 }
 
 static Str copy_spelling(Tokenizer *tokenizer, Str spelling, bool normalized) {
     Nfc nfc = {0};
+    Unmarked unmarked = {0};
     Piece piece = {.text = spelling};
-    bool ok = !normalized || nfc_normalize(&nfc, &piece);
+    bool ok = (!normalized || !tokenizer->uses_nfc || nfc_normalize(&nfc, &piece)) &&
+              (!normalized || !tokenizer->vocabulary.has_byte_fallback || space_mark_normalize(&unmarked, &piece));
     Str copy = ok ? arena_str(&tokenizer->arena, piece.text) : (Str){0};
     nfc_free(&nfc);
+    unmarked_free(&unmarked);
     return copy;
 }
 
@@ -29,12 +42,13 @@ bool tokenizer_add_token(Tokenizer *tokenizer, AddedToken token, TokenKind kind,
     if (token.spelling.size == 0) return true;
     if (token.spelling.size > ADDED_TOKEN_BYTES_MAX)
         return FAIL(error, STATUS_TOO_LARGE, "added token %d is longer than %d bytes", token.id, ADDED_TOKEN_BYTES_MAX);
+    if (is_among(token.spelling, reply_markup, COUNT_OF(reply_markup))) kind = TOKEN_ADDED;
     if (vocabulary_kind(vocabulary, token.id) != TOKEN_UNUSED) {
         BUFFER_ITEMS(&vocabulary->entries, TokenEntry)[token.id].kind = (uint8_t)kind;
     } else if (!vocabulary_set(vocabulary, token.id, token.spelling, kind, false, error)) {
         return false;
     }
-    token.spelling = copy_spelling(tokenizer, token.spelling, normalized && tokenizer->uses_nfc);
+    token.spelling = copy_spelling(tokenizer, token.spelling, normalized);
     if (!token.spelling.data) return FAIL_NO_MEMORY(error);
     added_tokens_add(normalized ? &tokenizer->added_normalized : &tokenizer->added, token);
     return true;
@@ -66,6 +80,8 @@ static bool finish_settings(Tokenizer *tokenizer, const char *path, Error *error
         tokenizer_add_stop(tokenizer, tokenizer_find_added(tokenizer, str_from(turn_endings[i])));
     settings->stop_tokens = BUFFER_ITEMS(&tokenizer->stop_tokens, int32_t);
     settings->stop_token_count = BUFFER_COUNT(&tokenizer->stop_tokens, int32_t);
+    // Gemma 4 is lost without a BOS, which some of its files do not ask for.
+    settings->adds_bos |= tokenizer_find_added(tokenizer, STR("<|turn>")) >= 0;
     settings->adds_bos &= settings->bos >= 0;
     if (settings->stop_token_count > STOP_TOKENS_MAX)
         return FAIL(error, STATUS_TOO_LARGE, "%s: more than %d stop tokens", path, STOP_TOKENS_MAX);

@@ -1,13 +1,15 @@
 #include "text/tokenizer/vocabulary.h"
 
 #include "base/utf8.h"
+#include "text/tokenizer/space_mark.h"
 
+#include <ctype.h>
 #include <inttypes.h>
 #include <stdlib.h>
 
 #define ID_MASK ((1U << TOKEN_ID_BITS) - 1)
 
-// Printable Latin-1 stands for itself. The other 68 bytes, in order, are spelled from U+0100 on.
+// Byte-level BPE: printable Latin-1 stands for itself. The other 68 bytes, in order, are spelled from U+0100 on.
 static int byte_spelled(int32_t c) {
     if (c < 0x100) return (c > 0x20 && c < 0x7f) || (c > 0xa0 && c != 0xad) ? c : -1;
     if (c <= 0x120) return c - 0x100;
@@ -15,7 +17,7 @@ static int byte_spelled(int32_t c) {
     return c == 0x143 ? 0xad : -1;
 }
 
-bool byte_level_decode(Str spelling, Buffer *out) {
+static bool byte_level_decode(Str spelling, Buffer *out) {
     size_t start = out->size, size = 0;
     char *bytes = buffer_extend(out, spelling.size);
     if (!bytes) return false;
@@ -30,6 +32,20 @@ bool byte_level_decode(Str spelling, Buffer *out) {
     }
     buffer_truncate(out, start + size);
     return true;
+}
+
+bool vocabulary_decode(const Vocabulary *vocabulary, Str spelling, Buffer *out) {
+    if (!vocabulary->has_byte_fallback) return byte_level_decode(spelling, out);
+    if (str_find(spelling, STR(" ")) != STR_NOT_FOUND) return false;
+    space_mark_decode(spelling, out);
+    return !out->failed;
+}
+
+// The byte that <0xXX> stands for, or -1.
+static int fallback_byte(Str spelling) {
+    if (spelling.size != 6 || !str_starts_with(spelling, STR("<0x")) || spelling.data[5] != '>') return -1;
+    if (!isxdigit((uint8_t)spelling.data[3]) || !isxdigit((uint8_t)spelling.data[4])) return -1;
+    return (int)strtol(spelling.data + 3, NULL, 16);
 }
 
 // Makes the bytes from `offset` to the end of the pool token `id`.
@@ -58,8 +74,14 @@ bool vocabulary_set(Vocabulary *vocabulary, int64_t id, Str bytes, TokenKind kin
 
 bool vocabulary_set_spelled(Vocabulary *vocabulary, int64_t id, Str spelling, Error *error) {
     size_t offset = vocabulary->bytes.size;
+    int byte = vocabulary->has_byte_fallback ? fallback_byte(spelling) : -1;
+    if (byte >= 0) {
+        if (!vocabulary_set(vocabulary, id, (Str){&(char){(char)byte}, 1}, TOKEN_ORDINARY, false, error)) return false;
+        vocabulary->fallbacks[byte] = (int32_t)id + 1;
+        return true;
+    }
     // No text encodes to a token with other characters, but it can still be shown.
-    if (!byte_level_decode(spelling, &vocabulary->bytes))
+    if (!vocabulary_decode(vocabulary, spelling, &vocabulary->bytes))
         return vocabulary_set(vocabulary, id, spelling, TOKEN_ORDINARY, false, error);
     return claim(vocabulary, id, offset, TOKEN_ORDINARY, true, error);
 }

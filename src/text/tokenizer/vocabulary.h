@@ -17,11 +17,13 @@ typedef struct {
     Buffer bytes;
     uint32_t *slots; // a hash table of (hash bits, id + 1); 0 is free
     size_t slot_count;
+    // Set before any token: they are spelled as SentencePiece does, in characters, with <0xXX> for a lone byte.
+    bool has_byte_fallback;
+    int32_t fallbacks[256]; // the id of <0xXX>, plus 1
 } Vocabulary;
 
-// Byte-level BPE spells every byte as one printable character. Appends the bytes that `spelling` stands for; false,
-// with nothing appended, if it has another character.
-bool byte_level_decode(Str spelling, Buffer *out);
+// Appends the bytes that `spelling` stands for; false, with nothing appended, if no text is spelled so.
+bool vocabulary_decode(const Vocabulary *vocabulary, Str spelling, Buffer *out);
 
 // Ids may come in any order; those never set are unused.
 bool vocabulary_set(Vocabulary *vocabulary, int64_t id, Str bytes, TokenKind kind, bool indexed, Error *error);

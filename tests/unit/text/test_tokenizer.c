@@ -4,6 +4,7 @@
 #define BYTE_LEVEL "'pre_tokenizer':{'type':'ByteLevel','use_regex':false}"
 #define TABLES "'vocab':{'a':0,'b':1,'ab':2,'ba':3,'\\u0120':4,'aba':5},'merges':['b a',['a','b']]"
 #define MODEL "'model':{'type':'BPE'," TABLES "}"
+#define MARKS_SPACES "'normalizer':{'type':'Replace','pattern':{'String':' '},'content':'\u2581'}"
 #define SPECIALS "'added_tokens':[{'id':6,'content':'<s>','special':true},{'id':7,'content':'</s>','special':true}]"
 
 static Temporary folder;
@@ -148,6 +149,34 @@ TEST(huge_words_and_invalid_bytes_come_back_whole) {
     tokenizer_destroy(tokenizer);
 }
 
+TEST(characters_without_a_token_fall_back_to_bytes) {
+    Buffer definition = {0};
+    buffer_append_text(&definition, "{" MARKS_SPACES ",'added_tokens':[{'id':263,'content':'<|turn>','special':true},"
+                                    "{'id':264,'content':'<|channel>','special':true},{'id':265,'content':"
+                                    "'<|tool_response>','special':true}],'model':{'byte_fallback':true,'vocab':{");
+    for (int byte = 0; byte < 256; byte++) buffer_printf(&definition, "'<0x%02X>':%d,", byte, byte);
+    buffer_append_text(&definition,
+                       "'a':256,'\u2581':257,'\u00e9':258,'\u2581a':259,'a\u2581':260,'\u00e9a':261,'aa':262},"
+                       "'merges':[['\u2581','a'],'a \u2581','\u00e9 a','a a']}}");
+    write_json(&folder, "config.json", "{'bos_token_id':1}");
+    Tokenizer *tokenizer = load_json(definition.data);
+    assert_tokens(tokenizer, "a a\u2581aa  \u00e9a", "a| a| a|a | |\u00e9a|");
+    assert_tokens(tokenizer, "\u00e8b\xc3\xff<0x61>", "\xc3|\xa8|b|\xc3|\xff|<|0|x|6|1|>|");
+    assert_added(tokenizer, "\u2581<|turn><|channel>", 12, 13, " [<|turn>]<|channel>");
+    assert_int_equal(tokenizer_kind(tokenizer, 263), TOKEN_CONTROL);
+    assert_int_equal(tokenizer_kind(tokenizer, 264), TOKEN_ADDED);
+    assert_stops(tokenizer, (int32_t[]){265}, 1);
+    assert_true(tokenizer_settings(tokenizer)->adds_bos);
+
+    buffer_truncate(&definition, 0); // one word, since a merge may span any place in it
+    while (definition.size < 256 * KIB) buffer_append_text(&definition, "aaa ");
+    Buffer spelled = spell(tokenizer, buffer_str(&definition), (TextRange){0}, "");
+    assert_true(str_equal(buffer_str(&spelled), buffer_str(&definition)));
+    buffer_free(&spelled);
+    buffer_free(&definition);
+    tokenizer_destroy(tokenizer);
+}
+
 TEST(a_runaway_pattern_ends_in_an_error) {
     Tokenizer *tokenizer = load_json("{'pre_tokenizer':{'type':'Sequence','pretokenizers':[{'type':'Split','behavior':"
                                      "'Isolated','pattern':{'Regex':'(a|aa)+[bc]'}},{'type':'ByteLevel'}]}," MODEL "}");
@@ -167,7 +196,10 @@ TEST(what_is_not_supported_is_refused_by_name) {
         {"version https://git-lfs.github.com/spec/v1", "Git LFS pointer"},
         {"{'model':{'vocab':{'a':0", "cut short"},
         {"{'model':{'type':'Unigram','vocab':[['a',0.5]]}}", "model Unigram"},
-        {"{'model':{'byte_fallback':true}}", "byte_fallback"},
+        {"{'model':{'byte_fallback':true}}", "byte_fallback needs a normalizer"},
+        {"{" MARKS_SPACES ",'model':{'byte_fallback':true," TABLES "}}", "the token <0x00>"},
+        {"{" MARKS_SPACES "," BYTE_LEVEL ",'model':{'byte_fallback':true}}", "pre-tokenizer ByteLevel"},
+        {"{" MARKS_SPACES "," BYTE_LEVEL "," MODEL "}", "normalizer Replace"},
         {"{'model':{'end_of_word_suffix':'</w>'}}", "end_of_word_suffix"},
         {"{" MODEL "}", "without the ByteLevel"},
         {"{'normalizer':{'type':'Sequence','normalizers':[{'type':'NFKC'}]}," MODEL "}", "normalizer NFKC"},
@@ -269,6 +301,7 @@ int main(void) {
         cmocka_unit_test(huge_words_and_invalid_bytes_come_back_whole),
         IN_FOLDER(literal_ranges_follow_the_text_through_normalization),
         IN_FOLDER(merges_go_by_rank_and_never_make_a_control_token),
+        IN_FOLDER(characters_without_a_token_fall_back_to_bytes),
         IN_FOLDER(a_runaway_pattern_ends_in_an_error),
         IN_FOLDER(what_is_not_supported_is_refused_by_name),
         IN_FOLDER(a_folder_gives_its_special_tokens),
