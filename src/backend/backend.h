@@ -43,8 +43,9 @@ typedef struct {
 } ExpertWeights;
 
 typedef struct {
-    size_t weights, scratch, slabs; // bytes in use
-    size_t available;               // bytes that further slabs could take
+    size_t weights, expert_cache, scratch, slabs; // bytes in use; a cache counts in full
+    size_t host;      // RAM that it holds beside those, such as the experts that stream to a GPU
+    size_t available; // bytes that further slabs could take
 } BackendMemory;
 
 typedef struct {

@@ -144,6 +144,7 @@ static BackendMemory memory(const Backend *backend) {
     return (BackendMemory){.weights = cuda->weights.bytes,
                            .scratch = cuda->program.bytes + cuda->runner.table_capacity,
                            .slabs = cuda->slabs.bytes,
+                           .host = (size_t)cuda->program.workload.max_rows * cuda->program.host_row_bytes,
                            .available = device_available_bytes(&cuda->device)};
 }
 

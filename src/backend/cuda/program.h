@@ -15,6 +15,7 @@ typedef enum {
     DO_RECALL,
     DO_REMEMBER,
     DO_MIX,
+    DO_CALL_HOST,
 } Action;
 
 typedef struct Instruction {
@@ -28,12 +29,14 @@ typedef struct Instruction {
         const DeltaRule *rule;
         RowCopy copy;
         RowMix mix;
+        const HostCall *call;
     };
 } Instruction;
 
 typedef struct {
     Instruction *instructions;
-    int token_count; // in the embedding table
+    int host_call_count; // they cut the list into sections
+    int token_count;     // in the embedding table; 0 if it has none
     int vocabulary;
     const Rows *features;
 } Recording;
@@ -48,7 +51,8 @@ typedef struct {
     void *turns;
     void *attention_scratch[2]; // of the model's layers, and of the drafter's
     void *delta_scratch, *draw_scratch;
-    size_t bytes; // on the device
+    size_t host_row_bytes; // of the widest rows that go to or from the host
+    size_t bytes;          // on the device
 } Program;
 
 // The rows get their memory from program_record.
@@ -56,5 +60,6 @@ Rows *program_add_rows(Program *program, RowsRole role, int width, Error *error)
 
 bool program_record(Program *program, const Workload *workload, Error *error);
 
-// Only launches kernels, so the stream may be capturing.
-cudaError_t program_launch(const Program *program, const DeviceStep *step);
+// Launches the section from `first` to the next host call or the end. Only launches kernels, so the stream may be
+// capturing.
+cudaError_t program_launch(const Program *program, const Instruction *first, const DeviceStep *step);

@@ -79,14 +79,15 @@ static cudaError_t launch_instruction(const Program *program, const Instruction 
     case DO_RECALL: return rows_recall(launch, step, &instruction->copy, program->ring_offset);
     case DO_REMEMBER: return rows_remember(launch, step, instruction->residual, program->ring_offset);
     case DO_MIX: return rows_mix(launch, step, &instruction->mix);
+    case DO_CALL_HOST: break;
     }
     return cudaErrorInvalidValue;
 }
 
-cudaError_t program_launch(const Program *program, const DeviceStep *step) {
-    const Instruction *next = program->passes[step->shape.is_draft].instructions;
+cudaError_t program_launch(const Program *program, const Instruction *first, const DeviceStep *step) {
+    const Instruction *next = first;
     cudaError_t status = cudaSuccess;
-    for (bool staged = false; next && status == cudaSuccess; next = next->next)
+    for (bool staged = false; next && next->action != DO_CALL_HOST && status == cudaSuccess; next = next->next)
         status = launch_instruction(program, next, step, &staged);
     return status;
 }

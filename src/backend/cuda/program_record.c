@@ -168,6 +168,14 @@ static void record_mix(Pass *pass, const RowMix *mix) {
     append(pass, &(Instruction){.action = DO_MIX, .mix = *mix});
 }
 
+static void record_call_host(Pass *pass, const HostCall *call) {
+    Recorder *recorder = (Recorder *)pass;
+    Program *program = recorder->program;
+    recorder->recording->host_call_count++;
+    program->host_row_bytes = MAX(program->host_row_bytes, (size_t)call->rows->width * sizeof(float));
+    append(pass, &(Instruction){.action = DO_CALL_HOST, .call = call});
+}
+
 static const Operations operations = {
     .embed = record_embed,
     .project = record_project,
@@ -176,6 +184,7 @@ static const Operations operations = {
     .attend = record_attend,
     .delta_rule = record_delta_rule,
     .draw = record_draw,
+    .call_host = record_call_host,
     .copy = record_copy,
     .remember = record_remember,
     .recall = record_recall,

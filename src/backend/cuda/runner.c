@@ -1,7 +1,9 @@
 #include "backend/cuda/runner.h"
 
 #include "backend/cuda/draw.h"
+#include "backend/cuda/turn.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 enum {
@@ -80,13 +82,21 @@ static DeviceStep write_step(const Runner *runner, TableWriter *writer, const St
     return tables;
 }
 
-static void forget_graph(Graph *graph) {
-    if (graph->launches) device_warn(cudaGraphExecDestroy(graph->launches), "destroy a graph");
+static cudaGraphExec_t *sections_of(const Runner *runner, const Graph *graph) {
+    return runner->sections + (graph - runner->graphs) * runner->section_count;
+}
+
+static void forget_graph(const Runner *runner, Graph *graph) {
+    cudaGraphExec_t *sections = sections_of(runner, graph);
+    for (int i = 0; i < runner->section_count; i++) {
+        if (sections[i]) device_warn(cudaGraphExecDestroy(sections[i]), "destroy a graph");
+        sections[i] = NULL;
+    }
     *graph = (Graph){0};
 }
 
 static void free_tables(Runner *runner) {
-    for (int i = 0; i < GRAPHS_MAX; i++) forget_graph(&runner->graphs[i]);
+    for (int i = 0; i < GRAPHS_MAX; i++) forget_graph(runner, &runner->graphs[i]);
     device_free_pinned(runner->host_tables);
     device_free(runner->program->device, runner->device_tables);
     runner->host_tables = runner->device_tables = NULL;
@@ -114,7 +124,12 @@ static int feature_count(const Recording *pass) {
 
 bool runner_create(Runner *runner, const Program *program, Error *error) {
     const Workload *workload = &program->workload;
-    *runner = (Runner){.program = program};
+    int section_count = 1 + MAX(program->passes[0].host_call_count, program->passes[1].host_call_count);
+    cudaGraphExec_t *sections = (cudaGraphExec_t *)calloc((size_t)GRAPHS_MAX * section_count, sizeof(cudaGraphExec_t));
+    if (!sections) return FAIL_NO_MEMORY(error);
+    *runner = (Runner){.program = program, .section_count = section_count, .sections = sections};
+    runner->host_rows = device_allocate_pinned((size_t)workload->max_rows * program->host_row_bytes, error);
+    if (!runner->host_rows) return false;
     size_t pages = (size_t)CEIL_DIV(workload->max_positions, PAGE_TOKENS);
     size_t span_bytes = sizeof(DeviceSpan) + pages * sizeof(void *) + TABLE_ALIGNMENT;
     size_t draw_bytes = sizeof(Draw) + mask_bytes(program->passes) + USUAL_EDITS * sizeof(LogitEdit);
@@ -132,6 +147,8 @@ void runner_destroy(Runner *runner) {
     free_tables(runner);
     device_free_pinned(runner->drawn);
     device_free_pinned(runner->features);
+    device_free_pinned(runner->host_rows);
+    free((void *)runner->sections);
 }
 
 // A stray index would cost the whole context, so the step is checked here.
@@ -143,7 +160,7 @@ static bool measure_step(const Program *program, const Step *step, StepShape *sh
         if (span->row_count < 1 || span->first_position > workload->max_positions - span->row_count)
             return FAIL(error, STATUS_INVALID, "%d rows at position %d do not fit in a context of %d", span->row_count,
                         span->first_position, workload->max_positions);
-        for (int row = 0; row < span->row_count; row++)
+        for (int row = 0; token_count && row < span->row_count; row++)
             if (span->tokens[row] < 0 || span->tokens[row] >= token_count)
                 return FAIL(error, STATUS_INVALID, "token %d is not among the model's %d", span->tokens[row],
                             token_count);
@@ -172,32 +189,34 @@ static Graph *find_graph(Runner *runner, StepShape shape) {
         }
         if (graph->last_step < oldest->last_step) oldest = graph;
     }
-    forget_graph(oldest);
+    forget_graph(runner, oldest);
     *oldest = (Graph){.shape = shape, .last_step = runner->step_count};
     return NULL;
 }
 
-static cudaError_t capture_graph(const Program *program, const DeviceStep *step, Graph *graph) {
+static cudaError_t capture_graph(const Program *program, const Instruction *first, const DeviceStep *step,
+                                 cudaGraphExec_t *launches) {
     cudaStream_t stream = program->device->launch.stream;
     cudaError_t status = cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal);
     if (status != cudaSuccess) return status;
     cudaGraph_t captured = NULL;
-    status = program_launch(program, step);
+    status = program_launch(program, first, step);
     cudaError_t ended = cudaStreamEndCapture(stream, &captured);
     if (status == cudaSuccess) status = ended;
-    if (status == cudaSuccess) status = cudaGraphInstantiate(&graph->launches, captured, 0);
-    if (status != cudaSuccess) graph->launches = NULL;
+    if (status == cudaSuccess) status = cudaGraphInstantiate(launches, captured, 0);
+    if (status != cudaSuccess) *launches = NULL;
     if (captured) device_warn(cudaGraphDestroy(captured), "destroy a graph");
     return status;
 }
 
-static cudaError_t launch_step(Runner *runner, const DeviceStep *step) {
-    const Program *program = runner->program;
-    Graph *graph = step->shape.row_count <= GRAPH_ROWS_MAX ? find_graph(runner, step->shape) : NULL;
+// `launches` is where the section's graph is kept, or NULL if it is to have none.
+static cudaError_t launch_section(const Program *program, const Instruction *first, const DeviceStep *step,
+                                  cudaGraphExec_t *launches) {
     // A graph takes memory outside the pool. If there is none, plain launches give the same result.
-    if (graph && !graph->launches && capture_graph(program, step, graph) != cudaSuccess) (void)cudaGetLastError();
-    return graph && graph->launches ? cudaGraphLaunch(graph->launches, program->device->launch.stream)
-                                    : program_launch(program, step);
+    if (launches && !*launches && capture_graph(program, first, step, launches) != cudaSuccess)
+        (void)cudaGetLastError();
+    return launches && *launches ? cudaGraphLaunch(*launches, program->device->launch.stream)
+                                 : program_launch(program, first, step);
 }
 
 static const float *logits_of(const Program *program, const Step *step, int draw) {
@@ -246,13 +265,46 @@ static bool finish(const Program *program, cudaError_t status, Error *error) {
     return device_check(status == cudaSuccess ? finished : status, "run a step", error);
 }
 
+static bool call_host(const Runner *runner, const HostCall *call, int row_count, Error *error) {
+    const Program *program = runner->program;
+    const Device *device = program->device;
+    size_t count = (size_t)row_count * (size_t)call->rows->width;
+    if (!finish(program, call->reads ? fetch(program, runner->host_rows, call->rows->data, count) : cudaSuccess, error))
+        return false;
+    // The function may run a step on this GPU, or make another the thread's device.
+    turn_end(device->index);
+    bool ok = call->function(call->context, runner->host_rows, error);
+    turn_begin(device->index);
+    if (!ok || !device_enter(device, error)) return false;
+    return !call->writes || device_check(cudaMemcpyAsync(call->rows->data, runner->host_rows, count * sizeof(float),
+                                                         cudaMemcpyHostToDevice, device->launch.stream),
+                                         "take in rows", error);
+}
+
+static bool launch_step(Runner *runner, const DeviceStep *step, Error *error) {
+    const Program *program = runner->program;
+    Graph *graph = step->shape.row_count <= GRAPH_ROWS_MAX ? find_graph(runner, step->shape) : NULL;
+    const Instruction *next = program->passes[step->shape.is_draft].instructions;
+    for (int section = 0; next; section++, next = next->next) {
+        if (next->action != DO_CALL_HOST) {
+            cudaError_t status =
+                launch_section(program, next, step, graph ? sections_of(runner, graph) + section : NULL);
+            if (status != cudaSuccess) return finish(program, status, error);
+        }
+        while (next && next->action != DO_CALL_HOST) next = next->next;
+        if (!next) break;
+        if (!call_host(runner, next->call, step->shape.row_count, error)) return false;
+    }
+    return true;
+}
+
 bool runner_run(Runner *runner, const Step *step, Error *error) {
     const Program *program = runner->program;
     StepShape shape;
     DeviceStep tables;
     if (!measure_step(program, step, &shape, error) || !send_tables(runner, step, shape, &tables, error)) return false;
-    cudaError_t status = launch_step(runner, &tables);
-    if (status == cudaSuccess) status = fetch_features(runner, step);
+    if (!launch_step(runner, &tables, error)) return false;
+    cudaError_t status = fetch_features(runner, step);
     for (int i = 0; i < step->draw_count && status == cudaSuccess; i++) status = fetch_logits(program, step, i);
     if (!finish(program, status, error)) return false;
 

@@ -1,4 +1,4 @@
-// Running a step: its tables go to the device in one copy, and small steps replay a graph kept for their shape.
+// Running a step: its tables go to the device in one copy, and small steps replay graphs kept for their shape.
 #pragma once
 
 #include "backend/cuda/program.h"
@@ -9,12 +9,14 @@ typedef struct {
     const Program *program;
     uint8_t *host_tables, *device_tables;
     size_t table_capacity;
-    Drawn *drawn;    // pinned
-    float *features; // pinned, [draw][width]
+    Drawn *drawn;     // pinned
+    float *features;  // pinned, [draw][width]
+    float *host_rows; // pinned, for host calls
     uint64_t step_count;
+    int section_count;         // the most that a pass has
+    cudaGraphExec_t *sections; // [GRAPHS_MAX][section_count]; NULL until the shape comes a second time
     struct Graph {
         StepShape shape;
-        cudaGraphExec_t launches; // NULL until the shape comes a second time
         uint64_t last_step;
     } graphs[GRAPHS_MAX];
 } Runner;
@@ -23,5 +25,6 @@ typedef struct {
 bool runner_create(Runner *runner, const Program *program, Error *error);
 void runner_destroy(Runner *runner);
 
+// The caller has the GPU's turn, which is given up for the length of each host call.
 bool runner_run(Runner *runner, const Step *step, Error *error);
 bool runner_redraw(Runner *runner, const Step *step, int index, Error *error);
