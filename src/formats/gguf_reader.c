@@ -105,12 +105,8 @@ static bool read_values(Reader *reader, uint64_t count) {
 }
 
 static bool refuse_type(const Reader *reader, const char *tensor_name, uint32_t id) {
-    static const char *const names[] = {
-        [3] = "Q4_1",     [7] = "Q5_1",    [9] = "Q8_1",     [10] = "Q2_K",  [11] = "Q3_K",   [15] = "Q8_K",
-        [16] = "IQ2_XXS", [17] = "IQ2_XS", [18] = "IQ3_XXS", [19] = "IQ1_S", [20] = "IQ4_NL", [21] = "IQ3_S",
-        [22] = "IQ2_S",   [23] = "IQ4_XS", [24] = "I8",      [25] = "I16",   [26] = "I32",    [27] = "I64",
-        [28] = "F64",     [29] = "IQ1_M",  [34] = "TQ1_0",   [35] = "TQ2_0", [39] = "MXFP4",  [40] = "NVFP4",
-        [41] = "Q1_0",    [42] = "Q2_0"};
+    static const char *const names[] = {[9] = "Q8_1", [15] = "Q8_K", [24] = "I8",    [25] = "I16",   [26] = "I32",
+                                        [27] = "I64", [28] = "F64",  [34] = "TQ1_0", [35] = "TQ2_0", [41] = "Q1_0"};
     if (id >= COUNT_OF(names) || !names[id])
         return REFUSE(reader, STATUS_UNSUPPORTED, "tensor %s has the unknown type %" PRIu32, tensor_name, id);
     return REFUSE(reader, STATUS_UNSUPPORTED, "tensor %s has the type %s, which Hearth does not support", tensor_name,
@@ -132,9 +128,10 @@ static bool read_tensor(Reader *reader, Arena *arena, Tensor *tensor) {
     tensor->layout = weight_type_layout(tensor->type);
     if (!tensor_count_rows(tensor) || tensor->rows * tensor->columns == 0)
         return REFUSE(reader, STATUS_INVALID, "tensor %s has an impossible shape", tensor->name);
-    if (tensor->layout.code_bits && tensor->columns % tensor->layout.block)
+    int multiple = weight_column_multiple(tensor->type, tensor->layout);
+    if (tensor->columns % multiple)
         return REFUSE(reader, STATUS_INVALID, "tensor %s has rows of %" PRId64 " weights, but %s has blocks of %d",
-                      tensor->name, tensor->columns, weight_type_name(tensor->type), tensor->layout.block);
+                      tensor->name, tensor->columns, weight_type_name(tensor->type), multiple);
     tensor->stored_bytes = tensor_stored_bytes(tensor->type, tensor->layout, (size_t)(tensor->rows * tensor->columns));
     return true;
 }

@@ -1,18 +1,19 @@
 #include "formats/tensor.h"
 
 #include "base/file.h"
-#include "base/half.h"
 
 #include <inttypes.h>
+#include <stdalign.h>
 #include <stdlib.h>
 
-enum {
-    FLOAT_CHUNK = 32 * WEIGHT_BLOCK_MAX, // weights that tensor_read_floats holds on the stack
-    SMALLEST_GROUP = 16,
-};
+enum { FLOAT_CHUNK = 32 * WEIGHT_BLOCK_MAX }; // weights that tensor_read_floats holds on the stack
+
+static size_t scale_bytes(WeightLayout layout, size_t count) {
+    return count / (size_t)layout.block * float_format_size(layout.floats);
+}
 
 size_t tensor_stored_bytes(WeightType type, WeightLayout layout, size_t count) {
-    size_t apart = type == WEIGHT_MLX_AFFINE ? count / (size_t)layout.block * 2 * sizeof(uint16_t) : 0;
+    size_t apart = weight_type_is_mlx(type) ? scale_bytes(layout, count) * (layout.has_offset ? 2 : 1) : 0;
     return weight_packed_bytes(type, layout, count) + apart;
 }
 
@@ -28,10 +29,11 @@ Tensor tensor_in_memory(const char *name, WeightType type, WeightLayout layout, 
                      .columns = columns,
                      .stored_bytes = tensor_stored_bytes(type, layout, count),
                      .data = {.memory = bytes}};
-    if (type == WEIGHT_MLX_AFFINE) {
+    if (weight_type_is_mlx(type)) {
         size_t code_bytes = weight_packed_bytes(type, layout, count);
         tensor.scales = (TensorBytes){.memory = bytes, .offset = code_bytes};
-        tensor.offsets = (TensorBytes){.memory = bytes, .offset = (code_bytes + tensor.stored_bytes) / 2};
+        if (layout.has_offset)
+            tensor.offsets = (TensorBytes){.memory = bytes, .offset = code_bytes + scale_bytes(layout, count)};
     }
     return tensor;
 }
@@ -49,11 +51,18 @@ bool tensor_rows_create(TensorRows *rows, const Tensor *tensor, int64_t row_capa
     bool ok = true;
     *rows = (TensorRows){.row_capacity = row_capacity};
     if (layout.code_bits) {
-        size_t blocks = count / (size_t)layout.block, groups = count / (size_t)layout.group;
+        size_t groups = count / (size_t)layout.group;
         rows->staging = allocate(packed_bytes, &ok);
-        rows->codes = allocate(count, &ok);
-        rows->scales = allocate(blocks * sizeof *rows->scales, &ok);
-        if (layout.has_offset) rows->offsets = allocate(blocks * sizeof *rows->offsets, &ok);
+        if (codebook_has_grid(layout.codebook)) {
+            size_t entries = count / (size_t)codebook_table(layout.codebook)->entry_codes;
+            rows->entries = allocate(entries * sizeof *rows->entries, &ok);
+            rows->signs = allocate(count / 8, &ok);
+        } else {
+            rows->codes = allocate(count, &ok);
+        }
+        if (weight_has_factors(layout)) rows->factors = allocate((size_t)row_capacity * sizeof *rows->factors, &ok);
+        rows->scales = allocate(scale_bytes(layout, count), &ok);
+        if (layout.has_offset) rows->offsets = allocate(scale_bytes(layout, count), &ok);
         if (layout.subscale_bits) rows->subscales = allocate(groups, &ok);
         if (layout.subscale_bits && layout.has_offset) rows->suboffsets = allocate(groups, &ok);
     } else {
@@ -65,8 +74,8 @@ bool tensor_rows_create(TensorRows *rows, const Tensor *tensor, int64_t row_capa
 }
 
 void tensor_rows_destroy(TensorRows *rows) {
-    void *arrays[] = {rows->floats,    rows->codes,      rows->scales, rows->offsets,
-                      rows->subscales, rows->suboffsets, rows->staging};
+    void *arrays[] = {rows->floats,     rows->codes,   rows->scales, rows->offsets, rows->subscales,
+                      rows->suboffsets, rows->entries, rows->signs,  rows->factors, rows->staging};
     for (size_t i = 0; i < COUNT_OF(arrays); i++) free(arrays[i]);
     *rows = (TensorRows){0};
 }
@@ -84,15 +93,24 @@ static bool read_weights(const Tensor *tensor, size_t first, size_t count, const
     size_t size = weight_packed_bytes(tensor->type, layout, count);
     if (!layout.code_bits) return read_bytes(&tensor->data, skip, rows->floats, size, error);
 
-    if (!read_bytes(&tensor->data, skip, rows->staging, size, error)) return false;
-    WeightArrays arrays = {rows->codes, rows->scales, rows->offsets, rows->subscales, rows->suboffsets};
-    weight_unpack(tensor->type, layout, rows->staging, count, &arrays);
-    if (tensor->type != WEIGHT_MLX_AFFINE) return true;
+    const void *packed = rows->staging;
+    if (tensor->data.memory)
+        packed = (const char *)tensor->data.memory + tensor->data.offset + skip;
+    else if (!read_bytes(&tensor->data, skip, rows->staging, size, error))
+        return false;
+    WeightArrays arrays = {rows->codes,      rows->scales,  rows->offsets, rows->subscales,
+                           rows->suboffsets, rows->entries, rows->signs};
+    weight_unpack(tensor->type, layout, packed, count, &arrays);
+    if (!weight_type_is_mlx(tensor->type)) return true;
 
-    skip = first / (size_t)layout.block * sizeof *rows->scales;
-    size = count / (size_t)layout.block * sizeof *rows->scales;
+    skip = scale_bytes(layout, first);
+    size = scale_bytes(layout, count);
     return read_bytes(&tensor->scales, skip, rows->scales, size, error) &&
-           read_bytes(&tensor->offsets, skip, rows->offsets, size, error);
+           (!layout.has_offset || read_bytes(&tensor->offsets, skip, rows->offsets, size, error));
+}
+
+static float row_factor(const Tensor *tensor, int64_t row) {
+    return tensor->factors ? tensor->factors[row / tensor->factor_rows] : 1;
 }
 
 static bool check_rows(const Tensor *tensor, int64_t first_row, int64_t row_count, int64_t capacity, Error *error) {
@@ -102,39 +120,48 @@ static bool check_rows(const Tensor *tensor, int64_t first_row, int64_t row_coun
 }
 
 bool tensor_read_rows(const Tensor *tensor, int64_t first_row, int64_t row_count, TensorRows *rows, Error *error) {
-    return check_rows(tensor, first_row, row_count, rows->row_capacity, error) &&
-           read_weights(tensor, (size_t)(first_row * tensor->columns), (size_t)(row_count * tensor->columns), rows,
+    if (!check_rows(tensor, first_row, row_count, rows->row_capacity, error)) return false;
+    for (int64_t row = 0; rows->factors && row < row_count; row++)
+        rows->factors[row] = row_factor(tensor, first_row + row);
+    return read_weights(tensor, (size_t)(first_row * tensor->columns), (size_t)(row_count * tensor->columns), rows,
                         error);
 }
 
-static float widen(FloatFormat format, uint16_t bits) {
-    return format == FLOAT_BF16 ? float_from_bf16(bits) : float_from_f16(bits);
-}
-
 static void dequantize(WeightLayout layout, const TensorRows *rows, size_t count, float *restrict out) {
+    float levels[256];
+    for (int code = 0; layout.codebook && code < 1 << layout.code_bits; code++)
+        levels[code] = weight_level(layout, (uint8_t)code);
+    if (codebook_has_grid(layout.codebook))
+        codebook_spell(layout.codebook, rows->entries, rows->signs, count, rows->codes);
     for (size_t first = 0, group = 0; first < count; first += (size_t)layout.group, group++) {
-        size_t block = first / (size_t)layout.block;
-        float scale = widen(layout.floats, rows->scales[block]);
-        float offset =
-            layout.has_offset ? widen(layout.floats, rows->offsets[block]) : -0.0F; // adds nothing, even to -0
+        ptrdiff_t block = (ptrdiff_t)first / layout.block;
+        size_t end = first + (size_t)layout.group;
+        float scale = float_format_read(layout.floats, rows->scales, block);
+        float offset = -0.0F; // adds nothing, even to -0
+        if (layout.has_offset) offset = float_format_read(layout.floats, rows->offsets, block);
         if (layout.subscale_bits) scale *= (float)rows->subscales[group];
         if (layout.subscale_bits && layout.has_offset) offset *= (float)rows->suboffsets[group];
-        for (size_t i = first; i < first + (size_t)layout.group; i++)
-            out[i] = scale * (float)(rows->codes[i] - layout.code_zero) + offset;
+        if (layout.codebook)
+            for (size_t i = first; i < end; i++) out[i] = scale * levels[rows->codes[i]];
+        else
+            for (size_t i = first; i < end; i++) out[i] = scale * (float)(rows->codes[i] - layout.code_zero) + offset;
     }
 }
 
 static bool read_float_chunk(const Tensor *tensor, size_t first, size_t count, float *out, Error *error) {
-    uint16_t stored[FLOAT_CHUNK], scales[FLOAT_CHUNK / SMALLEST_GROUP], offsets[FLOAT_CHUNK / SMALLEST_GROUP];
-    uint8_t codes[FLOAT_CHUNK], suboffsets[FLOAT_CHUNK / SMALLEST_GROUP];
-    int8_t subscales[FLOAT_CHUNK / SMALLEST_GROUP];
-    TensorRows rows = {0, stored, codes, scales, offsets, subscales, suboffsets, stored};
+    enum { GROUPS = FLOAT_CHUNK / WEIGHT_GROUP_MIN };
+    uint16_t stored[FLOAT_CHUNK], entries[FLOAT_CHUNK / 4];
+    alignas(float) char scales[GROUPS * sizeof(float)], offsets[GROUPS * sizeof(float)];
+    uint8_t codes[FLOAT_CHUNK], suboffsets[GROUPS], signs[FLOAT_CHUNK / 8];
+    int8_t subscales[GROUPS];
+    TensorRows rows = {0, stored, codes, scales, offsets, subscales, suboffsets, entries, signs, NULL, stored};
     if (!read_weights(tensor, first, count, &rows, error)) return false;
-    if (tensor->layout.code_bits) {
+    if (tensor->layout.code_bits)
         dequantize(tensor->layout, &rows, count, out);
-    } else {
-        for (size_t i = 0; i < count; i++) out[i] = widen(tensor->layout.floats, stored[i]);
-    }
+    else if (tensor->layout.floats == FLOAT_BF16)
+        for (size_t i = 0; i < count; i++) out[i] = float_from_bf16(stored[i]);
+    else
+        for (size_t i = 0; i < count; i++) out[i] = float_from_f16(stored[i]);
     return true;
 }
 
@@ -145,5 +172,9 @@ bool tensor_read_floats(const Tensor *tensor, int64_t first_row, int64_t row_cou
         return read_bytes(&tensor->data, first * sizeof *out, out, count * sizeof *out, error);
     for (size_t done = 0; done < count; done += FLOAT_CHUNK)
         if (!read_float_chunk(tensor, first + done, MIN(count - done, FLOAT_CHUNK), out + done, error)) return false;
+    for (int64_t row = 0; tensor->factors && row < row_count; row++) {
+        float factor = row_factor(tensor, first_row + row);
+        for (int64_t column = 0; column < tensor->columns; column++) *out++ *= factor;
+    }
     return true;
 }

@@ -24,6 +24,9 @@ typedef struct {
     size_t stored_bytes;            // with scales and offsets
     TensorBytes data;
     TensorBytes scales, offsets; // MLX keeps these apart
+    // Where the layout has factors, row r's is factors[r / factor_rows]. NULL: all are 1.
+    const float *factors;
+    int64_t factor_rows;
 } Tensor;
 
 // What `count` weights take in a file, with their scales and offsets.
@@ -38,11 +41,14 @@ Tensor tensor_in_memory(const char *name, WeightType type, WeightLayout layout, 
 typedef struct {
     int64_t row_capacity;
     void *floats;        // [row][column], in the layout's float format
-    uint8_t *codes;      // [row][column]
-    uint16_t *scales;    // [row][column / block]
-    uint16_t *offsets;   // [row][column / block]
+    uint8_t *codes;      // [row][column], without a grid
+    void *scales;        // [row][column / block], in the layout's float format
+    void *offsets;       // likewise
     int8_t *subscales;   // [row][column / group]
     uint8_t *suboffsets; // [row][column / group]
+    uint16_t *entries;   // [row][column / entry_codes], with a grid
+    uint8_t *signs;      // [row][column / 8], with a grid; the first column's is the lowest bit
+    float *factors;      // [row]
     void *staging;       // the stored bytes on their way
 } TensorRows;
 

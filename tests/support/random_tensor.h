@@ -5,29 +5,62 @@
 #include "formats/tensor.h"
 #include "support/random.h"
 
+#include <math.h>
 #include <stdlib.h>
 
+// The 8-bit formats round to a nearby value, and drop the sign.
 static inline void store_float(uint8_t *out, FloatFormat format, float value) {
     uint16_t half = format == FLOAT_F16 ? f16_from_float(value) : (uint16_t)(float_bits(value) >> 16);
-    memcpy(out, format == FLOAT_F32 ? (const void *)&value : (const void *)&half, float_format_size(format));
+    if (format == FLOAT_E8M0)
+        *out = (uint8_t)(float_bits(value * 1.414F) >> 23);
+    else if (format == FLOAT_E4M3)
+        *out = (uint8_t)MAX((f16_from_float(fabsf(value) / 256) + 64) >> 7, 1);
+    else
+        memcpy(out, format == FLOAT_F32 ? (const void *)&value : (const void *)&half, float_format_size(format));
 }
 
-// Gives block `index` of random bytes a scale, and an offset that centres its weights.
-static inline void store_random_scale(Random *random, const Tensor *tensor, uint8_t *bytes, size_t index,
-                                      float deviation) {
-    WeightLayout layout = tensor->layout;
-    size_t block_bytes = weight_packed_bytes(tensor->type, layout, (size_t)layout.block);
-    uint8_t *scale_at = bytes + index * block_bytes, *offset_at = scale_at + 2;
-    float levels = (float)(1 << layout.code_bits), spread = levels * 0.29F, centre = (levels - 1) / 2;
-    if (layout.subscale_bits) spread *= layout.has_offset ? 58 : 74;
-    if (tensor->type == WEIGHT_Q6_K) scale_at += block_bytes - 2;
-    if (tensor->type == WEIGHT_MLX_AFFINE) {
-        scale_at = bytes + tensor->scales.offset + 2 * index;
-        offset_at = bytes + tensor->offsets.offset + 2 * index;
-        centre = -centre; // the K types store their offset negated
+// The deviation of random weights whose scales are 1.
+static inline float random_spread(WeightLayout layout) {
+    const CodebookTable *table = codebook_table(layout.codebook);
+    float spread = (float)(1 << layout.code_bits) * (layout.code_bits == 2 ? 0.3F : 0.29F);
+    if (layout.codebook) {
+        int count = table->grid ? 1 << table->entry_bits : 1 << layout.code_bits;
+        float squares = 0;
+        for (int i = 0; i < count; i++) {
+            float level = weight_level(layout, table->grid ? codebook_entry_code(table, i, 0) : (uint8_t)i);
+            squares += level * level;
+        }
+        spread = sqrtf(squares / (float)count);
     }
-    float scale = deviation / spread * (1 + random_signed(random) / 4);
+    if (!layout.subscale_bits) return spread;
+    float subscales = (float)(1 << layout.subscale_bits);
+    return spread * subscales * (table->grid ? 1.155F : layout.has_offset ? 58.F / 64 : 74.F / 256);
+}
+
+static inline uint8_t *random_scale_place(const Tensor *tensor, uint8_t *bytes, size_t index) {
+    WeightLayout layout = tensor->layout;
+    if (weight_type_is_mlx(tensor->type))
+        return bytes + tensor->scales.offset + index * float_format_size(layout.floats);
+    if (tensor->type == WEIGHT_NVFP4) return bytes + index / 4 * 36 + index % 4;
+    size_t block_bytes = weight_packed_bytes(tensor->type, layout, (size_t)layout.block);
+    if (tensor->type == WEIGHT_Q6_K || tensor->type == WEIGHT_Q3_K) return bytes + (index + 1) * block_bytes - 2;
+    return bytes + index * block_bytes + (tensor->type == WEIGHT_Q2_K ? 80 : 0);
+}
+
+// Gives block `index` of random bytes a scale of about `size`, and an offset that centres its weights.
+static inline void store_random_scale(Random *random, const Tensor *tensor, uint8_t *bytes, size_t index, float size) {
+    WeightLayout layout = tensor->layout;
+    uint8_t *scale_at = random_scale_place(tensor, bytes, index), *offset_at = scale_at + 2;
+    if (tensor->type == WEIGHT_MLX_AFFINE) offset_at = scale_at + (tensor->offsets.offset - tensor->scales.offset);
+    float centre = ((float)(1 << layout.code_bits) - 1) / 2;
+    if (!layout.subscale_bits) centre = -centre; // the K types store their offset negated
+    float scale = size * (1 + random_signed(random) / 4);
     if (random_below(random, 2)) scale = -scale;
+    if (tensor->type == WEIGHT_IQ1_M) {
+        for (int i = 0; i < 4; i++)
+            scale_at[49 + 2 * i] = (uint8_t)((scale_at[49 + 2 * i] & 15) | f16_from_float(scale) >> 4 * i << 4);
+        return;
+    }
     store_float(scale_at, layout.floats, scale);
     if (layout.has_offset) store_float(offset_at, layout.floats, scale * centre * (1 + random_signed(random) / 16));
 }
@@ -42,8 +75,8 @@ static inline Tensor random_tensor_with_layout(Random *random, WeightType type, 
     Tensor tensor = tensor_in_memory("random", type, layout, rows, columns, bytes);
     if (layout.code_bits) {
         for (size_t i = 0; i < CEIL_DIV(size, sizeof *words); i++) words[i] = random_bits(random);
-        for (size_t i = 0; i < count / (size_t)layout.block; i++)
-            store_random_scale(random, &tensor, bytes, i, deviation);
+        float scale = deviation / random_spread(layout);
+        for (size_t i = 0; i < count / (size_t)layout.block; i++) store_random_scale(random, &tensor, bytes, i, scale);
     } else {
         for (size_t i = 0; i < size; i += float_format_size(layout.floats))
             store_float(bytes + i, layout.floats, random_signed(random) * deviation * 1.732F);

@@ -18,8 +18,8 @@ static int find_layout(WeightLayout wanted) {
         WeightLayout layout = layouts[i];
         if (layout.code_bits != wanted.code_bits) continue;
         if (!layout.code_bits && layout.floats == wanted.floats) return i;
-        if (layout.code_bits && wanted.floats != FLOAT_F32 && layout.code_zero == wanted.code_zero &&
-            layout.group == wanted.group && layout.block == wanted.block &&
+        if (layout.code_bits && float_format_size(wanted.floats) == 2 && !wanted.codebook &&
+            layout.code_zero == wanted.code_zero && layout.group == wanted.group && layout.block == wanted.block &&
             layout.subscale_bits == wanted.subscale_bits && layout.has_offset == wanted.has_offset)
             return i;
     }
@@ -81,8 +81,8 @@ static void pack_quantized(const Matrix *matrix, const TensorRows *staged, ptrdi
     ptrdiff_t groups = layout.subscale_bits ? layout.block / layout.group : 0;
     uint8_t *record = panel_of_row(matrix, row);
     for (ptrdiff_t block = staged_row * blocks; block < (staged_row + 1) * blocks; block++, record += map.size) {
-        ((uint16_t *)record)[lane] = staged->scales[block];
-        if (layout.has_offset) ((uint16_t *)(record + map.offsets))[lane] = staged->offsets[block];
+        ((uint16_t *)record)[lane] = ((const uint16_t *)staged->scales)[block];
+        if (layout.has_offset) ((uint16_t *)(record + map.offsets))[lane] = ((const uint16_t *)staged->offsets)[block];
         for (ptrdiff_t group = 0; group < groups; group += 2) {
             ptrdiff_t to = subscale_index(matrix, group, lane), from = block * groups + group;
             memcpy(record + map.subscales + to, staged->subscales + from, 2);

@@ -20,6 +20,7 @@ typedef struct {
 static bool packing_holds(Packing packing, const WeightLayout *layout) {
     if (!layout->code_bits || packing.scaling == SCALING_NONE)
         return !layout->code_bits && packing.scaling == SCALING_NONE;
+    if (layout->codebook || float_format_size(layout->floats) != 2) return false;
     bool nested = packing.scaling >= SCALING_NESTED_AFFINE;
     bool affine = packing.scaling == SCALING_AFFINE || packing.scaling == SCALING_NESTED_AFFINE;
     int subscale_bits = affine ? 6 : 8;
@@ -69,8 +70,8 @@ static Output output_at(const Tensor *tensor, const TensorRows *rows, size_t row
     }
     size_t blocks = columns / (size_t)layout->block, groups = columns / (size_t)layout->group;
     output.codes = rows->codes + row * columns;
-    output.scales = rows->scales + row * blocks;
-    if (layout->has_offset) output.offsets = rows->offsets + row * blocks;
+    output.scales = (const uint16_t *)rows->scales + row * blocks;
+    if (layout->has_offset) output.offsets = (const uint16_t *)rows->offsets + row * blocks;
     if (layout->subscale_bits) output.subscales = rows->subscales + row * groups;
     if (layout->subscale_bits && layout->has_offset) output.suboffsets = rows->suboffsets + row * groups;
     return output;

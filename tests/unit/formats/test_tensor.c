@@ -5,21 +5,30 @@
 
 enum { ROWS = 23, COLUMNS = 768 };
 
-static float widen(FloatFormat format, uint16_t bits) {
-    return format == FLOAT_BF16 ? float_from_bf16(bits) : float_from_f16(bits);
+static uint8_t code_at(WeightLayout layout, const TensorRows *rows, int index) {
+    const CodebookTable *table = codebook_table(layout.codebook);
+    if (!table->grid) return rows->codes[index];
+    int entry = rows->entries[index / table->entry_codes], signs = rows->signs[index / 8];
+    assert_true(entry < 1 << table->entry_bits);
+    if (table->signs != SIGNS_FREE) assert_int_equal(__builtin_parity((unsigned)signs), 0);
+    if (table->signs >= SIGNS_PER_BYTE) assert_true(signs == 0 || signs == 255);
+    if (table->signs == SIGNS_PER_GROUP) assert_int_equal(signs, rows->signs[(index - index % layout.group) / 8]);
+    return (uint8_t)(codebook_entry_code(table, entry, index % table->entry_codes) |
+                     (signs >> index % 8 & 1) * CODE_SIGN);
 }
 
 // The formula of WeightLayout, a weight at a time.
 static float weight_at(WeightLayout layout, const TensorRows *rows, int index) {
-    if (layout.floats == FLOAT_F32) return ((const float *)rows->floats)[index];
-    if (!layout.code_bits) return widen(layout.floats, ((const uint16_t *)rows->floats)[index]);
-    assert_true(rows->codes[index] < 1 << layout.code_bits);
+    if (!layout.code_bits) return float_format_read(layout.floats, rows->floats, index);
+    uint8_t code = code_at(layout, rows, index);
+    assert_true(code < 1 << layout.code_bits);
     int block = index / layout.block, group = index / layout.group;
-    float scale = widen(layout.floats, rows->scales[block]) * (float)(rows->subscales ? rows->subscales[group] : 1);
-    float weight = scale * (float)(rows->codes[index] - layout.code_zero);
+    float scale = float_format_read(layout.floats, rows->scales, block);
+    float weight = scale * (float)(rows->subscales ? rows->subscales[group] : 1) * weight_level(layout, code);
+    if (rows->factors) return weight * rows->factors[index / COLUMNS];
     if (!rows->offsets) return weight;
-    return weight +
-           widen(layout.floats, rows->offsets[block]) * (float)(rows->suboffsets ? rows->suboffsets[group] : 1);
+    float offset = float_format_read(layout.floats, rows->offsets, block);
+    return weight + offset * (float)(rows->suboffsets ? rows->suboffsets[group] : 1);
 }
 
 static void check_type(WeightType type, WeightLayout layout) {
@@ -27,6 +36,11 @@ static void check_type(WeightType type, WeightLayout layout) {
     Random random = {type};
     Error error;
     Tensor tensor = random_tensor_with_layout(&random, type, layout, ROWS, COLUMNS, 0.05F);
+    static const float factors[] = {0.9F, -1.1F};
+    if (weight_has_factors(layout)) {
+        tensor.factors = factors;
+        tensor.factor_rows = 12;
+    }
     assert_ok(tensor_read_floats(&tensor, 0, ROWS, values, &error), error);
     double squares = 0;
     for (int i = 0; i < ROWS * COLUMNS; i++) squares += values[i] * values[i];
@@ -46,12 +60,11 @@ static void check_type(WeightType type, WeightLayout layout) {
 
 TEST(plain_rows_and_floats_agree_for_every_type) {
     for (WeightType type = 0; type < WEIGHT_TYPE_COUNT; type++) check_type(type, weight_type_layout(type));
-    for (int bits = 4; bits <= 8; bits += 4) {
-        for (int group = 32; group <= 128; group *= 2) {
-            check_type(WEIGHT_MLX_AFFINE, weight_mlx_layout(bits, group, FLOAT_F16));
-            check_type(WEIGHT_MLX_AFFINE, weight_mlx_layout(bits, group, FLOAT_BF16));
-        }
-    }
+    static const int widths[] = {2, 3, 4, 5, 6, 8};
+    for (size_t i = 0; i < COUNT_OF(widths); i++)
+        for (int group = 32; group <= 128; group *= 2)
+            for (FloatFormat floats = FLOAT_F32; floats <= FLOAT_BF16; floats++)
+                check_type(WEIGHT_MLX_AFFINE, weight_mlx_layout(widths[i], group, floats));
 }
 
 TEST(a_q5_0_block_has_its_known_values) {
