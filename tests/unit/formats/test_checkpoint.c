@@ -145,7 +145,7 @@ TEST(bad_gguf_headers_are_refused) {
     assert_gguf_refused(begin_gguf(3U << 24, 0, 0), "big-endian");
     assert_gguf_refused(begin_gguf(3, UINT64_MAX, 0), "more than");
     assert_gguf_refused(begin_gguf(3, 0, UINT64_MAX), "more than");
-    assert_gguf_refused(one_matrix(1, 256, 23, 0), "tensor w has the type IQ4_XS");
+    assert_gguf_refused(one_matrix(1, 256, 35, 0), "tensor w has the type TQ2_0");
     assert_gguf_refused(one_matrix(1, 32, UINT32_MAX, 0), "tensor w has the unknown type 4294967295");
     assert_gguf_refused(one_matrix(1, 32, 12, 0), "Q4_K has blocks of 256");
     assert_gguf_refused(one_matrix(1ULL << 32, 1ULL << 32, 0, 0), "impossible shape");
