@@ -87,6 +87,11 @@ static inline size_t padded_bytes(int width) {
     return ROUND_UP((size_t)width, STRIP) * sizeof(float);
 }
 
+// An odd number of cache lines, so that a column spreads over all of a cache's sets.
+static inline ptrdiff_t row_stride(int width) {
+    return ROUND_UP((ptrdiff_t)width, PANEL_OUTPUTS_MAX) + STRIP;
+}
+
 static inline float *row_at(const Rows *rows, int row) {
     return rows->values + row * rows->stride;
 }
@@ -121,6 +126,15 @@ static inline SpanRow locate_row(const CpuPass *pass, int row) {
 // Checks the forward pass, and allocates all that a step needs.
 bool cpu_prepare(Cpu *cpu, const Workload *workload, Error *error);
 
+// multiply.c
+typedef struct {
+    Product product;
+    int row_count;
+    int first_item, item_count; // set by cpu_multiply
+} ProductTask;
+
+void cpu_multiply(const Cpu *cpu, ProductTask *tasks, int count);
+
 // products.c
 void cpu_embed(Pass *pass, const Matrix *table, Rows *residual);
 void cpu_project(Pass *pass, const Rows *residual, const Projection *projection);
@@ -129,6 +143,12 @@ void cpu_project_add(Pass *pass, const Rows *operand, const Matrix *matrix, Rows
 void cpu_project_set(Pass *pass, const Rows *operand, const Matrix *matrix, Rows *residual);
 void cpu_project_logits(Cpu *cpu, const Rows *residual, int draw_count, const Head *head);
 Needs cpu_product_needs(const Cpu *cpu, const Matrix *const *matrices, int count);
+size_t cpu_operand_bytes(const Cpu *cpu, const Matrix *matrix, int row_count);
+bool cpu_share_operand(const Matrix *a, const Matrix *b);
+
+// mixture.c
+void cpu_mix_experts(Pass *pass, Rows *residual, const Mixture *mixture);
+Needs cpu_mixture_needs(const Cpu *cpu, const Mixture *mixture);
 
 // residual.c
 void cpu_sum(Pass *pass, const RowSum *sum);

@@ -1,6 +1,6 @@
 #include "backend/cpu/cpu.h"
 
-#include "backend/cpu/context.h"
+#include "backend/cpu/experts.h"
 #include "backend/cpu/matrix.h"
 #include "base/host.h"
 
@@ -35,11 +35,13 @@ static Rows *rows_create(Backend *backend, UNUSED RowsRole role, int width, Erro
     Cpu *cpu = (Cpu *)backend;
     Rows *rows = region_alloc(&cpu->sparse, sizeof *rows, error);
     if (!rows) return NULL;
-    // An odd number of cache lines, so that a column spreads over all of a cache's sets.
-    *rows = (Rows){
-        .width = width, .stride = ROUND_UP((ptrdiff_t)width, PANEL_OUTPUTS_MAX) + STRIP, .older = cpu->newest_rows};
+    *rows = (Rows){.width = width, .stride = row_stride(width), .older = cpu->newest_rows};
     cpu->newest_rows = rows;
     return rows;
+}
+
+static Experts *experts_create(Backend *backend, const ExpertWeights *weights, Error *error) {
+    return cpu_experts_create((Cpu *)backend, weights, error);
 }
 
 static bool prepare(Backend *backend, const Workload *workload, Error *error) {
@@ -54,6 +56,7 @@ static bool run(Backend *backend, const Step *step, Error *error) {
         .project_add = cpu_project_add,
         .project_set = cpu_project_set,
         .sum = cpu_sum,
+        .mix_experts = cpu_mix_experts,
         .attend = cpu_attend,
         .delta_rule = cpu_delta_rule,
         .draw = cpu_draw,
@@ -173,6 +176,7 @@ static const BackendTable table = {
     .matrix_create = matrix_create,
     .vector_create = vector_create,
     .rows_create = rows_create,
+    .experts_create = experts_create,
     .prepare = prepare,
     .run = run,
     .redraw = redraw,

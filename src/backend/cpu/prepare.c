@@ -1,5 +1,5 @@
 // Runs the forward pass once without computing, to check it and to learn what memory it needs.
-#include "backend/cpu/context.h"
+#include "backend/cpu/experts.h"
 
 typedef struct {
     Pass pass;
@@ -65,6 +65,26 @@ static void survey_sum(Pass *pass, const RowSum *sum) {
                                    sum->terms[i].input->width, run, width);
     }
     need(survey, cpu_sum_needs(sum));
+}
+
+static bool check_mixture(const Mixture *mixture, int width, Error *error) {
+    const Experts *experts = mixture->experts;
+    const Matrix *gate = mixture->shared.gate, *up = mixture->shared.up, *down = mixture->shared.down;
+    if (mixture->chosen < 1 || mixture->chosen > MIN(experts->count, CHOSEN_EXPERTS_MAX))
+        return FAIL(error, STATUS_UNSUPPORTED, "a row chooses %d of %d experts, but may choose 1 to %d",
+                    mixture->chosen, experts->count, MIN(experts->count, CHOSEN_EXPERTS_MAX));
+    if (experts->router->columns != width || (mixture->output && mixture->output->width != width))
+        return FAIL(error, STATUS_INVALID, "experts of width %d are given other rows", experts->router->columns);
+    if (gate && (gate->columns != width || up->columns != width || down->outputs != width ||
+                 up->outputs != gate->outputs || down->columns != gate->outputs))
+        return FAIL(error, STATUS_INVALID, "the shared expert's matrices do not fit each other and rows of %d", width);
+    return true;
+}
+
+static void survey_mix_experts(Pass *pass, Rows *residual, const Mixture *mixture) {
+    Survey *survey = (Survey *)pass;
+    survey->failed = survey->failed || !check_mixture(mixture, residual->width, survey->error);
+    if (!survey->failed) need(survey, cpu_mixture_needs(survey->cpu, mixture));
 }
 
 static void survey_call_host(Pass *pass, const HostCall *call) {
@@ -157,6 +177,7 @@ bool cpu_prepare(Cpu *cpu, const Workload *workload, Error *error) {
         .project_add = survey_project_add,
         .project_set = survey_project_add,
         .sum = survey_sum,
+        .mix_experts = survey_mix_experts,
         .attend = survey_attend,
         .delta_rule = survey_delta_rule,
         .draw = survey_draw,

@@ -3,9 +3,6 @@
 #include "backend/cpu/context.h"
 #include "backend/cpu/matrix.h"
 
-// Below this, threads would wait long for the last item.
-enum { ITEMS_PER_THREAD = 4 };
-
 // Products that read the same rows.
 typedef struct {
     Cpu *cpu;
@@ -21,22 +18,25 @@ typedef struct {
     } operands[PROJECTION_PARTS_MAX];
     size_t operand_bytes;
 
-    int product_count, panel_count;
-    Product products[PROJECTION_PARTS_MAX];
-    int band_rows, streams; // rows and panels that one item multiplies
+    int task_count;
+    ProductTask tasks[PROJECTION_PARTS_MAX];
 } Batch;
 
-static size_t operand_bytes(const Cpu *cpu, const Matrix *matrix, int row_count) {
+size_t cpu_operand_bytes(const Cpu *cpu, const Matrix *matrix, int row_count) {
     size_t rows = (size_t)ROUND_UP(row_count, cpu->kernels->tile_rows);
     return ROUND_UP(rows * (size_t)operand_row_bytes(matrix), 64);
+}
+
+bool cpu_share_operand(const Matrix *a, const Matrix *b) {
+    return a->layout_index == b->layout_index;
 }
 
 Needs cpu_product_needs(const Cpu *cpu, const Matrix *const *matrices, int count) {
     Needs needs = {0};
     for (int i = 0; i < count; i++) {
         bool is_new = true;
-        for (int j = 0; j < i; j++) is_new &= matrices[j]->layout_index != matrices[i]->layout_index;
-        if (is_new) needs.operands += operand_bytes(cpu, matrices[i], cpu->workload.max_rows);
+        for (int j = 0; j < i; j++) is_new &= !cpu_share_operand(matrices[j], matrices[i]);
+        if (is_new) needs.operands += cpu_operand_bytes(cpu, matrices[i], cpu->workload.max_rows);
         needs.private = padded_bytes(matrices[i]->columns);
     }
     return needs;
@@ -44,24 +44,24 @@ Needs cpu_product_needs(const Cpu *cpu, const Matrix *const *matrices, int count
 
 static const uint8_t *operand_for(Batch *batch, const Matrix *matrix) {
     for (int i = 0; i < batch->operand_count; i++)
-        if (batch->operands[i].matrix->layout_index == matrix->layout_index) return batch->operands[i].bytes;
+        if (cpu_share_operand(batch->operands[i].matrix, matrix)) return batch->operands[i].bytes;
     uint8_t *bytes = batch->cpu->operands + batch->operand_bytes;
     batch->operands[batch->operand_count].matrix = matrix;
     batch->operands[batch->operand_count++].bytes = bytes;
-    batch->operand_bytes += operand_bytes(batch->cpu, matrix, batch->row_count);
+    batch->operand_bytes += cpu_operand_bytes(batch->cpu, matrix, batch->row_count);
     return bytes;
 }
 
 static Product *add_product(Batch *batch, const Matrix *matrix, Rows *output) {
-    Product *product = &batch->products[batch->product_count++];
-    *product = (Product){
+    ProductTask *task = &batch->tasks[batch->task_count++];
+    task->row_count = batch->row_count;
+    task->product = (Product){
         .matrix = matrix,
         .operand = operand_for(batch, matrix),
         .output = output->values,
         .output_stride = output->stride,
     };
-    batch->panel_count += matrix->panel_count;
-    return product;
+    return &task->product;
 }
 
 // An item is a tile of rows, since those share cache lines.
@@ -76,52 +76,10 @@ static void make_operands(void *context, int thread, int begin, int end) {
     }
 }
 
-// An item is one panel times one band of rows.
-static void multiply_panels(void *context, __attribute__((unused)) int thread, int begin, int end) {
-    const Batch *batch = context;
-    for (int item = begin; item < end; item++) {
-        int first_row = item / batch->panel_count * batch->band_rows, panel = item % batch->panel_count;
-        const Product *product = batch->products;
-        for (; panel >= product->matrix->panel_count; product++) panel -= product->matrix->panel_count;
-        batch->cpu->kernels->multiply(product, panel, first_row, MIN(batch->band_rows, batch->row_count - first_row));
-    }
-}
-
-static int stream_items(const Batch *batch, const Product *product) {
-    return CEIL_DIV(product->matrix->panel_count, batch->streams);
-}
-
-// A matrix is cut into `streams` parts, and an item is one panel of each.
-static void multiply_streams(void *context, __attribute__((unused)) int thread, int begin, int end) {
-    const Batch *batch = context;
-    for (const Product *product = batch->products; end > 0; product++) {
-        int items = stream_items(batch, product);
-        for (int item = MAX(begin, 0); item < MIN(end, items); item++)
-            batch->cpu->kernels->multiply_streams(product, item, items, batch->row_count);
-        begin -= items;
-        end -= items;
-    }
-}
-
-static void run_streams(Batch *batch) {
-    batch->streams = MAX(MIN(batch->panel_count / (ITEMS_PER_THREAD * batch->cpu->thread_count), STREAMS_MAX), 1);
-    int items = 0;
-    for (int i = 0; i < batch->product_count; i++) items += stream_items(batch, &batch->products[i]);
-    pool_run(batch->cpu->pool, items, multiply_streams, batch);
-}
-
 static void run_batch(Batch *batch) {
     if (batch->row_count == 0) return;
-    int tile_rows = batch->cpu->kernels->tile_rows, tiles = CEIL_DIV(batch->row_count, tile_rows);
-    pool_run(batch->cpu->pool, tiles, make_operands, batch);
-    if (batch->row_count <= tile_rows / 2) {
-        run_streams(batch);
-        return;
-    }
-    int bands = CEIL_DIV(batch->row_count, PRODUCT_ROWS_MAX);
-    batch->band_rows = CEIL_DIV(tiles, bands) * tile_rows;
-    pool_run(batch->cpu->pool, CEIL_DIV(batch->row_count, batch->band_rows) * batch->panel_count, multiply_panels,
-             batch);
+    pool_run(batch->cpu->pool, CEIL_DIV(batch->row_count, batch->cpu->kernels->tile_rows), make_operands, batch);
+    cpu_multiply(batch->cpu, batch->tasks, batch->task_count);
 }
 
 static Batch batch_of_step(const Pass *pass, const Rows *input, Norm norm) {
