@@ -16,8 +16,8 @@ static int fixed_bytes(const Product *product, int workers) {
 }
 
 static int slot_bytes(const Product *product, int part) {
-    int bytes = product->parts[part].matrix.record_bytes;
-    return product->kind == PRODUCT_GATED ? MAX(bytes, product->parts[1].matrix.record_bytes) : bytes;
+    const ProductPart *parts = product->parts + part;
+    return MAX(parts[0].matrix.record_bytes, parts[pass_count(product) - 1].matrix.record_bytes);
 }
 
 // Gives an item up to `item_tiles` tiles, and fewer where `stages` stages of them would not fit in `budget`.

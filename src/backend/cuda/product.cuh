@@ -59,10 +59,22 @@ __device__ __forceinline__ void store_plain(const ProductPart &part, int row, in
     }
 }
 
+// Both are x times a logistic, as (1 + tanh(u)) / 2 is that of 2u.
+__device__ __forceinline__ float activate(Activation activation, float x) {
+    constexpr float LINEAR = 1.5957691216F, CUBIC = LINEAR * 0.044715F;
+    float logit = activation == ACTIVATION_GELU_TANH ? x * fmaf(CUBIC * x, x, LINEAR) : x;
+    return __fdividef(x, 1 + __expf(-logit));
+}
+
 // The gate is rounded to an operand, so that it can wait for its factor in the output's own place.
-__device__ __forceinline__ uint32_t gate_pair(float2 values, float row_scale) {
-    auto silu = [](float x) { return __fdividef(x, 1 + __expf(-x)); };
-    return operand_pair(silu(values.x * row_scale), silu(values.y * row_scale));
+__device__ __forceinline__ uint32_t gate_pair(Activation activation, float2 values, float row_scale) {
+    return operand_pair(activate(activation, values.x * row_scale), activate(activation, values.y * row_scale));
+}
+
+__device__ __forceinline__ float2 factor_pair(const Product &product, int row, int output) {
+    const float *factors = product.factors + (size_t)row * product.factor_stride;
+    auto at = [&](int i) { return i < product.parts[0].matrix.outputs ? __ldcg(factors + i) : 0.0F; };
+    return {at(output), at(output + 1)};
 }
 
 __device__ __forceinline__ uint32_t gated_pair(uint32_t gate, float2 values, float row_scale) {

@@ -27,7 +27,7 @@ typedef struct {
 
 typedef enum {
     PRODUCT_PLAIN, // each part's output = matrix * input + bias
-    PRODUCT_GATED, // gated = silu(first part's) * second part's
+    PRODUCT_GATED, // gated = activation(first part's) * (second part's, or with one part the factors)
     PRODUCT_ADD,   // the one part's output += matrix * input
 } ProductKind;
 
@@ -43,6 +43,10 @@ typedef struct {
     ProductPart parts[PROJECTION_PARTS_MAX];
     Rows input; // zero from its width to the end of the last record
     Rows gated;
+    Activation activation;
+    const float *factors; // [row][factor_stride]
+    int factor_stride;
+    bool replaces; // PRODUCT_ADD adds to zeros, and not to what the output held
     // Where the input came from. For PRODUCT_ADD, where product_few stages the sum, if `operand.data` is set.
     Staging staging;
     int records, slice_records, slice_count;
@@ -60,7 +64,7 @@ PORTABLE_INLINE int output_part_count(const Product *product) {
 
 // Over the inputs, for each output.
 PORTABLE_INLINE int pass_count(const Product *product) {
-    return product->kind == PRODUCT_GATED ? 2 : 1;
+    return product->kind == PRODUCT_GATED ? product->part_count : 1;
 }
 
 LAUNCHER product_many_hopper(const Launch *launch, const Product *product);

@@ -189,8 +189,7 @@ template <int GROUPS> struct Worker {
             Weights weights;
             uint32_t fragments[4][4];
             weights.load(stage + task.slot, q, lane);
-#pragma unroll
-            for (int step = 0; step < 4; step++) weights.expand(q, step, fragments[step]);
+            weights.expand(q, fragments);
 #pragma unroll
             for (int i = 0; i < 2 * GROUPS; i++)
                 multiply_two_steps(sums[i % GROUPS], fragments + i / GROUPS * 2,
@@ -239,14 +238,17 @@ template <int GROUPS> struct Worker {
         uint32_t gates[GROUPS][2] = {};
 #pragma unroll 1
         for (int pass = 0; pass < 2; pass++) {
-            multiply(product.parts[pass].matrix);
+            bool multiplies = pass < product.part_count;
+            if (multiplies) multiply(product.parts[pass].matrix);
             for_each_row<GROUPS>(lane, [&](int group, int odd, int row) {
                 if (!task.records || row >= product.row_count) return;
+                uint32_t &gate = gates[group][odd];
                 if (pass == 0)
-                    gates[group][odd] = gate_pair(values(group, odd), row_scales()[row]);
+                    gate = gate_pair(product.activation, values(group, odd), row_scales()[row]);
                 else
                     *(uint32_t *)operand_address(product.gated, row, output) =
-                        gated_pair(gates[group][odd], values(group, odd), row_scales()[row]);
+                        multiplies ? gated_pair(gate, values(group, odd), row_scales()[row])
+                                   : gated_pair(gate, factor_pair(product, row, output), 1);
             });
         }
     }
@@ -258,7 +260,7 @@ template <int GROUPS> struct Worker {
         float2 residuals[GROUPS][2] = {}, weight = {1, 1};
         if (adds && product.staging.weight) weight = __ldg((const float2 *)(product.staging.weight + output));
         for_each_row<GROUPS>(lane, [&](int group, int odd, int row) {
-            if (adds && row < product.row_count)
+            if (adds && row < product.row_count && !product.replaces)
                 residuals[group][odd] = __ldcg((const float2 *)(part.output + row * part.matrix.outputs + output));
         });
         multiply(part.matrix);

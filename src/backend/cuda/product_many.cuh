@@ -85,8 +85,7 @@ __device__ __forceinline__ void multiply_tile(Engine &engine, const Matrix &matr
 #pragma unroll
             for (int q = 0; q < 4; q++) {
                 uint32_t fragments[4][4];
-#pragma unroll
-                for (int step = 0; step < 4; step++) loaded[q % DEPTH].expand(q, step, fragments[step]);
+                loaded[q % DEPTH].expand(q, fragments);
                 auto load_next = [&] { loaded[q % DEPTH].load(record, q + DEPTH, lane); };
                 if constexpr (FITS_TWICE) {
                     engine.multiply(fragments, sums, load_next);
@@ -117,6 +116,11 @@ __device__ __forceinline__ void add_tile(const Product &product, const Item &ite
     for (int now = 0; now != item.slice;)
         asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(now) : "l"(turn) : "memory");
     float *to = part.output + (size_t)first_row * part.matrix.outputs + output;
+    if (product.replaces && item.slice == 0) {
+#pragma unroll 1
+        for (int row = 0; row < 8 * GROUPS && first_row + row < product.row_count; row += row % 2 ? 7 : 1)
+            __stcg((float2 *)(to + row * part.matrix.outputs), float2{});
+    }
 #pragma unroll
     for (int i = 0; i < 2 * GROUPS; i++) {
         int row = i / 2 * 8 + i % 2;
@@ -161,13 +165,21 @@ __device__ __forceinline__ void store_tile(const Product &product, const Product
                     store_plain(part, first_row + row_of(i), output, values_of(i), row_scale[i], bias);
         } else if (pass == 0) {
 #pragma unroll
-            for (int i = 0; i < BATCH; i++) __stcg(gated_of(i), gate_pair(values_of(i), row_scale[i]));
+            for (int i = 0; i < BATCH; i++)
+                __stcg(gated_of(i), gate_pair(product.activation, values_of(i), row_scale[i]));
         } else {
 #pragma unroll
             for (int i = 0; i < BATCH; i++) gates[i] = __ldcg(gated_of(i));
 #pragma unroll
             for (int i = 0; i < BATCH; i++) __stcg(gated_of(i), gated_pair(gates[i], values_of(i), row_scale[i]));
         }
+    }
+    if (!product.factors) return;
+#pragma unroll 4
+    for (int i = 0; i < 2 * GROUPS; i++) {
+        int row = first_row + i / 2 * 8 + i % 2;
+        uint32_t *gate = (uint32_t *)operand_address(product.gated, row, output);
+        __stcg(gate, gated_pair(__ldcg(gate), factor_pair(product, row, output), 1));
     }
 }
 

@@ -91,7 +91,8 @@ static Product normed_product(Pass *pass, ProductKind kind, const Rows *residual
 }
 
 static void record_embed(Pass *pass, const Matrix *table, Rows *residual) {
-    ((Recorder *)pass)->recording->token_count = table->outputs;
+    int *token_count = &((Recorder *)pass)->recording->token_count;
+    *token_count = *token_count ? MIN(*token_count, table->outputs) : table->outputs;
     append(pass, &(Instruction){.action = DO_EMBED, .residual = residual, .table = table});
 }
 
@@ -108,19 +109,34 @@ static void record_project(Pass *pass, const Rows *residual, const Projection *p
 
 static void record_project_gated(Pass *pass, const Rows *residual, const GatedProjection *projection) {
     Product product = normed_product(pass, PRODUCT_GATED, residual, projection->norm, projection->gate);
-    product.parts[product.part_count++].matrix = *projection->up;
+    if (projection->up) {
+        product.parts[product.part_count++].matrix = *projection->up;
+    } else {
+        product.factors = (const float *)projection->factors->data + projection->first_factor;
+        product.factor_stride = projection->factors->width;
+    }
     product.gated = *projection->output;
+    product.activation = projection->activation;
     append(pass, &(Instruction){.action = DO_PRODUCT, .residual = residual, .product = product});
 }
 
-static void record_project_add(Pass *pass, const Rows *operand, const Matrix *matrix, Rows *residual) {
+static void record_to_residual(Pass *pass, const Rows *operand, const Matrix *matrix, Rows *residual, bool replaces) {
     Recorder *recorder = (Recorder *)pass;
     size_t row_tiles = (size_t)residual->capacity / FEW_ROWS_MAX; // no tile has fewer rows
     recorder->turn_bytes = MAX(recorder->turn_bytes, row_tiles * (size_t)tile_count(matrix) * sizeof(int));
     Product product = product_of(PRODUCT_ADD, matrix);
     product.input = *operand;
     product.parts[0].output = residual->data;
+    product.replaces = replaces;
     append(pass, &(Instruction){.action = DO_PRODUCT, .residual = residual, .product = product});
+}
+
+static void record_project_add(Pass *pass, const Rows *operand, const Matrix *matrix, Rows *residual) {
+    record_to_residual(pass, operand, matrix, residual, false);
+}
+
+static void record_project_set(Pass *pass, const Rows *operand, const Matrix *matrix, Rows *residual) {
+    record_to_residual(pass, operand, matrix, residual, true);
 }
 
 static void record_attend(Pass *pass, const Attention *attention) {
@@ -181,6 +197,7 @@ static const Operations operations = {
     .project = record_project,
     .project_gated = record_project_gated,
     .project_add = record_project_add,
+    .project_set = record_project_set,
     .attend = record_attend,
     .delta_rule = record_delta_rule,
     .draw = record_draw,

@@ -60,6 +60,12 @@ template <int BITS, int GROUP, Scaling SCALING> struct Quarter {
         load_words<EXTRA>(codes + 4, planes + 512 + lane * EXTRA * 4);
     }
 
+    // An A fragment for each 16 columns. The whole warp calls it.
+    __device__ __forceinline__ void expand(int quarter, uint32_t (&fragments)[4][4]) const {
+#pragma unroll
+        for (int step = 0; step < 4; step++) expand(quarter, step, fragments[step]);
+    }
+
     // Columns 16 * step and on, as the four registers of an A fragment.
     __device__ __forceinline__ void expand(int quarter, int step, uint32_t (&fragment)[4]) const {
         if constexpr (SCALING == SCALING_NONE) {

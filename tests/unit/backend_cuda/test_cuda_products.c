@@ -8,20 +8,21 @@
 #include <stdio.h>
 
 enum { ROWS = 150, TOKENS = 333, PART_COUNT = 4, MIXED = -1 };
-enum { TABLE, GATE, UP, DOWN, HEAD, FIRST_PART, MATRIX_COUNT = FIRST_PART + PART_COUNT };
+enum { SIDE = 256, FIRST_FACTOR = 21, FACTOR_COUNT = SIDE + 32 };
+enum { TABLE, GATE, UP, DOWN, FACTORS, SIDE_GATE, SIDE_DOWN, HEAD, FIRST_PART, MATRIX_COUNT = FIRST_PART + PART_COUNT };
 
 static const float EPSILON = 1e-6F;
 static const int part_outputs[PART_COUNT] = {4, 48, 1100, 77};
 
-// embed, a feed-forward block, a projection, and the head.
+// embed, a feed-forward block, a narrow one whose factors the first has set, a projection, and the head.
 typedef struct {
     Backend *backend;
     int hidden, wide;
     int outputs[MATRIX_COUNT], columns[MATRIX_COUNT];
     float *weights[MATRIX_COUNT], *norm, *bias;
     const Matrix *matrices[MATRIX_COUNT];
-    Rows *residual;
-    GatedProjection gated;
+    Rows *residual, *factors;
+    GatedProjection gated, side;
     Projection projection;
     Head head;
     int32_t tokens[ROWS];
@@ -32,6 +33,9 @@ static void forward(const void *model, Pass *pass) {
     pass->operations->embed(pass, net->matrices[TABLE], net->residual);
     pass->operations->project_gated(pass, net->residual, &net->gated);
     pass->operations->project_add(pass, net->gated.output, net->matrices[DOWN], net->residual);
+    pass->operations->project_set(pass, net->gated.output, net->matrices[FACTORS], net->factors);
+    pass->operations->project_gated(pass, net->residual, &net->side);
+    pass->operations->project_add(pass, net->side.output, net->matrices[SIDE_DOWN], net->residual);
     pass->operations->project(pass, net->residual, &net->projection);
     pass->operations->draw(pass, net->residual, &net->head);
 }
@@ -42,7 +46,7 @@ static float *floats(int rows, int columns) {
     return values;
 }
 
-// The GGUF types, and then MLX's six layouts.
+// The first GGUF types, and then six of MLX's layouts.
 enum { LAYOUT_COUNT = WEIGHT_MLX_AFFINE + 6 };
 
 static WeightLayout layout_at(int index) {
@@ -91,10 +95,24 @@ static void net_open(Net *net, const char *kernels, int layout, int hidden, int 
     add_matrix(net, &random, GATE, layout, wide, hidden);
     add_matrix(net, &random, UP, layout, wide, hidden);
     add_matrix(net, &random, DOWN, layout, hidden, wide);
+    add_matrix(net, &random, FACTORS, layout, FACTOR_COUNT, wide);
+    add_matrix(net, &random, SIDE_GATE, layout, SIDE, hidden);
+    add_matrix(net, &random, SIDE_DOWN, layout, hidden, SIDE);
     add_matrix(net, &random, HEAD, layout, TOKENS, hidden);
     Norm norm = {add_vector(net, &random, hidden, &net->norm), EPSILON};
     net->residual = add_rows(net, ROWS_RESIDUAL, hidden);
-    net->gated = (GatedProjection){norm, net->matrices[GATE], net->matrices[UP], add_rows(net, ROWS_OPERAND, wide)};
+    net->factors = add_rows(net, ROWS_RESIDUAL, FACTOR_COUNT);
+    net->gated = (GatedProjection){.norm = norm,
+                                   .gate = net->matrices[GATE],
+                                   .up = net->matrices[UP],
+                                   .output = add_rows(net, ROWS_OPERAND, wide),
+                                   .activation = layout % 2 ? ACTIVATION_GELU_TANH : ACTIVATION_SILU};
+    net->side = (GatedProjection){.norm = norm,
+                                  .gate = net->matrices[SIDE_GATE],
+                                  .output = add_rows(net, ROWS_OPERAND, SIDE),
+                                  .activation = layout % 2 ? ACTIVATION_SILU : ACTIVATION_GELU_TANH,
+                                  .factors = net->factors,
+                                  .first_factor = FIRST_FACTOR};
     net->head = (Head){.norm = norm, .matrix = net->matrices[HEAD]};
     net->projection = (Projection){.part_count = PART_COUNT}; // with no norm
     for (int i = 0; i < PART_COUNT; i++) {
@@ -161,15 +179,24 @@ static double normalise(const Net *net, const float *x, float *normed) {
     return size;
 }
 
+static double activate(Activation activation, double x) {
+    if (activation == ACTIVATION_SILU) return x / (1 + exp(-x));
+    return x * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2;
+}
+
 static void check_against_reference(const Net *net, const Results *results, int row) {
     float *x = floats(1, net->hidden), *normed = floats(1, net->hidden), *gated = floats(1, net->wide);
     memcpy(x, net->weights[TABLE] + (size_t)net->tokens[row] * (size_t)net->hidden, (size_t)net->hidden * sizeof *x);
     normalise(net, x, normed);
-    for (int i = 0; i < net->wide; i++) {
-        double gate = dot(net, GATE, i, normed);
-        gated[i] = (float)(gate / (1 + exp(-gate)) * dot(net, UP, i, normed));
-    }
+    for (int i = 0; i < net->wide; i++)
+        gated[i] = (float)(activate(net->gated.activation, dot(net, GATE, i, normed)) * dot(net, UP, i, normed));
     for (int i = 0; i < net->hidden; i++) x[i] += (float)dot(net, DOWN, i, gated);
+    normalise(net, x, normed);
+    float side[SIDE];
+    for (int i = 0; i < SIDE; i++)
+        side[i] = (float)(activate(net->side.activation, dot(net, SIDE_GATE, i, normed)) *
+                          dot(net, FACTORS, FIRST_FACTOR + i, gated));
+    for (int i = 0; i < net->hidden; i++) x[i] += (float)dot(net, SIDE_DOWN, i, side);
     double size = normalise(net, x, normed);
     for (int matrix = HEAD; matrix < MATRIX_COUNT; matrix++) {
         for (int i = 0; i < net->outputs[matrix]; i++) {
