@@ -7,25 +7,27 @@
 
 #define BATCH_BYTES (512 * KIB)
 
-typedef struct Uploader Uploader;
-
-// One matrix on its way. Threads take batches of its tiles in turn.
+// Threads take the jobs in turn.
 typedef struct {
     const Device *device;
-    const Tensor *tensor;
-    const Matrix *matrix;
-    Packing packing;
-    int tile_count, batch_tiles;
-    float *output_scales; // on the host
-    atomic_int next_tile;
-} Upload;
+    const UploadJobs *jobs;
+    atomic_int next;
+} Queue;
 
 typedef struct {
-    Upload *upload;
+    Queue *queue;
     Uploader *uploader;
     pthread_t thread;
     Error error;
 } Worker;
+
+// One matrix on its way, a batch of tiles to a job.
+typedef struct {
+    const Tensor *tensor;
+    const Matrix *matrix;
+    int tile_count, batch_tiles;
+    float *output_scales; // on the host
+} Upload;
 
 static bool uploader_reserve(Uploader *uploader, size_t size, Error *error) {
     if (!uploader->stream &&
@@ -38,46 +40,36 @@ static bool uploader_reserve(Uploader *uploader, size_t size, Error *error) {
     return uploader->buffer;
 }
 
-static bool upload_batch(const Upload *upload, const Uploader *uploader, TensorRows *rows, int first, Error *error) {
-    const Matrix *matrix = upload->matrix;
-    int count = MIN(upload->batch_tiles, upload->tile_count - first);
-    for (int i = 0; i < count; i++) {
-        int first_row = (first + i) * TILE_OUTPUTS, row_count = MIN(TILE_OUTPUTS, matrix->outputs - first_row);
-        if (!tensor_read_rows(upload->tensor, first_row, row_count, rows, error)) return false;
-        repack_tile(upload->tensor, upload->packing, rows, row_count, uploader->buffer + (size_t)i * matrix->tile_bytes,
-                    upload->output_scales + first_row);
-    }
-    cudaError_t status = cudaMemcpyAsync(matrix->tiles + (size_t)first * matrix->tile_bytes, uploader->buffer,
-                                         (size_t)count * matrix->tile_bytes, cudaMemcpyHostToDevice, uploader->stream);
+bool uploader_send(const Uploader *uploader, void *to, size_t size, Error *error) {
+    cudaError_t status = cudaMemcpyAsync(to, uploader->buffer, size, cudaMemcpyHostToDevice, uploader->stream);
     if (status == cudaSuccess) status = cudaStreamSynchronize(uploader->stream);
     return device_check(status, "take in weights", error);
 }
 
 static void *work(void *argument) {
     Worker *worker = argument;
-    Upload *upload = worker->upload;
+    Queue *queue = worker->queue;
+    const UploadJobs *jobs = queue->jobs;
     Error *error = &worker->error;
-    TensorRows rows = {0};
-    bool ok = device_enter(upload->device, error) &&
-              uploader_reserve(worker->uploader, MAX(BATCH_BYTES, upload->matrix->tile_bytes), error) &&
-              tensor_rows_create(&rows, upload->tensor, TILE_OUTPUTS, error);
+    bool ok = device_enter(queue->device, error) && uploader_reserve(worker->uploader, jobs->buffer_bytes, error);
     while (ok) {
-        int first = atomic_fetch_add(&upload->next_tile, upload->batch_tiles);
-        if (first >= upload->tile_count) break;
-        ok = upload_batch(upload, worker->uploader, &rows, first, error);
+        int index = atomic_fetch_add(&queue->next, 1);
+        if (index >= jobs->count) break;
+        ok = jobs->run(jobs->context, index, worker->uploader, error);
     }
-    if (!ok) atomic_store(&upload->next_tile, upload->tile_count);
-    tensor_rows_destroy(&rows);
+    if (!ok) atomic_store(&queue->next, jobs->count);
     return NULL;
 }
 
 // The calling thread is the first worker. If the system refuses a thread, the others do its share.
-static bool run_workers(Weights *weights, Upload *upload, Error *error) {
+bool weights_run_jobs(Weights *weights, const UploadJobs *jobs, Error *error) {
+    if (!device_check(cudaStreamSynchronize(weights->device->launch.stream), "clear memory", error)) return false;
+    Queue queue = {.device = weights->device, .jobs = jobs};
     Worker workers[UPLOAD_THREADS_MAX];
-    int wanted = MIN(weights->thread_count, CEIL_DIV(upload->tile_count, upload->batch_tiles)), count = 1;
-    workers[0] = (Worker){.upload = upload, .uploader = &weights->uploaders[0]};
+    int wanted = MIN(weights->thread_count, jobs->count), count = 1;
+    workers[0] = (Worker){.queue = &queue, .uploader = &weights->uploaders[0]};
     for (; count < wanted; count++) {
-        workers[count] = (Worker){.upload = upload, .uploader = &weights->uploaders[count]};
+        workers[count] = (Worker){.queue = &queue, .uploader = &weights->uploaders[count]};
         if (pthread_create(&workers[count].thread, NULL, work, &workers[count]) != 0) break;
     }
     work(&workers[0]);
@@ -96,49 +88,78 @@ static bool copy_and_wait(const Device *device, void *to, const void *from, size
     return device_check(status, "take in weights", error);
 }
 
-static bool upload_matrix(Weights *weights, const Tensor *tensor, Packing packing, Matrix *matrix, Error *error) {
+bool weights_repack(const Tensor *tensor, int first_tile, int tile_count, uint8_t *tiles, float *output_scales,
+                    Error *error) {
+    Packing packing;
+    packing_find(&tensor->layout, &packing);
+    size_t tile_bytes = packing_tile_bytes(packing, (int)tensor->columns);
+    TensorRows rows = {0};
+    bool ok = tensor_rows_create(&rows, tensor, TILE_OUTPUTS, error);
+    for (int i = 0; ok && i < tile_count; i++, tiles += tile_bytes, output_scales += TILE_OUTPUTS) {
+        int first_row = (first_tile + i) * TILE_OUTPUTS, row_count = MIN(TILE_OUTPUTS, (int)tensor->rows - first_row);
+        ok = tensor_read_rows(tensor, first_row, row_count, &rows, error);
+        if (ok) repack_tile(tensor, packing, &rows, row_count, tiles, output_scales);
+    }
+    tensor_rows_destroy(&rows);
+    return ok;
+}
+
+static bool upload_batch(const void *context, int index, const Uploader *uploader, Error *error) {
+    const Upload *upload = context;
+    const Matrix *matrix = upload->matrix;
+    int first = index * upload->batch_tiles, count = MIN(upload->batch_tiles, upload->tile_count - first);
+    float *output_scales = upload->output_scales + (size_t)first * TILE_OUTPUTS;
+    return weights_repack(upload->tensor, first, count, uploader->buffer, output_scales, error) &&
+           uploader_send(uploader, matrix->tiles + (size_t)first * matrix->tile_bytes,
+                         (size_t)count * matrix->tile_bytes, error);
+}
+
+static bool upload_matrix(Weights *weights, const Tensor *tensor, Matrix *matrix, Error *error) {
     Device *device = weights->device;
     size_t tiles = (size_t)CEIL_DIV(matrix->outputs, TILE_OUTPUTS), scale_bytes = tiles * TILE_OUTPUTS * sizeof(float);
     size_t code_bytes = tiles * matrix->tile_bytes + 2 * (size_t)matrix->record_bytes;
     matrix->tiles = device_allocate_kept(device, code_bytes + scale_bytes, "weights", &weights->bytes, error);
-    if (!matrix->tiles || !device_check(cudaStreamSynchronize(device->launch.stream), "clear memory", error))
-        return false;
+    if (!matrix->tiles) return false;
     matrix->output_scales = (float *)(void *)(matrix->tiles + code_bytes);
 
     Arena arena = {0};
     size_t batch_tiles = MIN(BATCH_BYTES / matrix->tile_bytes, CEIL_DIV(tiles, (size_t)weights->thread_count));
-    Upload upload = {.device = device,
-                     .tensor = tensor,
+    Upload upload = {.tensor = tensor,
                      .matrix = matrix,
-                     .packing = packing,
                      .tile_count = (int)tiles,
                      .batch_tiles = (int)MAX(batch_tiles, 1),
                      .output_scales = arena_alloc(&arena, scale_bytes)};
-    bool ok = (upload.output_scales || FAIL_NO_MEMORY(error)) && run_workers(weights, &upload, error) &&
+    UploadJobs jobs = {upload_batch, &upload, CEIL_DIV(upload.tile_count, upload.batch_tiles),
+                       MAX(BATCH_BYTES, matrix->tile_bytes)};
+    bool ok = (upload.output_scales || FAIL_NO_MEMORY(error)) && weights_run_jobs(weights, &jobs, error) &&
               copy_and_wait(device, matrix->output_scales, upload.output_scales, scale_bytes, error);
     arena_free(&arena);
     return ok;
 }
 
-Matrix *weights_add_matrix(Weights *weights, const Tensor *tensor, Error *error) {
+bool weights_describe(const Tensor *tensor, Matrix *matrix, Error *error) {
     Packing packing;
     int index = packing_find(&tensor->layout, &packing);
     if (index < 0)
-        return FAIL_NULL(error, STATUS_UNSUPPORTED, "%s: the GPU kernels cannot read %s of %d bits in groups of %d",
-                         tensor->name, weight_type_name(tensor->type), tensor->layout.code_bits, tensor->layout.group);
+        return FAIL(error, STATUS_UNSUPPORTED, "%s: the GPU kernels cannot read %s of %d bits in groups of %d",
+                    tensor->name, weight_type_name(tensor->type), tensor->layout.code_bits, tensor->layout.group);
     if (tensor->rows < 1 || tensor->rows > MATRIX_OUTPUTS_MAX || tensor->columns < 1 ||
         tensor->columns > MATRIX_COLUMNS_MAX)
-        return FAIL_NULL(error, STATUS_TOO_LARGE, "%s is %lld by %lld, and the GPU kernels take 1 to %d by 1 to %d",
-                         tensor->name, (long long)tensor->rows, (long long)tensor->columns, MATRIX_OUTPUTS_MAX,
-                         MATRIX_COLUMNS_MAX);
-    Matrix *matrix = ARENA_NEW(&weights->device->arena, Matrix, 1);
-    if (!matrix) return FAIL_NULL(error, STATUS_NO_MEMORY, "out of memory");
+        return FAIL(error, STATUS_TOO_LARGE, "%s is %lld by %lld, and the GPU kernels take 1 to %d by 1 to %d",
+                    tensor->name, (long long)tensor->rows, (long long)tensor->columns, MATRIX_OUTPUTS_MAX,
+                    MATRIX_COLUMNS_MAX);
     *matrix = (Matrix){.tile_bytes = packing_tile_bytes(packing, (int)tensor->columns),
                        .outputs = (int)tensor->rows,
                        .columns = (int)tensor->columns,
                        .packing = index,
                        .record_bytes = packing_record_bytes(packing)};
-    return upload_matrix(weights, tensor, packing, matrix, error) ? matrix : NULL;
+    return true;
+}
+
+Matrix *weights_add_matrix(Weights *weights, const Tensor *tensor, Error *error) {
+    Matrix *matrix = ARENA_NEW(&weights->device->arena, Matrix, 1);
+    if (!matrix) return FAIL_NULL(error, STATUS_NO_MEMORY, "out of memory");
+    return weights_describe(tensor, matrix, error) && upload_matrix(weights, tensor, matrix, error) ? matrix : NULL;
 }
 
 Vector *weights_add_vector(Weights *weights, const float *values, size_t count, Error *error) {
