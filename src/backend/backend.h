@@ -2,6 +2,7 @@
 // One thread uses a back end at a time. Order of use: open, create weights and rows, prepare, then slabs and steps.
 #pragma once
 
+#include "backend/kv_codec.h"
 #include "backend/operations.h"
 #include "formats/tensor.h"
 
@@ -94,10 +95,6 @@ struct Backend {
     bool is_device;         // its memory is not the host's
     int preferred_rows;     // the prefill chunk that it is fastest with
 };
-
-// How the model's pages hold keys and values. All but f16 are lossy, and are named in the arithmetic id. Window pages
-// and a drafter's part of a page are always f16.
-typedef enum { KV_F16, KV_Q8, KV_TURBO4 } KvType;
 
 typedef struct {
     const char *device;  // "auto" or NULL, "cpu", "cuda" or "cuda:N"

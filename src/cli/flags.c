@@ -72,6 +72,19 @@ static bool read_on_off(const char *text, bool *field, Error *error) {
     return *field || strcmp(text, "off") == 0 || FAIL(error, STATUS_INVALID, "must be on or off, not '%s'", text);
 }
 
+static bool read_choice(const Flag *flag, const char *text, int *field, Error *error) {
+    const char *word = flag->value_name;
+    for (int index = 0; *word; index++) {
+        size_t size = strcspn(word, "|");
+        if (str_is((Str){word, size}, text)) {
+            *field = index;
+            return true;
+        }
+        word += size + (word[size] == '|');
+    }
+    return FAIL(error, STATUS_INVALID, "must be one of %s, not '%s'", flag->value_name, text);
+}
+
 bool flags_store(const Flag *flag, const char *text, void *field, Error *error) {
     if (flag->kind == FLAG_SWITCH) {
         *(bool *)field = true;
@@ -80,6 +93,7 @@ bool flags_store(const Flag *flag, const char *text, void *field, Error *error) 
     if (!text) return FAIL(error, STATUS_INVALID, "needs a value (%s)", flag->value_name);
     switch (flag->kind) {
     case FLAG_ON_OFF: return read_on_off(text, field, error);
+    case FLAG_CHOICE: return read_choice(flag, text, field, error);
     case FLAG_TEXT_LIST: return add_text(field, text, error);
     case FLAG_COUNT: return read_count(flag, text, field, error);
     case FLAG_COUNT_LIST: return read_count_list(flag, text, field, error);

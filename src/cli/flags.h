@@ -19,6 +19,7 @@ typedef struct {
 typedef enum {
     FLAG_SWITCH,     // bool; takes no value
     FLAG_ON_OFF,     // bool; takes "on" or "off"
+    FLAG_CHOICE,     // an enum; takes one of the words of its value's name, "a|b|c", which are in the enum's order
     FLAG_TEXT,       // const char *
     FLAG_TEXT_LIST,  // TextList; the flag may be repeated
     FLAG_COUNT,      // int, such as 512 or 32k

@@ -29,6 +29,8 @@ static const Flag engine_flags[] = {
      .help = "the most memory that the process uses (default: 70% of the machine or cgroup)"},
     {"device-memory", "SIZE", FLAG_SIZE, FIELD(engine.memory.device_bytes),
      .help = "the same for a GPU (default: its free memory less 512 MiB)"},
+    {"kv-type", "f16|q8|turbo4", FLAG_CHOICE, FIELD(engine.backend.kv_type),
+     .help = "q8 and turbo4 are lossy, and keep a context in a half or a quarter of the memory (default: f16)"},
     {"no-cache", NULL, FLAG_SWITCH, FIELD(engine.no_cache), .help = "keep nothing between requests"},
     {"chat-template", "FILE", FLAG_TEXT, FIELD(chat_template_path),
      .help = "a Jinja template to use instead of the model's own"},

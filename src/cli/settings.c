@@ -199,6 +199,7 @@ static const char *kind_name(FlagKind kind) {
     case FLAG_LONG: return "count";
     case FLAG_SIZE: return "size";
     case FLAG_NUMBER: return "number";
+    case FLAG_CHOICE:
     case FLAG_TEXT: return "text";
     default: return "list";
     }

@@ -47,7 +47,7 @@ static bool parse(Parsed *parsed, const char *line) {
 TEST(reads_every_kind_in_both_spellings) {
     Parsed p;
     assert_ok(parse(&p, "--quiet m --name=a=b --allow-host x --allow-host=y --depth 0,8k --depth=3 "
-                        "--seed 9007199254740993 --memory 1.5G --share -0.5 -- --help"),
+                        "--seed 9007199254740993 --memory 1.5G --share -0.5 --kv-type turbo4 -- --help"),
               p.error);
     assert_true(p.values.quiet);
     assert_string_equal(p.values.name, "a=b");
@@ -59,6 +59,7 @@ TEST(reads_every_kind_in_both_spellings) {
     assert_int_equal(p.values.seed, 9007199254740993);
     assert_int_equal(p.values.memory, 1536 * MIB);
     assert_true(p.values.share == -0.5F);
+    assert_int_equal(p.model.engine.backend.kv_type, KV_TURBO4);
     assert_false(p.arguments.wants_help);
     assert_int_equal(p.arguments.operands.count, 2);
     assert_string_equal(p.arguments.operands.items[1], "--help");
@@ -82,6 +83,8 @@ TEST(errors_name_the_cause) {
         {"m --name --quiet", "--name: needs a value (TEXT)"},
         {"m --port 65536", "--port: must be at most 65535"},
         {"m --threads 0", "--threads: must be at least 1"},
+        {"m --kv-type q", "--kv-type: must be one of f16|q8|turbo4, not 'q'"},
+        {"m --kv-type q8|turbo4", "--kv-type: must be one of f16|q8|turbo4, not 'q8|turbo4'"},
         {"m --depth 4g", "--depth: 4g is too large"},
         {"m --depth 1,", "--depth: \"\" is not a whole number, such as 512 or 32k"},
         {"m --share nan", "--share: \"nan\" is not a number"},
