@@ -1,5 +1,6 @@
 #include "model/blocks.h"
 
+#include "model/experts.h"
 #include "model/rope.h"
 
 #include <math.h>
@@ -15,8 +16,9 @@ Trunk load_trunk(Loader *loader, bool gates_attention) {
     trunk.head.matrix = config->tied_head
                             ? trunk.embedding
                             : load_matrix(loader, (TensorName){"output.weight", "lm_head.weight"}, vocabulary, hidden);
+    trunk.head.cap = config->logit_cap;
     trunk.attention = load_shared_attention(loader, gates_attention);
-    trunk.ffn_hidden = loader_rows(loader, ROWS_OPERAND, config->ffn_size);
+    if (config->ffn_size) trunk.ffn_hidden = loader_rows(loader, ROWS_OPERAND, config->ffn_size);
     return trunk;
 }
 
@@ -33,24 +35,35 @@ static int query_width(const Attention *attention) {
     return attention->query_heads * attention->head_size * (attention->gated ? 2 : 1);
 }
 
-Attention load_shared_attention(Loader *loader, bool gated) {
-    const Config *config = loader->config;
+static Attention create_attention(Loader *loader, int kv_heads, int head_size, Rope rope, bool gated) {
     Attention attention = {
-        .query_heads = config->query_heads,
-        .kv_heads = config->kv_heads,
-        .head_size = config->head_size,
-        .scale = 1 / sqrtf((float)config->head_size),
+        .query_heads = loader->config->query_heads,
+        .kv_heads = kv_heads,
+        .head_size = head_size,
+        .scale = 1 / sqrtf((float)head_size),
         .gated = gated,
-        .rope = load_rope(loader),
+        .rope = rope,
     };
     attention.queries = loader_rows(loader, ROWS_PROJECTED, query_width(&attention));
-    attention.keys = loader_rows(loader, ROWS_PROJECTED, config->kv_heads * config->head_size);
-    attention.values = loader_rows(loader, ROWS_PROJECTED, config->kv_heads * config->head_size);
-    attention.output = loader_rows(loader, ROWS_OPERAND, config->query_heads * config->head_size);
+    attention.keys = loader_rows(loader, ROWS_PROJECTED, kv_heads * head_size);
+    attention.values = loader_rows(loader, ROWS_PROJECTED, kv_heads * head_size);
+    attention.output = loader_rows(loader, ROWS_OPERAND, attention.query_heads * head_size);
     return attention;
 }
 
-static Projection load_attention_input(Loader *loader, const Attention *attention) {
+Attention load_shared_attention(Loader *loader, bool gated) {
+    return create_attention(loader, loader->config->kv_heads, loader->config->head_size, load_rope(loader), gated);
+}
+
+Attention load_window_attention(Loader *loader) {
+    const Config *config = loader->config;
+    Attention attention =
+        create_attention(loader, config->window.kv_heads, config->window.head_size, load_window_rope(loader), false);
+    attention.window = config->window.size;
+    return attention;
+}
+
+static Projection load_attention_input(Loader *loader, const Attention *attention, AttentionInputs inputs) {
     int kv_width = attention->kv_heads * attention->head_size;
     const struct {
         TensorName weight, bias;
@@ -71,7 +84,7 @@ static Projection load_attention_input(Loader *loader, const Attention *attentio
          attention->values},
     };
     Projection input = {.norm = load_input_norm(loader)};
-    for (size_t i = 0; i < COUNT_OF(parts); i++) {
+    for (size_t i = 0; i < inputs; i++) {
         load_projection_part(loader, &input, parts[i].weight, parts[i].width, parts[i].rows);
         if (loader_find(loader, parts[i].bias))
             input.parts[i].bias = load_vector(loader, parts[i].bias, parts[i].width);
@@ -79,29 +92,70 @@ static Projection load_attention_input(Loader *loader, const Attention *attentio
     return input;
 }
 
-AttentionBlock load_attention_block(Loader *loader, const Attention *shared, bool norms_heads) {
+AttentionBlock load_attention_weights(Loader *loader, const Attention *shared, AttentionInputs inputs,
+                                      bool norms_heads) {
     int head_size = shared->head_size;
-    AttentionBlock block = {.input = load_attention_input(loader, shared), .attention = *shared};
-    block.attention.layer = loader->info->attention_layers++;
-    if (norms_heads) {
-        block.attention.query_norm =
+    AttentionBlock block = {.input = load_attention_input(loader, shared, inputs), .attention = *shared};
+    Attention *attention = &block.attention;
+    if (inputs == PROJECTS_QUERIES) attention->keys = NULL;
+    if (inputs != PROJECTS_ALL) attention->values = attention->keys;
+    if (norms_heads)
+        attention->query_norm =
             load_norm(loader, (TensorName){"attn_q_norm.weight", "self_attn.q_norm.weight"}, head_size);
-        block.attention.key_norm =
+    if (norms_heads && inputs != PROJECTS_QUERIES)
+        attention->key_norm =
             load_norm(loader, (TensorName){"attn_k_norm.weight", "self_attn.k_norm.weight"}, head_size);
-    }
     block.output = load_matrix(loader, (TensorName){"attn_output.weight", "self_attn.o_proj.weight"},
                                loader->config->hidden_size, shared->query_heads * head_size);
     loader_refuse(loader, (TensorName){"attn_output.bias", "self_attn.o_proj.bias"});
     return block;
 }
 
-FeedForwardBlock load_feed_forward_block(Loader *loader, const char *gguf_norm_name, Rows *hidden) {
-    int narrow = loader->config->hidden_size, wide = loader->config->ffn_size;
-    FeedForwardBlock block = {.input.output = hidden};
-    block.input.norm = load_norm(loader, (TensorName){gguf_norm_name, "post_attention_layernorm.weight"}, narrow);
-    block.input.gate = load_matrix(loader, (TensorName){"ffn_gate.weight", "mlp.gate_proj.weight"}, wide, narrow);
-    block.input.up = load_matrix(loader, (TensorName){"ffn_up.weight", "mlp.up_proj.weight"}, wide, narrow);
-    block.output = load_matrix(loader, (TensorName){"ffn_down.weight", "mlp.down_proj.weight"}, narrow, wide);
+AttentionBlock load_attention_block(Loader *loader, const Attention *shared, bool norms_heads) {
+    AttentionBlock block = load_attention_weights(loader, shared, PROJECTS_ALL, norms_heads);
+    block.attention.layer = loader->info->attention_layers++;
+    return block;
+}
+
+FeedForwardBlock load_dense_block(Loader *loader, Norm norm, int width, Rows *hidden) {
+    int narrow = loader->config->hidden_size;
+    FeedForwardBlock block = {.input = {.norm = norm, .output = hidden}};
+    block.input.gate = load_matrix(loader, (TensorName){"ffn_gate.weight", "mlp.gate_proj.weight"}, width, narrow);
+    block.input.up = load_matrix(loader, (TensorName){"ffn_up.weight", "mlp.up_proj.weight"}, width, narrow);
+    block.output = load_matrix(loader, (TensorName){"ffn_down.weight", "mlp.down_proj.weight"}, narrow, width);
     loader_refuse(loader, (TensorName){"ffn_down.bias", "mlp.down_proj.bias"});
     return block;
+}
+
+static Mixture load_qwen_mixture(Loader *loader, Norm norm) {
+    int narrow = loader->config->hidden_size, width = loader->config->experts.shared_width;
+    ExpertNames names = {"mlp.gate.weight", "mlp.experts", "mlp.switch_mlp",
+                         width ? "mlp.shared_expert_gate.weight" : NULL};
+    Mixture mixture = load_mixture(loader, &names);
+    mixture.norm = mixture.router_norm = norm;
+    if (!width) return mixture;
+    mixture.shared.gate =
+        load_matrix(loader, (TensorName){"ffn_gate_shexp.weight", "mlp.shared_expert.gate_proj.weight"}, width, narrow);
+    mixture.shared.up =
+        load_matrix(loader, (TensorName){"ffn_up_shexp.weight", "mlp.shared_expert.up_proj.weight"}, width, narrow);
+    mixture.shared.down =
+        load_matrix(loader, (TensorName){"ffn_down_shexp.weight", "mlp.shared_expert.down_proj.weight"}, narrow, width);
+    return mixture;
+}
+
+FeedForwardBlock load_feed_forward_block(Loader *loader, const char *gguf_norm_name, bool has_experts, Rows *hidden) {
+    const Config *config = loader->config;
+    Norm norm = load_norm(loader, (TensorName){gguf_norm_name, "post_attention_layernorm.weight"}, config->hidden_size);
+    if (has_experts) return (FeedForwardBlock){.has_experts = true, .mixture = load_qwen_mixture(loader, norm)};
+    return load_dense_block(loader, norm, config->ffn_size, hidden);
+}
+
+void feed_forward(Pass *pass, const FeedForwardBlock *block, Rows *residual) {
+    const Operations *ops = pass->operations;
+    if (block->has_experts) {
+        ops->mix_experts(pass, residual, &block->mixture);
+    } else {
+        ops->project_gated(pass, residual, &block->input);
+        ops->project_add(pass, block->input.output, block->output, residual);
+    }
 }

@@ -7,9 +7,11 @@
 typedef struct Trunk {
     const Matrix *embedding;
     Rows *residual;
+    bool scales_embedding;
+    RowSum scale_embedding; // in `residual`
     Head head;
-    Attention attention; // what the attention layers have in common
-    Rows *ffn_hidden;
+    Attention attention;           // what the attention layers without a window have in common
+    Rows *ffn_hidden;              // NULL if no layer is dense
     const struct Drafter *drafter; // may be NULL
 } Trunk;
 
@@ -22,17 +24,29 @@ typedef struct {
 typedef struct {
     GatedProjection input;
     const Matrix *output;
+    bool has_experts;
+    Mixture mixture;
 } FeedForwardBlock;
 
 Trunk load_trunk(Loader *loader, bool gates_attention);
 
-// What all of a model's attention layers have in common.
+// What all of a model's attention layers without a window have in common, and what those with one have.
 Attention load_shared_attention(Loader *loader, bool gated);
+Attention load_window_attention(Loader *loader);
+
+// With keys and no values, the keys' product serves as both. With queries alone, the layer reads another's KV.
+typedef enum { PROJECTS_QUERIES = 1, PROJECTS_QUERIES_AND_KEYS, PROJECTS_ALL } AttentionInputs;
 
 // These read the layer that the loader has entered.
 Norm load_input_norm(Loader *loader);
 AttentionBlock load_attention_block(Loader *loader, const Attention *shared, bool norms_heads);
-FeedForwardBlock load_feed_forward_block(Loader *loader, const char *gguf_norm_name, Rows *hidden);
+AttentionBlock load_attention_weights(Loader *loader, const Attention *shared, AttentionInputs inputs,
+                                      bool norms_heads); // leaves the layer unnumbered
+FeedForwardBlock load_feed_forward_block(Loader *loader, const char *gguf_norm_name, bool has_experts, Rows *hidden);
+FeedForwardBlock load_dense_block(Loader *loader, Norm norm, int width, Rows *hidden);
+
+// Adds the block's result to the residual.
+void feed_forward(Pass *pass, const FeedForwardBlock *block, Rows *residual);
 
 // Adds a part to a projection of the residual stream.
 void load_projection_part(Loader *loader, Projection *projection, TensorName name, int outputs, Rows *output);

@@ -2,7 +2,9 @@
 
 #include "model/family.h"
 
+#include <inttypes.h>
 #include <math.h>
+#include <stdarg.h>
 #include <stdio.h>
 
 enum { WIDTH_MAX = 1 << 20, HEADS_MAX = 1024, CONTEXT_MAX = 1 << 24, VOCABULARY_MAX = 1 << 22 };
@@ -64,6 +66,56 @@ static bool check_rope(const RopeConfig *rope, int head_size, Error *error) {
            check_range("original context length", rope->original_context, 1, CONTEXT_MAX, error);
 }
 
+static bool check_experts(const Config *config, Error *error) {
+    if (!config->family->has_experts && config->experts.count == 0) return true;
+    bool shares = config->family == &family_qwen35_moe;
+    return check_range("expert count", config->experts.count, 1, EXPERTS_MAX, error) &&
+           check_range("number of experts a token", config->experts.chosen, 1,
+                       MIN(config->experts.count, CHOSEN_EXPERTS_MAX), error) &&
+           check_range("expert size", config->experts.width, 1, WIDTH_MAX, error) &&
+           (!shares || check_range("shared expert size", config->experts.shared_width, 1, WIDTH_MAX, error));
+}
+
+static bool has_dense_layer(const Config *config) {
+    for (int i = 0; i < config->layers; i++)
+        if (!config->family->has_experts || !config_has_experts(config, i)) return true;
+    return false;
+}
+
+static bool check_feed_forward(Config *config, Error *error) {
+    if (!check_experts(config, error)) return false;
+    if (has_dense_layer(config)) return check_range("feed-forward size", config->ffn_size, 1, WIDTH_MAX, error);
+    config->ffn_size = 0;
+    return true;
+}
+
+static bool check_window(Config *config, Error *error) {
+    if (!memchr(config->has_window, true, (size_t)config->layers)) {
+        memset(&config->window, 0, sizeof config->window);
+        return true;
+    }
+    return check_range("sliding window", config->window.size, 1, CONTEXT_MAX, error) &&
+           check_grouping("query head count", config->query_heads, config->window.kv_heads, error) &&
+           check_range("sliding layers' head size", config->window.head_size, 2, HEAD_SIZE_MAX, error) &&
+           check_rope(&config->window.rope, config->window.head_size, error);
+}
+
+static bool check_shared_kv(const Config *config, Error *error) {
+    if (!check_range("number of layers that share KV", config->shared_kv_layers, 0, config->layers - 1, error))
+        return false;
+    int storing = config->layers - config->shared_kv_layers;
+    for (int i = storing; i < config->layers; i++)
+        if (!memchr(config->has_window, config->has_window[i], (size_t)storing))
+            return FAIL(error, STATUS_INVALID, "layer %d shares KV, but no layer of its kind stores any", i);
+    return check_range("feed-forward size", config->shared_kv_ffn_size, 1, WIDTH_MAX, error);
+}
+
+static bool check_gemma(Config *config, Error *error) {
+    int widest = WIDTH_MAX / config->layers;
+    return check_window(config, error) && check_shared_kv(config, error) &&
+           check_range("per-layer embedding size", config->per_layer_width, 0, widest, error);
+}
+
 // Recommended settings that make no sense must not stop a model from loading.
 static void drop_bad_sampling(ModelSampling *sampling) {
     if (!(sampling->temperature >= 0 && isfinite(sampling->temperature))) sampling->temperature = 1;
@@ -83,13 +135,15 @@ bool config_read(const Checkpoint *checkpoint, Config *config, Error *error) {
 bool config_check(Config *config, Error *error) {
     bool ok = check_range("layer count", config->layers, 1, LAYERS_MAX, error) &&
               check_range("hidden size", config->hidden_size, 1, WIDTH_MAX, error) &&
-              check_range("feed-forward size", config->ffn_size, 1, WIDTH_MAX, error) &&
+              check_feed_forward(config, error) &&
               check_range("vocabulary size", config->vocabulary, 1, VOCABULARY_MAX, error) &&
               check_range("context length", config->context, 2, CONTEXT_MAX, error) &&
               check_range("norm epsilon", config->epsilon, 1e-20, 1, error) &&
               check_grouping("query head count", config->query_heads, config->kv_heads, error) &&
               check_range("head size", config->head_size, 2, HEAD_SIZE_MAX, error) &&
               check_rope(&config->rope, config->head_size, error) &&
+              check_range("logit cap", config->logit_cap, 0, 1e6, error) &&
+              (config->family != &family_gemma4 || check_gemma(config, error)) &&
               (!config->family->is_hybrid ||
                check_grouping("delta value head count", config->delta_value_heads, config->delta_key_heads, error));
     // Model cards have users add YaRN to a config and leave its context length alone.
@@ -99,13 +153,48 @@ bool config_check(Config *config, Error *error) {
     return ok;
 }
 
-size_t config_write_signature(const Config *config, char *out, size_t size) {
-    const RopeConfig *rope = &config->rope;
-    return (size_t)snprintf(out, size, "%d %s %d %d %d %d %d %d %a rope %d %a %d %d %a %a %a %a %a %a %a %d",
-                            MODEL_ARITHMETIC_VERSION, config->family->name, config->layers, config->query_heads,
-                            config->kv_heads, config->head_size, config->delta_key_heads, config->tied_head,
-                            config->epsilon, rope->dimensions, rope->base, rope->adjacent_pairs, (int)rope->scaling,
-                            rope->factor, rope->scaling == ROPE_PLAIN ? 0 : rope->original_context,
-                            rope->low_frequency_factor, rope->high_frequency_factor, rope->beta_fast, rope->beta_slow,
-                            rope->magnitude, rope->truncate);
+typedef struct {
+    char *text;
+    size_t size, length; // the length goes on counting past the size
+} Signature;
+
+__attribute__((format(printf, 2, 3))) static void sign(Signature *signature, const char *format, ...) {
+    size_t used = MIN(signature->length, signature->size);
+    va_list arguments;
+    va_start(arguments, format);
+    signature->length += (size_t)vsnprintf(signature->text + used, signature->size - used, format, arguments);
+    va_end(arguments);
+}
+
+static void sign_rope(Signature *signature, const RopeConfig *rope) {
+    sign(signature, " rope %d %a %d %d %a %a %a %a %a %a %a %d", rope->dimensions, rope->base, rope->adjacent_pairs,
+         (int)rope->scaling, rope->factor, rope->scaling == ROPE_PLAIN ? 0 : rope->original_context,
+         rope->low_frequency_factor, rope->high_frequency_factor, rope->beta_fast, rope->beta_slow, rope->magnitude,
+         rope->truncate);
+    if (rope->still_pairs) sign(signature, " still %d", rope->still_pairs);
+}
+
+static uint64_t hash_layers(const bool *flags, int count) {
+    uint64_t hash = 0;
+    for (int i = 0; i < count; i++) hash = mix64(hash + 1 + flags[i]);
+    return hash;
+}
+
+size_t config_write_signature(const Config *config, char *out, size_t size) { // NOLINT(readability-non-const-parameter)
+    Signature signature = {out, size, 0};
+    sign(&signature, "%d %s %d %d %d %d %d %d %a", MODEL_ARITHMETIC_VERSION, config->family->name, config->layers,
+         config->query_heads, config->kv_heads, config->head_size, config->delta_key_heads, config->tied_head,
+         config->epsilon);
+    sign_rope(&signature, &config->rope);
+    if (config->logit_cap != 0) sign(&signature, " cap %a", config->logit_cap);
+    if (config->experts.count)
+        sign(&signature, " experts %d %d %d %" PRIx64, config->experts.count, config->experts.chosen,
+             config->experts.renormalizes, hash_layers(config->experts.skips_layer, config->layers));
+    if (config->family == &family_gemma4) {
+        sign(&signature, " gemma %d %d %d window %d %d %d %" PRIx64, config->shared_kv_layers, config->per_layer_width,
+             config->keys_are_values, config->window.size, config->window.kv_heads, config->window.head_size,
+             hash_layers(config->has_window, config->layers));
+        sign_rope(&signature, &config->window.rope);
+    }
+    return signature.length;
 }

@@ -9,6 +9,7 @@ typedef enum { ROPE_PLAIN, ROPE_LINEAR, ROPE_LLAMA3, ROPE_YARN } RopeScaling;
 
 typedef struct {
     int dimensions;
+    int still_pairs; // the last of those dimensions' pairs, which do not turn
     double base;
     bool adjacent_pairs;
     RopeScaling scaling;
@@ -20,15 +21,40 @@ typedef struct {
 
 typedef struct {
     const struct Family *family;
-    int layers, hidden_size, ffn_size, vocabulary, context;
+    int layers, hidden_size, vocabulary, context;
+    int ffn_size; // 0 if every layer has experts in its place
     int query_heads, kv_heads, head_size;
     int delta_key_heads, delta_value_heads;
     bool is_delta_layer[LAYERS_MAX];
     bool tied_head;
     float epsilon;
     RopeConfig rope;
+    float logit_cap; // 0 for none
     ModelSampling sampling;
+
+    struct {
+        int count; // 0 for none
+        int chosen, width;
+        int shared_width; // 0 for no shared expert
+        bool renormalizes;
+        bool skips_layer[LAYERS_MAX];
+    } experts;
+
+    // What Gemma 4 adds. The heads and the RoPE above are those of its layers without a window.
+    bool has_window[LAYERS_MAX];
+    struct {
+        int size; // 0 if no layer has one
+        int kv_heads, head_size;
+        RopeConfig rope;
+    } window;
+    int shared_kv_layers, shared_kv_ffn_size; // the last layers, which store no KV
+    int per_layer_width;                      // of each layer's own embedding; 0 for none
+    bool keys_are_values;                     // one product gives both, in the layers without a window
 } Config;
+
+static inline bool config_has_experts(const Config *config, int layer) {
+    return config->experts.count > 0 && !config->experts.skips_layer[layer];
+}
 
 bool config_read(const Checkpoint *checkpoint, Config *config, Error *error);
 

@@ -20,6 +20,12 @@ static int count_or(Section section, const char *key, int64_t fallback) {
     return config_count(value ? gguf_integer_or(value, -1) : fallback);
 }
 
+// Of a setting that may be an array, with an entry for each layer.
+static int count_at(Section section, const char *key, int layer) {
+    const GgufValue *value = find(section, key);
+    return config_count(gguf_integer_at(value, (size_t)layer, gguf_integer_or(value, -1)));
+}
+
 static double number_or(Section section, const char *key, double fallback) {
     return gguf_number_or(find(section, key), fallback);
 }
@@ -55,6 +61,50 @@ static bool read_delta_layers(Section model, Config *config, Error *error) {
                                     count_or(model, "ssm.conv_kernel", -1), error);
 }
 
+static void read_experts(Section model, Config *config) {
+    config->experts.count = count_or(model, "expert_count", -1);
+    config->experts.chosen = count_or(model, "expert_used_count", -1);
+    config->experts.width = count_at(model, "expert_feed_forward_length", 0);
+    if (config->family == &family_qwen35_moe)
+        config->experts.shared_width = count_or(model, "expert_shared_feed_forward_length", -1);
+    config->experts.renormalizes = true;
+}
+
+// No setting says so: the layers without a window just lack the matrix.
+static bool keys_are_values(const Checkpoint *checkpoint, const Config *config) {
+    for (int i = 0; i < MIN(config->layers, LAYERS_MAX); i++) {
+        char name[48];
+        snprintf(name, sizeof name, "blk.%d.attn_v.weight", i);
+        if (!config->has_window[i] && checkpoint_tensor(checkpoint, name)) return false;
+    }
+    return true;
+}
+
+// Layers of one kind have one shape. If they do not, their tensors will not fit it.
+static bool read_gemma(const Checkpoint *checkpoint, Section model, Config *config, Error *error) {
+    const GgufValue *slides = find(model, "attention.sliding_window_pattern");
+    if (gguf_array_count(slides) < (size_t)MAX(config->layers, 0))
+        return FAIL(error, STATUS_INVALID, "gemma4.attention.sliding_window_pattern does not list every layer");
+    for (int i = 0; i < MIN(config->layers, LAYERS_MAX); i++) {
+        config->has_window[i] = gguf_integer_at(slides, (size_t)i, 0) != 0;
+        *(config->has_window[i] ? &config->window.kv_heads : &config->kv_heads) =
+            count_at(model, "attention.head_count_kv", i);
+    }
+    config->window.size = count_or(model, "attention.sliding_window", -1);
+    config->window.head_size = count_or(model, "attention.key_length_swa", -1);
+    config->window.rope = (RopeConfig){
+        .dimensions = count_or(model, "rope.dimension_count_swa", config->window.head_size),
+        .base = number_or(model, "rope.freq_base_swa", 10000),
+    };
+    config->ffn_size = count_at(model, "feed_forward_length", 0);
+    config->shared_kv_ffn_size = count_at(model, "feed_forward_length", MAX(config->layers - 1, 0));
+    config->shared_kv_layers = count_or(model, "attention.shared_kv_layers", 0);
+    config->per_layer_width = count_or(model, "embedding_length_per_layer_input", 0);
+    config->logit_cap = (float)number_or(model, "final_logit_softcapping", 0);
+    config->keys_are_values = keys_are_values(checkpoint, config);
+    return true;
+}
+
 static ModelSampling read_sampling(Section sampling) {
     return (ModelSampling){
         .temperature = (float)number_or(sampling, "temp", 1),
@@ -85,14 +135,17 @@ bool config_from_gguf(const Checkpoint *checkpoint, Config *config, Error *error
     config->family = family_find(gguf_string_or(gguf_find(gguf, "general.architecture"), STR("")), error);
     if (!config->family) return false;
     Section model = {gguf, config->family->gguf_architecture};
-    if (count_or(model, "expert_count", 0) > 0)
-        return FAIL(error, STATUS_UNSUPPORTED, "mixtures of experts are not supported");
+    bool is_gemma = config->family == &family_gemma4, has_experts = count_or(model, "expert_count", 0) != 0;
+    if (has_experts && !is_gemma && !config->family->has_experts)
+        return FAIL(error, STATUS_UNSUPPORTED, "%s models with experts are not supported", config->family->name);
+    if (has_experts) read_experts(model, config);
     const Tensor *embedding = checkpoint_tensor(checkpoint, "token_embd.weight");
     if (!embedding) return FAIL(error, STATUS_INVALID, "the tensor token_embd.weight is missing");
 
     config->vocabulary = config_count(embedding->rows);
     config->tied_head = !checkpoint_tensor(checkpoint, "output.weight");
     config->sampling = read_sampling((Section){gguf, "general.sampling"});
-    return config_stack_from_gguf(checkpoint, model.prefix, config, error) &&
-           (!config->family->is_hybrid || read_delta_layers(model, config, error));
+    if (!config_stack_from_gguf(checkpoint, model.prefix, config, error)) return false;
+    if (is_gemma) return read_gemma(checkpoint, model, config, error);
+    return !config->family->is_hybrid || read_delta_layers(model, config, error);
 }

@@ -1,17 +1,9 @@
 // Settings from config.json and generation_config.json, with transformers' defaults.
-#include "model/config.h"
+#include "model/config_json.h"
+
 #include "model/family.h"
 
 #include <math.h>
-
-static int count_or(const Json *object, const char *key, int64_t fallback) {
-    const Json *value = json_get(object, key);
-    return config_count(value ? json_integer_or(value, -1) : fallback);
-}
-
-static double number_or(const Json *object, const char *key, double fallback) {
-    return json_number_or(json_get(object, key), fallback);
-}
 
 static bool read_rope(const Json *text, Config *config, Error *error) {
     const Json *scaling = json_get(text, "rope_scaling");
@@ -69,6 +61,23 @@ static bool refuse_variants(const Json *text, Error *error) {
            FAIL(error, STATUS_UNSUPPORTED, "use_sliding_window is not supported");
 }
 
+static void read_experts(const Json *text, Config *config) {
+    bool is_qwen3 = config->family == &family_qwen3_moe;
+    config->experts.count = count_or(text, "num_experts", count_or(text, "num_local_experts", -1));
+    config->experts.chosen = count_or(text, "num_experts_per_tok", -1);
+    config->experts.width = count_or(text, "moe_intermediate_size", -1);
+    config->experts.shared_width = is_qwen3 ? 0 : count_or(text, "shared_expert_intermediate_size", -1);
+    config->experts.renormalizes = !is_qwen3 || json_bool_or(json_get(text, "norm_topk_prob"), false);
+    if (!is_qwen3) return;
+    int step = MAX(count_or(text, "decoder_sparse_step", 1), 1);
+    for (int i = 0; i < LAYERS_MAX; i++) config->experts.skips_layer[i] = (i + 1) % step != 0;
+    const Json *dense = json_get(text, "mlp_only_layers");
+    for (size_t i = 0; i < json_count(dense); i++) {
+        int64_t layer = json_integer_or(json_at(dense, i), -1);
+        if (layer >= 0 && layer < LAYERS_MAX) config->experts.skips_layer[layer] = true;
+    }
+}
+
 static ModelSampling read_sampling(const Json *generation) {
     bool samples = json_bool_or(json_get(generation, "do_sample"), true);
     return (ModelSampling){
@@ -99,9 +108,12 @@ bool config_from_json(const Checkpoint *checkpoint, Config *config, Error *error
     config->family = family_find(json_string_or(json_get(whole, "model_type"), STR("")), error);
     if (!config->family) return false;
 
+    bool is_gemma = config->family == &family_gemma4;
     config->tied_head = json_bool_or(json_get(whole, "tie_word_embeddings"),
-                                     json_bool_or(json_get(text, "tie_word_embeddings"), false));
+                                     json_bool_or(json_get(text, "tie_word_embeddings"), is_gemma));
     config->sampling = read_sampling(checkpoint_generation_config(checkpoint));
-    return refuse_variants(text, error) && config_stack_from_json(text, config, error) &&
-           read_layer_kinds(text, config, error);
+    if (config->family->has_experts) read_experts(text, config);
+    if (!config_stack_from_json(text, config, error)) return false;
+    if (is_gemma) return config_gemma4_from_json(text, config, error);
+    return refuse_variants(text, error) && read_layer_kinds(text, config, error);
 }

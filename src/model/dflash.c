@@ -72,6 +72,7 @@ static void forward(const void *model, Pass *pass) {
     Rows *residual = dflash->base.trunk->residual;
 
     ops->embed(pass, dflash->base.trunk->embedding, residual);
+    if (dflash->base.trunk->scales_embedding) ops->sum(pass, &dflash->base.trunk->scale_embedding);
     for (const Layer *layer = dflash->layers; layer < dflash->layers + dflash->config.stack.layers; layer++) {
         ops->project(pass, enter_sublayer(dflash, pass, &layer->attention_mixing), &layer->attention.input);
         ops->attend(pass, &layer->attention.attention);
@@ -119,7 +120,7 @@ static void load_layers(Loader *loader, Dflash *dflash, Norm context_norm, int m
         attention.sees_ahead = config->sees_ahead[i];
         layer->attention = load_attention_block(loader, &attention, true);
         layer->store = drafter_store_block(&layer->attention, context_norm);
-        layer->ffn = load_feed_forward_block(loader, "ffn_norm.weight", ffn_hidden);
+        layer->ffn = load_feed_forward_block(loader, "ffn_norm.weight", false, ffn_hidden);
         if (!config->selector_rank) continue;
         layer->attention_mixing =
             load_mixing(loader, dflash, (TensorName){"attn_conv_base", "attention_conv.base_kernel"},
@@ -188,7 +189,8 @@ Drafter *dflash_load(Loader *loader, const Trunk *trunk, DrafterInfo *info) {
     dflash->context = (Projection){.part_count = 1, .parts = {{context, NULL, dflash->inner}}};
     Norm context_norm = load_norm(loader, (TensorName){"enc.output_norm.weight", "hidden_norm.weight"}, width);
     dflash->head = (Head){.norm = load_norm(loader, (TensorName){"output_norm.weight", "norm.weight"}, width),
-                          .matrix = trunk->head.matrix};
+                          .matrix = trunk->head.matrix,
+                          .cap = config->stack.logit_cap};
     if (config->selector_rank) load_selector(loader, dflash, info);
     load_layers(loader, dflash, context_norm, model->ffn_size);
     return &dflash->base;

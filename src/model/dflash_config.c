@@ -44,6 +44,7 @@ static void set_layer(DflashConfig *config, int layer, int window, int causal) {
 
 static bool read_gguf(const Checkpoint *checkpoint, Settings settings, DflashConfig *config, Error *error) {
     if (!config_stack_from_gguf(checkpoint, "dflash", &config->stack, error)) return false;
+    config->stack.logit_cap = (float)gguf_number_or(in_gguf(settings, "final_logit_softcapping"), 0);
     config->mask_token = config_count(gguf_integer_or(gguf_find(settings.gguf, "tokenizer.ggml.mask_token_id"), -1));
     const GgufValue *taps = in_gguf(settings, "target_layers"),
                     *slides = in_gguf(settings, "attention.sliding_window_pattern");
@@ -60,6 +61,7 @@ static bool read_gguf(const Checkpoint *checkpoint, Settings settings, DflashCon
 static bool read_json(Settings settings, DflashConfig *config, Error *error) {
     const Json *nested = json_get(settings.json, "transformer_layer_config"), *stack = nested ? nested : settings.json;
     if (!config_stack_from_json(stack, &config->stack, error)) return false;
+    config->stack.logit_cap = (float)json_number_or(in_json(settings, "final_logit_softcapping"), 0);
     config->mask_token = count_or(settings, "mask_token_id", -1);
     const Json *taps = in_json(settings, nested ? "aux_hidden_state_layer_ids" : "target_layer_ids");
     config->tap_count = config_count((int64_t)json_count(taps));
@@ -80,15 +82,11 @@ static bool read_json(Settings settings, DflashConfig *config, Error *error) {
 static bool refuse_scalings(Settings settings, Error *error) {
     static const struct {
         const char *gguf, *json;
-        double neutral;
-    } scalings[] = {{"embedding_scale", "input_embedding_scale", 1},
-                    {"logit_scale", "output_multiplier", 1},
-                    {"final_logit_softcapping", "final_logit_softcapping", 0}};
+    } scalings[] = {{"embedding_scale", "input_embedding_scale"}, {"logit_scale", "output_multiplier"}};
     for (size_t i = 0; i < COUNT_OF(scalings); i++) {
-        double neutral = scalings[i].neutral;
-        double value = settings.gguf ? gguf_number_or(in_gguf(settings, scalings[i].gguf), neutral)
-                                     : json_number_or(in_json(settings, scalings[i].json), neutral);
-        if (value != neutral) return FAIL(error, STATUS_UNSUPPORTED, "%s is not supported", scalings[i].json);
+        double value = settings.gguf ? gguf_number_or(in_gguf(settings, scalings[i].gguf), 1)
+                                     : json_number_or(in_json(settings, scalings[i].json), 1);
+        if (value != 1) return FAIL(error, STATUS_UNSUPPORTED, "%s is not supported", scalings[i].json);
     }
     return true;
 }

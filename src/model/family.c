@@ -1,6 +1,7 @@
 #include "model/family.h"
 
-static const Family *const families[] = {&family_qwen35, &family_qwen3, &family_qwen2, &family_llama};
+static const Family *const families[] = {&family_qwen35,    &family_qwen35_moe, &family_gemma4, &family_qwen3,
+                                         &family_qwen3_moe, &family_qwen2,      &family_llama};
 
 const Family *family_find(Str name, Error *error) {
     for (size_t i = 0; i < COUNT_OF(families); i++) {
@@ -10,6 +11,6 @@ const Family *family_find(Str name, Error *error) {
             if (family->model_types[j] && str_is(name, family->model_types[j])) return family;
     }
     return FAIL_NULL(error, STATUS_UNSUPPORTED,
-                     "the model family \"%.*s\" is not supported (dense Qwen3.5 to 3.8, Qwen3, Qwen2 and Llama are)",
+                     "the model family \"%.*s\" is not supported (Qwen3.5 to 3.8, Gemma 4, Qwen3, Qwen2 and Llama are)",
                      STR_ARGS(name));
 }

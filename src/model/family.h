@@ -8,6 +8,7 @@ typedef struct Family {
     const char *model_types[2]; // in config.json, where they differ from the architecture
     const char *gguf_architecture;
     bool is_hybrid;           // has delta-rule layers
+    bool has_experts;         // in place of dense feed-forward blocks
     bool gguf_pairs_adjacent; // GGUF files reorder query and key rows, so that RoPE pairs lie side by side
 
     // Returns what `forward` takes as its model, in the loader's arena. A failure is left in the loader.
@@ -15,7 +16,8 @@ typedef struct Family {
     Forward *forward;
 } Family;
 
-extern const Family family_qwen35, family_llama, family_qwen2, family_qwen3;
+extern const Family family_qwen35, family_qwen35_moe, family_gemma4, family_llama, family_qwen2, family_qwen3,
+    family_qwen3_moe;
 
 // By model type or GGUF architecture.
 const Family *family_find(Str name, Error *error);

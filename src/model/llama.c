@@ -1,4 +1,5 @@
-// Llama, and the Qwen models that differ from it only by biases (Qwen2) or by norms on the heads (Qwen3).
+// Llama, and the Qwen models that differ from it only by biases (Qwen2) or by norms on the heads (Qwen3), and
+// perhaps by experts.
 #include "model/drafter_internal.h"
 #include "model/family.h"
 
@@ -23,9 +24,7 @@ static void forward(const void *model, Pass *pass) {
         ops->project(pass, residual, &layer->attention.input);
         ops->attend(pass, &layer->attention.attention);
         ops->project_add(pass, layer->attention.attention.output, layer->attention.output, residual);
-
-        ops->project_gated(pass, residual, &layer->ffn.input);
-        ops->project_add(pass, layer->ffn.input.output, layer->ffn.output, residual);
+        feed_forward(pass, &layer->ffn, residual);
         drafter_observe(llama->trunk.drafter, pass, (int)(layer - llama->layers));
     }
     ops->draw(pass, residual, &llama->trunk.head);
@@ -40,9 +39,10 @@ static Trunk *load(Loader *loader) {
 
     for (int i = 0; i < config->layers; i++) {
         loader_enter_layer(loader, i);
-        llama->layers[i].attention =
-            load_attention_block(loader, &llama->trunk.attention, config->family == &family_qwen3);
-        llama->layers[i].ffn = load_feed_forward_block(loader, "ffn_norm.weight", llama->trunk.ffn_hidden);
+        llama->layers[i].attention = load_attention_block(
+            loader, &llama->trunk.attention, config->family == &family_qwen3 || config->family == &family_qwen3_moe);
+        llama->layers[i].ffn =
+            load_feed_forward_block(loader, "ffn_norm.weight", config_has_experts(config, i), llama->trunk.ffn_hidden);
     }
     return &llama->trunk;
 }
@@ -56,3 +56,11 @@ const Family family_llama = {
 };
 const Family family_qwen2 = {.name = "qwen2", .gguf_architecture = "qwen2", .load = load, .forward = forward};
 const Family family_qwen3 = {.name = "qwen3", .gguf_architecture = "qwen3", .load = load, .forward = forward};
+const Family family_qwen3_moe = {
+    .name = "qwen3-moe",
+    .model_types = {"qwen3_moe"},
+    .gguf_architecture = "qwen3moe",
+    .has_experts = true,
+    .load = load,
+    .forward = forward,
+};

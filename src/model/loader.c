@@ -7,8 +7,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { NAME_MAX_BYTES = 160 };
-
 static void write_full_name(const Loader *loader, TensorName name, char out[NAME_MAX_BYTES]) {
     snprintf(out, NAME_MAX_BYTES, "%s%s", loader->prefix, loader->is_gguf ? name.gguf : name.safetensors);
 }
@@ -58,6 +56,10 @@ void *loader_allocate(Loader *loader, size_t size) {
     return checked_memory(loader, arena_alloc(loader->arena, size));
 }
 
+void *loader_borrow(Loader *loader, size_t size) {
+    return checked_memory(loader, malloc(size));
+}
+
 void loader_refuse(Loader *loader, TensorName name) {
     const Tensor *tensor = loader_find(loader, name);
     if (!tensor || loader->failed) return;
@@ -99,16 +101,32 @@ static Tensor require_matrix(Loader *loader, TensorName name, int rows, int colu
     return held;
 }
 
-const Matrix *load_matrix(Loader *loader, TensorName name, int outputs, int inputs) {
+Tensor loader_open_matrix(Loader *loader, TensorName name, int rows, int columns) {
     const Tensor *stored;
-    Tensor held = require_matrix(loader, name, outputs, inputs, &stored);
-    if (!stored || !loader->backend) return NULL;
-    void *bytes = is_quantized_here(loader, stored) ? checked_memory(loader, malloc(held.stored_bytes)) : NULL;
+    Tensor held = require_matrix(loader, name, rows, columns, &stored);
+    if (!stored || !loader->backend || !is_quantized_here(loader, stored)) return held;
+    void *bytes = loader_borrow(loader, held.stored_bytes);
     if (bytes && !quantize_tensor(stored, bytes, &held, loader->error)) loader->failed = true;
-    Matrix *matrix =
-        loader->failed ? NULL : loader->backend->table->matrix_create(loader->backend, &held, loader->error);
-    free(bytes);
-    return checked(loader, matrix);
+    held.data.memory = bytes;
+    return held;
+}
+
+void loader_close_matrix(Tensor *matrix) {
+    free((void *)matrix->data.memory);
+}
+
+const Matrix *load_matrix(Loader *loader, TensorName name, int outputs, int inputs) {
+    Tensor held = loader_open_matrix(loader, name, outputs, inputs);
+    const Matrix *matrix = NULL;
+    if (!loader->failed && loader->backend)
+        matrix = checked(loader, loader->backend->table->matrix_create(loader->backend, &held, loader->error));
+    loader_close_matrix(&held);
+    return matrix;
+}
+
+const Experts *loader_experts(Loader *loader, const ExpertWeights *weights) {
+    if (loader->failed || !loader->backend) return NULL;
+    return checked(loader, loader->backend->table->experts_create(loader->backend, weights, loader->error));
 }
 
 static bool read_stored_bytes(const Tensor *stored, void *bytes, Tensor *held, Error *error) {
@@ -130,10 +148,14 @@ Tensor load_host_table(Loader *loader, TensorName name, int rows, int columns) {
     return held;
 }
 
-bool loader_read_floats(Loader *loader, TensorName name, int count, float *out) {
-    const Tensor *tensor = require(loader, name, 0, count);
-    if (tensor && !tensor_read_floats(tensor, 0, tensor->rows, out, loader->error)) loader->failed = true;
+bool loader_read_matrix(Loader *loader, TensorName name, int rows, int columns, float *out) {
+    const Tensor *tensor = require(loader, name, rows, columns);
+    if (tensor && out && !tensor_read_floats(tensor, 0, tensor->rows, out, loader->error)) loader->failed = true;
     return !loader->failed;
+}
+
+bool loader_read_floats(Loader *loader, TensorName name, int count, float *out) {
+    return loader_read_matrix(loader, name, 0, count, out);
 }
 
 const Vector *loader_vector(Loader *loader, const float *values, int count) {
@@ -147,7 +169,7 @@ const Vector *load_mapped_vector(Loader *loader, TensorName name, int count, flo
         require(loader, name, 0, count);
         return NULL;
     }
-    float *values = checked_memory(loader, malloc((size_t)count * sizeof *values));
+    float *values = loader_borrow(loader, (size_t)count * sizeof *values);
     const Vector *vector = NULL;
     if (values && loader_read_floats(loader, name, count, values)) {
         for (int i = 0; map && i < count; i++) values[i] = map(values[i]);

@@ -5,6 +5,8 @@
 
 #include "model/config.h"
 
+enum { NAME_MAX_BYTES = 160 };
+
 typedef struct {
     const char *gguf, *safetensors; // without the trunk's or layer's prefix
 } TensorName;
@@ -36,13 +38,23 @@ void loader_enter_head(Loader *loader);
 const Tensor *loader_find(const Loader *loader, TensorName name); // NULL if absent
 void loader_refuse(Loader *loader, TensorName name);              // fails if the tensor is there
 
-void *loader_allocate(Loader *loader, size_t size);
+void *loader_allocate(Loader *loader, size_t size); // zeroed, and kept in the arena
+void *loader_borrow(Loader *loader, size_t size);   // to be freed
+
+// A matrix as a back end will be given it: in its file, or quantized into memory until it is closed.
+Tensor loader_open_matrix(Loader *loader, TensorName name, int rows, int columns);
+void loader_close_matrix(Tensor *matrix);
+
 const Matrix *load_matrix(Loader *loader, TensorName name, int outputs, int inputs);
 Tensor load_host_table(Loader *loader, TensorName name, int rows, int columns); // kept in the arena
 const Vector *load_vector(Loader *loader, TensorName name, int count);
 const Vector *load_mapped_vector(Loader *loader, TensorName name, int count, float (*map)(float));
 Norm load_norm(Loader *loader, TensorName name, int count);
 
+// These only check and count if `out` is NULL.
 bool loader_read_floats(Loader *loader, TensorName name, int count, float *out);
+bool loader_read_matrix(Loader *loader, TensorName name, int rows, int columns, float *out);
+
+const Experts *loader_experts(Loader *loader, const ExpertWeights *weights);
 const Vector *loader_vector(Loader *loader, const float *values, int count);
 Rows *loader_rows(Loader *loader, RowsRole role, int width);

@@ -18,6 +18,8 @@ static void describe_sequence_memory(ModelInfo *info) {
     size_t head = DELTA_HEAD_SIZE, value_heads = (size_t)info->delta_value_heads;
     size_t channels = (2 * (size_t)info->delta_key_heads + value_heads) * head;
     info->kv_bytes_per_token = (size_t)info->attention_layers * 2 * info->kv_heads * info->head_size * sizeof(uint16_t);
+    info->window.bytes_per_token =
+        (size_t)info->window.layers * 2 * info->window.kv_heads * info->window.head_size * sizeof(uint16_t);
     info->state_bytes =
         (size_t)info->delta_layers * (value_heads * head * head + channels * (DELTA_CONV_WIDTH - 1)) * sizeof(float);
 }
@@ -36,6 +38,10 @@ static bool read_model(Model *model, const Checkpoint *checkpoint, const Drafter
         .query_heads = config->query_heads,
         .kv_heads = config->kv_heads,
         .head_size = config->head_size,
+        .window = {.kv_heads = config->window.kv_heads,
+                   .head_size = config->window.head_size,
+                   .size = config->window.size},
+        .experts = {.count = config->experts.count, .chosen = config->experts.chosen},
         .delta_key_heads = config->delta_key_heads,
         .delta_value_heads = config->delta_value_heads,
         .sampling = config->sampling,
@@ -79,6 +85,7 @@ static bool prepare(const Model *model, Backend *backend, const ModelLimits *lim
         .attention_layers = info->attention_layers,
         .kv_heads = info->kv_heads,
         .head_size = info->head_size,
+        .window = {info->window.layers, info->window.kv_heads, info->window.head_size, info->window.size},
         .delta_layers = info->delta_layers,
         .delta_key_heads = info->delta_key_heads,
         .delta_value_heads = info->delta_value_heads,

@@ -46,8 +46,7 @@ static void forward(const void *model, Pass *pass) {
     ops->project(pass, mtp->mixed, &mtp->attention.input);
     ops->attend(pass, &mtp->attention.attention);
     ops->project_add(pass, mtp->attention.attention.output, mtp->attention.output, mtp->mixed);
-    ops->project_gated(pass, mtp->mixed, &mtp->ffn.input);
-    ops->project_add(pass, mtp->ffn.input.output, mtp->ffn.output, mtp->mixed);
+    feed_forward(pass, &mtp->ffn, mtp->mixed);
 
     // The next draft step takes this in place of the model's hidden state.
     ops->copy(pass, &mtp->keep_own_hidden);
@@ -82,7 +81,7 @@ static bool has_state(const Config *model) {
 bool mtp_is_in(const Checkpoint *checkpoint, const Config *model) {
     Loader loader = {.checkpoint = checkpoint, .config = model};
     loader_begin(&loader);
-    return model->family == &family_qwen35 && has_state(model) && enter_mtp(&loader);
+    return model->family->is_hybrid && has_state(model) && enter_mtp(&loader);
 }
 
 Drafter *mtp_load(Loader *loader, const Trunk *trunk, DrafterInfo *info) {
@@ -111,7 +110,8 @@ Drafter *mtp_load(Loader *loader, const Trunk *trunk, DrafterInfo *info) {
     mtp->attention = load_attention_block(loader, &trunk->attention, true);
     mtp->attention.attention.is_drafters = true;
     mtp->store = drafter_store_block(&mtp->attention, mtp->attention.input.norm);
-    mtp->ffn = load_feed_forward_block(loader, "post_attention_norm.weight", trunk->ffn_hidden);
+    mtp->ffn = load_feed_forward_block(loader, "post_attention_norm.weight", loader->config->family->has_experts,
+                                       trunk->ffn_hidden);
 
     loader->info->kv_heads = trunk->attention.kv_heads;
     loader->info->head_size = trunk->attention.head_size;

@@ -1,4 +1,4 @@
-// Qwen3.5 to 3.8, dense: Gated DeltaNet layers, with a gated attention layer after every few.
+// Qwen3.5 to 3.8, dense or with experts: Gated DeltaNet layers, with a gated attention layer after every few.
 #include "model/drafter_internal.h"
 #include "model/family.h"
 
@@ -41,8 +41,7 @@ static void forward(const void *model, Pass *pass) {
             ops->attend(pass, &layer->attention.attention);
             ops->project_add(pass, layer->attention.attention.output, layer->attention.output, residual);
         }
-        ops->project_gated(pass, residual, &layer->ffn.input);
-        ops->project_add(pass, layer->ffn.input.output, layer->ffn.output, residual);
+        feed_forward(pass, &layer->ffn, residual);
         drafter_observe(qwen->trunk.drafter, pass, (int)(layer - qwen->layers));
     }
     ops->draw(pass, residual, &qwen->trunk.head);
@@ -130,7 +129,8 @@ static Trunk *load(Loader *loader) {
             layer->delta = load_delta_block(loader, rule);
         else
             layer->attention = load_attention_block(loader, &qwen->trunk.attention, true);
-        layer->ffn = load_feed_forward_block(loader, "post_attention_norm.weight", qwen->trunk.ffn_hidden);
+        layer->ffn = load_feed_forward_block(loader, "post_attention_norm.weight", config_has_experts(config, i),
+                                             qwen->trunk.ffn_hidden);
     }
     return &qwen->trunk;
 }
@@ -140,6 +140,15 @@ const Family family_qwen35 = {
     .model_types = {"qwen3_5", "qwen3_5_text"},
     .gguf_architecture = "qwen35",
     .is_hybrid = true,
+    .load = load,
+    .forward = forward,
+};
+const Family family_qwen35_moe = {
+    .name = "qwen3.5-moe",
+    .model_types = {"qwen3_5_moe", "qwen3_5_moe_text"},
+    .gguf_architecture = "qwen35moe",
+    .is_hybrid = true,
+    .has_experts = true,
     .load = load,
     .forward = forward,
 };

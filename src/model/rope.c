@@ -1,6 +1,10 @@
 #include "model/rope.h"
 
+#include "model/family.h"
+
 #include <math.h>
+
+#define STILL_DIVISOR 1e30F // how GGUF says that a pair does not turn
 
 // Rounded to f32 at each step, as in training: at deep positions an ulp of a frequency is a visible angle.
 static float plain_frequency(const RopeConfig *rope, int pair) {
@@ -44,16 +48,29 @@ static float magnitude(const RopeConfig *rope) {
     return (float)(rope->magnitude != 0 ? rope->magnitude : 0.1 * log(fmax(rope->factor, 1)) + 1);
 }
 
+// `divisors` may be NULL.
+static Rope create_rope(Loader *loader, const RopeConfig *rope, const float *divisors) {
+    int pair_count = rope->dimensions / 2;
+    float frequencies[HEAD_SIZE_MAX / 2];
+    for (int i = 0; i < pair_count; i++) {
+        float divisor = divisors ? divisors[i] : 1;
+        bool is_still = i >= pair_count - rope->still_pairs || divisor >= STILL_DIVISOR;
+        frequencies[i] = is_still ? 0 : scaled_frequency(rope, i) / divisor;
+    }
+    return (Rope){loader_vector(loader, frequencies, pair_count), pair_count, rope->adjacent_pairs, magnitude(rope)};
+}
+
+// GGUF stores Llama 3's scaling, and Gemma's still pairs, as a tensor.
 Rope load_rope(Loader *loader) {
     const RopeConfig *rope = &loader->config->rope;
-    int pair_count = rope->dimensions / 2;
-    float frequencies[HEAD_SIZE_MAX / 2], divisors[HEAD_SIZE_MAX / 2];
-
-    // GGUF stores Llama 3's scaling as a tensor.
+    float divisors[HEAD_SIZE_MAX / 2];
     TensorName name = {"rope_freqs.weight", NULL};
     loader_enter_trunk(loader);
-    bool divided =
-        loader->is_gguf && loader_find(loader, name) && loader_read_floats(loader, name, pair_count, divisors);
-    for (int i = 0; i < pair_count; i++) frequencies[i] = scaled_frequency(rope, i) / (divided ? divisors[i] : 1);
-    return (Rope){loader_vector(loader, frequencies, pair_count), pair_count, rope->adjacent_pairs, magnitude(rope)};
+    bool divided = loader->is_gguf && (loader->config->family == &family_gemma4 || loader_find(loader, name)) &&
+                   loader_read_floats(loader, name, rope->dimensions / 2, divisors);
+    return create_rope(loader, rope, divided ? divisors : NULL);
+}
+
+Rope load_window_rope(Loader *loader) {
+    return create_rope(loader, &loader->config->window.rope, NULL);
 }

@@ -4,3 +4,4 @@
 #include "model/loader.h"
 
 Rope load_rope(Loader *loader);
+Rope load_window_rope(Loader *loader); // of the layers that have a window

@@ -13,6 +13,14 @@ typedef struct {
     double values[];
 } Table;
 
+struct Experts {
+    int count;
+    const Matrix *router;
+    struct {
+        const Matrix *gate, *up, *down;
+    } each[];
+};
+
 typedef struct {
     Backend base;
     Arena arena;
@@ -31,6 +39,8 @@ typedef struct {
     Pass base;
     Row rows[REFERENCE_ROWS_MAX + 1];
     int row_count;
+    bool failed;
+    Error *error;
 } ReferencePass;
 
 #define FOR_EACH_ROW(pass)                                                                                             \
@@ -53,9 +63,9 @@ static double sigmoid(double x) {
 }
 
 static double dot(const double *a, const double *b, int count) {
-    double sum = 0;
-    for (int i = 0; i < count; i++) sum += a[i] * b[i];
-    return sum;
+    double total = 0;
+    for (int i = 0; i < count; i++) total += a[i] * b[i];
+    return total;
 }
 
 static void normalize(double *x, int count, Norm norm) {
@@ -98,23 +108,103 @@ static void project(Pass *pass, const Rows *residual, const Projection *projecti
     }
 }
 
+static double activate(Activation activation, double x) {
+    if (activation == ACTIVATION_SILU) return x * sigmoid(x);
+    return x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
+}
+
+// To be freed.
+static double *multiply_gated(const GatedProjection *projection, const double *input, const Row *row) {
+    double *gate = multiply(projection->gate, input, projection->norm);
+    double *up = projection->up ? multiply(projection->up, input, projection->norm) : NULL;
+    const double *factors = up ? up : at(projection->factors, row) + projection->first_factor;
+    for (int i = 0; i < height(projection->gate); i++) gate[i] = activate(projection->activation, gate[i]) * factors[i];
+    free(up);
+    return gate;
+}
+
 static void project_gated(Pass *pass, const Rows *residual, const GatedProjection *projection) {
     FOR_EACH_ROW (pass) {
-        double *gate = multiply(projection->gate, at(residual, row), projection->norm);
-        double *up = multiply(projection->up, at(residual, row), projection->norm);
-        for (int i = 0; i < height(projection->up); i++)
-            at(projection->output, row)[i] = gate[i] * sigmoid(gate[i]) * up[i];
-        free(gate);
-        free(up);
+        double *out = multiply_gated(projection, at(residual, row), row);
+        memcpy(at(projection->output, row), out, (size_t)height(projection->gate) * sizeof *out);
+        free(out);
     }
 }
 
+static void add_product(double *to, double weight, const Matrix *matrix, const double *input) {
+    double *out = multiply(matrix, input, (Norm){0});
+    for (int i = 0; i < height(matrix); i++) to[i] += weight * out[i];
+    free(out);
+}
+
 static void project_add(Pass *pass, const Rows *operand, const Matrix *matrix, Rows *residual) {
+    FOR_EACH_ROW (pass) add_product(at(residual, row), 1, matrix, at(operand, row));
+}
+
+static void project_set(Pass *pass, const Rows *operand, const Matrix *matrix, Rows *residual) {
+    FOR_EACH_ROW (pass) memset(at(residual, row), 0, (size_t)width_of(residual) * sizeof(double));
+    project_add(pass, operand, matrix, residual);
+}
+
+static void sum(Pass *pass, const RowSum *description) {
+    int width = width_of(description->output);
+    double *total = malloc(2 * (size_t)width * sizeof *total);
+    if (!total) abort();
     FOR_EACH_ROW (pass) {
-        double *out = multiply(matrix, at(operand, row), (Norm){0});
-        for (int i = 0; i < height(matrix); i++) at(residual, row)[i] += out[i];
-        free(out);
+        memset(total, 0, (size_t)width * sizeof *total);
+        for (int t = 0; t < 2 && description->terms[t].input; t++) {
+            double *term = memcpy(total + width, at(description->terms[t].input, row), (size_t)width * sizeof *term);
+            int run = description->terms[t].norm_width ? description->terms[t].norm_width : width;
+            for (int i = 0; i < width; i += run) normalize(term + i, run, description->terms[t].norm);
+            for (int i = 0; i < width; i++) total[i] += description->terms[t].scale * term[i];
+        }
+        memcpy(at(description->output, row), total, (size_t)width * sizeof *total);
     }
+    free(total);
+}
+
+// Sets the weights of the others to 0.
+static void weigh_chosen(const Mixture *mixture, const double *scores, double *weights) {
+    int count = mixture->experts->count;
+    double total = 0;
+    for (int e = 0; e < count; e++) {
+        int rank = 0;
+        for (int i = 0; i < count; i++) rank += scores[i] > scores[e] || (scores[i] == scores[e] && i < e);
+        weights[e] = rank < mixture->chosen ? exp(scores[e]) : 0;
+        total += mixture->renormalizes ? weights[e] : exp(scores[e]);
+    }
+    for (int e = 0; e < count; e++)
+        weights[e] *= (mixture->expert_scales ? values(mixture->expert_scales)[e] : 1) / total;
+}
+
+static void add_expert(double *to, double weight, const Mixture *mixture, const Matrix *gate, const Matrix *up,
+                       const Matrix *down, const double *input) {
+    GatedProjection projection = {.norm = mixture->norm, .gate = gate, .up = up, .activation = mixture->activation};
+    double *hidden = multiply_gated(&projection, input, NULL);
+    add_product(to, weight, down, hidden);
+    free(hidden);
+}
+
+static void mix_experts(Pass *pass, Rows *residual, const Mixture *mixture) {
+    const Experts *experts = mixture->experts;
+    size_t size = (size_t)width_of(residual) * sizeof(double);
+    double *input = malloc(size), weights[EXPERTS_MAX];
+    if (!input) abort();
+    FOR_EACH_ROW (pass) {
+        memcpy(input, at(residual, row), size);
+        double *out = mixture->output ? memset(at(mixture->output, row), 0, size) : at(residual, row);
+        double *scores = multiply(experts->router, input, mixture->router_norm);
+        weigh_chosen(mixture, scores, weights);
+        for (int e = 0; e < experts->count; e++)
+            if (weights[e] != 0)
+                add_expert(out, weights[e], mixture, experts->each[e].gate, experts->each[e].up, experts->each[e].down,
+                           input);
+        if (mixture->shared.gate)
+            add_expert(out, sigmoid(scores[experts->count]), mixture, mixture->shared.gate, mixture->shared.up,
+                       mixture->shared.down, input);
+        free(scores);
+    }
+    free(input);
 }
 
 static void rotate(double *head, const Rope *rope, int position) {
@@ -127,6 +217,11 @@ static void rotate(double *head, const Rope *rope, int position) {
     }
 }
 
+static int rotation_of(const Row *row) {
+    const Span *span = row->span;
+    return span->rotations ? span->rotations[row->position - span->first_position] : row->position;
+}
+
 static size_t own_page_count(const Workload *workload) {
     return (size_t)workload->attention_layers * PAGE_TOKENS * workload->kv_heads * 2 * workload->head_size;
 }
@@ -134,7 +229,8 @@ static size_t own_page_count(const Workload *workload) {
 // A page is [layer][position][KV head][key | value], and then the same for the drafter.
 static double *key_and_value(const Row *row, const Attention *attention, int position, int head) {
     size_t slot = ((size_t)attention->layer * PAGE_TOKENS + position % PAGE_TOKENS) * attention->kv_heads + head;
-    return (double *)row->span->pages[position / PAGE_TOKENS] +
+    bool in_window_pages = attention->window && !attention->is_drafters;
+    return (double *)(in_window_pages ? row->span->window_pages : row->span->pages)[position / PAGE_TOKENS] +
            (attention->is_drafters ? own_page_count(row->workload) : 0) + slot * 2 * attention->head_size;
 }
 
@@ -144,7 +240,8 @@ static void store_key_and_value(const Row *row, const Attention *attention, int 
     memcpy(key, at(attention->keys, row) + head * size, size * sizeof *key);
     memcpy(key + size, at(attention->values, row) + head * size, size * sizeof *key);
     normalize(key, attention->head_size, attention->key_norm);
-    rotate(key, &attention->rope, row->position);
+    normalize(key + size, attention->head_size, attention->value_norm);
+    rotate(key, &attention->rope, rotation_of(row));
 }
 
 static void attend_head(const Row *row, const Attention *attention, int head) {
@@ -153,7 +250,7 @@ static void attend_head(const Row *row, const Attention *attention, int head) {
     double *query = at(attention->queries, row) + (size_t)head * size * (attention->gated ? 2 : 1), total = 0;
     double *out = memset(at(attention->output, row) + (size_t)head * size, 0, (size_t)size * sizeof *out);
     normalize(query, size, attention->query_norm);
-    rotate(query, &attention->rope, row->position);
+    rotate(query, &attention->rope, rotation_of(row));
     for (int p = first; p < end; p++) {
         const double *key = key_and_value(row, attention, p, head / (attention->query_heads / attention->kv_heads));
         double weight = exp(dot(query, key, size) * attention->scale);
@@ -165,7 +262,8 @@ static void attend_head(const Row *row, const Attention *attention, int head) {
 
 static void attend(Pass *pass, const Attention *attention) {
     FOR_EACH_ROW (pass)
-        for (int head = 0; head < attention->kv_heads; head++) store_key_and_value(row, attention, head);
+        for (int head = 0; attention->keys && head < attention->kv_heads; head++)
+            store_key_and_value(row, attention, head);
     FOR_EACH_ROW (pass)
         for (int head = 0; !attention->only_stores && head < attention->query_heads; head++)
             attend_head(row, attention, head);
@@ -219,11 +317,23 @@ static void draw(Pass *pass, const Rows *residual, const Head *head) {
     FOR_EACH_ROW (pass) {
         if (!row->draw || !row->draw->raw_logits) continue;
         double *logits = multiply(head->matrix, at(residual, row), head->norm);
-        for (int i = 0; i < height(head->matrix); i++) row->draw->raw_logits[i] = (float)logits[i];
+        for (int i = 0; i < height(head->matrix); i++)
+            row->draw->raw_logits[i] = (float)(head->cap != 0 ? head->cap * tanh(logits[i] / head->cap) : logits[i]);
         for (int i = 0; row->draw->features && i < width_of(head->features); i++)
             row->draw->features[i] = (float)at(head->features, row)[i];
         free(logits);
     }
+}
+
+static void call_host(Pass *pass, const HostCall *call) {
+    ReferencePass *own = (ReferencePass *)pass;
+    size_t count = (size_t)own->row_count * width_of(call->rows);
+    float *floats = calloc(count, sizeof *floats);
+    if (!floats) abort();
+    for (size_t i = 0; call->reads && i < count; i++) floats[i] = (float)values(call->rows)[i];
+    own->failed = own->failed || !call->function(call->context, floats, own->error);
+    for (size_t i = 0; call->writes && i < count; i++) values(call->rows)[i] = floats[i];
+    free(floats);
 }
 
 // From zeros if `from` is NULL.
@@ -283,9 +393,13 @@ static bool run(Backend *backend, const Step *step, Error *error) {
         .project = project,
         .project_gated = project_gated,
         .project_add = project_add,
+        .project_set = project_set,
+        .sum = sum,
+        .mix_experts = mix_experts,
         .attend = attend,
         .delta_rule = delta_rule,
         .draw = draw,
+        .call_host = call_host,
         .copy = copy,
         .remember = remember,
         .recall = recall,
@@ -293,7 +407,7 @@ static bool run(Backend *backend, const Step *step, Error *error) {
     };
     const Workload *workload = &((Reference *)backend)->workload;
     if (step->row_count > REFERENCE_ROWS_MAX) return FAIL(error, STATUS_TOO_LARGE, "too many rows");
-    ReferencePass pass = {.base.operations = &operations, .row_count = step->row_count};
+    ReferencePass pass = {.base.operations = &operations, .row_count = step->row_count, .error = error};
     const Draw *next_draw = step->draws;
     int index = 0;
     for (const Span *span = step->spans; span < step->spans + step->span_count; span++)
@@ -305,7 +419,7 @@ static bool run(Backend *backend, const Step *step, Error *error) {
         workload->drafter.forward(workload->drafter.model, &pass.base);
     else
         workload->forward(workload->model, &pass.base);
-    return true;
+    return !pass.failed;
 }
 
 static void *table_create(Backend *backend, int rows, int width, const float *content) {
@@ -337,6 +451,22 @@ static Rows *rows_create(Backend *backend, RowsRole role, int width, Error *erro
     return table_create(backend, REFERENCE_ROWS_MAX, width, NULL);
 }
 
+static Experts *experts_create(Backend *backend, const ExpertWeights *weights, Error *error) {
+    size_t size = sizeof(Experts) + (size_t)weights->count * sizeof((Experts *)NULL)->each[0];
+    Experts *experts = arena_alloc(&((Reference *)backend)->arena, size);
+    if (!experts) abort();
+    experts->count = weights->count;
+    experts->router =
+        table_create(backend, weights->count + weights->has_shared_gate, (int)weights->gate->columns, weights->router);
+    for (int i = 0; i < weights->count; i++) {
+        experts->each[i].gate = matrix_create(backend, &weights->gate[i], error);
+        experts->each[i].up = matrix_create(backend, &weights->up[i], error);
+        experts->each[i].down = matrix_create(backend, &weights->down[i], error);
+        if (!experts->each[i].gate || !experts->each[i].up || !experts->each[i].down) return NULL;
+    }
+    return experts;
+}
+
 static bool prepare(Backend *backend, const Workload *workload, Error *error) {
     (void)error;
     ((Reference *)backend)->workload = *workload;
@@ -348,6 +478,8 @@ static size_t slab_bytes(const Backend *backend, SlabKind kind) {
     size_t page = own_page_count(w) +
                   (size_t)w->drafter.attention_layers * PAGE_TOKENS * w->drafter.kv_heads * 2 * w->drafter.head_size;
     size_t state = w->delta_layers * layer_state_count(w) + (size_t)RING_POSITIONS * w->drafter.ring_width;
+    if (kind == SLAB_WINDOW)
+        return (size_t)w->window.layers * PAGE_TOKENS * w->window.kv_heads * 2 * w->window.head_size * sizeof(double);
     return (kind == SLAB_PAGE ? page : state) * sizeof(double);
 }
 
@@ -371,6 +503,7 @@ Backend *reference_backend_open(void) {
         .matrix_create = matrix_create,
         .vector_create = vector_create,
         .rows_create = rows_create,
+        .experts_create = experts_create,
         .prepare = prepare,
         .run = run,
         .slab_bytes = slab_bytes,

@@ -1,0 +1,19 @@
+#include "formats/tensor_view.h"
+
+Tensor tensor_view_rows(const Tensor *tensor, int64_t first_row, int64_t row_count) {
+    size_t skipped = (size_t)(first_row * tensor->columns);
+    size_t packed = weight_packed_bytes(tensor->type, tensor->layout, skipped);
+    size_t apart = tensor_stored_bytes(tensor->type, tensor->layout, skipped) - packed;
+    size_t apart_each = tensor->layout.has_offset ? apart / 2 : apart;
+
+    Tensor view = *tensor;
+    view.rank = 2;
+    view.shape[0] = view.rows = row_count;
+    view.shape[1] = view.columns;
+    view.stored_bytes = tensor_stored_bytes(view.type, view.layout, (size_t)(row_count * view.columns));
+    view.data.offset += packed;
+    view.scales.offset += apart_each;
+    view.offsets.offset += apart_each;
+    if (view.factors) view.factors += first_row / view.factor_rows;
+    return view;
+}
