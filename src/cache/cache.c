@@ -13,7 +13,9 @@ Cache *cache_create(const CacheOptions *options, Error *error) {
     if (!cache) return FAIL_NULL(error, STATUS_NO_MEMORY, "out of memory");
     Backend *backend = options->backend;
     cache->tree.root.key = options->root;
+    cache->tree.window = options->window;
     cache->is_off = options->is_off;
+    cache->step_rows = options->step_rows;
     cache->entry_limit = options->entry_limit;
     cache->next_write_time = INFINITY;
     Tiers *tiers = &cache->tiers;
@@ -22,7 +24,7 @@ Cache *cache_create(const CacheOptions *options, Error *error) {
         .store = options->is_off ? NULL : options->store,
         .tree = &cache->tree,
         .part_bytes = {backend->table->slab_bytes(backend, SLAB_PAGE),
-                       options->has_state ? backend->table->slab_bytes(backend, SLAB_STATE) : 0},
+                       options->has_state ? backend->table->slab_bytes(backend, SLAB_STATE) : 0, options->window ? backend->table->slab_bytes(backend, SLAB_WINDOW) : 0},
         .slab_budget = options->slab_budget,
         .ram_budget = options->ram_budget,
         .staging_budget = options->staging_budget,
@@ -30,7 +32,7 @@ Cache *cache_create(const CacheOptions *options, Error *error) {
     if (options->has_state && options->has_drafts)
         tiers->part_bytes[SLAB_JOURNAL] = backend->table->slab_bytes(backend, SLAB_JOURNAL);
     tiers->drafter = options->drafter;
-    for (int part = 0; options->drafter_name && part < PART_COUNT; part++)
+    for (int part = 0; options->drafter_name && part < PART_WINDOW; part++)
         tiers->drafter_bytes[part] = backend->table->slab_drafter_bytes(backend, (SlabKind)part);
     if (!tiers->store) return cache;
     if (options->name) store_name_root(tiers->store, options->root, options->name, backend->arithmetic_id);
@@ -38,9 +40,12 @@ Cache *cache_create(const CacheOptions *options, Error *error) {
         store_name_root(tiers->store, tiers_side_key(tiers, options->root), options->drafter_name,
                         backend->arithmetic_id);
     tiers->disk = disk_queue_create(tiers->store, options->reader_threads, options->wake, options->context, error);
-    if (tiers->disk) return cache;
-    free(cache);
-    return NULL;
+    if (!tiers->disk) {
+ free(cache);
+ return NULL;
+}
+ if (backend->is_device) tiers_pin_staging(tiers);
+ return cache;
 }
 
 void cache_destroy(Cache *cache) {
@@ -48,6 +53,28 @@ void cache_destroy(Cache *cache) {
     tiers_free(&cache->tiers);
     tree_free(&cache->tree);
     free(cache);
+}
+
+void cache_pin(Cache *cache, Entry *entry) {
+    if (entry->pins++ == 0) cache->pinned_bytes += tiers_entry_bytes(&cache->tiers, entry);
+}
+
+void cache_unpin(Cache *cache, Entry *entry) {
+    if (--entry->pins) return;
+    cache->pinned_bytes -= tiers_entry_bytes(&cache->tiers, entry);
+    if (entry->is_staged && entry->activity == ENTRY_IDLE) tiers_drop_host(&cache->tiers, entry);
+}
+
+void cache_adopt(Cache *cache, Entry *entry, int part, Slab **slab) {
+    cache_pin(cache, entry);
+    if (!entry_is_usable(entry)) tiers_wait_until_idle(&cache->tiers, entry);
+    if (entry_in_slabs(entry)) {
+        tiers_destroy_slab(&cache->tiers, part, *slab);
+        *slab = entry->slabs[part];
+    } else {
+        tiers_drop_host(&cache->tiers, entry);
+        entry->slabs[part] = *slab;
+    }
 }
 
 void cache_write_when_idle(Cache *cache, Entry *snapshot) {
@@ -81,6 +108,11 @@ double cache_due_time(const Cache *cache) {
     return tiers->transferring.first || can_start ? 0 : cache->next_write_time;
 }
 
+static bool is_worth_flushing(const Entry *entry, bool with_rungs) {
+    if (entry->kind == RECORD_PAGE || !entry_in_memory(entry) || entry_is_obsolete(entry)) return false;
+    return with_rungs ? !entry->on_disk : entry->kind == RECORD_SNAPSHOT && entry->role != SNAPSHOT_RUNG;
+}
+
 void cache_flush(Cache *cache) {
     // Resume points go first, in case the process is not left to finish. They are tried again with the rungs, since
     // only a write finds out that the folder has been emptied.
@@ -88,9 +120,7 @@ void cache_flush(Cache *cache) {
     for (int with_rungs = 0; with_rungs < 2; with_rungs++) {
         for (size_t i = 0; i < tree_size(&cache->tree); i++) {
             Entry *entry = tree_entry(&cache->tree, i);
-            if (entry->kind == RECORD_SNAPSHOT && entry->role != SNAPSHOT_OBSOLETE && entry_in_memory(entry) &&
-                (with_rungs ? !entry->on_disk : entry->role != SNAPSHOT_RUNG))
-                eviction_write_with_chain(&cache->tiers, entry);
+            if (is_worth_flushing(entry, with_rungs)) eviction_write_with_chain(&cache->tiers, entry);
         }
         while (tiers_progress(&cache->tiers, true)) continue;
     }
@@ -98,15 +128,16 @@ void cache_flush(Cache *cache) {
 
 CacheUsage cache_usage(const Cache *cache) {
     const Tiers *tiers = &cache->tiers;
+    size_t outside_ram = tiers->staging_bytes + tiers->spare_bytes, staging = MIN(outside_ram, tiers->staging_budget);
     CacheUsage usage = {
         .slab_bytes = tiers->slab_bytes,
         .held_bytes = tiers->slab_bytes,
-        .ram_bytes = tiers->ram_bytes,
-        .staging_bytes = tiers->staging_bytes + tiers->spare_bytes,
+        .ram_bytes = tiers->ram_bytes + outside_ram - staging,
+        .staging_bytes = staging,
     };
     for (size_t i = 0; i < tree_size(&cache->tree); i++) {
         const Entry *entry = tree_entry(&cache->tree, i);
-        if (entry_in_memory(entry)) ++*(entry->kind == RECORD_PAGE ? &usage.pages : &usage.snapshots);
+        if (entry_in_memory(entry) && entry->kind != RECORD_WINDOW) ++*(entry->kind == RECORD_PAGE ? &usage.pages : &usage.snapshots);
         if (entry_in_slabs(entry) && !entry->pins) usage.held_bytes -= tiers_entry_bytes(tiers, entry);
     }
     return usage;

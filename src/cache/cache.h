@@ -11,6 +11,8 @@ typedef struct Cache Cache;
 typedef struct {
     Backend *backend; // prepared
     bool has_state;
+    int window; // of the layers that have window pages; 0 for none
+    int step_rows; // the most in a step
     bool is_off;                     // leases work, but nothing outlasts them
     Store *store;                    // NULL for no disk
     Key root;                        // names the weights and the arithmetic
@@ -19,7 +21,7 @@ typedef struct {
     const char *name, *drafter_name; // for the disk's listing; NULL for none
     size_t slab_budget;
     size_t ram_budget;           // for what leaves a device; 0 on the CPU, whose slabs are RAM
-    size_t staging_budget;       // with a disk, at least a page and a state
+    size_t staging_budget;       // with a disk, at least a page, a window page and a state
     size_t entry_limit;          // of the tree, whose entries take CACHE_ENTRY_BYTES each
     int reader_threads;          // with 0 all I/O happens on the calling thread
     void (*wake)(void *context); // from another thread: cache_advance has something to do

@@ -1,4 +1,4 @@
-// What cache.c, lease.c and snapshots.c share.
+// What cache.c, lease.c, snapshots.c and windows.c share.
 #pragma once
 
 #include "cache/lease.h"
@@ -10,6 +10,7 @@ struct Cache {
     Tree tree;
     Tiers tiers;
     bool is_off;
+    int step_rows;
     size_t entry_limit;
     double seconds;
     double next_write_time; // no later than any entry's
@@ -30,12 +31,22 @@ struct Lease {
     Entry **path;
     Slab **pages;
     int shared_count, page_count;
+    Entry **windows; // indexed as the pages are; see windows.h
+    Slab **window_slabs;
+    int first_window;
     Slab *state, *journal;
     Entry *source; // the snapshot to resume from, pinned until it has been copied
 
     int forks[FORKS_MAX], fork_count;
     int last_snapshot, last_durable; // positions
 };
+
+void cache_pin(Cache *cache, Entry *entry);
+void cache_unpin(Cache *cache, Entry *entry);
+
+// Pins an entry of one part and gives it a lease's slab. If it has one already, the bits are the same, and the lease
+// gets that one in place of its own.
+void cache_adopt(Cache *cache, Entry *entry, int part, Slab **slab);
 
 void cache_write_when_idle(Cache *cache, Entry *snapshot);
 

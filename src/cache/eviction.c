@@ -10,12 +10,8 @@ typedef struct {
     Entry *entry;
 } Candidate;
 
-static bool is_obsolete(const Entry *entry) {
-    return entry->kind == RECORD_SNAPSHOT && entry->role == SNAPSHOT_OBSOLETE;
-}
-
 static double keep_score(const Tiers *tiers, const Entry *entry) {
-    return is_obsolete(entry) ? 0 : entry->worth * entry->share / (tiers->now - entry->last_used + 1);
+    return entry_is_obsolete(entry) ? 0 : entry->worth * entry->share / (tiers->now - entry->last_used + 1);
 }
 
 // Among equals a chain is given up from its end.
@@ -39,18 +35,27 @@ static Buffer rank(const Tiers *tiers, bool (*is_in_tier)(const Entry *)) {
     return ranked;
 }
 
+// Another process, or the cap, may have removed what was written. True if the disk was asked, and has it.
+static bool confirm_on_disk(Tiers *tiers, Entry *entry) {
+    bool is_being_loaded = entry_on_host(entry) && entry->is_staged;
+    if (!entry->on_disk || entry->activity != ENTRY_IDLE || is_being_loaded) return false;
+    return entry->on_disk = store_has(tiers->store, entry->key);
+}
+
 void eviction_write_with_chain(Tiers *tiers, Entry *snapshot) {
     snapshot->write_time = 0;
     if (!tiers->store) return;
-    // Another process, or the cap, may have removed what was written. The disk takes a chain from its start and evicts
-    // it from its end, so one record that is there vouches for those above.
+    // The disk takes a chain from its start and evicts it from its end, so one record that is there vouches for those
+    // above.
     Buffer missing = {0};
     bool is_vouched_for = false;
     for (Entry *entry = snapshot; entry->parent; entry = entry->parent) {
-        bool is_being_loaded = entry_on_host(entry) && entry->is_staged;
-        if (!is_vouched_for && entry->on_disk && entry->activity == ENTRY_IDLE && !is_being_loaded)
-            is_vouched_for = entry->on_disk = store_has(tiers->store, entry->key);
+        if (!is_vouched_for) is_vouched_for = confirm_on_disk(tiers, entry);
         if (!entry_is_written(entry)) buffer_append(&missing, (const void *)&entry, sizeof(Entry *));
+        FOR_EACH_WINDOW_PAGE (page, tiers->tree, entry) {
+            Entry *window = tree_find_window(page);
+            if (window && !confirm_on_disk(tiers, window)) buffer_append(&missing, (const void *)&window, sizeof(Entry *));
+        }
     }
     for (size_t i = BUFFER_COUNT(&missing, Entry *); i--;) tiers_queue_write(tiers, BUFFER_ITEMS(&missing, Entry *)[i]);
     tiers_touch(tiers, snapshot);
@@ -58,7 +63,7 @@ void eviction_write_with_chain(Tiers *tiers, Entry *snapshot) {
 }
 
 void eviction_drop_from_memory(Tiers *tiers, Entry *entry) {
-    if (!entry->on_disk && !is_obsolete(entry)) {
+    if (!entry->on_disk && !entry_is_obsolete(entry)) {
         bool is_resume_point = entry->kind == RECORD_SNAPSHOT && entry->role != SNAPSHOT_RUNG;
         (is_resume_point ? eviction_write_with_chain : tiers_queue_write)(tiers, entry);
     }
@@ -84,7 +89,7 @@ static void evict_slabs(Tiers *tiers, size_t bytes) {
     size_t next_in_ram = 0;
     for (size_t i = 0; i < BUFFER_COUNT(&ranked, Candidate) && tiers->slab_bytes > target; i++) {
         Candidate victim = BUFFER_ITEMS(&ranked, Candidate)[i];
-        bool has_room = !is_obsolete(victim.entry) && make_ram_room(tiers, tiers_entry_bytes(tiers, victim.entry),
+        bool has_room = !entry_is_obsolete(victim.entry) && make_ram_room(tiers, tiers_entry_bytes(tiers, victim.entry),
                                                                     victim.score, &ranked_in_ram, &next_in_ram);
         tiers_wait_until_idle(tiers, victim.entry); // only now, since making room may have queued its write
         if (has_room && entry_in_slabs(victim.entry) && tiers_copy_to_ram(tiers, victim.entry))
@@ -110,6 +115,6 @@ Slab *eviction_create_slab(Tiers *tiers, int part, Error *error) {
     if (slab || error->status != STATUS_NO_MEMORY) return slab;
     // Another program has taken memory that the plan counted on.
     size_t before = tiers->slab_bytes;
-    evict_slabs(tiers, tiers->part_bytes[PART_KV] + tiers->part_bytes[PART_STATE]);
+    evict_slabs(tiers, tiers->part_bytes[PART_KV] + tiers->part_bytes[PART_STATE] + tiers->part_bytes[PART_WINDOW]);
     return tiers->slab_bytes < before ? tiers_create_slab(tiers, part, error) : NULL;
 }

@@ -13,7 +13,7 @@ bool eviction_make_room(Tiers *tiers, size_t bytes);
 // Evicts to keep within the budget. Fails with STATUS_BUSY if that cannot be done.
 Slab *eviction_create_slab(Tiers *tiers, int part, Error *error);
 
-// Queues a snapshot's write, after those of any pages above it that the disk lacks.
+// Queues a snapshot's write, after those of any pages above it, and window pages, that the disk lacks.
 void eviction_write_with_chain(Tiers *tiers, Entry *snapshot);
 
 // Frees an entry's memory. One that is worth keeping is written first, and a resume point with the pages above it.

@@ -8,7 +8,7 @@ enum { INDEX_FORMAT_VERSION = 1, BUSY_MILLISECONDS = 5000, SECONDS_PER_HOUR = 36
 #define WORTH(used, end_position) "(" used " + " end_position " / 16.0)"
 #define ROW_WORTH WORTH("used", "end_position")
 
-// In SQL a state of at most 1 is WRITING or PRESENT, and kind 3 is a note. `children` counts those of such a state.
+// In SQL a state of at most 1 is WRITING or PRESENT, and `children` counts those. Kinds are RecordKind's values.
 static const char schema[] =
     "CREATE TABLE records(key BLOB PRIMARY KEY, root BLOB, parent BLOB, kind INT, tokens BLOB, end_position INT,"
     "  bytes INT, state INT, loss INT, used REAL, children INT DEFAULT 0) WITHOUT ROWID;"
@@ -245,7 +245,8 @@ StoreMatch index_match(Index *index, Key parent, const int32_t *tokens, int toke
     for (int n = 0; n < PAGE_TOKENS; n++) match.snapshots[n] = STORE_MISSING;
     sqlite3_stmt *below = prepare(
         index,
-        "SELECT state, loss, tokens FROM records WHERE parent = ?1 AND tokens <= ?2 ORDER BY tokens DESC LIMIT 1");
+        "SELECT state, loss, tokens FROM records WHERE parent = ?1 AND tokens <= ?2 AND kind != 4"
+"  ORDER BY tokens DESC LIMIT 1");
     for (int length = token_count; length >= 0;)
         length = match_neighbour(index, below, parent, tokens, token_count, length, &match);
     if (match.common == PAGE_TOKENS) return match;
@@ -325,15 +326,18 @@ void index_forget_lost(Index *index, int64_t keep) {
     run(index, statement);
 }
 
-bool index_evict_one(Index *index, const Key spared[3], double time, double last_used, int end_position) {
-    static const char sql[] = "SELECT key, kind = 1 OR ?4 = 9e999 OR (kind = 2 AND " ROW_WORTH " < " WORTH(
-        "?4", "?5") ")"
-                    "  FROM records INDEXED BY leaves WHERE state = 1 AND children = 0 AND key NOT IN (?1, ?2, ?3)"
-                    "  ORDER BY kind = 3, " ROW_WORTH " LIMIT 1";
+bool index_evict_one(Index *index, Key parent, Str spared, double time, double last_used, int end_position) {
+    // clang-format off
+    static const char sql[] =
+        "SELECT key, kind = 1 OR ?3 = 9e999 OR (kind != 3 AND " ROW_WORTH " < " WORTH("?3", "?4") ")"
+        "  FROM records INDEXED BY leaves WHERE state = 1 AND children = 0 AND key != ?1 AND NOT instr(?2, key)"
+        "  ORDER BY kind = 3, " ROW_WORTH " LIMIT 1";
+    // clang-format on
     sqlite3_stmt *statement = prepare(index, sql);
-    for (int i = 0; i < 3; i++) bind_key(statement, i + 1, spared[i]);
-    sqlite3_bind_double(statement, 4, last_used);
-    sqlite3_bind_int(statement, 5, end_position);
+    bind_key(statement, 1, parent);
+    sqlite3_bind_blob(statement, 2, spared.size ? spared.data : "", (int)spared.size, SQLITE_STATIC);
+    sqlite3_bind_double(statement, 3, last_used);
+    sqlite3_bind_int(statement, 4, end_position);
     if (!next_row(index, statement)) return false;
     Key key = column_key(index, statement);
     bool gives_way = sqlite3_column_int(statement, 1);

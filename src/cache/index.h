@@ -54,9 +54,9 @@ void index_remove_all(Index *index); // marks them REMOVING, and unknown
 void index_mark_removed(Index *index, Key key);
 void index_forget_lost(Index *index, int64_t keep);
 
-// Marks the next record to evict, other than those `spared`, as REMOVING. False if there is none, or if it is a
-// snapshot or a note that is worth more than a record with this last use and end position.
-bool index_evict_one(Index *index, const Key spared[3], double time, double last_used, int end_position);
+// Marks the next record to evict, other than `parent` and the keys in `spared`, as REMOVING. False if there is none,
+// or if it is no page and is worth more than a record with this last use and end position.
+bool index_evict_one(Index *index, Key parent, Str spared, double time, double last_used, int end_position);
 
 uint64_t index_used_bytes(Index *index); // of WRITING and PRESENT records, and of the index itself
 uint64_t index_written_in_a_day(Index *index, double time);

@@ -13,6 +13,7 @@ typedef enum {
     RECORD_PAGE = 1,     // the KV of PAGE_TOKENS tokens that follow its parent page
     RECORD_SNAPSHOT = 2, // all else that it takes to resume 0 to PAGE_TOKENS - 1 tokens after its parent page
     RECORD_NOTE = 3,     // small, and outside any chain: a logged reply, say
+    RECORD_WINDOW = 4,   // the window page of its parent page's tokens
 } RecordKind;
 
 Key key_of(const Str *parts, size_t part_count);

@@ -1,22 +1,14 @@
 #include "cache/cache_internal.h"
 #include "cache/eviction.h"
 #include "cache/lookup.h"
+#include "cache/windows.h"
 
 #include <stdlib.h>
 
-static void pin(Cache *cache, Entry *entry) {
-    if (entry->pins++ == 0) cache->pinned_bytes += tiers_entry_bytes(&cache->tiers, entry);
-}
-
-static void unpin(Cache *cache, Entry *entry) {
-    if (--entry->pins) return;
-    cache->pinned_bytes -= tiers_entry_bytes(&cache->tiers, entry);
-    if (entry->is_staged && entry->activity == ENTRY_IDLE) tiers_drop_host(&cache->tiers, entry);
-}
-
 static void unpin_all(Lease *lease) {
-    while (lease->shared_count) unpin(lease->cache, lease->path[--lease->shared_count]);
-    if (lease->source) unpin(lease->cache, lease->source);
+    windows_release(lease);
+    while (lease->shared_count) cache_unpin(lease->cache, lease->path[--lease->shared_count]);
+    if (lease->source) cache_unpin(lease->cache, lease->source);
     lease->source = NULL;
 }
 
@@ -27,11 +19,12 @@ static void find_resume_point(Lease *lease) {
     lease->position = found.report.resumed;
     lease->shared_count = found.page->end / PAGE_TOKENS;
     for (Entry *page = found.page; page->parent; page = page->parent) {
-        lease->path[page->end / PAGE_TOKENS - 1] = page;
-        pin(cache, page);
+        lease->path[entry_page_index(page)] = page;
+        cache_pin(cache, page);
     }
     lease->source = found.snapshot;
-    if (lease->source) pin(cache, lease->source);
+    if (lease->source) cache_pin(cache, lease->source);
+    windows_pin(lease);
     if (cache->is_off) lease->report.reason = CACHE_OFF;
 }
 
@@ -39,6 +32,8 @@ static void lease_free(Lease *lease) {
     if (!lease) return;
     free((void *)lease->path);
     free((void *)lease->pages);
+    free((void *)lease->windows);
+    free((void *)lease->window_slabs);
     free(lease);
 }
 
@@ -48,8 +43,10 @@ Lease *lease_begin(Cache *cache, const LeaseRequest *request, Error *error) {
     if (lease) {
         lease->path = (Entry **)calloc(page_limit, sizeof(Entry *));
         lease->pages = (Slab **)calloc(page_limit, sizeof(Slab *));
+        lease->windows = (Entry **)calloc(page_limit, sizeof(Entry *));
+        lease->window_slabs = (Slab **)calloc(page_limit, sizeof(Slab *));
     }
-    if (!lease || !lease->path || !lease->pages) {
+    if (!lease || !lease->path || !lease->pages || !lease->windows || !lease->window_slabs) {
         lease_free(lease);
         return FAIL_NULL(error, STATUS_NO_MEMORY, "out of memory");
     }
@@ -68,13 +65,10 @@ bool lease_fits(const Lease *lease) {
     for (const Lease *each = lease->cache->leases; each; each = each->next) {
         int own_pages = CEIL_DIV(MAX(each->request.token_count, each->position) + 1, PAGE_TOKENS) - each->shared_count;
         needed += (size_t)own_pages * tiers->part_bytes[PART_KV] + tiers->part_bytes[PART_STATE];
+        needed += windows_needed_bytes(each);
         if (each->journal) needed += tiers->part_bytes[SLAB_JOURNAL];
     }
     return needed <= tiers->slab_budget;
-}
-
-static bool is_usable(const Entry *entry) {
-    return entry_in_slabs(entry) && entry->activity != ENTRY_LOADING;
 }
 
 static bool fetch(Tiers *tiers, Entry *entry, Error *error) {
@@ -87,12 +81,13 @@ static bool fetch(Tiers *tiers, Entry *entry, Error *error) {
 // It reads on past a bad record, so that one request finds, and mends, all the damage on its path.
 static LeaseLoad fetch_path(Lease *lease, bool *is_broken, Error *error) {
     LeaseLoad result = LEASE_READY;
-    for (int i = lease->source ? -1 : 0; i < lease->shared_count; i++) {
-        Entry *entry = i < 0 ? lease->source : lease->path[i];
+    for (int i = -1; i < 2 * lease->shared_count; i++) {
+        Entry *entry = i < 0 ? lease->source : (i % 2 ? lease->windows : lease->path)[i / 2];
+        if (!entry) continue;
         if (!fetch(&lease->cache->tiers, entry, error)) return LEASE_FAILED;
         if (!entry_is_alive(entry))
             *is_broken = true;
-        else if (!is_usable(entry))
+        else if (!entry_is_usable(entry))
             result = LEASE_LOADING;
     }
     return result;
@@ -111,6 +106,7 @@ static bool copy_source(Lease *lease, Error *error) {
     for (int part = 0; !ok && part < PART_COUNT; part++) tiers_destroy_slab(tiers, part, copies[part]);
     if (!ok) return false;
     lease->state = copies[PART_STATE];
+    lease->window_slabs[entry_page_index(lease->source)] = copies[PART_WINDOW];
     if (copies[PART_KV]) lease->pages[lease->page_count++] = copies[PART_KV];
     return true;
 }
@@ -128,9 +124,10 @@ LeaseLoad lease_load(Lease *lease, Error *error) {
     }
     for (int i = 0; i < lease->shared_count; i++) lease->pages[i] = lease->path[i]->slabs[PART_KV];
     lease->page_count = lease->shared_count;
+    windows_load(lease);
     if (lease->source && !copy_source(lease, error)) return LEASE_FAILED;
     snapshots_resume(lease);
-    if (lease->source) unpin(lease->cache, lease->source);
+    if (lease->source) cache_unpin(lease->cache, lease->source);
     lease->source = NULL;
     lease->is_loaded = true;
     lease->cache->lease_count++;
@@ -168,11 +165,13 @@ bool lease_reserve(Lease *lease, int row_count, Span *span, Error *error) {
         lease->pages[lease->page_count] = eviction_create_slab(tiers, PART_KV, error);
         if (!lease->pages[lease->page_count]) return false;
     }
+    if (!windows_reserve(lease, error)) return false;
     *span = (Span){
         .tokens = lease->request.tokens + lease->position,
         .row_count = row_count,
         .first_position = lease->position,
         .pages = lease->pages,
+        .window_pages = lease->cache->tree.window ? lease->window_slabs : NULL,
         .state = lease->state,
     };
     return true;
@@ -202,22 +201,13 @@ Entry *lease_last_page(Lease *lease) {
                                                                                          : NULL;
 }
 
-// Hands the next whole page to the tree. If the tree has it already, the bits are the same, and one copy goes.
+// Hands the next whole page to the tree.
 static bool share_page(Lease *lease) {
     Cache *cache = lease->cache;
     Entry *parent = last_shared_page(lease);
     Entry *page = tree_find_or_add(&cache->tree, parent, RECORD_PAGE, lease->request.tokens + parent->end, PAGE_TOKENS);
     if (!page) return false;
-    pin(cache, page);
-    Slab **slab = &lease->pages[lease->shared_count];
-    if (!is_usable(page)) tiers_wait_until_idle(&cache->tiers, page);
-    if (entry_in_slabs(page)) {
-        tiers_destroy_slab(&cache->tiers, PART_KV, *slab);
-        *slab = page->slabs[PART_KV];
-    } else {
-        tiers_drop_host(&cache->tiers, page);
-        page->slabs[PART_KV] = *slab;
-    }
+    cache_adopt(cache, page, PART_KV, &lease->pages[lease->shared_count]);
     lease->path[lease->shared_count++] = page;
     tiers_queue_write(&cache->tiers, page);
     return true;
@@ -228,6 +218,7 @@ void lease_advance(Lease *lease, int row_count) {
     lease->position += row_count;
     while (!lease->cache->is_off && lease->shared_count < lease->position / PAGE_TOKENS && share_page(lease)) continue;
     if (is_at_stop) snapshots_take(lease);
+    windows_slide(lease);
 }
 
 static void discard(Tiers *tiers, Entry *entry) {
@@ -247,12 +238,12 @@ static void discard_path(Lease *lease) {
     for (Entry *page = last_shared_page(lease);; page = last_shared_page(lease)) {
         for (Entry *child = page->first_child, *next; child; child = next) {
             next = child->next_sibling;
-            if (child->kind == RECORD_SNAPSHOT && child->end <= lease->position &&
+            if (child->kind != RECORD_PAGE && child->end <= lease->position &&
                 entry_common_tokens(child, lease->request.tokens + page->end, child->token_count) == child->token_count)
                 discard(tiers, child);
         }
         if (!page->parent) return;
-        unpin(lease->cache, lease->path[--lease->shared_count]);
+        cache_unpin(lease->cache, lease->path[--lease->shared_count]);
         discard(tiers, page);
     }
 }
@@ -263,6 +254,7 @@ void lease_end(Lease *lease, LeaseEnd end) {
     if (lease->is_loaded && end == LEASE_KEEP) snapshots_take_last(lease);
     for (int i = lease->shared_count; i < lease->page_count; i++)
         tiers_destroy_slab(&cache->tiers, PART_KV, lease->pages[i]);
+    windows_release(lease);
     tiers_destroy_slab(&cache->tiers, PART_STATE, lease->state);
     tiers_destroy_slab(&cache->tiers, SLAB_JOURNAL, lease->journal);
     if (lease->is_loaded && end == LEASE_TAINTED) {

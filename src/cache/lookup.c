@@ -52,22 +52,41 @@ static void measure_match(const Lookup *lookup, const Entry *last_page, StoreMat
     report->matched = last_page->end + best;
 }
 
-static Entry *deepest_snapshot(const Lookup *lookup, const Entry *page, bool must_be_alive) {
+// The snapshot if it is nowhere, or else such a window page that it shares, or NULL.
+static const Entry *lost_part(const Lookup *lookup, const Entry *snapshot) {
+    Tiers *tiers = lookup->tiers;
+    if (!entry_is_alive(snapshot)) return snapshot;
+    FOR_EACH_WINDOW_PAGE (page, tiers->tree, snapshot) {
+        Entry *window = tree_find_or_add(tiers->tree, page, RECORD_WINDOW, page->tokens, 0);
+        if (!window) return snapshot;
+        if (tiers->store && !entry_in_memory(window))
+            learn(lookup, page, RECORD_WINDOW, 0, store_find(tiers->store, window->key));
+        if (!entry_is_alive(window)) return window;
+    }
+    return NULL;
+}
+
+static Entry *deepest_snapshot(const Lookup *lookup, const Entry *page, bool must_be_whole) {
     Entry *deepest = NULL;
     for (Entry *child = page->first_child; child; child = child->next_sibling)
         if (child->kind == RECORD_SNAPSHOT && child->end < lookup->token_count &&
-            (!must_be_alive || entry_is_alive(child)) && (!deepest || child->end > deepest->end) &&
-            entry_common_tokens(child, lookup->tokens + page->end, child->token_count) == child->token_count)
+            (!deepest || child->end > deepest->end) &&
+            entry_common_tokens(child, lookup->tokens + page->end, child->token_count) == child->token_count &&
+            !(must_be_whole && lost_part(lookup, child)))
             deepest = child;
     return deepest;
+}
+
+static CacheTier tier_of(const Tiers *tiers, const Entry *entry) {
+    if (entry_in_slabs(entry)) return tiers->backend->is_device ? TIER_DEVICE : TIER_RAM;
+    return entry_on_host(entry) && !entry->is_staged ? TIER_RAM : TIER_DISK;
 }
 
 static CacheTier slowest_tier(const Tiers *tiers, const Found *found) {
     CacheTier slowest = TIER_NONE;
     for (const Entry *entry = found->snapshot ? found->snapshot : found->page; entry->parent; entry = entry->parent) {
-        CacheTier tier = tiers->backend->is_device ? TIER_DEVICE : TIER_RAM;
-        if (!entry_in_slabs(entry)) tier = entry_on_host(entry) && !entry->is_staged ? TIER_RAM : TIER_DISK;
-        slowest = MAX(slowest, tier);
+        slowest = MAX(slowest, tier_of(tiers, entry));
+        FOR_EACH_WINDOW_PAGE (page, tiers->tree, entry) slowest = MAX(slowest, tier_of(tiers, tree_find_window(page)));
     }
     return slowest;
 }
@@ -101,12 +120,12 @@ Found lookup_prompt(Tiers *tiers, const int32_t *tokens, int token_count) {
     const Entry *missed = NULL;
     for (;; found.page = found.page->parent) {
         bool is_reachable = !first_lost || found.page->end < first_lost->end;
-        bool edge_resumes = !tiers->part_bytes[PART_STATE] && found.page->end < token_count;
+        bool edge_resumes = !tiers_need_snapshots(tiers) && found.page->end < token_count;
         consult_disk(&lookup, found.page);
         Entry *known = deepest_snapshot(&lookup, found.page, false);
         found.snapshot = is_reachable ? deepest_snapshot(&lookup, found.page, true) : NULL;
         if (!missed && !is_reachable && (known || edge_resumes)) missed = first_lost;
-        if (!missed && known != found.snapshot && known->role != SNAPSHOT_OBSOLETE) missed = known;
+        if (!missed && known != found.snapshot && known->role != SNAPSHOT_OBSOLETE) missed = lost_part(&lookup, known);
         if (found.snapshot || !found.page->parent || (is_reachable && edge_resumes)) break;
     }
     if (!missed && !found.report.diverged) missed = first_lost; // what lay below it was never recorded

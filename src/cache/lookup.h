@@ -5,7 +5,7 @@
 
 typedef struct {
     Entry *page;     // the last whole page before the resume point; the root if there is none
-    Entry *snapshot; // below it; NULL at position 0, and at a page's edge for a model without state
+    Entry *snapshot; // below it; NULL at position 0, and at a page's edge for a model that needs no snapshots
     CacheReport report;
 } Found;
 

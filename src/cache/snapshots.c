@@ -2,6 +2,7 @@
 #include "cache/cache_internal.h"
 #include "cache/eviction.h"
 #include "cache/ladder.h"
+#include "cache/windows.h"
 
 enum {
     DURABLE_INTERVAL = 8192, // the most tokens that a crash can cost
@@ -10,8 +11,8 @@ enum {
     CONTINUED_BONUS = 4,     // a conversation that has come back once is likely to come back again
 };
 
-static bool has_state(const Lease *lease) {
-    return lease->cache->tiers.part_bytes[PART_STATE] > 0;
+static bool needs_snapshots(const Lease *lease) {
+    return tiers_need_snapshots(&lease->cache->tiers);
 }
 
 // Without a hint, the last position that a retry of the prompt could resume from.
@@ -47,7 +48,7 @@ int snapshots_next_stop(const Lease *lease) {
     if (lease->cache->is_off) return stop;
     consider(lease, &stop, reply_opener(lease));
     for (int i = 0; i < lease->fork_count; i++) consider(lease, &stop, lease->forks[i]);
-    if (!has_state(lease)) return stop; // every page's edge is a resume point
+    if (!needs_snapshots(lease)) return stop; // every page's edge is a resume point
     consider(lease, &stop, next_rung(lease));
     consider(lease, &stop, next_durable_stop(lease));
     return stop;
@@ -56,7 +57,7 @@ int snapshots_next_stop(const Lease *lease) {
 void snapshots_resume(Lease *lease) {
     lease->last_snapshot = lease->position;
     const CacheReport *report = &lease->report;
-    if (has_state(lease) && report->diverged && report->matched - report->resumed >= PAGE_TOKENS &&
+    if (needs_snapshots(lease) && report->diverged && report->matched - report->resumed >= PAGE_TOKENS &&
         report->matched < reply_opener(lease))
         lease_add_fork(lease, report->matched);
 
@@ -85,6 +86,7 @@ static float conversation_worth(const Lease *lease) {
 static void mark_used(const Lease *lease, Entry *entry) {
     entry->last_used = lease->cache->tiers.now;
     entry->worth = MAX(entry->worth, conversation_worth(lease));
+    windows_mark_used(&lease->cache->tiers, entry);
 }
 
 static SnapshotRole role_at_stop(const Lease *lease) {
@@ -98,7 +100,7 @@ static SnapshotRole role_at_stop(const Lease *lease) {
 static Entry *add_snapshot(Lease *lease, SnapshotRole role) {
     Tiers *tiers = &lease->cache->tiers;
     Entry *page = lease_last_page(lease);
-    if (!page || lease->position == 0 || (!has_state(lease) && page->end == lease->position)) return NULL;
+    if (!page || lease->position == 0 || (!needs_snapshots(lease) && page->end == lease->position)) return NULL;
     Entry *snapshot = tree_find_or_add(tiers->tree, page, RECORD_SNAPSHOT, lease->request.tokens + page->end,
                                        lease->position - page->end);
     if (!snapshot) return NULL;
@@ -106,11 +108,13 @@ static Entry *add_snapshot(Lease *lease, SnapshotRole role) {
     if (snapshot->role == SNAPSHOT_OBSOLETE || role > snapshot->role) snapshot->role = role;
     snapshot->share = snapshot->role == SNAPSHOT_RUNG ? RUNG_SHARE : TIP_SHARE;
     snapshot->durable_before = lease->last_durable;
+    windows_share(lease, snapshot);
     mark_used(lease, snapshot);
     return snapshot;
 }
 
 static Slab **own_slab(Lease *lease, int part) {
+    if (part == PART_WINDOW) return &lease->window_slabs[(lease->position - 1) / PAGE_TOKENS];
     return part == PART_STATE ? &lease->state : &lease->pages[lease->shared_count];
 }
 
@@ -144,7 +148,7 @@ static Buffer path_snapshots(Lease *lease) {
         uint64_t lengths = 0;
         for (Entry *child = page->first_child; child; child = child->next_sibling) {
             if (child->kind != RECORD_SNAPSHOT || child->end > lease->position || !entry_is_alive(child) ||
-                entry_common_tokens(child, lease->request.tokens + page->end, child->token_count) < child->token_count)
+                entry_common_tokens(child, lease->request.tokens + page->end, child->token_count) < child->token_count || windows_are_lost(&lease->cache->tiers, child))
                 continue;
             by_length[child->token_count] = child;
             lengths |= (uint64_t)1 << child->token_count;
@@ -162,6 +166,7 @@ static void remove_snapshot(Tiers *tiers, Entry *snapshot) {
     snapshot->write_time = 0;
     if (snapshot->pins || snapshot->activity != ENTRY_IDLE) return;
     eviction_drop_from_memory(tiers, snapshot);
+    windows_remove(tiers, snapshot);
     tree_remove(tiers->tree, snapshot);
 }
 
@@ -187,7 +192,7 @@ static void thin(Lease *lease, Entry *newest[NEWEST_TIPS]) {
         if (snapshot->role == SNAPSHOT_RUNG) snapshot->share = RUNG_SHARE;
 
         const Entry *lower = i + 1 < count ? snapshots[i + 1] : NULL;
-        bool is_spare = !has_state(lease) || ladder_spans(lower ? lower->end : 0, upper, ladder_tip(lease, upper));
+        bool is_spare = !needs_snapshots(lease) || ladder_spans(lower ? lower->end : 0, upper, ladder_tip(lease, upper));
         if (i > 0 && snapshot->role == SNAPSHOT_RUNG && is_spare) {
             if (is_deepest_durable) continue;
             Entry *partner = snapshot->partner;
@@ -203,7 +208,7 @@ static void thin(Lease *lease, Entry *newest[NEWEST_TIPS]) {
 }
 
 static void write_if_overdue(Lease *lease, Entry *snapshot) {
-    if (!has_state(lease) || lease->position < next_durable_stop(lease)) return;
+    if (!needs_snapshots(lease) || lease->position < next_durable_stop(lease)) return;
     lease->last_durable = lease->position;
     if (snapshot) eviction_write_with_chain(&lease->cache->tiers, snapshot);
 }

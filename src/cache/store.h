@@ -42,7 +42,9 @@ typedef struct {
     int piece_count;
 
     // How a write competes for room.
-    Key spared[2];       // the deepest resume point above it, and that one's side record. A page never displaces them
+    const Key *spared; // the records of the deepest resume point above it, which it does not displace
+    int spared_count;
+    bool replaces_spared; // unless it is a resume point by itself, and nothing else makes room
     bool is_optional;    // it displaces no snapshot or note that is worth more
     double idle_seconds; // since it was last used
 } Record;
@@ -68,6 +70,7 @@ StoreResult store_get(Store *store, const Record *record);
 StoreResult store_get_note(Store *store, Key key, Buffer *out); // appends
 StoreResult store_put_note(Store *store, Key key, Str content);
 
+StoreResult store_find(Store *store, Key key); // or why it is gone, as in StoreMatch
 bool store_has(Store *store, Key key);
 void store_touch(Store *store, Key key);  // marks it as used, and so the chain above it; stored with the next write
 void store_demote(Store *store, Key key); // the same, as the first to be evicted

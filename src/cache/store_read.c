@@ -16,14 +16,14 @@ static void end_read(Store *store) {
     pthread_mutex_unlock(&store->read_lock);
 }
 
-static StoreResult find(Store *store, Key key) {
+StoreResult store_find(Store *store, Key key) {
     StoreResult result = index_find(begin_read(store), key, false);
     end_read(store);
     return result;
 }
 
 bool store_has(Store *store, Key key) {
-    return find(store, key) == STORE_OK;
+    return store_find(store, key) == STORE_OK;
 }
 
 StoreMatch store_match(Store *store, Key parent, const int32_t *tokens, int token_count) {

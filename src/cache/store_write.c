@@ -74,11 +74,9 @@ static Room measure_room(Store *store) {
 
 static bool evict_one(Index *index, const Record *record, double time) {
     double last_used = record->is_optional ? time - record->idle_seconds : INFINITY;
-    Key spared[] = {record->parent, record->spared[0], record->spared[1]};
-    if (index_evict_one(index, spared, time, last_used, record->end_position)) return true;
-    // A snapshot may take the place of the one above it.
-    spared[1] = spared[2] = record->parent;
-    return record->kind == RECORD_SNAPSHOT && index_evict_one(index, spared, time, last_used, record->end_position);
+    Str spared = {(const char *)record->spared, (size_t)record->spared_count * sizeof(Key)};
+    return index_evict_one(index, record->parent, spared, time, last_used, record->end_position) ||
+           (record->replaces_spared && index_evict_one(index, record->parent, (Str){0}, time, last_used, record->end_position));
 }
 
 // Evicts nothing unless that makes the room, or the store is over its limit already.

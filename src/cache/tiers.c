@@ -17,7 +17,8 @@ static Entry *pop(EntryList *list) {
 }
 
 bool tiers_has_part(const Tiers *tiers, const Entry *entry, int part) {
-    return part == PART_KV ? entry->token_count > 0 : entry->kind == RECORD_SNAPSHOT && tiers->part_bytes[part];
+    if (part == PART_KV) return entry->token_count > 0;
+    return tiers->part_bytes[part] && (part == PART_STATE ? entry->kind == RECORD_SNAPSHOT : entry->kind != RECORD_PAGE);
 }
 
 size_t tiers_entry_bytes(const Tiers *tiers, const Entry *entry) {
@@ -55,22 +56,42 @@ static void *take_spare(Tiers *tiers, int part) {
     return host;
 }
 
-// Spare buffers count as staging, so they are freed to keep within `limit`.
+static size_t unused_host_bytes(const Tiers *tiers) {
+    return tiers->staging_budget + tiers->ram_budget - tiers->staging_bytes - tiers->ram_bytes;
+}
+
 static void trim_spares(Tiers *tiers, size_t limit) {
     for (int part = 0; part < PART_COUNT; part++)
-        while (tiers->spare[part].size && tiers->staging_bytes + tiers->spare_bytes > limit)
+        while (tiers->spare[part].size && tiers->spare_bytes > limit)
             tiers->backend->table->host_destroy(tiers->backend, take_spare(tiers, part), tiers->part_bytes[part]);
+}
+
+static bool keep_spare(Tiers *tiers, int part, void *host) {
+    if (!host) return false;
+    if (!buffer_reserve(&tiers->spare[part], sizeof host)) {
+        tiers->backend->table->host_destroy(tiers->backend, host, tiers->part_bytes[part]);
+        return false;
+    }
+    buffer_append(&tiers->spare[part], (const void *)&host, sizeof host);
+    tiers->spare_bytes += tiers->part_bytes[part];
+    return true;
+}
+
+static bool add_spare(Tiers *tiers, int part) {
+    size_t bytes = tiers->part_bytes[part];
+    Error ignored; // the write that needs the buffer tries again, and says why
+    return bytes && tiers->spare_bytes + bytes <= tiers->staging_budget &&
+           keep_spare(tiers, part, tiers->backend->table->host_create(tiers->backend, bytes, &ignored));
+}
+
+void tiers_pin_staging(Tiers *tiers) {
+    add_spare(tiers, PART_STATE);
+    while (add_spare(tiers, PART_KV) + add_spare(tiers, PART_WINDOW)) continue;
 }
 
 static void release_host(Tiers *tiers, Entry *entry) {
     for (int part = 0; part < PART_COUNT; part++) {
-        if (!entry->host[part]) continue;
-        if (buffer_reserve(&tiers->spare[part], sizeof(void *))) {
-            buffer_append(&tiers->spare[part], (const void *)&entry->host[part], sizeof(void *));
-            tiers->spare_bytes += tiers->part_bytes[part];
-        } else {
-            tiers->backend->table->host_destroy(tiers->backend, entry->host[part], tiers->part_bytes[part]);
-        }
+        keep_spare(tiers, part, entry->host[part]);
         entry->host[part] = NULL;
     }
 }
@@ -83,15 +104,17 @@ void tiers_drop_host(Tiers *tiers, Entry *entry) {
     if (!entry_on_host(entry)) return;
     *host_account(tiers, entry) -= tiers_entry_bytes(tiers, entry);
     release_host(tiers, entry);
-    trim_spares(tiers, tiers->staging_budget);
 }
 
 static bool create_host(Tiers *tiers, Entry *entry, bool is_staged, Error *error) {
     entry->is_staged = is_staged;
-    for (int part = 0; part < PART_COUNT; part++)
-        if (tiers_has_part(tiers, entry, part)) entry->host[part] = take_spare(tiers, part);
+    for (int part = 0; part < PART_COUNT; part++) {
+        // The RAM tier keeps its buffers, so it takes only those that staging has no room for.
+        bool may_take = is_staged || tiers->staging_bytes + tiers->spare_bytes > tiers->staging_budget;
+        if (may_take && tiers_has_part(tiers, entry, part)) entry->host[part] = take_spare(tiers, part);
+    }
     *host_account(tiers, entry) += tiers_entry_bytes(tiers, entry);
-    trim_spares(tiers, tiers->staging_budget);
+    trim_spares(tiers, unused_host_bytes(tiers));
     for (int part = 0; part < PART_COUNT; part++) {
         if (!tiers_has_part(tiers, entry, part) || entry->host[part]) continue;
         entry->host[part] = tiers->backend->table->host_create(tiers->backend, tiers->part_bytes[part], error);
@@ -103,11 +126,13 @@ static bool create_host(Tiers *tiers, Entry *entry, bool is_staged, Error *error
     return true;
 }
 
-// On a device, pages leave the spare state buffer alone: pinning it again would hold up a step.
+// On a device, waiting for a buffer to come free is better than pinning another, which would hold up a step.
 static bool staging_has_room(const Tiers *tiers, const Entry *entry) {
-    bool spares_state = tiers->backend->is_device && entry->kind == RECORD_PAGE && tiers->spare[PART_STATE].size;
-    size_t kept = spares_state ? tiers->part_bytes[PART_STATE] : 0;
-    return tiers->staging_bytes + tiers_entry_bytes(tiers, entry) + kept <= tiers->staging_budget;
+    for (int part = 0; tiers->backend->is_device && tiers->staging_bytes && part < PART_COUNT; part++)
+        if (tiers_has_part(tiers, entry, part) && !tiers->spare[part].size &&
+            tiers->staging_bytes + tiers->spare_bytes + tiers->part_bytes[part] > tiers->staging_budget)
+            return false;
+    return tiers->staging_bytes + tiers_entry_bytes(tiers, entry) <= tiers->staging_budget;
 }
 
 static bool start_transfers(Tiers *tiers, Entry *entry, bool to_host, Error *error) {
@@ -155,6 +180,7 @@ Key tiers_side_key(const Tiers *tiers, Key key) {
 }
 
 void tiers_touch(Tiers *tiers, const Entry *entry) {
+    FOR_EACH_WINDOW_PAGE (page, tiers->tree, entry) store_touch(tiers->store, tree_window_key(page));
     store_touch(tiers->store, entry->key);
     if (tiers->drafter_bytes[PART_KV]) store_touch(tiers->store, tiers_side_key(tiers, entry->key));
 }
@@ -165,6 +191,10 @@ void tiers_demote(Tiers *tiers, const Entry *entry) {
 }
 
 static bool is_or_will_be_on_disk(const Tiers *tiers, const Entry *entry) {
+    FOR_EACH_WINDOW_PAGE (page, tiers->tree, entry) {
+        const Entry *window = tree_find_window(page);
+        if (!(window && window->activity == ENTRY_WRITING) && !store_has(tiers->store, tree_window_key(page))) return false;
+    }
     return entry->activity == ENTRY_WRITING || (entry->on_disk && store_has(tiers->store, entry->key));
 }
 
@@ -173,7 +203,7 @@ static const Entry *written_resume_point(const Tiers *tiers, const Entry *entry)
     for (; entry->parent; entry = entry->parent) {
         const Entry *deepest = NULL;
         for (const Entry *other = entry->parent->first_child; other; other = other->next_sibling)
-            if (other->token_count < entry->token_count && (!deepest || other->end > deepest->end) &&
+            if (other->kind == RECORD_SNAPSHOT && other->token_count < entry->token_count && (!deepest || other->end > deepest->end) &&
                 entry_common_tokens(other, entry->tokens, entry->token_count) == other->token_count &&
                 is_or_will_be_on_disk(tiers, other))
                 deepest = other;
@@ -182,19 +212,24 @@ static const Entry *written_resume_point(const Tiers *tiers, const Entry *entry)
     return NULL;
 }
 
-static void set_claim(const Tiers *tiers, const Entry *entry, Record *record) {
-    const Entry *spared = tiers->part_bytes[PART_STATE] ? written_resume_point(tiers, entry) : NULL;
+static void set_claim(const Tiers *tiers, const Entry *entry, DiskTask *task) {
+    Record *record = &task->record;
+    const Entry *spared = tiers_need_snapshots(tiers) ? written_resume_point(tiers, entry) : NULL;
+    record->spared = task->spared;
     if (spared) {
-        record->spared[0] = spared->key;
-        record->spared[1] = tiers_side_key(tiers, spared->key);
+        task->spared[record->spared_count++] = spared->key;
+        task->spared[record->spared_count++] = tiers_side_key(tiers, spared->key);
+        FOR_EACH_WINDOW_PAGE (page, tiers->tree, spared) task->spared[record->spared_count++] = tree_window_key(page);
     }
-    record->is_optional = entry->kind == RECORD_SNAPSHOT && (entry->role != SNAPSHOT_TIP || entry->share < TIP_SHARE);
+    record->replaces_spared = entry->kind == RECORD_SNAPSHOT && !tiers->tree->window;
+    record->is_optional = entry->kind != RECORD_PAGE &&
+                          (entry->share < TIP_SHARE || (entry->kind == RECORD_SNAPSHOT && entry->role != SNAPSHOT_TIP));
     if (record->is_optional) record->idle_seconds = (tiers->now - entry->last_used) * SECONDS_PER_AGE;
 }
 
 static void submit(Tiers *tiers, Entry *entry, bool is_write) {
     entry->activity = is_write ? ENTRY_WRITING : ENTRY_READING;
-    DiskTask *task = malloc(sizeof *task);
+    DiskTask *task = malloc(sizeof *task + (2 + CEIL_DIV((size_t)tiers->tree->window, PAGE_TOKENS)) * sizeof(Key));
     if (!task) {
         finish_disk_task(tiers, entry, STORE_FAILED);
         return;
@@ -210,7 +245,7 @@ static void submit(Tiers *tiers, Entry *entry, bool is_write) {
         .token_count = entry->token_count,
         .end_position = entry->end,
     };
-    if (is_write) set_claim(tiers, entry, record);
+    if (is_write) set_claim(tiers, entry, task);
     Record *side = &task->side;
     *side = *record;
     side->key = tiers_side_key(tiers, record->key);

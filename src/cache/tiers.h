@@ -20,14 +20,14 @@ typedef struct {
     Store *store; // may be NULL
     DiskQueue *disk;
     Tree *tree;
-    size_t part_bytes[SLAB_JOURNAL + 1]; // by SlabKind; only a page's is not 0 if the model has no state
+    size_t part_bytes[SLAB_JOURNAL + 1]; // by SlabKind; 0 for a kind that the model has no use for
     size_t drafter_bytes[PART_COUNT];    // of those. On disk they form a chain of their own, so that the model's
     Key drafter;                         // records serve with any drafter or none
 
     size_t slab_budget, slab_bytes;
     size_t ram_budget, ram_bytes;         // host copies of entries that have left their slabs
     size_t staging_budget, staging_bytes; // host copies on their way to or from disk
-    Buffer spare[PART_COUNT];             // host buffers for reuse, because pinning memory is slow
+    Buffer spare[PART_COUNT];             // host buffers for reuse, because pinning is slow. They fill what those leave
     size_t spare_bytes;
 
     EntryList queued, transferring;
@@ -36,6 +36,14 @@ typedef struct {
 
 size_t tiers_entry_bytes(const Tiers *tiers, const Entry *entry);
 bool tiers_has_part(const Tiers *tiers, const Entry *entry, int part);
+
+// Else every page's edge is a resume point.
+static inline bool tiers_need_snapshots(const Tiers *tiers) {
+    return tiers->part_bytes[PART_STATE] || tiers->part_bytes[PART_WINDOW];
+}
+
+// Makes the staging buffers now, so that no step waits for them.
+void tiers_pin_staging(Tiers *tiers);
 
 // These do not look at the budget.
 Slab *tiers_create_slab(Tiers *tiers, int part, Error *error);
@@ -46,7 +54,7 @@ void tiers_drop_host(Tiers *tiers, Entry *entry);
 bool tiers_copy_to_ram(Tiers *tiers, Entry *entry); // waits for the copy
 
 Key tiers_side_key(const Tiers *tiers, Key key);     // of the drafter's record
-void tiers_touch(Tiers *tiers, const Entry *entry);  // on disk
+void tiers_touch(Tiers *tiers, const Entry *entry);  // on disk, with the window pages that it shares
 void tiers_demote(Tiers *tiers, const Entry *entry); // on disk
 void tiers_queue_write(Tiers *tiers, Entry *entry);  // unless it is written, or there is no disk
 

@@ -16,6 +16,21 @@ Entry *tree_find(const Entry *parent, RecordKind kind, const int32_t *tokens, in
     return NULL;
 }
 
+Entry *tree_find_window(const Entry *page) {
+    return tree_find(page, RECORD_WINDOW, page->tokens, 0);
+}
+
+Key tree_window_key(const Entry *page) {
+    return key_below(page->key, RECORD_WINDOW, page->tokens, 0);
+}
+
+Entry *tree_next_window_page(const Tree *tree, const Entry *snapshot, const Entry *previous) {
+    if (snapshot->kind != RECORD_SNAPSHOT) return NULL;
+    Entry *page = previous->parent;
+    if (page->end == snapshot->end && page->parent) page = page->parent; // it holds that one's itself
+    return page->parent && page->end > snapshot->end - tree->window ? page : NULL;
+}
+
 Entry *tree_find_or_add(Tree *tree, Entry *parent, RecordKind kind, const int32_t *tokens, int token_count) {
     Entry *entry = tree_find(parent, kind, tokens, token_count);
     if (entry) return entry;
@@ -35,6 +50,7 @@ Entry *tree_find_or_add(Tree *tree, Entry *parent, RecordKind kind, const int32_
     };
     memcpy(entry->tokens, tokens, (size_t)token_count * sizeof *tokens);
     parent->first_child = entry;
+    FOR_EACH_WINDOW_PAGE (page, tree, entry) page->window_users++;
     buffer_append(&tree->entries, (const void *)&entry, sizeof(Entry *));
     return entry;
 }
@@ -56,6 +72,7 @@ void tree_remove(Tree *tree, Entry *leaf) {
     while (*link != leaf) link = &(*link)->next_sibling;
     *link = leaf->next_sibling;
     unpair(leaf);
+    FOR_EACH_WINDOW_PAGE (page, tree, leaf) page->window_users--;
     Entry *last = tree_entry(tree, tree_size(tree) - 1);
     last->index = leaf->index;
     BUFFER_ITEMS(&tree->entries, Entry *)[leaf->index] = last;

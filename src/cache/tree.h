@@ -1,12 +1,12 @@
 // The one tree over tokens. Its inner entries are whole pages; a snapshot is a leaf below the last whole page before
-// it. An entry outlives its content, so that a miss can be explained. The tree itself touches no content.
+// it, and a shared window page is a leaf below its page. An entry outlives its content, so that a miss can be explained. The tree itself touches no content.
 #pragma once
 
 #include "cache/report.h"
 #include "cache/store.h"
 
-// An entry's content. A snapshot has KV if it lies inside a page, and state if the model has any.
-enum { PART_KV = SLAB_PAGE, PART_STATE = SLAB_STATE, PART_COUNT };
+// An entry's content. A snapshot has KV if it lies inside a page, and a state and a window page if the model has any.
+enum { PART_KV = SLAB_PAGE, PART_STATE = SLAB_STATE, PART_WINDOW = SLAB_WINDOW, PART_COUNT };
 
 typedef enum {
     SNAPSHOT_RUNG,     // of the ladder; thinned as the tip moves on
@@ -51,6 +51,7 @@ typedef struct Entry {
     EntryActivity activity;
     struct Entry *next_active; // in the list for its activity
     int pins;                  // leases that need it in slabs
+    int window_users; // of a page: the snapshots in the tree that share its window page
 
     // For eviction: the longest conversation through it, in tokens, and a snapshot's share of that.
     float worth, share;
@@ -65,6 +66,7 @@ typedef struct Entry {
 typedef struct {
     Entry root;
     Buffer entries; // Entry pointers, without the root
+    int window; // in positions; 0 for none
 } Tree;
 
 static inline size_t tree_size(const Tree *tree) {
@@ -76,11 +78,15 @@ static inline Entry *tree_entry(const Tree *tree, size_t index) {
 }
 
 static inline bool entry_in_slabs(const Entry *entry) {
-    return entry->slabs[PART_KV] || entry->slabs[PART_STATE];
+    return entry->slabs[PART_KV] || entry->slabs[PART_STATE] || entry->slabs[PART_WINDOW];
+}
+
+static inline bool entry_is_usable(const Entry *entry) {
+    return entry_in_slabs(entry) && entry->activity != ENTRY_LOADING;
 }
 
 static inline bool entry_on_host(const Entry *entry) {
-    return entry->host[PART_KV] || entry->host[PART_STATE];
+    return entry->host[PART_KV] || entry->host[PART_STATE] || entry->host[PART_WINDOW];
 }
 
 static inline bool entry_in_memory(const Entry *entry) {
@@ -95,12 +101,31 @@ static inline bool entry_is_alive(const Entry *entry) {
     return entry_in_memory(entry) || entry->on_disk;
 }
 
+static inline bool entry_is_obsolete(const Entry *entry) {
+    if (entry->kind == RECORD_WINDOW) return entry->parent->window_users == 0;
+    return entry->kind == RECORD_SNAPSHOT && entry->role == SNAPSHOT_OBSOLETE;
+}
+
+static inline int entry_page_index(const Entry *entry) { // of its last token
+    return (entry->end - 1) / PAGE_TOKENS;
+}
+
 int entry_common_tokens(const Entry *entry, const int32_t *tokens, int token_count);
 
 Entry *tree_find(const Entry *parent, RecordKind kind, const int32_t *tokens, int token_count);
 Entry *tree_find_or_add(Tree *tree, Entry *parent, RecordKind kind, const int32_t *tokens, int token_count);
 void tree_remove(Tree *tree, Entry *leaf); // which holds no memory
 void tree_pair(Entry *a, Entry *b);
+
+Entry *tree_find_window(const Entry *page);
+Key tree_window_key(const Entry *page);
+
+// The pages whose window pages a snapshot shares, deepest first. Other entries share none.
+Entry *tree_next_window_page(const Tree *tree, const Entry *snapshot, const Entry *previous);
+// NOLINTBEGIN(bugprone-macro-parentheses): `page` is declared
+#define FOR_EACH_WINDOW_PAGE(page, tree, snapshot) \
+    for (Entry *page = tree_next_window_page(tree, snapshot, snapshot); page; page = tree_next_window_page(tree, snapshot, page))
+// NOLINTEND(bugprone-macro-parentheses)
 
 // Past `limit` entries, forgets the least recently used branches that hold no memory.
 void tree_prune(Tree *tree, size_t limit);

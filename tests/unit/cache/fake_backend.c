@@ -28,11 +28,12 @@ static bool attempt(Backend *backend, Error *error) {
 
 static size_t model_bytes(const Backend *backend, SlabKind kind) {
     const FakeBackend *self = (const FakeBackend *)backend;
+    if (kind == SLAB_WINDOW) return self->window ? self->page_bytes : 0;
     return kind == SLAB_PAGE ? self->page_bytes : kind == SLAB_STATE ? self->state_bytes : 0;
 }
 
 static size_t slab_drafter_bytes(const Backend *backend, SlabKind kind) {
-    return ((const FakeBackend *)backend)->drafter && model_bytes(backend, kind) ? DRAFTER_BYTES : 0;
+    return ((const FakeBackend *)backend)->drafter && kind != SLAB_WINDOW && model_bytes(backend, kind) ? DRAFTER_BYTES : 0;
 }
 
 static size_t slab_bytes(const Backend *backend, SlabKind kind) {
@@ -166,6 +167,18 @@ static void check_state(const FakeBackend *backend, const Span *span, const uint
         fail_msg("the state at position %d is wrong", span->first_position);
 }
 
+// Complements tell them from the pages.
+static void step_windows(const FakeBackend *backend, const Span *span, const uint32_t *hashes) {
+    size_t width = words_per_position(backend);
+    for (int p = MAX(span->first_position - backend->window + 1, 0); p < span->first_position + span->row_count; p++) {
+        Slab *page = span->window_pages[p / PAGE_TOKENS];
+        uint32_t *words = page->words + p % PAGE_TOKENS * width;
+        if (page->loads || (p >= span->first_position && page->saves)) fail_msg("a step uses a window being copied");
+        if (p >= span->first_position) fill(words, width, ~hashes[p + 1]);
+        if (!holds(words, width, ~hashes[p + 1])) fail_msg("the window at position %d is wrong", p);
+    }
+}
+
 static uint32_t *drafter_words(Slab *slab) {
     return (uint32_t *)((char *)slab->words + slab->size - DRAFTER_BYTES);
 }
@@ -178,6 +191,7 @@ static void check_drafter_word(FakeBackend *backend, uint32_t word, uint32_t has
 void fake_backend_step(const FakeBackend *backend, const Span *span, const uint32_t *hashes) {
     assert_int_equal(span->state != NULL, backend->state_bytes > 0);
     check_state(backend, span, hashes);
+    if (backend->window) step_windows(backend, span, hashes);
     size_t width = words_per_position(backend);
     int end = span->first_position + span->row_count;
     for (int p = span->first_position; p < end; p++) {

@@ -25,6 +25,7 @@ static void open_all(Process *process) {
     const ProcessOptions *options = &process->options;
     Error error;
     process->backend = fake_backend(options->is_device, options->page_bytes, options->state_bytes, options->drafter);
+    process->backend.window = options->window;
     process->store = NULL;
     if (options->disk || options->folder) {
         StoreOptions store = {options->disk ? MEMORY_FOLDER : options->folder, options->cap, options->free_floor,
@@ -34,6 +35,8 @@ static void open_all(Process *process) {
     CacheOptions cache = {
         .backend = &process->backend.base,
         .has_state = options->state_bytes > 0,
+        .window = options->window,
+        .step_rows = options->chunk,
         .is_off = options->is_off,
         .store = process->store,
         .root = key_of(&(Str){(const char *)&options->model, sizeof options->model}, 1),

@@ -20,7 +20,7 @@ typedef struct {
     size_t slab_budget, ram_budget, staging_budget, entry_limit;
     uint32_t model;   // another number gives other bits, and another root
     uint32_t drafter; // 0 for none
-    int chunk;
+    int chunk, window;
 
     MemoryDisk *disk;   // with neither this
     const char *folder; // nor this, which is read and written by threads, there is no disk

@@ -33,16 +33,19 @@ static void choose_options(World *world) {
     world->token_limit = roll(world, 8) ? 450 : 1400;
     world->process_count = roll(world, 3) ? 1 : 2;
     size_t pages = CEIL_DIV((size_t)world->token_limit + 1, PAGE_TOKENS);
-    uint64_t cap = roll(world, 2) ? GIB : INDEX_RESERVE + (2 * (pages + 6) + (size_t)roll(world, 12)) * BLOCK;
+    int window = roll(world, 3) ? 0 : 1 + roll(world, 200);
+    size_t windows = window ? CEIL_DIV((size_t)window, PAGE_TOKENS) + 1 : 0, records = pages + 6 + 3 * windows;
+    uint64_t cap = roll(world, 2) ? GIB : INDEX_RESERVE + (2 * records + (size_t)roll(world, 12)) * BLOCK;
     for (int i = 0; i < world->process_count; i++) {
         ProcessOptions *options = &world->options[i];
         *options = process_defaults(world->disk);
-        options->state_bytes = roll(world, 4) ? 1000 : 0;
+        options->state_bytes = (roll(world, 4) > 0) == !window ? 1000 : 0;
+        options->window = window;
         if (i && roll(world, 3)) options->state_bytes = world->options[0].state_bytes;
         options->model = (uint32_t)options->state_bytes + (i && roll(world, 4) == 0);
         options->drafter = roll(world, 4) ? 0 : 1 + (uint32_t)roll(world, 2);
         size_t side = options->drafter ? DRAFTER_BYTES : 0, page = options->page_bytes + side;
-        size_t state = options->state_bytes ? options->state_bytes + side : 0, snapshot = state + page;
+        size_t state = options->state_bytes ? options->state_bytes + side : 0, snapshot = state + page + (window ? options->page_bytes : 0);
         options->is_device = roll(world, 2);
         options->slab_budget = (pages + 1) * page + 2 * state;
         options->slab_budget += (size_t)roll(world, 3) * (size_t)roll(world, 5) * snapshot;
@@ -50,8 +53,9 @@ static void choose_options(World *world) {
         options->staging_budget = snapshot + (size_t)roll(world, 3) * 8 * page;
         options->entry_limit = roll(world, 4) ? 1000 : 8;
         options->chunk = 32 << roll(world, 5);
+        if (window) options->slab_budget += (windows + 2 + (size_t)options->chunk / PAGE_TOKENS) * options->page_bytes;
         options->cap = cap;
-        options->daily_writes = roll(world, 8) ? 0 : 2 * (pages + 12) * BLOCK;
+        options->daily_writes = roll(world, 8) ? 0 : 2 * (records + 6) * BLOCK;
     }
 }
 
