@@ -24,7 +24,8 @@ Cache *cache_create(const CacheOptions *options, Error *error) {
         .store = options->is_off ? NULL : options->store,
         .tree = &cache->tree,
         .part_bytes = {backend->table->slab_bytes(backend, SLAB_PAGE),
-                       options->has_state ? backend->table->slab_bytes(backend, SLAB_STATE) : 0, options->window ? backend->table->slab_bytes(backend, SLAB_WINDOW) : 0},
+                       options->has_state ? backend->table->slab_bytes(backend, SLAB_STATE) : 0,
+                       options->window ? backend->table->slab_bytes(backend, SLAB_WINDOW) : 0},
         .slab_budget = options->slab_budget,
         .ram_budget = options->ram_budget,
         .staging_budget = options->staging_budget,
@@ -41,11 +42,11 @@ Cache *cache_create(const CacheOptions *options, Error *error) {
                         backend->arithmetic_id);
     tiers->disk = disk_queue_create(tiers->store, options->reader_threads, options->wake, options->context, error);
     if (!tiers->disk) {
- free(cache);
- return NULL;
-}
- if (backend->is_device) tiers_pin_staging(tiers);
- return cache;
+        free(cache);
+        return NULL;
+    }
+    if (backend->is_device) tiers_pin_staging(tiers);
+    return cache;
 }
 
 void cache_destroy(Cache *cache) {
@@ -137,7 +138,8 @@ CacheUsage cache_usage(const Cache *cache) {
     };
     for (size_t i = 0; i < tree_size(&cache->tree); i++) {
         const Entry *entry = tree_entry(&cache->tree, i);
-        if (entry_in_memory(entry) && entry->kind != RECORD_WINDOW) ++*(entry->kind == RECORD_PAGE ? &usage.pages : &usage.snapshots);
+        if (entry_in_memory(entry) && entry->kind != RECORD_WINDOW)
+            ++*(entry->kind == RECORD_PAGE ? &usage.pages : &usage.snapshots);
         if (entry_in_slabs(entry) && !entry->pins) usage.held_bytes -= tiers_entry_bytes(tiers, entry);
     }
     return usage;

@@ -11,8 +11,8 @@ typedef struct Cache Cache;
 typedef struct {
     Backend *backend; // prepared
     bool has_state;
-    int window; // of the layers that have window pages; 0 for none
-    int step_rows; // the most in a step
+    int window;                      // of the layers that have window pages; 0 for none
+    int step_rows;                   // the most in a step
     bool is_off;                     // leases work, but nothing outlasts them
     Store *store;                    // NULL for no disk
     Key root;                        // names the weights and the arithmetic

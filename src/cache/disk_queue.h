@@ -13,7 +13,7 @@ typedef struct DiskTask {
     bool lacks_side; // only the record itself was read or written
     void *owner;
     StoreResult result; // a write is durable if this is STORE_OK
-    Key spared[]; // for the records
+    Key spared[];       // for the records
 } DiskTask;
 
 // `wake` is called on one of the queue's threads when a task is done. With no readers there are no threads at all, and

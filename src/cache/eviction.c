@@ -54,7 +54,8 @@ void eviction_write_with_chain(Tiers *tiers, Entry *snapshot) {
         if (!entry_is_written(entry)) buffer_append(&missing, (const void *)&entry, sizeof(Entry *));
         FOR_EACH_WINDOW_PAGE (page, tiers->tree, entry) {
             Entry *window = tree_find_window(page);
-            if (window && !confirm_on_disk(tiers, window)) buffer_append(&missing, (const void *)&window, sizeof(Entry *));
+            if (window && !confirm_on_disk(tiers, window))
+                buffer_append(&missing, (const void *)&window, sizeof(Entry *));
         }
     }
     for (size_t i = BUFFER_COUNT(&missing, Entry *); i--;) tiers_queue_write(tiers, BUFFER_ITEMS(&missing, Entry *)[i]);
@@ -90,7 +91,7 @@ static void evict_slabs(Tiers *tiers, size_t bytes) {
     for (size_t i = 0; i < BUFFER_COUNT(&ranked, Candidate) && tiers->slab_bytes > target; i++) {
         Candidate victim = BUFFER_ITEMS(&ranked, Candidate)[i];
         bool has_room = !entry_is_obsolete(victim.entry) && make_ram_room(tiers, tiers_entry_bytes(tiers, victim.entry),
-                                                                    victim.score, &ranked_in_ram, &next_in_ram);
+                                                                          victim.score, &ranked_in_ram, &next_in_ram);
         tiers_wait_until_idle(tiers, victim.entry); // only now, since making room may have queued its write
         if (has_room && entry_in_slabs(victim.entry) && tiers_copy_to_ram(tiers, victim.entry))
             tiers_drop_slabs(tiers, victim.entry);

@@ -243,10 +243,9 @@ static int match_neighbour(Index *index, sqlite3_stmt *statement, Key parent, co
 StoreMatch index_match(Index *index, Key parent, const int32_t *tokens, int token_count) {
     StoreMatch match = {.page = STORE_MISSING};
     for (int n = 0; n < PAGE_TOKENS; n++) match.snapshots[n] = STORE_MISSING;
-    sqlite3_stmt *below = prepare(
-        index,
-        "SELECT state, loss, tokens FROM records WHERE parent = ?1 AND tokens <= ?2 AND kind != 4"
-"  ORDER BY tokens DESC LIMIT 1");
+    sqlite3_stmt *below =
+        prepare(index, "SELECT state, loss, tokens FROM records WHERE parent = ?1 AND tokens <= ?2 AND kind != 4"
+                       "  ORDER BY tokens DESC LIMIT 1");
     for (int length = token_count; length >= 0;)
         length = match_neighbour(index, below, parent, tokens, token_count, length, &match);
     if (match.common == PAGE_TOKENS) return match;

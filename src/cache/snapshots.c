@@ -148,7 +148,9 @@ static Buffer path_snapshots(Lease *lease) {
         uint64_t lengths = 0;
         for (Entry *child = page->first_child; child; child = child->next_sibling) {
             if (child->kind != RECORD_SNAPSHOT || child->end > lease->position || !entry_is_alive(child) ||
-                entry_common_tokens(child, lease->request.tokens + page->end, child->token_count) < child->token_count || windows_are_lost(&lease->cache->tiers, child))
+                entry_common_tokens(child, lease->request.tokens + page->end, child->token_count) <
+                    child->token_count ||
+                windows_are_lost(&lease->cache->tiers, child))
                 continue;
             by_length[child->token_count] = child;
             lengths |= (uint64_t)1 << child->token_count;
@@ -182,7 +184,7 @@ static void thin(Lease *lease, Entry *newest[NEWEST_TIPS]) {
         Entry *snapshot = snapshots[i];
         if (snapshot->end == lease->request.system_end) snapshot->role = SNAPSHOT_SYSTEM; // the disk keeps no roles
         // The disk's deepest is all that a crash leaves, and the last that fitted if the conversation outgrows the cap.
-        bool is_deepest_durable = !has_durable && snapshot->on_disk && store_has(tiers->store, snapshot->key);
+        bool is_deepest_durable = !has_durable && tiers_can_resume_from_disk(tiers, snapshot);
         has_durable |= is_deepest_durable;
         if (is_deepest_durable) tiers_touch(tiers, snapshot);
         if (snapshot->role == SNAPSHOT_TIP && tips < NEWEST_TIPS) newest[tips] = snapshot;
@@ -192,7 +194,8 @@ static void thin(Lease *lease, Entry *newest[NEWEST_TIPS]) {
         if (snapshot->role == SNAPSHOT_RUNG) snapshot->share = RUNG_SHARE;
 
         const Entry *lower = i + 1 < count ? snapshots[i + 1] : NULL;
-        bool is_spare = !needs_snapshots(lease) || ladder_spans(lower ? lower->end : 0, upper, ladder_tip(lease, upper));
+        bool is_spare =
+            !needs_snapshots(lease) || ladder_spans(lower ? lower->end : 0, upper, ladder_tip(lease, upper));
         if (i > 0 && snapshot->role == SNAPSHOT_RUNG && is_spare) {
             if (is_deepest_durable) continue;
             Entry *partner = snapshot->partner;

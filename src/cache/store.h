@@ -45,8 +45,9 @@ typedef struct {
     const Key *spared; // the records of the deepest resume point above it, which it does not displace
     int spared_count;
     bool replaces_spared; // unless it is a resume point by itself, and nothing else makes room
-    bool is_optional;    // it displaces no snapshot or note that is worth more
-    double idle_seconds; // since it was last used
+    bool is_optional;     // it displaces no snapshot or note that is worth more
+    int worth_position;   // that is reckoned as if it ended here
+    double idle_seconds;  // since it was last used
 } Record;
 
 typedef enum {

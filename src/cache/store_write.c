@@ -75,8 +75,9 @@ static Room measure_room(Store *store) {
 static bool evict_one(Index *index, const Record *record, double time) {
     double last_used = record->is_optional ? time - record->idle_seconds : INFINITY;
     Str spared = {(const char *)record->spared, (size_t)record->spared_count * sizeof(Key)};
-    return index_evict_one(index, record->parent, spared, time, last_used, record->end_position) ||
-           (record->replaces_spared && index_evict_one(index, record->parent, (Str){0}, time, last_used, record->end_position));
+    return index_evict_one(index, record->parent, spared, time, last_used, record->worth_position) ||
+           (record->replaces_spared &&
+            index_evict_one(index, record->parent, (Str){0}, time, last_used, record->worth_position));
 }
 
 // Evicts nothing unless that makes the room, or the store is over its limit already.

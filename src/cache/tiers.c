@@ -18,7 +18,8 @@ static Entry *pop(EntryList *list) {
 
 bool tiers_has_part(const Tiers *tiers, const Entry *entry, int part) {
     if (part == PART_KV) return entry->token_count > 0;
-    return tiers->part_bytes[part] && (part == PART_STATE ? entry->kind == RECORD_SNAPSHOT : entry->kind != RECORD_PAGE);
+    return tiers->part_bytes[part] &&
+           (part == PART_STATE ? entry->kind == RECORD_SNAPSHOT : entry->kind != RECORD_PAGE);
 }
 
 size_t tiers_entry_bytes(const Tiers *tiers, const Entry *entry) {
@@ -190,12 +191,16 @@ void tiers_demote(Tiers *tiers, const Entry *entry) {
     if (tiers->drafter_bytes[PART_KV]) store_demote(tiers->store, tiers_side_key(tiers, entry->key));
 }
 
-static bool is_or_will_be_on_disk(const Tiers *tiers, const Entry *entry) {
-    FOR_EACH_WINDOW_PAGE (page, tiers->tree, entry) {
-        const Entry *window = tree_find_window(page);
-        if (!(window && window->activity == ENTRY_WRITING) && !store_has(tiers->store, tree_window_key(page))) return false;
-    }
-    return entry->activity == ENTRY_WRITING || (entry->on_disk && store_has(tiers->store, entry->key));
+bool tiers_can_resume_from_disk(const Tiers *tiers, const Entry *snapshot) {
+    if (!snapshot->on_disk || !store_has(tiers->store, snapshot->key)) return false;
+    FOR_EACH_WINDOW_PAGE (page, tiers->tree, snapshot)
+        if (!store_has(tiers->store, tree_window_key(page))) return false;
+    return true;
+}
+
+// One with windows replaces no other, so it may well be refused.
+static bool is_or_will_be_on_disk(const Tiers *tiers, const Entry *snapshot) {
+    return (snapshot->activity == ENTRY_WRITING && !tiers->tree->window) || tiers_can_resume_from_disk(tiers, snapshot);
 }
 
 // The deepest snapshot above the entry that is on disk, or on its way there.
@@ -203,7 +208,8 @@ static const Entry *written_resume_point(const Tiers *tiers, const Entry *entry)
     for (; entry->parent; entry = entry->parent) {
         const Entry *deepest = NULL;
         for (const Entry *other = entry->parent->first_child; other; other = other->next_sibling)
-            if (other->kind == RECORD_SNAPSHOT && other->token_count < entry->token_count && (!deepest || other->end > deepest->end) &&
+            if (other->kind == RECORD_SNAPSHOT && other != entry && other->end <= entry->end &&
+                (!deepest || other->end > deepest->end) &&
                 entry_common_tokens(other, entry->tokens, entry->token_count) == other->token_count &&
                 is_or_will_be_on_disk(tiers, other))
                 deepest = other;
@@ -221,6 +227,7 @@ static void set_claim(const Tiers *tiers, const Entry *entry, DiskTask *task) {
         task->spared[record->spared_count++] = tiers_side_key(tiers, spared->key);
         FOR_EACH_WINDOW_PAGE (page, tiers->tree, spared) task->spared[record->spared_count++] = tree_window_key(page);
     }
+    record->worth_position = entry->end - tiers->tree->window; // so that it leaves a deeper snapshot's windows alone
     record->replaces_spared = entry->kind == RECORD_SNAPSHOT && !tiers->tree->window;
     record->is_optional = entry->kind != RECORD_PAGE &&
                           (entry->share < TIP_SHARE || (entry->kind == RECORD_SNAPSHOT && entry->role != SNAPSHOT_TIP));

@@ -53,6 +53,8 @@ void tiers_drop_slabs(Tiers *tiers, Entry *entry);
 void tiers_drop_host(Tiers *tiers, Entry *entry);
 bool tiers_copy_to_ram(Tiers *tiers, Entry *entry); // waits for the copy
 
+bool tiers_can_resume_from_disk(const Tiers *tiers, const Entry *snapshot); // asks the store
+
 Key tiers_side_key(const Tiers *tiers, Key key);     // of the drafter's record
 void tiers_touch(Tiers *tiers, const Entry *entry);  // on disk, with the window pages that it shares
 void tiers_demote(Tiers *tiers, const Entry *entry); // on disk

@@ -1,5 +1,6 @@
 // The one tree over tokens. Its inner entries are whole pages; a snapshot is a leaf below the last whole page before
-// it, and a shared window page is a leaf below its page. An entry outlives its content, so that a miss can be explained. The tree itself touches no content.
+// it, and a shared window page is a leaf below its page. An entry outlives its content, so that a miss can be
+// explained. The tree itself touches no content.
 #pragma once
 
 #include "cache/report.h"
@@ -51,7 +52,7 @@ typedef struct Entry {
     EntryActivity activity;
     struct Entry *next_active; // in the list for its activity
     int pins;                  // leases that need it in slabs
-    int window_users; // of a page: the snapshots in the tree that share its window page
+    int window_users;          // of a page: the snapshots in the tree that share its window page
 
     // For eviction: the longest conversation through it, in tokens, and a snapshot's share of that.
     float worth, share;
@@ -66,7 +67,7 @@ typedef struct Entry {
 typedef struct {
     Entry root;
     Buffer entries; // Entry pointers, without the root
-    int window; // in positions; 0 for none
+    int window;     // in positions; 0 for none
 } Tree;
 
 static inline size_t tree_size(const Tree *tree) {
@@ -123,8 +124,9 @@ Key tree_window_key(const Entry *page);
 // The pages whose window pages a snapshot shares, deepest first. Other entries share none.
 Entry *tree_next_window_page(const Tree *tree, const Entry *snapshot, const Entry *previous);
 // NOLINTBEGIN(bugprone-macro-parentheses): `page` is declared
-#define FOR_EACH_WINDOW_PAGE(page, tree, snapshot) \
-    for (Entry *page = tree_next_window_page(tree, snapshot, snapshot); page; page = tree_next_window_page(tree, snapshot, page))
+#define FOR_EACH_WINDOW_PAGE(page, tree, snapshot)                                                                     \
+    for (Entry *page = tree_next_window_page(tree, snapshot, snapshot); page;                                          \
+         page = tree_next_window_page(tree, snapshot, page))
 // NOLINTEND(bugprone-macro-parentheses)
 
 // Past `limit` entries, forgets the least recently used branches that hold no memory.

@@ -82,7 +82,8 @@ void windows_mark_used(const Tiers *tiers, const Entry *snapshot) {
     FOR_EACH_WINDOW_PAGE (page, tiers->tree, snapshot) {
         Entry *window = tree_find_window(page);
         if (!window) continue;
-        window->share = window->last_used == snapshot->last_used ? MAX(window->share, snapshot->share) : snapshot->share;
+        window->share =
+            window->last_used == snapshot->last_used ? MAX(window->share, snapshot->share) : snapshot->share;
         window->last_used = snapshot->last_used;
         window->worth = MAX(window->worth, snapshot->worth);
     }

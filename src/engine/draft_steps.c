@@ -18,6 +18,7 @@ static Span draft_span(const DraftRequest *request, int first_row, int row_count
         .row_count = row_count,
         .first_position = request->span.first_position + first_row,
         .pages = request->span.pages,
+        .window_pages = request->span.window_pages,
         .state = request->span.state,
         .draw_count = draw_count,
     };

@@ -83,6 +83,8 @@ static bool create_cache(Scheduler *scheduler, const EngineInfo *info, const Che
     const DrafterSource *drafter = draft_setup_source(drafts);
     cache.backend = scheduler->backend;
     cache.has_state = model->delta_layers > 0;
+    cache.window = model->window.size;
+    cache.step_rows = info->prefill_chunk;
     cache.has_drafts = has_drafts(drafts);
     cache.drafter_name = model->drafter.name;
     cache.slab_budget = info->plan.slabs;

@@ -33,7 +33,8 @@ static size_t model_bytes(const Backend *backend, SlabKind kind) {
 }
 
 static size_t slab_drafter_bytes(const Backend *backend, SlabKind kind) {
-    return ((const FakeBackend *)backend)->drafter && kind != SLAB_WINDOW && model_bytes(backend, kind) ? DRAFTER_BYTES : 0;
+    return ((const FakeBackend *)backend)->drafter && kind != SLAB_WINDOW && model_bytes(backend, kind) ? DRAFTER_BYTES
+                                                                                                        : 0;
 }
 
 static size_t slab_bytes(const Backend *backend, SlabKind kind) {

@@ -10,7 +10,7 @@ enum { DRAFTER_BYTES = PAGE_TOKENS * sizeof(uint32_t) };
 typedef struct {
     Backend base;                   // as a device, it makes its transfers only when they are waited for
     size_t page_bytes, state_bytes; // the model's parts
-    int window; // if not 0, there are window pages as large as the pages
+    int window;                     // if not 0, there are window pages as large as the pages
     uint32_t drafter;               // unless it is 0, slabs end in DRAFTER_BYTES that depend on it too
     int64_t blank_drafter_parts;    // seen in checks; they are allowed, as they only cost speed
     size_t slab_bytes, host_bytes, peak_slab_bytes, peak_host_bytes;

@@ -45,7 +45,8 @@ static void choose_options(World *world) {
         options->model = (uint32_t)options->state_bytes + (i && roll(world, 4) == 0);
         options->drafter = roll(world, 4) ? 0 : 1 + (uint32_t)roll(world, 2);
         size_t side = options->drafter ? DRAFTER_BYTES : 0, page = options->page_bytes + side;
-        size_t state = options->state_bytes ? options->state_bytes + side : 0, snapshot = state + page + (window ? options->page_bytes : 0);
+        size_t state = options->state_bytes ? options->state_bytes + side : 0,
+               snapshot = state + page + (window ? options->page_bytes : 0);
         options->is_device = roll(world, 2);
         options->slab_budget = (pages + 1) * page + 2 * state;
         options->slab_budget += (size_t)roll(world, 3) * (size_t)roll(world, 5) * snapshot;

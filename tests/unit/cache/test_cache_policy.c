@@ -5,7 +5,7 @@
 
 #include <stdlib.h>
 
-enum { RETRY_TOKENS_MAX = 16, TURNS = 200, BLOCK = 4096 };
+enum { RETRY_TOKENS_MAX = 16, TURNS = 200, BLOCK = 4096, WINDOW = 1024 };
 
 typedef struct {
     MemoryDisk *disk;
@@ -17,11 +17,21 @@ typedef struct {
 
 #define POLICY_TEST(name) static void name(void **state)
 #define WITH_BENCH(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
+#define WITH_WINDOWS(name) ((struct CMUnitTest){#name " with windows", name, set_up_windows, tear_down, NULL})
 
 static int set_up(void **state) {
     Bench *bench = *state = calloc(1, sizeof *bench);
     bench->disk = disk_create(1);
     bench->options = process_defaults(bench->disk);
+    return 0;
+}
+
+// Windows in place of a state.
+static int set_up_windows(void **state) {
+    set_up(state);
+    Bench *bench = *state;
+    bench->options.state_bytes = 0;
+    bench->options.window = WINDOW;
     return 0;
 }
 
@@ -44,11 +54,12 @@ static Process *start(Bench *bench) {
 // Pages of one block each, so that the disk sees the 27B's proportions too.
 static void use_whole_blocks(Bench *bench) {
     bench->options.page_bytes = BLOCK - 512;
-    bench->options.state_bytes = 37 * BLOCK;
+    bench->options.state_bytes = bench->options.window ? 0 : 37 * BLOCK;
     bench->options.staging_budget = 37 * BLOCK + 65 * bench->options.page_bytes;
 }
 
 static size_t memory_for(const Bench *bench, int tokens, int states) {
+    if (bench->options.window) tokens += bench->options.chunk + states * (WINDOW + PAGE_TOKENS);
     return (size_t)(tokens / PAGE_TOKENS + 2) * bench->options.page_bytes + (size_t)states * bench->options.state_bytes;
 }
 
@@ -508,6 +519,41 @@ POLICY_TEST(a_prompt_over_the_cap_keeps_a_prefix_with_a_drafter) {
     assert_int_equal(process->backend.blank_drafter_parts, 0);
 }
 
+POLICY_TEST(a_request_holds_only_the_windows_that_it_sees) {
+    Bench *bench = *state;
+    bench->options.is_off = true;
+    Process *process = start(bench);
+    turn(bench, 50000, 3000);
+    size_t pages = CEIL_DIV(53000, PAGE_TOKENS) + (WINDOW + bench->options.chunk) / PAGE_TOKENS + 1;
+    assert_true(process->backend.peak_slab_bytes <= pages * bench->options.page_bytes);
+}
+
+POLICY_TEST(a_turn_stores_only_its_own_windows) {
+    Bench *bench = *state;
+    Process *process = start(bench);
+    turn(bench, 20000, 10);
+    process_idle(process, 3);
+    size_t slabs_before = cache_usage(process->cache).slab_bytes;
+    uint64_t written_before = store_stats(process->store).written_bytes;
+    turn(bench, 100, 28);
+    process_idle(process, 3);
+    // Two pages, their two window pages, and two snapshots with one of each.
+    assert_true(cache_usage(process->cache).slab_bytes <= slabs_before + 8 * bench->options.page_bytes);
+    assert_true(store_stats(process->store).written_bytes <= written_before + 8 * bench->options.page_bytes);
+    process_restart(process, false);
+    assert_next_turn_hits(bench, TIER_DISK);
+}
+
+POLICY_TEST(windows_go_with_their_snapshots) {
+    Bench *bench = *state;
+    bench->options.disk = NULL;
+    Process *process = start(bench);
+    grow(bench, TURNS, 1);
+    CacheUsage usage = cache_usage(process->cache);
+    size_t slabs = usage.pages + usage.snapshots * (WINDOW / PAGE_TOKENS + 2);
+    assert_true(usage.snapshots <= 30 && usage.slab_bytes <= slabs * bench->options.page_bytes);
+}
+
 POLICY_TEST(with_the_cache_off_nothing_is_kept) {
     Bench *bench = *state;
     bench->options.is_off = true;
@@ -549,6 +595,24 @@ int main(void) {
         WITH_BENCH(records_serve_with_any_drafter),
         WITH_BENCH(a_prompt_over_the_cap_keeps_a_prefix_with_a_drafter),
         WITH_BENCH(with_the_cache_off_nothing_is_kept),
+        WITH_WINDOWS(a_request_holds_only_the_windows_that_it_sees),
+        WITH_WINDOWS(a_turn_stores_only_its_own_windows),
+        WITH_WINDOWS(windows_go_with_their_snapshots),
+        WITH_WINDOWS(edits_to_one_long_prompt_are_cheap),
+        WITH_WINDOWS(edits_are_cheap_under_pressure_and_over_restarts),
+        WITH_WINDOWS(conversations_share_their_system_prompt),
+        WITH_WINDOWS(side_requests_leave_the_conversation_in_memory),
+        WITH_WINDOWS(side_requests_leave_the_conversation_on_disk),
+        WITH_WINDOWS(a_device_spills_to_ram_and_then_to_disk),
+        WITH_WINDOWS(a_crash_costs_at_most_8k_tokens),
+        WITH_WINDOWS(a_cancelled_prefill_keeps_its_work),
+        WITH_WINDOWS(nothing_tainted_is_kept),
+        WITH_WINDOWS(a_prompt_over_the_cap_keeps_a_prefix),
+        WITH_WINDOWS(a_conversation_over_the_cap_keeps_a_prefix),
+        WITH_WINDOWS(rungs_do_not_displace_the_tip_on_disk),
+        WITH_WINDOWS(an_eviction_is_explained),
+        WITH_WINDOWS(damage_is_explained_and_mended),
+        WITH_WINDOWS(an_emptied_folder_is_filled_again),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
