@@ -10,10 +10,10 @@
 // A small vocabulary makes drafts right often enough, even with random weights.
 enum { VOCABULARY = 24, PROMPT_MAX = 900, REQUESTS = 14, TURNS = 2 };
 
-static const SyntheticShape hybrid = {"hybrid", "qwen35", 4, 32, 32, VOCABULARY, 1, 1, 64, 16, 1, 1, true};
-static const SyntheticShape dense = {"dense", "llama", 2, 32, 32, VOCABULARY, 2, 1, 64, 64, 0, 0, true};
+static const SyntheticShape hybrid = {"hybrid", "qwen35", 4, 32, 32, VOCABULARY, 1, 1, 64, 16, 1, 1, .tied_head = true};
+static const SyntheticShape dense = {"dense", "llama", 2, 32, 32, VOCABULARY, 2, 1, 64, 64, 0, 0, .tied_head = true};
 static const SyntheticDrafter dflash2 = {
-    {"", "dflash", 1, 32, 32, VOCABULARY, 2, 1, 64, 64, 0, 0, false}, 8, 100, 32, 2};
+    {"", "dflash", 1, 32, 32, VOCABULARY, 2, 1, 64, 64, 0, 0, .tied_head = false}, 8, 100, 32, 2};
 
 static Temporary folder;
 

@@ -1,4 +1,4 @@
-add_library(model_test_support STATIC reference_backend.c rig.c synthetic.c)
+add_library(model_test_support STATIC reference_backend.c rig.c synthetic.c synthetic_shapes.c)
 target_include_directories(model_test_support INTERFACE .)
 target_link_libraries(model_test_support PUBLIC hearth_model test_support)
 

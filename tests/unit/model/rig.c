@@ -43,7 +43,7 @@ Rig rig_open_with_drafter(const char *path, const char *drafter_path, Backend *b
     checkpoint_close(checkpoint);
     if (drafter) checkpoint_close(drafter);
     assert_ok(model, error);
-    return (Rig){backend, model, model_info(model)->vocabulary};
+    return (Rig){backend, model, model_info(model)->vocabulary, max_rows};
 }
 
 void rig_close(Rig *rig) {
@@ -62,19 +62,35 @@ Sequence rig_sequence(const Rig *rig, uint64_t seed, int max_positions) {
     Sequence sequence = {.seed = seed, .page_count = CEIL_DIV(max_positions, PAGE_TOKENS)};
     sequence.pages = (Slab **)allocate((size_t)sequence.page_count, sizeof(Slab *));
     for (int i = 0; i < sequence.page_count; i++) sequence.pages[i] = create_slab(rig, SLAB_PAGE);
+    int window = model_info(rig->model)->window.size;
+    if (window) sequence.ring_size = MIN(CEIL_DIV(window + rig->max_rows, PAGE_TOKENS) + 1, sequence.page_count);
+    sequence.window_ring = (Slab **)allocate((size_t)sequence.ring_size, sizeof(Slab *));
+    sequence.window_pages = window ? (Slab **)allocate((size_t)sequence.page_count, sizeof(Slab *)) : NULL;
+    for (int i = 0; i < sequence.ring_size; i++) sequence.window_ring[i] = create_slab(rig, SLAB_WINDOW);
     if (model_info(rig->model)->delta_layers) sequence.state = create_slab(rig, SLAB_STATE);
     return sequence;
 }
 
 void rig_sequence_free(const Rig *rig, Sequence *sequence) {
     for (int i = 0; i < sequence->page_count; i++) rig->backend->table->slab_destroy(rig->backend, sequence->pages[i]);
+    for (int i = 0; i < sequence->ring_size; i++)
+        rig->backend->table->slab_destroy(rig->backend, sequence->window_ring[i]);
     if (sequence->state) rig->backend->table->slab_destroy(rig->backend, sequence->state);
     if (sequence->journal) rig->backend->table->slab_destroy(rig->backend, sequence->journal);
     free((void *)sequence->pages);
+    free((void *)sequence->window_ring);
+    free((void *)sequence->window_pages);
 }
 
 static int32_t token_at(const Rig *rig, uint64_t seed, int position) {
     return (int32_t)(mix64(mix64(seed) + (uint64_t)position) % (uint64_t)rig->vocabulary);
+}
+
+static void show_window_pages(const Rig *rig, Sequence *sequence, int first, int end) {
+    int oldest = MAX(first - model_info(rig->model)->window.size + 1, 0);
+    memset((void *)sequence->window_pages, 0, (size_t)sequence->page_count * sizeof(Slab *));
+    for (int i = oldest / PAGE_TOKENS; i < CEIL_DIV(end, PAGE_TOKENS); i++)
+        sequence->window_pages[i] = sequence->window_ring[i % sequence->ring_size];
 }
 
 static Span next_span(const Rig *rig, Piece piece, const int *kept, int offset, int32_t *tokens) {
@@ -84,11 +100,13 @@ static Span next_span(const Rig *rig, Piece piece, const int *kept, int offset, 
     for (int row = 0; row < piece.row_count; row++)
         tokens[row] = token_at(rig, sequence->seed + (kept && row > *kept), first + row);
     if (kept && sequence->state && !sequence->journal) sequence->journal = create_slab(rig, SLAB_JOURNAL);
+    if (sequence->ring_size) show_window_pages(rig, sequence, first, first + piece.row_count);
     return (Span){
         .tokens = tokens,
         .row_count = piece.row_count,
         .first_position = first,
         .pages = sequence->pages,
+        .window_pages = sequence->window_pages,
         .state = sequence->state,
         .draw_count = piece.draw_count,
         .tentative_count = kept ? piece.row_count - 1 : 0,

@@ -6,7 +6,7 @@
 typedef struct {
     Backend *backend;
     Model *model;
-    int vocabulary;
+    int vocabulary, max_rows;
 } Rig;
 
 // The token at each position follows from `seed`.
@@ -14,6 +14,9 @@ typedef struct {
     uint64_t seed;
     int position, page_count;
     Slab **pages;
+    // Window page i is window_ring[i % ring_size]. Each step is shown only those that it may use.
+    Slab **window_ring, **window_pages;
+    int ring_size; // 0 if the model has no window
     Slab *state, *journal;
     int lag;
 } Sequence;

@@ -8,19 +8,13 @@
 
 static const char usage[] =
     "usage: step_bench MODEL [SETTING=VALUE ...] [TASK ...]\n"
-    "  MODEL     a path, or a shape to fill with random weights: 0.8B, 4B, 9B, 27B\n"
+    "  MODEL     a path, or a shape to fill with random weights: 0.8B, 4B, 9B, 27B, 30B-A3B, 35B-A3B, 122B-A10B,\n"
+    "            gemma-E2B, gemma-E4B, gemma-26B-A4B, gemma-31B, or a small one of synthetic_shapes.c\n"
     "  SETTING   type (Q4_K, Q8_0, BF16, ..., mixed), device, kernels, threads, chunk, seconds (a timing's least)\n"
     "            draft (a path; with a shape also mtp or dflash2), save-draft (where to keep such a synthetic one)\n"
     "  TASK      prefill:TOKENS[@DEPTH]  decode:STREAMS[@DEPTH]  rows:ROWS[@DEPTH] (of one sequence, all drawn)\n"
     "            round:ROWS[@DEPTH] (the drafter's steps, then the model's check)\n"
     "            exact:TOKENS (two chunk sizes, batched and alone, prefilled and decoded)\n";
-
-static const SyntheticShape shapes[] = {
-    {"0.8B", "qwen35", 24, 1024, 3584, 248320, 8, 2, 256, 64, 16, 16, true},
-    {"4B", "qwen35", 32, 2560, 9216, 248320, 16, 4, 256, 64, 16, 32, true},
-    {"9B", "qwen35", 32, 4096, 12288, 248320, 16, 4, 256, 64, 16, 32, false},
-    {"27B", "qwen35", 64, 5120, 17408, 248320, 24, 4, 256, 64, 16, 48, false},
-};
 
 enum { POSITIONS_MAX = 262144, TAIL = RIG_DRAWS_MAX };
 
@@ -45,6 +39,8 @@ static Sequence sequence_at(const Bench *bench, uint64_t seed, int depth, int ro
     Error error;
     for (int i = 1; i < sequence.page_count; i++)
         assert_ok(backend->table->slab_copy(backend, sequence.pages[i], sequence.pages[0], &error), error);
+    for (int i = 1; i < sequence.ring_size; i++)
+        assert_ok(backend->table->slab_copy(backend, sequence.window_ring[i], sequence.window_ring[0], &error), error);
     return sequence;
 }
 
@@ -159,8 +155,12 @@ static const char *setting(char **arguments, const char *name, const char *fallb
 
 // The DFlash2 drafter has the published 27B one's shape, at the model's widths.
 static const char *write_drafter(const char *path, const SyntheticShape *model, const char *kind, WeightType type) {
-    SyntheticDrafter dflash2 = {
-        {"", "dflash", 5, model->hidden, model->ffn, model->vocabulary, 32, 8, 128, 128, 0, 0, false}, 8, 2048, 256, 5};
+    SyntheticDrafter dflash2 = {{"", "dflash", 5, model->hidden, model->ffn ? model->ffn : 3 * model->hidden,
+                                 model->vocabulary, 32, 8, 128, 128, 0, 0, .tied_head = false},
+                                8,
+                                2048,
+                                256,
+                                5};
     if (strcmp(kind, "dflash2") == 0)
         synthetic_write_drafter(path, model, &dflash2, WEIGHT_BF16, true);
     else if (strcmp(kind, "mtp") == 0)
@@ -178,10 +178,10 @@ static Rig open_model(char **arguments, Backend *backend, int chunk) {
     char path[128], drafter_path[128];
     snprintf(path, sizeof path, "%s/model.gguf", folder.path);
     snprintf(drafter_path, sizeof drafter_path, "%s/drafter.gguf", folder.path);
-    for (size_t i = 0; i < COUNT_OF(shapes); i++) {
-        if (strcmp(shapes[i].name, model) != 0) continue;
-        synthetic_write(path, &shapes[i], type, true);
-        if (drafter) drafter = write_drafter(setting(arguments, "save-draft", drafter_path), &shapes[i], drafter, type);
+    const SyntheticShape *shape = synthetic_shape(model);
+    if (shape) {
+        synthetic_write(path, shape, type, true);
+        if (drafter) drafter = write_drafter(setting(arguments, "save-draft", drafter_path), shape, drafter, type);
     }
     double start = clock_seconds();
     Rig rig = rig_open_with_drafter(file_exists(path) ? path : model, drafter, backend, chunk, POSITIONS_MAX);
@@ -196,8 +196,9 @@ static Rig open_model(char **arguments, Backend *backend, int chunk) {
 int main(int argc, char **argv) {
     if (argc < 2 || argv[1][0] == '-') return fputs(usage, stderr), 2;
     setvbuf(stdout, NULL, _IOLBF, 0);
-    Backend *backend = rig_backend((BackendOptions){setting(argv, "device", "auto"), setting(argv, "kernels", NULL),
-                                                    (int)strtol(setting(argv, "threads", "0"), NULL, 10)});
+    Backend *backend = rig_backend((BackendOptions){.device = setting(argv, "device", "auto"),
+                                                    .kernels = setting(argv, "kernels", NULL),
+                                                    .threads = (int)strtol(setting(argv, "threads", "0"), NULL, 10)});
     int chunk = (int)strtol(setting(argv, "chunk", "0"), NULL, 10);
     Bench bench = {.chunk = chunk ? MAX(chunk, TAIL) : backend->preferred_rows,
                    .seconds = strtod(setting(argv, "seconds", "0.5"), NULL)};

@@ -9,15 +9,11 @@
 
 enum { ALIGNMENT = 32, DISTINCT_ROWS_MAX = 8191, GGUF_UINT32 = 4, GGUF_FLOAT32 = 6, GGUF_STRING = 8, GGUF_ARRAY = 9 };
 
-static const uint32_t gguf_type_ids[] = {
-    [WEIGHT_F32] = 0,  [WEIGHT_F16] = 1,   [WEIGHT_BF16] = 30, [WEIGHT_Q4_0] = 2,  [WEIGHT_Q5_0] = 6,
-    [WEIGHT_Q8_0] = 8, [WEIGHT_Q4_K] = 12, [WEIGHT_Q5_K] = 13, [WEIGHT_Q6_K] = 14,
-};
-
 typedef struct {
     WeightType type;
     int rows, columns;
     float mean, deviation; // only F32 takes a mean
+    int still;             // RoPE divisors: this many at the end stop their pairs
     uint64_t offset;
 } Content;
 
@@ -52,6 +48,54 @@ static void add_setting(Writer *writer, const char *key, uint32_t type, uint32_t
     writer->metadata_count++;
 }
 
+static void begin_array(Writer *writer, const char *key, int count) {
+    add_setting(writer, key, GGUF_ARRAY, GGUF_UINT32);
+    put_u64(&writer->metadata, (uint64_t)count);
+}
+
+static bool is(const Writer *writer, const char *architecture) {
+    return strcmp(writer->shape->architecture, architecture) == 0;
+}
+
+static bool is_hybrid(const Writer *writer) {
+    return is(writer, "qwen35") || is(writer, "qwen35moe");
+}
+
+static bool has_window(const SyntheticShape *shape, int layer) {
+    return shape->gemma.period && (layer + 1) % shape->gemma.period != 0;
+}
+
+static bool shares_kv(const SyntheticShape *shape, int layer) {
+    return layer < shape->layers && layer >= shape->layers - shape->gemma.shared_kv_layers;
+}
+
+static int ffn_at(const SyntheticShape *shape, int layer) {
+    return shape->ffn * (shape->gemma.doubles_ffn && shares_kv(shape, layer) ? 2 : 1);
+}
+
+static int kv_heads_at(const SyntheticShape *shape, int layer) {
+    return has_window(shape, layer) ? shape->gemma.kv_heads : shape->kv_heads;
+}
+
+static void add_count(Writer *writer, const char *key, int value) {
+    add_setting(writer, key, GGUF_UINT32, (uint32_t)value);
+}
+
+static void add_gemma_settings(Writer *writer) {
+    const SyntheticShape *shape = writer->shape;
+    begin_array(writer, "attention.sliding_window_pattern", shape->layers);
+    for (int i = 0; i < shape->layers; i++) put_u32(&writer->metadata, has_window(shape, i));
+    begin_array(writer, "feed_forward_length", shape->layers);
+    for (int i = 0; i < shape->layers; i++) put_u32(&writer->metadata, (uint32_t)ffn_at(shape, i));
+    begin_array(writer, "attention.head_count_kv", shape->layers);
+    for (int i = 0; i < shape->layers; i++) put_u32(&writer->metadata, (uint32_t)kv_heads_at(shape, i));
+    add_count(writer, "attention.sliding_window", shape->gemma.window);
+    add_count(writer, "attention.key_length_swa", shape->gemma.head_size);
+    add_count(writer, "attention.shared_kv_layers", shape->gemma.shared_kv_layers);
+    add_count(writer, "embedding_length_per_layer_input", shape->gemma.per_layer_width);
+    add_setting(writer, "final_logit_softcapping", GGUF_FLOAT32, float_bits(3));
+}
+
 static void add_settings(Writer *writer) {
     const SyntheticShape *shape = writer->shape;
     put_string(&writer->metadata, "general.architecture");
@@ -65,9 +109,7 @@ static void add_settings(Writer *writer) {
         {"block_count", shape->layers},
         {"context_length", 262144},
         {"embedding_length", shape->hidden},
-        {"feed_forward_length", shape->ffn},
         {"attention.head_count", shape->query_heads},
-        {"attention.head_count_kv", shape->kv_heads},
         {"attention.key_length", shape->head_size},
         {"rope.dimension_count", shape->rotated},
         {"ssm.conv_kernel", 4},
@@ -75,9 +117,18 @@ static void add_settings(Writer *writer) {
         {"ssm.group_count", shape->delta_key_heads},
         {"ssm.time_step_rank", shape->delta_value_heads},
         {"ssm.inner_size", 128 * shape->delta_value_heads},
+        {"expert_count", shape->experts.count},
+        {"expert_used_count", shape->experts.chosen},
+        {"expert_feed_forward_length", shape->experts.width},
+        {"expert_shared_feed_forward_length", shape->experts.width},
     };
-    for (size_t i = 0; i < COUNT_OF(counts); i++)
-        add_setting(writer, counts[i].key, GGUF_UINT32, (uint32_t)counts[i].value);
+    for (size_t i = 0; i < COUNT_OF(counts); i++) add_count(writer, counts[i].key, counts[i].value);
+    if (is(writer, "gemma4")) {
+        add_gemma_settings(writer);
+    } else {
+        add_count(writer, "feed_forward_length", shape->ffn);
+        add_count(writer, "attention.head_count_kv", shape->kv_heads);
+    }
     add_setting(writer, "rope.freq_base", GGUF_FLOAT32, float_bits(1e6F));
     add_setting(writer, "attention.layer_norm_rms_epsilon", GGUF_FLOAT32, float_bits(1e-6F));
 }
@@ -86,10 +137,13 @@ static size_t stored_size(const Content *content, int rows) {
     return tensor_stored_bytes(content->type, weight_type_layout(content->type), (size_t)rows * content->columns);
 }
 
+// Vectors and routers, which are F32, keep their own bytes.
 static uint64_t place(Writer *writer, Content content) {
-    for (size_t i = 0; writer->share_bytes && i < BUFFER_COUNT(&writer->contents, Content); i++) {
+    bool shares = writer->share_bytes && content.rows > 1 && (content.type != WEIGHT_F32 || writer->type == WEIGHT_F32);
+    for (size_t i = 0; shares && i < BUFFER_COUNT(&writer->contents, Content); i++) {
         const Content *old = &BUFFER_ITEMS(&writer->contents, Content)[i];
-        if (old->type == content.type && old->rows == content.rows && old->columns == content.columns && old->rows > 1)
+        if (old->type == content.type && old->rows == content.rows && old->columns == content.columns &&
+            old->deviation == content.deviation)
             return old->offset;
     }
     content.offset = writer->data_size;
@@ -105,49 +159,55 @@ static void add_tensor(Writer *writer, const char *name, Content content) {
     put_u32(&writer->tensors, 2);
     put_u64(&writer->tensors, (uint64_t)content.columns);
     put_u64(&writer->tensors, (uint64_t)content.rows);
-    put_u32(&writer->tensors, gguf_type_ids[content.type]);
+    put_u32(&writer->tensors, (uint32_t)weight_type_gguf_id(content.type));
     put_u64(&writer->tensors, place(writer, content));
     writer->tensor_count++;
 }
 
 static void add_vector(Writer *writer, const char *name, int count, float mean, float deviation) {
-    add_tensor(writer, name, (Content){WEIGHT_F32, 1, count, mean, deviation, 0});
+    add_tensor(writer, name, (Content){WEIGHT_F32, 1, count, .mean = mean, .deviation = deviation});
 }
 
 static void add_norm(Writer *writer, const char *name, int count) {
     add_vector(writer, name, count, 1, 0.2F);
 }
 
-static void add_typed_matrix(Writer *writer, const char *name, WeightType type, int rows, int columns) {
+// Rows that a type's blocks do not divide fall back to Q8_0.
+static WeightType fitting_type(Writer *writer, WeightType type, int columns) {
     while (type == MIXED_TYPES) {
-        WeightType next = (WeightType)(writer->next_type++ % (int)COUNT_OF(gguf_type_ids));
+        WeightType next = (WeightType)(writer->next_type++ % (WEIGHT_Q6_K + 1));
         if (columns % MAX(weight_type_layout(next).block, 1) == 0) type = next;
     }
-    add_tensor(writer, name, (Content){type, rows, columns, 0, 1 / sqrtf((float)columns), 0});
+    return columns % MAX(weight_type_layout(type).block, 1) == 0 ? type : WEIGHT_Q8_0;
+}
+
+static void add_typed_matrix(Writer *writer, const char *name, WeightType type, int rows, int columns, float gain) {
+    add_tensor(
+        writer, name,
+        (Content){fitting_type(writer, type, columns), rows, columns, .deviation = gain / sqrtf((float)columns)});
 }
 
 static void add_matrix(Writer *writer, const char *name, int rows, int columns) {
-    add_typed_matrix(writer, name, writer->type, rows, columns);
-}
-
-static bool is(const Writer *writer, const char *architecture) {
-    return strcmp(writer->shape->architecture, architecture) == 0;
+    add_typed_matrix(writer, name, writer->type, rows, columns, 1);
 }
 
 static void add_attention(Writer *writer) {
     const SyntheticShape *shape = writer->shape;
-    int queries = shape->query_heads * shape->head_size, keys = shape->kv_heads * shape->head_size;
-    add_matrix(writer, "attn_q.weight", is(writer, "qwen35") ? 2 * queries : queries, shape->hidden);
-    add_matrix(writer, "attn_k.weight", keys, shape->hidden);
-    add_matrix(writer, "attn_v.weight", keys, shape->hidden);
+    bool slides = has_window(shape, writer->layer), stores = !shares_kv(shape, writer->layer);
+    int head_size = slides ? shape->gemma.head_size : shape->head_size;
+    int queries = shape->query_heads * head_size, keys = kv_heads_at(shape, writer->layer) * head_size;
+    add_matrix(writer, "attn_q.weight", is_hybrid(writer) ? 2 * queries : queries, shape->hidden);
+    if (stores) add_matrix(writer, "attn_k.weight", keys, shape->hidden);
+    if (stores && (slides || !shape->gemma.keys_are_values)) add_matrix(writer, "attn_v.weight", keys, shape->hidden);
     add_matrix(writer, "attn_output.weight", shape->hidden, queries);
     if (is(writer, "qwen2")) {
         add_vector(writer, "attn_q.bias", queries, 0, 0.5F);
         add_vector(writer, "attn_k.bias", keys, 0, 0.5F);
         add_vector(writer, "attn_v.bias", keys, 0, 0.5F);
     } else if (!is(writer, "llama")) {
-        add_norm(writer, "attn_q_norm.weight", shape->head_size);
-        add_norm(writer, "attn_k_norm.weight", shape->head_size);
+        float scale = is(writer, "gemma4") ? 1 / sqrtf((float)head_size) : 1; // Gemma's attention has none of its own
+        add_vector(writer, "attn_q_norm.weight", head_size, scale, 0.2F * scale);
+        if (stores) add_norm(writer, "attn_k_norm.weight", head_size);
     }
 }
 
@@ -165,26 +225,85 @@ static void add_delta(Writer *writer) {
     add_norm(writer, "ssm_norm.weight", 128);
 }
 
+static void add_experts(Writer *writer) {
+    int hidden = writer->shape->hidden, count = writer->shape->experts.count, width = writer->shape->experts.width;
+    add_typed_matrix(writer, "ffn_gate_inp.weight", WEIGHT_F32, count, hidden, 2);
+    if (is(writer, "gemma4")) {
+        add_matrix(writer, "ffn_gate_up_exps.weight", count * 2 * width, hidden);
+    } else {
+        add_matrix(writer, "ffn_gate_exps.weight", count * width, hidden);
+        add_matrix(writer, "ffn_up_exps.weight", count * width, hidden);
+    }
+    add_matrix(writer, "ffn_down_exps.weight", count * hidden, width);
+    if (!is(writer, "qwen35moe")) return;
+    add_typed_matrix(writer, "ffn_gate_inp_shexp.weight", WEIGHT_F32, 1, hidden, 1);
+    add_matrix(writer, "ffn_gate_shexp.weight", width, hidden);
+    add_matrix(writer, "ffn_up_shexp.weight", width, hidden);
+    add_matrix(writer, "ffn_down_shexp.weight", hidden, width);
+}
+
+// Left alone, random layers pull all tokens one way, and the routers with them.
+static bool lets_tokens_dominate(const Writer *writer) {
+    return writer->share_bytes && writer->shape->experts.count;
+}
+
+static void add_gemma_layer(Writer *writer) {
+    const SyntheticShape *shape = writer->shape;
+    int hidden = shape->hidden, width = shape->gemma.per_layer_width;
+    float gain = lets_tokens_dominate(writer) ? 0.25F / (float)shape->layers : 1;
+    add_vector(writer, "post_attention_norm.weight", hidden, gain, 0.2F * gain);
+    add_vector(writer, "post_ffw_norm.weight", hidden, gain, 0.2F * gain);
+    add_vector(writer, "layer_output_scale.weight", 1, 1 - 0.2F * gain, 0.1F * gain);
+    if (shape->experts.count) {
+        add_vector(writer, "ffn_gate_inp.scale", hidden, sqrtf((float)hidden), 0.2F * sqrtf((float)hidden));
+        add_norm(writer, "ffn_down_exps.scale", shape->experts.count);
+        add_norm(writer, "pre_ffw_norm_2.weight", hidden);
+        add_norm(writer, "post_ffw_norm_1.weight", hidden);
+        add_norm(writer, "post_ffw_norm_2.weight", hidden);
+    }
+    if (!width) return;
+    add_matrix(writer, "inp_gate.weight", width, hidden);
+    add_matrix(writer, "proj.weight", hidden, width);
+    add_norm(writer, "post_norm.weight", hidden);
+}
+
 static void add_layer(Writer *writer, bool is_delta) {
     const SyntheticShape *shape = writer->shape;
+    int ffn = ffn_at(shape, writer->layer);
     add_norm(writer, "attn_norm.weight", shape->hidden);
     (is_delta ? add_delta : add_attention)(writer);
-    add_norm(writer, is(writer, "qwen35") ? "post_attention_norm.weight" : "ffn_norm.weight", shape->hidden);
-    add_matrix(writer, "ffn_gate.weight", shape->ffn, shape->hidden);
-    add_matrix(writer, "ffn_up.weight", shape->ffn, shape->hidden);
-    add_matrix(writer, "ffn_down.weight", shape->hidden, shape->ffn);
+    add_norm(writer, is_hybrid(writer) ? "post_attention_norm.weight" : "ffn_norm.weight", shape->hidden);
+    if (ffn) {
+        add_matrix(writer, "ffn_gate.weight", ffn, shape->hidden);
+        add_matrix(writer, "ffn_up.weight", ffn, shape->hidden);
+        add_matrix(writer, "ffn_down.weight", shape->hidden, ffn);
+    }
+    if (shape->experts.count) add_experts(writer);
+    if (is(writer, "gemma4")) add_gemma_layer(writer);
+}
+
+static void add_gemma_trunk(Writer *writer) {
+    const SyntheticShape *shape = writer->shape;
+    int pairs = shape->rotated / 2, width = shape->gemma.per_layer_width;
+    add_tensor(writer, "rope_freqs.weight", (Content){WEIGHT_F32, 1, pairs, .mean = 1, .still = pairs * 3 / 4});
+    if (!width) return;
+    add_matrix(writer, "per_layer_token_embd.weight", shape->vocabulary, shape->layers * width);
+    add_matrix(writer, "per_layer_model_proj.weight", shape->layers * width, shape->hidden);
+    add_norm(writer, "per_layer_proj_norm.weight", width);
 }
 
 static void add_tensors(Writer *writer) {
     const SyntheticShape *shape = writer->shape;
     WeightType head_type = writer->type == WEIGHT_Q4_K ? WEIGHT_Q6_K : writer->type;
+    bool is_loud = lets_tokens_dominate(writer) && !shape->tied_head;
     writer->layer = -1;
     add_typed_matrix(writer, "token_embd.weight", shape->tied_head ? head_type : writer->type, shape->vocabulary,
-                     shape->hidden);
-    if (!shape->tied_head) add_typed_matrix(writer, "output.weight", head_type, shape->vocabulary, shape->hidden);
+                     shape->hidden, is_loud ? (float)shape->layers * sqrtf((float)shape->hidden) : 1);
+    if (!shape->tied_head) add_typed_matrix(writer, "output.weight", head_type, shape->vocabulary, shape->hidden, 1);
     add_norm(writer, "output_norm.weight", shape->hidden);
+    if (is(writer, "gemma4")) add_gemma_trunk(writer);
     for (writer->layer = 0; writer->layer < shape->layers; writer->layer++)
-        add_layer(writer, is(writer, "qwen35") && writer->layer % 4 != 3);
+        add_layer(writer, is_hybrid(writer) && writer->layer % 4 != 3);
 }
 
 static void add_mtp(Writer *writer) {
@@ -195,11 +314,6 @@ static void add_mtp(Writer *writer) {
     add_norm(writer, "nextn.enorm.weight", hidden);
     add_norm(writer, "nextn.hnorm.weight", hidden);
     add_norm(writer, "nextn.shared_head_norm.weight", hidden);
-}
-
-static void begin_array(Writer *writer, const char *key, int count) {
-    add_setting(writer, key, GGUF_ARRAY, GGUF_UINT32);
-    put_u64(&writer->metadata, (uint64_t)count);
 }
 
 static void add_dflash_settings(Writer *writer, const SyntheticShape *model, const SyntheticDrafter *drafter) {
@@ -254,6 +368,7 @@ static void write_content(FILE *file, Random *random, const Content *content) {
     int distinct = MIN(content->rows, DISTINCT_ROWS_MAX);
     Tensor tensor = random_tensor(random, content->type, distinct, content->columns, content->deviation);
     for (int i = 0; content->mean != 0 && i < content->columns; i++) ((float *)tensor.data.memory)[i] += content->mean;
+    for (int i = 1; i <= content->still; i++) ((float *)tensor.data.memory)[content->columns - i] = 1e30F;
     int left = content->rows;
     for (; left > distinct; left -= distinct)
         assert_int_equal(fwrite(tensor.data.memory, tensor.stored_bytes, 1, file), 1);

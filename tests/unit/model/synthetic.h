@@ -3,7 +3,7 @@
 
 #include "formats/weight_type.h"
 
-#define MIXED_TYPES WEIGHT_TYPE_COUNT // each matrix takes the next GGUF type that fits its width
+#define MIXED_TYPES WEIGHT_TYPE_COUNT // each matrix takes the next type, from F32 to Q6_K, that fits its width
 
 typedef struct {
     const char *name, *architecture;
@@ -11,14 +11,27 @@ typedef struct {
     int query_heads, kv_heads, head_size, rotated;
     int delta_key_heads, delta_value_heads; // for qwen35
     bool tied_head;
+    struct {
+        int count, chosen, width; // qwen35moe has a shared expert of that width too
+    } experts;
+    struct {
+        int period; // every such layer has no window, and the heads above
+        int window, kv_heads, head_size;
+        int shared_kv_layers, per_layer_width;
+        bool keys_are_values, doubles_ffn;
+    } gemma;
 } SyntheticShape;
 
+// A published shape, such as "27B", "35B-A3B" or "gemma-31B", or a small one for tests, such as "small-moe". NULL if
+// there is none of that name.
+const SyntheticShape *synthetic_shape(const char *name);
+
 // Q4_K gets a Q6_K head, as in published files. With `share_bytes`, matrices of one shape overlap in the file, so that
-// a full-size model is written in seconds.
+// a full-size model is written in seconds, and a token outweighs its context so that routers spread tokens evenly.
 void synthetic_write(const char *path, const SyntheticShape *shape, WeightType type, bool share_bytes);
 
 typedef struct {
-    SyntheticShape stack;   // its architecture is "dflash", or "qwen35" for an MTP layer, whose shape is the model's
+    SyntheticShape stack;   // its architecture is "dflash", or another for an MTP layer, whose shape is the model's
     int block_size, window; // a window applies to all layers but the last of a first-version drafter
     int selector_rank;      // 0 for the first version
     int tap_count;          // spread over the model's layers

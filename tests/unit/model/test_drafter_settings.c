@@ -5,8 +5,9 @@
 #include "support/testing.h"
 #include "synthetic.h"
 
-static const SyntheticShape hybrid = {"hybrid", "qwen35", 4, 32, 32, 24, 1, 1, 64, 16, 1, 1, true};
-static const SyntheticDrafter dflash2 = {{"", "dflash", 1, 32, 32, 24, 2, 1, 64, 64, 0, 0, false}, 8, 100, 32, 2};
+static const SyntheticShape hybrid = {"hybrid", "qwen35", 4, 32, 32, 24, 1, 1, 64, 16, 1, 1, .tied_head = true};
+static const SyntheticDrafter dflash2 = {
+    {"", "dflash", 1, 32, 32, 24, 2, 1, 64, 64, 0, 0, .tied_head = false}, 8, 100, 32, 2};
 
 static Temporary folder;
 static char model_path[128], drafter_path[128];

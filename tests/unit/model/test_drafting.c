@@ -14,13 +14,16 @@ typedef struct {
 } Case;
 
 static const Case cases[] = {
-    {{"mtp", "qwen35", 4, 64, 96, 300, 2, 1, 256, 64, 2, 4, true}, {.stack.architecture = "qwen35"}, WEIGHT_F16, 0.01},
-    {{"dflash2", "qwen35", 4, 128, 128, 300, 2, 2, 64, 16, 1, 3, false},
-     {{"", "dflash", 2, 128, 192, 300, 4, 1, 128, 128, 0, 0, false}, BLOCK, 70, FEATURES_MAX, 3},
+    {{"mtp", "qwen35", 4, 64, 96, 300, 2, 1, 256, 64, 2, 4, .tied_head = true},
+     {.stack.architecture = "qwen35"},
+     WEIGHT_F16,
+     0.01},
+    {{"dflash2", "qwen35", 4, 128, 128, 300, 2, 2, 64, 16, 1, 3, .tied_head = false},
+     {{"", "dflash", 2, 128, 192, 300, 4, 1, 128, 128, 0, 0, .tied_head = false}, BLOCK, 70, FEATURES_MAX, 3},
      WEIGHT_BF16,
      0.02},
-    {{"dflash", "qwen3", 3, 96, 96, 257, 2, 1, 64, 64, 0, 0, true},
-     {{"", "dflash", 2, 96, 96, 257, 4, 2, 64, 64, 0, 0, false}, BLOCK, 20, 0, 2},
+    {{"dflash", "qwen3", 3, 96, 96, 257, 2, 1, 64, 64, 0, 0, .tied_head = true},
+     {{"", "dflash", 2, 96, 96, 257, 4, 2, 64, 64, 0, 0, .tied_head = false}, BLOCK, 20, 0, 2},
      WEIGHT_Q8_0,
      0.06},
 };

@@ -8,7 +8,7 @@
 
 // The synthetic head repeats its rows, so logits tie throughout.
 enum { VOCABULARY = 248320 - 7, EDITS = 40, ROUNDS = 12, BATCH = 4 };
-static const SyntheticShape shape = {"draw", "llama", 1, 64, 64, VOCABULARY, 1, 1, 64, 64, 0, 0, true};
+static const SyntheticShape shape = {"draw", "llama", 1, 64, 64, VOCABULARY, 1, 1, 64, 64, 0, 0, .tied_head = true};
 
 static Rig rig;
 

@@ -7,8 +7,8 @@
 enum { SHORT = 80, SEQUENCES = 3, ROWS_MAX = 320 };
 
 typedef struct {
-    const char *path; // NULL for a synthetic model
-    SyntheticShape shape;
+    const char *path;     // NULL for a synthetic model
+    SyntheticShape shape; // with no architecture, it is only the name of one
     WeightType type;
     int length;            // of the sequences in the exactness test
     double relative_error; // allowed against the reference
@@ -17,11 +17,20 @@ typedef struct {
 static const Case cases[] = {
     {.path = KINDLING "/kindling-Q4_K_M.gguf", .shape.name = "kindling-gguf", .length = 150, .relative_error = 0.08},
     {.path = KINDLING "/mlx-4bit", .shape.name = "kindling-mlx", .length = 100, .relative_error = 0.08},
-    {NULL, {"hybrid-mixed", "qwen35", 4, 256, 512, 1003, 6, 1, 256, 64, 1, 3, false}, MIXED_TYPES, 300, 0.08},
-    {NULL, {"hybrid-bf16", "qwen35", 4, 64, 96, 300, 2, 2, 64, 16, 2, 4, true}, WEIGHT_BF16, 150, 0.01},
-    {NULL, {"llama-long", "llama", 1, 96, 160, 515, 3, 1, 64, 64, 0, 0, true}, WEIGHT_Q8_0, 4500, 0.04},
-    {NULL, {"qwen2-f16", "qwen2", 2, 128, 192, 256, 7, 1, 128, 128, 0, 0, false}, WEIGHT_F16, 200, 0.01},
-    {NULL, {"qwen3-wide", "qwen3", 2, 256, 256, 256, 4, 2, 512, 512, 0, 0, false}, MIXED_TYPES, 200, 0.05},
+    {NULL,
+     {"hybrid-mixed", "qwen35", 4, 256, 512, 1003, 6, 1, 256, 64, 1, 3, .tied_head = false},
+     MIXED_TYPES,
+     300,
+     0.08},
+    {NULL, {"hybrid-bf16", "qwen35", 4, 64, 96, 300, 2, 2, 64, 16, 2, 4, .tied_head = true}, WEIGHT_BF16, 150, 0.01},
+    {NULL, {"llama-long", "llama", 1, 96, 160, 515, 3, 1, 64, 64, 0, 0, .tied_head = true}, WEIGHT_Q8_0, 4500, 0.04},
+    {NULL, {"qwen2-f16", "qwen2", 2, 128, 192, 256, 7, 1, 128, 128, 0, 0, .tied_head = false}, WEIGHT_F16, 200, 0.01},
+    {NULL, {"qwen3-wide", "qwen3", 2, 256, 256, 256, 4, 2, 512, 512, 0, 0, .tied_head = false}, MIXED_TYPES, 200, 0.05},
+    {NULL, {.name = "small-moe"}, WEIGHT_F16, 150, 0.03},
+    {NULL, {.name = "small-qwen3-moe"}, MIXED_TYPES, 150, 0.15},
+    {NULL, {.name = "small-gemma"}, WEIGHT_Q4_K, 330, 0.08},
+    {NULL, {.name = "small-gemma-shared"}, WEIGHT_BF16, 600, 0.01},
+    {NULL, {.name = "small-gemma-moe"}, WEIGHT_F16, 300, 0.03},
 };
 
 static Temporary folder;
@@ -29,15 +38,17 @@ static Temporary folder;
 static Rig open_case(const Case *test, Backend *backend) {
     char path[128];
     snprintf(path, sizeof path, "%s/%s.gguf", folder.path, test->shape.name);
-    if (!test->path && !file_exists(path)) synthetic_write(path, &test->shape, test->type, false);
+    const SyntheticShape *shape = test->shape.architecture ? &test->shape : synthetic_shape(test->shape.name);
+    if (!test->path && !file_exists(path)) synthetic_write(path, shape, test->type, false);
     return rig_open(test->path ? test->path : path, backend, ROWS_MAX, test->length);
 }
 
 static void matches_the_reference(void **state) {
     const Case *test = *state;
     Rig rig = open_case(test, rig_backend(rig_test_options())), reference = open_case(test, reference_backend_open());
-    float *actual = rig_decode_alone(&rig, 1, SHORT), *expected = rig_decode_alone(&reference, 1, SHORT);
-    double error = rig_relative_error(actual, expected, (size_t)SHORT * rig.vocabulary);
+    int length = SHORT + model_info(rig.model)->window.size;
+    float *actual = rig_decode_alone(&rig, 1, length), *expected = rig_decode_alone(&reference, 1, length);
+    double error = rig_relative_error(actual, expected, (size_t)length * rig.vocabulary);
     print_message("%s: relative error %.5f\n", test->shape.name, error);
     assert_true(error < test->relative_error);
     free(actual);
@@ -87,6 +98,7 @@ static void check_ragged_run(const Rig *rig, int length, const float *expected, 
     for (int i = 0; i < SEQUENCES; i++) {
         sequences[i] = rig_sequence(rig, 1, length);
         for (int p = 0; p < sequences[i].page_count; p++) poison(rig, sequences[i].pages[p], SLAB_PAGE);
+        for (int p = 0; p < sequences[i].ring_size; p++) poison(rig, sequences[i].window_ring[p], SLAB_WINDOW);
         if (sequences[i].state) poison(rig, sequences[i].state, SLAB_STATE);
     }
     for (int left = SEQUENCES * length; left;) {
@@ -98,6 +110,9 @@ static void check_ragged_run(const Rig *rig, int length, const float *expected, 
             rows = MIN(rows, MIN(room, length - sequence->position));
             if (rows == 0 || random_below(random, 4) == 0) continue;
             relocate(rig, &sequence->pages[sequence->position / PAGE_TOKENS], SLAB_PAGE, random_below(random, 2));
+            if (sequence->ring_size)
+                relocate(rig, &sequence->window_ring[sequence->position / PAGE_TOKENS % sequence->ring_size],
+                         SLAB_WINDOW, random_below(random, 2));
             if (sequence->state) relocate(rig, &sequence->state, SLAB_STATE, random_below(random, 2));
             pieces[count++] = (Piece){sequence, rows, random_below(random, MIN(rows, 5) + 1)};
             room -= rows;
@@ -145,15 +160,18 @@ static void has_the_same_bits_however_it_runs(void **state) {
     free(expected);
 }
 
-int main(void) {
+// An argument picks the cases whose names contain it.
+int main(int argc, char **argv) {
     struct CMUnitTest tests[2 * COUNT_OF(cases)];
+    size_t count = 0;
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
-        tests[2 * i] = (struct CMUnitTest)cmocka_unit_test_prestate(matches_the_reference, (void *)&cases[i]);
-        tests[2 * i + 1] =
+        if (argc > 1 && !strstr(cases[i].shape.name, argv[1])) continue;
+        tests[count++] = (struct CMUnitTest)cmocka_unit_test_prestate(matches_the_reference, (void *)&cases[i]);
+        tests[count++] =
             (struct CMUnitTest)cmocka_unit_test_prestate(has_the_same_bits_however_it_runs, (void *)&cases[i]);
     }
     folder = temporary_create();
-    int failures = cmocka_run_group_tests(tests, NULL, NULL);
+    int failures = _cmocka_run_group_tests("tests", tests, count, NULL, NULL);
     temporary_destroy(&folder);
     return failures;
 }
