@@ -10,7 +10,8 @@ option(HEARTH_CUDA "Build the CUDA back end (default: where nvcc is found)" ${ha
 if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/cpu/CMakeLists.txt)
     add_subdirectory(cpu)
 endif()
-hearth_library(backend hearth_backend_cpu)
+add_subdirectory(split)
+hearth_library(backend hearth_backend_cpu hearth_backend_split)
 
 if(HEARTH_CUDA)
     enable_language(CUDA)

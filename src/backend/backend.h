@@ -8,6 +8,8 @@
 
 typedef struct Backend Backend;
 
+enum { PARTS_MAX = 9 }; // of a back end that is made of others
+
 // What a model keeps for each sequence, and the largest step that it will be given.
 typedef struct {
     int attention_layers, kv_heads, head_size; // of the layers that store keys and values in the pages
@@ -20,7 +22,7 @@ typedef struct {
     int max_positions;
     Forward *forward;
     const void *model;
-    size_t expert_cache_bytes; // for all the experts that stream
+    size_t expert_cache_bytes; // for all the experts that stream, on each part that has any
 
     // A drafter keeps its KV at the end of each page, and its ring at the end of each state. The bytes before them are
     // laid out as they are with no drafter, and hold the same bits.
@@ -50,6 +52,9 @@ typedef struct {
 } BackendMemory;
 
 typedef struct {
+    // Only of a back end that has parts: the matrices and experts that follow are put on this one, and computed there.
+    void (*choose_part)(Backend *backend, int part);
+
     // Weights, vectors and rows live until the back end is destroyed.
     Matrix *(*matrix_create)(Backend *backend, const Tensor *tensor, Error *error);
     Vector *(*vector_create)(Backend *backend, const float *values, size_t count, Error *error);
@@ -90,17 +95,20 @@ typedef struct {
 // A back end's own type begins with this one.
 struct Backend {
     const BackendTable *table;
-    char description[128];  // for people: "CPU, AVX2, 8 threads"
+    char description[256];  // for people: "CPU, AVX2, 8 threads"
     char arithmetic_id[64]; // names all that decides the bits
     bool is_device;         // its memory is not the host's
     int preferred_rows;     // the prefill chunk that it is fastest with
+    Backend *const *parts;  // if it is made of others
+    int part_count;
 };
 
 typedef struct {
-    const char *device;  // "auto" or NULL, "cpu", "cuda" or "cuda:N"
+    const char *device;  // "auto" or NULL, "cpu", "cuda" or "cuda:N", or a list of them
     const char *kernels; // "auto" or NULL; on the CPU "scalar", "avx2", "avx512" or "neon"; on a GPU "portable"
     int threads;         // 0 for the host's cores
     KvType kv_type;
 } BackendOptions;
 
+// "auto" is the first GPU, or else the CPU. A list gives a back end with those parts.
 Backend *backend_open(const BackendOptions *options, Error *error);

@@ -1,0 +1,1 @@
+hearth_library(backend_split hearth_formats)
