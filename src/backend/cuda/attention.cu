@@ -56,8 +56,9 @@ template <int CHUNKS>
 __global__ void __launch_bounds__(32 * PREPARE_WARPS) prepare_kernel(DeviceStep step, AttentionJob job, Inputs inputs) {
     let_next_kernel_start();
     int row = blockIdx.y, lane = threadIdx.x % 32, head = blockIdx.x * PREPARE_WARPS + threadIdx.x / 32;
-    int query_heads = job.kv_heads * job.group, position = step.rows[row].position;
-    if (head >= query_heads + 2 * job.kv_heads) return;
+    DeviceRow place = step.rows[row];
+    int query_heads = job.kv_heads * job.group, position = place.position;
+    if (head >= query_heads + (inputs.keys.rows ? 2 * job.kv_heads : 0)) return;
 
     bool is_query = head < query_heads, is_value = head >= query_heads + job.kv_heads;
     HeadInput input = is_query ? inputs.queries : is_value ? inputs.values : inputs.keys;
@@ -68,15 +69,15 @@ __global__ void __launch_bounds__(32 * PREPARE_WARPS) prepare_kernel(DeviceStep 
         line = __ldcg(&job.rows[row].query_line) + head % job.group;
     } else {
         head -= query_heads + is_value * job.kv_heads;
-        tile = (char *)step.spans[step.rows[row].span].pages[position / PAGE_TOKENS] + job.layer_offset +
+        tile = (char *)*page_entry(step.spans[place.span], job.in_window_pages, position) + job.layer_offset +
                (2 * head + is_value) * CHUNKS * PAGE_CHUNK_BYTES;
         line = position % PAGE_TOKENS;
     }
     Turn turns[CHUNKS][2];
 #pragma unroll
     for (int i = 0; i < 2 * CHUNKS; i++)
-        turns[i / 2][i % 2] = turn_of(inputs, input.norm_weight, is_value ? 0 : inputs.pair_count, position,
-                                      i / 2 * LINE_VALUES + 2 * lane + i % 2);
+        turns[i / 2][i % 2] = turn_of(inputs, input.norm_weight, is_value ? 0 : inputs.pair_count,
+                                      position + place.rotation_offset, i / 2 * LINE_VALUES + 2 * lane + i % 2);
 
     wait_for_earlier_kernels();
     const float *x = input.rows + (size_t)row * input.row_width + head * input.head_stride;
@@ -155,6 +156,26 @@ size_t layer_bytes(int kv_heads, int head_size) {
     return (size_t)kv_heads * 2 * PAGE_TOKENS * head_size * sizeof(__half);
 }
 
+struct Layers {
+    int count, kv_heads, head_size;
+};
+
+Layers layers_of(const Workload *workload, AttentionKind kind) {
+    switch (kind) {
+    case ATTENTION_GLOBAL: return {workload->attention_layers, workload->kv_heads, workload->head_size};
+    case ATTENTION_WINDOW: return {workload->window.layers, workload->window.kv_heads, workload->window.head_size};
+    default: return {workload->drafter.attention_layers, workload->drafter.kv_heads, workload->drafter.head_size};
+    }
+}
+
+// The most that one tile, or one split span, can meet.
+int segment_capacity(const Workload *workload, const Attention *attention) {
+    static_assert(SPLIT_SPAN_ROWS_MAX <= TILE_QUERIES_MAX);
+    int all = segments_through(workload->max_positions + DRAFT_SPAN_ROWS_MAX);
+    if (attention_kind(attention) != ATTENTION_WINDOW) return all;
+    return MIN(all, attention->window / SEGMENT_SHORTEST + CEIL_DIV(TILE_QUERIES_MAX, SEGMENT_SHORTEST) + 2);
+}
+
 int row_capacity(const Workload *workload, const Attention *attention) {
     return attention->is_drafters ? MIN(workload->max_rows, workload->max_spans * DRAFT_SPAN_ROWS_MAX)
                                   : workload->max_rows;
@@ -163,7 +184,8 @@ int row_capacity(const Workload *workload, const Attention *attention) {
 // Without queries a job needs no scratch.
 AttentionJob storing_job(const Workload *workload, const Attention *attention) {
     AttentionJob job = {attention->kv_heads, 0, attention->head_size};
-    job.layer_offset = (attention->is_drafters ? attention_page_bytes(workload) : 0) +
+    job.in_window_pages = attention_kind(attention) == ATTENTION_WINDOW;
+    job.layer_offset = (attention->is_drafters ? attention_page_bytes(workload, ATTENTION_GLOBAL) : 0) +
                        attention->layer * layer_bytes(job.kv_heads, job.head_size);
     return job;
 }
@@ -172,8 +194,7 @@ AttentionJob job_for(const Workload *workload, const Attention *attention, bool 
     AttentionJob job = storing_job(workload, attention);
     job.group = attention->query_heads / attention->kv_heads;
     job.score_scale = attention->scale * (float)M_LOG2E;
-    int rows = row_capacity(workload, attention),
-        segments = segments_through(workload->max_positions + DRAFT_SPAN_ROWS_MAX);
+    int rows = row_capacity(workload, attention), segments = segment_capacity(workload, attention);
     job.query_lines = ROUND_UP(rows * job.group, SWIZZLE_LINES) + workload->max_spans * SWIZZLE_LINES;
     int split_lines = MIN(rows, ALWAYS_SPLIT_ROWS) * job.group * segments;
     job.sum_lines = job.query_lines + split_lines;
@@ -194,12 +215,13 @@ AttentionJob job_for(const Workload *workload, const Attention *attention, bool 
         size_t lines = mode == SPLIT ? split_lines : (size_t)job.query_lines * segments;
         size_t items = lines / smallest_tile + (size_t)workload->max_spans * segments;
         job.lists[mode] = {parts.take<Item>(plans * items) + plan * items, parts.take<WorkTotals>(plans) + plan,
-                           parts.take<int>(1), hopper ? hopper_tile_queries(mode) : smallest_tile};
+                           parts.take<int>(1), hopper ? hopper_tile_queries(mode, job.head_size) : smallest_tile};
     }
     return job;
 }
 
 HeadInput head_input(const Rows *rows, int head_stride, Norm norm) {
+    if (!rows) return {};
     return {(const float *)rows->data, norm.weight ? norm.weight->values : nullptr, rows->width, head_stride,
             norm.epsilon};
 }
@@ -211,13 +233,13 @@ cudaError_t launch_prepare(const Launch *launch, const DeviceStep &step, const A
     Inputs inputs = {attention->only_stores ? HeadInput{}
                                             : head_input(attention->queries, query_stride, attention->query_norm),
                      head_input(attention->keys, job.head_size, attention->key_norm),
-                     head_input(attention->values, job.head_size, {}),
+                     head_input(attention->values, job.head_size, attention->value_norm),
                      rope.pair_count ? rope.frequencies->values : nullptr,
                      rope.pair_count,
                      rope.adjacent_pairs,
                      rope.magnitude};
-    Grid grid = {dim3(CEIL_DIV((job.group + 2) * job.kv_heads, PREPARE_WARPS), step.shape.row_count),
-                 32 * PREPARE_WARPS};
+    int heads = (job.group + (attention->keys ? 2 : 0)) * job.kv_heads;
+    Grid grid = {dim3(CEIL_DIV(heads, PREPARE_WARPS), step.shape.row_count), 32 * PREPARE_WARPS};
     switch (job.head_size) {
     case 64: return launch_kernel<prepare_kernel<1>>(launch, grid, step, job, inputs);
     case 128: return launch_kernel<prepare_kernel<2>>(launch, grid, step, job, inputs);
@@ -237,7 +259,7 @@ cudaError_t launch_finish(const Launch *launch, int rows, const AttentionJob &jo
 
 } // namespace
 
-bool attention_check(const Attention *attention, Error *error) {
+bool attention_check(const Workload *workload, const Attention *attention, Error *error) {
     int size = attention->head_size, heads = attention->query_heads, kv_heads = attention->kv_heads;
     if (size != 64 && size != 128 && size != 256 && size != 512)
         return FAIL(error, STATUS_UNSUPPORTED, "attention on the GPU needs heads of size 64, 128, 256 or 512, not %d",
@@ -245,9 +267,15 @@ bool attention_check(const Attention *attention, Error *error) {
     if (2 * attention->rope.pair_count > size)
         return FAIL(error, STATUS_INVALID, "%d rotated pairs do not fit a head of size %d", attention->rope.pair_count,
                     size);
+    AttentionKind kind = attention_kind(attention);
+    Layers layers = layers_of(workload, kind);
+    if (attention->layer >= layers.count || kv_heads != layers.kv_heads || size != layers.head_size ||
+        (kind == ATTENTION_WINDOW && attention->window != workload->window.size))
+        return FAIL(error, STATUS_INVALID, "attention layer %d, with %d KV heads of size %d, does not fit its pages",
+                    attention->layer, kv_heads, size);
     if (attention->only_stores) return true;
-    if (!attention->is_drafters && (attention->window || attention->sees_ahead))
-        return FAIL(error, STATUS_UNSUPPORTED, "on the GPU only a drafter's attention may have a window or see ahead");
+    if (kind != ATTENTION_DRAFTER && attention->sees_ahead)
+        return FAIL(error, STATUS_UNSUPPORTED, "on the GPU only a drafter's attention may see ahead");
     if (kv_heads < 1 || heads < kv_heads || heads % kv_heads || heads / kv_heads > GROUP_MAX)
         return FAIL(error, STATUS_UNSUPPORTED,
                     "attention on the GPU needs 1 to %d query heads for each KV head, not %d for %d", GROUP_MAX, heads,
@@ -257,8 +285,9 @@ bool attention_check(const Attention *attention, Error *error) {
     return true;
 }
 
-size_t attention_page_bytes(const Workload *workload) {
-    return workload->attention_layers * layer_bytes(workload->kv_heads, workload->head_size);
+size_t attention_page_bytes(const Workload *workload, AttentionKind kind) {
+    Layers layers = layers_of(workload, kind);
+    return layers.count * layer_bytes(layers.kv_heads, layers.head_size);
 }
 
 size_t attention_scratch_bytes(const Workload *workload, const Attention *attention) {
@@ -272,13 +301,13 @@ cudaError_t attention_launch(const Launch *launch, const DeviceStep *step, const
     if (attention->only_stores) return launch_prepare(launch, *step, storing_job(workload, attention), attention);
     if (step->shape.row_count > row_capacity(workload, attention)) return cudaErrorInvalidValue;
 
-    bool hopper = launch->hopper && attention->head_size <= HOPPER_HEAD_SIZE_MAX;
+    bool hopper = launch->hopper;
     ScratchParts parts = {scratch};
     AttentionJob job = job_for(workload, attention, hopper, parts);
     auto launch_items = hopper ? attention_hopper_launch : attention_portable_launch;
     int longest_split = MAX(ALWAYS_SPLIT_ROWS, hopper ? SPLIT_SPAN_ROWS_MAX : 0);
 
-    bool plans = attention->layer == 0 || attention->is_drafters;
+    bool plans = (attention->layer == 0 && attention->keys) || attention->is_drafters;
     cudaError_t status = plans ? attention_plan_launch(launch, *step, attention, job, longest_split) : cudaSuccess;
     if (!status) status = launch_prepare(launch, *step, job, attention);
     if (!status && step->shape.shortest_span <= longest_split) status = launch_items(launch, job, SPLIT);

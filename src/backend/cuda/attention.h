@@ -8,12 +8,19 @@
 extern "C" {
 #endif
 
-bool attention_check(const Attention *attention, Error *error);
-size_t attention_page_bytes(const Workload *workload); // without the drafter's part
+// Layers of one kind have the same head counts and size, and keep their keys and values side by side.
+typedef enum { ATTENTION_GLOBAL, ATTENTION_WINDOW, ATTENTION_DRAFTER, ATTENTION_KINDS } AttentionKind;
+
+PORTABLE_INLINE AttentionKind attention_kind(const Attention *attention) {
+    return attention->is_drafters ? ATTENTION_DRAFTER : attention->window ? ATTENTION_WINDOW : ATTENTION_GLOBAL;
+}
+
+bool attention_check(const Workload *workload, const Attention *attention, Error *error);
+size_t attention_page_bytes(const Workload *workload, AttentionKind kind); // that the kind's layers take
 size_t attention_scratch_bytes(const Workload *workload, const Attention *attention);
 
-// The model's layers share one scratch buffer, zeroed once, and have the same head counts and size; so do the
-// drafter's, with another. The model's layer 0 comes first in a step: it plans the work of all.
+// The layers of a kind share one scratch buffer, zeroed once. Of the model's kinds, layer 0 comes first in a step and
+// plans the work of all.
 cudaError_t attention_launch(const Launch *launch, const DeviceStep *step, const Workload *workload,
                              const Attention *attention, void *scratch);
 

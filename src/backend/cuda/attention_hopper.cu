@@ -1,5 +1,6 @@
 // Attention's items with wgmma. One warp takes items and feeds a ring of key and value tiles by bulk copies; each of
-// one or two warpgroups takes 64 queries.
+// one or two warpgroups takes 64 queries. A head of size 512 is too wide for one, so two take a half each of the same
+// queries, with tiles of their own, and add up their scores.
 #include "backend/cuda/attention_softmax.cuh"
 #include "backend/cuda/attention_wgmma.cuh"
 
@@ -7,14 +8,18 @@ namespace {
 
 template <int HEAD_SIZE, Mode MODE> struct Shape {
     static constexpr bool CHAINS = MODE == CHAINED;
-    static constexpr int CHUNKS = HEAD_SIZE / LINE_VALUES, TILE_BYTES = CHUNKS * PAGE_CHUNK_BYTES;
-    static constexpr int QUERIES = hopper_tile_queries(MODE), WARPS = QUERIES / 16;
-    static constexpr int THREADS = 32 * WARPS + (CHAINS ? 128 : 32); // registers move only between whole warpgroups
-    static constexpr int SLOTS = MIN(224 * (int)KIB / TILE_BYTES - QUERIES / 64, 12);
+    static constexpr int PARTS = HEAD_SIZE > 256 ? 2 : 1;                                                  // of a head
+    static constexpr int CHUNKS = HEAD_SIZE / PARTS / LINE_VALUES, TILE_BYTES = CHUNKS * PAGE_CHUNK_BYTES; // of a part
+    static constexpr int QUERIES = hopper_tile_queries(MODE, HEAD_SIZE);
+    static constexpr int PART_WARPS = QUERIES / 16, WARPS = PARTS * PART_WARPS;
+    static constexpr bool MOVES_REGISTERS = WARPS > 4; // which takes a whole warpgroup to give them up
+    static constexpr int THREADS = 32 * WARPS + (MOVES_REGISTERS ? 128 : 32);
+    static constexpr int SLOTS = PARTS > 1 ? 4 : MIN(224 * (int)KIB / TILE_BYTES - QUERIES / 64, 12);
 
     struct Shared {
-        char queries[CHUNKS][QUERIES * LINE_BYTES];
+        char queries[PARTS * CHUNKS][QUERIES * LINE_BYTES];
         char slots[SLOTS][TILE_BYTES];
+        float4 scores[PARTS > 1 ? WARPS *PAGE_TOKENS / 8 : 1][32];
         Barrier slot_filled[SLOTS], slot_free[SLOTS], item_ready, queries_free;
         Item items[2]; // by the item's parity; no queries means the end
         int heads[2];
@@ -27,9 +32,9 @@ template <int HEAD_SIZE, Mode MODE> struct Shape {
 template <int SLOTS> struct RingPlace {
     unsigned slot = 0, lap = 0;
 
-    __device__ __forceinline__ RingPlace advance() {
+    __device__ __forceinline__ RingPlace advance(unsigned steps = 1) {
         RingPlace before = *this;
-        if (++slot == SLOTS) slot = 0, lap++;
+        if ((slot += steps) >= SLOTS) slot -= SLOTS, lap++;
         return before;
     }
 
@@ -75,9 +80,10 @@ template <typename S> struct Feeder {
         shared.items[index % 2] = item;
         shared.heads[index % 2] = head;
         int bytes = item.query_count * LINE_BYTES;
-        shared.item_ready.arrive_expecting(S::CHUNKS * bytes);
-        for (int chunk = 0; chunk < S::CHUNKS && bytes > 0; chunk++) {
-            size_t line = (size_t)(head * S::CHUNKS + chunk) * job.query_lines + item.query_line;
+        constexpr int CHUNKS = S::PARTS * S::CHUNKS;
+        shared.item_ready.arrive_expecting(CHUNKS * bytes);
+        for (int chunk = 0; chunk < CHUNKS && bytes > 0; chunk++) {
+            size_t line = (size_t)(head * CHUNKS + chunk) * job.query_lines + item.query_line;
             shared.item_ready.copy(shared.queries[chunk], job.queries + line * LINE_BYTES, bytes);
         }
     }
@@ -90,19 +96,22 @@ template <typename S> struct Feeder {
         uintptr_t own_page = (uintptr_t)item.pages[min(lane, pages - 1)];
 
         int settled_tiles = item.settled_pages >= pages ? tiles : max(2 * item.settled_pages - 1, 0);
-        int before_queries = min(settled_tiles, items_fed == 0 ? S::SLOTS : S::SLOTS - 3);
+        int before_queries = min(settled_tiles, items_fed == 0 ? S::SLOTS / S::PARTS : max(S::SLOTS / S::PARTS - 3, 1));
         for (int tile = 0; tile <= tiles; tile++) {
             if (tile == before_queries) feed_queries(item, head);
             if (tile == tiles) break;
             bool is_values = tile == tiles - 1 || (tile > 0 && tile % 2 == 0);
             int page = (tile + 1) / 2 - is_values;
             uintptr_t address = __shfl_sync(ALL_LANES, own_page, page);
-            if (gives_way) {
-                auto [slot, lap] = place.back(GIVING_WAY_BYTES / S::TILE_BYTES);
-                shared.slot_filled[slot].wait(lap);
+            for (int part = 0; part < S::PARTS; part++) {
+                if (gives_way) {
+                    auto [slot, lap] = place.back(GIVING_WAY_BYTES / S::TILE_BYTES);
+                    shared.slot_filled[slot].wait(lap);
+                }
+                feed_tile((const char *)address + job.layer_offset +
+                              ((2 * head + is_values) * S::PARTS + part) * S::TILE_BYTES,
+                          item.key_count - page * PAGE_TOKENS);
             }
-            feed_tile((const char *)address + job.layer_offset + (2 * head + is_values) * S::TILE_BYTES,
-                      item.key_count - page * PAGE_TOKENS);
         }
     }
 
@@ -129,8 +138,11 @@ template <typename S> struct Feeder {
 template <typename S> struct Consumer {
     const AttentionJob &job;
     typename S::Shared &shared;
-    const int warp = warp_index();
-    RingPlace<S::SLOTS> place;
+    const int block_warp = warp_index();
+    const int warp = S::PARTS > 1 ? block_warp % S::PART_WARPS : block_warp; // in its part
+    const int part = S::PARTS > 1 ? block_warp / S::PART_WARPS : 0;
+    RingPlace<S::SLOTS> place = {(unsigned)part};
+    int outbox = block_warp; // among `shared.scores`
     float scores[PAGE_TOKENS / 2], sums[S::CHUNKS * LINE_VALUES / 2];
     uint32_t weights[PAGE_TOKENS / 4];
 
@@ -139,13 +151,13 @@ template <typename S> struct Consumer {
     }
 
     __device__ __forceinline__ unsigned next_tile() {
-        auto [slot, lap] = place.advance();
+        auto [slot, lap] = place.advance(S::PARTS);
         shared.slot_filled[slot].wait(lap);
         return slot;
     }
 
     __device__ __forceinline__ void start_scoring(unsigned slot) {
-        uint32_t queries = shared_offset(shared.queries) + warp / 4 * 64 * LINE_BYTES;
+        uint32_t queries = shared_offset(shared.queries[part * S::CHUNKS]) + warp / 4 * 64 * LINE_BYTES;
         uint64_t left = tile_descriptor(queries), right = tile_descriptor(shared_offset(shared.slots[slot]));
         products_begin();
 #pragma unroll
@@ -173,10 +185,34 @@ template <typename S> struct Consumer {
         release(shared.slot_free[slot]);
     }
 
+    // With the warp that has the other part of the same queries.
+    __device__ __forceinline__ void meet_partner() const {
+        if constexpr (S::PARTS > 1) asm volatile("bar.sync %0, 64;" ::"r"(1 + warp) : "memory");
+    }
+
+    // Each warp next writes where it has just read, so one barrier is enough.
+    __device__ __forceinline__ void add_partners_scores() {
+        constexpr int FOURS = PAGE_TOKENS / 8;
+        int lane = threadIdx.x % 32;
+#pragma unroll
+        for (int i = 0; i < FOURS; i++)
+            shared.scores[outbox * FOURS + i][lane] = {scores[4 * i], scores[4 * i + 1], scores[4 * i + 2],
+                                                       scores[4 * i + 3]};
+        meet_partner();
+        outbox ^= S::PART_WARPS;
+#pragma unroll
+        for (int i = 0; i < FOURS; i++) {
+            float4 four = shared.scores[outbox * FOURS + i][lane];
+            scores[4 * i] += four.x, scores[4 * i + 1] += four.y;
+            scores[4 * i + 2] += four.z, scores[4 * i + 3] += four.w;
+        }
+    }
+
     __device__ __forceinline__ void weigh(Softmax &softmax, unsigned slot, int key, int key_count) {
         pin(scores);
         release(shared.slot_free[slot]);
         if (key + PAGE_TOKENS >= key_count) shared.queries_free.arrive();
+        if constexpr (S::PARTS > 1) add_partners_scores();
         softmax.weigh(scores, key, job.score_scale);
         pin(scores);
     }
@@ -209,7 +245,7 @@ template <typename S> struct Consumer {
         start_summing(values);
         softmax.finish();
 
-        Destination destination(job, item, head, 16 * warp, 0);
+        Destination destination(job, item, head, 16 * warp, part * S::CHUNKS * LINE_VALUES);
         int *merged_segments = job.merged_segments + head * job.query_lines + item.query_line + 16 * warp;
         bool has_queries = 16 * warp < item.query_count, merges = S::CHAINS && has_queries && item.segment > 0;
         Weighting merged[2] = {};
@@ -218,13 +254,16 @@ template <typename S> struct Consumer {
             destination.load_weightings(merged);
         }
         __syncwarp();
+        if (S::CHAINS) meet_partner();
         finish_summing(values);
         if (merges)
             destination.merge<true>(sums, softmax, merged);
         else
             destination.store(sums, softmax);
         __syncwarp();
-        if (S::CHAINS && has_queries && threadIdx.x % 32 == 0) publish_segments(merged_segments, item.segment + 1);
+        if (S::CHAINS) meet_partner();
+        if (S::CHAINS && has_queries && part == 0 && threadIdx.x % 32 == 0)
+            publish_segments(merged_segments, item.segment + 1);
     }
 
     __device__ __forceinline__ void run() {
@@ -251,17 +290,17 @@ __global__ void __launch_bounds__((Shape<HEAD_SIZE, MODE>::THREADS), 1)
 
     if (threadIdx.x == 0) {
         for (Barrier &barrier : shared.slot_filled) barrier.init(1);
-        for (Barrier &barrier : shared.slot_free) barrier.init(S::WARPS);
+        for (Barrier &barrier : shared.slot_free) barrier.init(S::PART_WARPS);
         shared.item_ready.init(1);
         shared.queries_free.init(32 * S::WARPS); // every thread reads the items
         asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     }
     __syncthreads();
     if (threadIdx.x >= 32 * S::WARPS) {
-        if (S::CHAINS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+        if (S::MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
         if (threadIdx.x / 32 == S::WARPS) Feeder<S>{job, shared}.run(job.lists[MODE], totals);
     } else {
-        if (S::CHAINS) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+        if (S::MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
         Consumer<S>{job, shared}.run();
     }
 #endif
@@ -277,7 +316,8 @@ template <Mode MODE> cudaError_t launch_mode(const Launch *launch, const Attenti
     switch (job.head_size) {
     case 64: return launch_items<64, MODE>(launch, job);
     case 128: return launch_items<128, MODE>(launch, job);
-    default: return launch_items<256, MODE>(launch, job);
+    case 256: return launch_items<256, MODE>(launch, job);
+    default: return launch_items<512, MODE>(launch, job);
     }
 }
 

@@ -37,7 +37,7 @@ PORTABLE_INLINE int swizzled_offset(int line, int byte) {
 // tile against one segment; it is run once for each KV head.
 struct alignas(16) Item {
     void *const *pages;       // from the segment's first
-    int segment;              // counted from the first that the span sees
+    int segment;              // of a chained item: how many of its tile come before it
     int first_key, key_count; // from the edge of a page to the last key that the tile sees
     int settled_pages;        // how many of them this step does not write
     int query_line, query_count;
@@ -75,7 +75,8 @@ struct alignas(8) Weighting {
 
 struct AttentionJob {
     int kv_heads, group, head_size;
-    float score_scale;     // to powers of two
+    float score_scale; // to powers of two
+    bool in_window_pages;
     size_t layer_offset;   // in a page
     int query_lines;       // of a KV head
     int sum_lines;         // of a KV head: first query_lines for running totals, then those of split spans
@@ -87,6 +88,11 @@ struct AttentionJob {
     RowPlan *rows;
     WorkList lists[MODE_COUNT];
 };
+
+__device__ __forceinline__ void *const *page_entry(const DeviceSpan &span, bool in_window_pages, int position) {
+    int page = position / PAGE_TOKENS;
+    return in_window_pages ? span.window_pages + (page - span.first_window_page) : span.pages + page;
+}
 
 // Each 16 columns of a sum are stored so that the four which one thread accumulates are adjacent.
 PORTABLE_INLINE int sum_column(int index) {
@@ -107,9 +113,9 @@ template <typename T> __device__ __forceinline__ T load_planned(const T *from) {
 cudaError_t attention_plan_launch(const Launch *launch, const DeviceStep &step, const Attention *attention,
                                   const AttentionJob &job, int longest_split);
 
-constexpr int HOPPER_HEAD_SIZE_MAX = 256;
-constexpr int hopper_tile_queries(Mode mode) {
-    return mode == SPLIT ? 64 : 128;
+constexpr int TILE_QUERIES_MAX = 128;
+constexpr int hopper_tile_queries(Mode mode, int head_size) {
+    return mode == SPLIT || head_size > 256 ? 64 : TILE_QUERIES_MAX;
 }
 cudaError_t attention_hopper_launch(const Launch *launch, const AttentionJob &job, Mode mode);
 

@@ -11,7 +11,7 @@ constexpr int SHORT_WINDOW = SEGMENTS_PER_LENGTH * SEGMENT_SHORTEST;
 
 struct Policy {
     int window;
-    bool sees_ahead;
+    bool sees_ahead, in_window_pages;
     int longest_split; // in rows
     int widest_band;   // in tiles
 
@@ -32,8 +32,13 @@ struct SpanPlan {
     int group, query_line;
     int query_count = span.row_count * group;
     int ahead = policy.sees_ahead ? span.first_position + span.row_count - 1 : 0;
-    int first_key = max(span.first_position - policy.window + 1, 0) / PAGE_TOKENS * PAGE_TOKENS;
+    int first_key = first_key_of(0);
     int first_segment = policy.segment_of(first_key);
+
+    // At the edge of a page.
+    __device__ int first_key_of(int row) const {
+        return max(span.first_position + row - policy.window + 1, 0) / PAGE_TOKENS * PAGE_TOKENS;
+    }
 
     __device__ int start_of(int segment) const {
         return max(policy.start_of(first_segment + segment), first_key);
@@ -55,11 +60,26 @@ struct SpanPlan {
         return (min((tile + 1) * list.tile_queries, query_count) - 1) / group;
     }
 
-    // Its key_count is not positive if the tile ends before the segment.
-    __device__ Item item(const WorkList &list, int tile, int segment, int span_sum_line) const {
-        int first_query = tile * list.tile_queries, start = start_of(segment);
-        return {span.pages + start / PAGE_TOKENS,
-                segment,
+    __device__ int first_row(const WorkList &list, int tile) const {
+        return tile * list.tile_queries / group;
+    }
+
+    __device__ int first_segment_of(int row) const {
+        return policy.segment_of(first_key_of(row)) - first_segment;
+    }
+
+    // How many tiles have a window that begins before the segment ends.
+    __device__ int tiles_reaching(const WorkList &list, int segment) const {
+        int rows = min(start_of(segment + 1) - span.first_position + policy.window - 1, span.row_count);
+        return CEIL_DIV(rows * group, list.tile_queries);
+    }
+
+    // It leaves out the pages that `from_row` no longer sees. Its key_count is not positive if the tile ends before
+    // the segment.
+    __device__ Item item(const WorkList &list, int tile, int segment, int from_row, int span_sum_line) const {
+        int first_query = tile * list.tile_queries, start = max(start_of(segment), first_key_of(from_row));
+        return {page_entry(span, policy.in_window_pages, start),
+                segment - first_segment_of(from_row),
                 start,
                 min(start_of(segment + 1), last_key(last_row(list, tile)) + 1) - start,
                 max(span.first_position - start, 0) / PAGE_TOKENS,
@@ -77,7 +97,7 @@ __device__ void list_split(const SpanPlan &plan, const WorkList &list, WorkTotal
     int tiles = plan.tile_count(list);
     for (int i = threadIdx.x; i < tiles * segments; i += THREADS) {
         int segment = segments - 1 - i / tiles;
-        list.items[totals.items + i] = plan.item(list, i % tiles, segment, sum_line + segment * plan.query_count);
+        list.items[totals.items + i] = plan.item(list, i % tiles, segment, 0, sum_line + segment * plan.query_count);
     }
     totals.items += tiles * segments;
     totals.keys += tiles * (plan.last_key(plan.span.row_count - 1) + 1 - plan.first_key);
@@ -89,12 +109,14 @@ __device__ void list_chained(const SpanPlan &plan, const WorkList &list, WorkTot
     for (int band = 0; band < bands; band++) {
         int first = band * tiles / bands, end = (band + 1) * tiles / bands;
         int segments = plan.segment_count(plan.last_row(list, end - 1));
-        for (int segment = 0; segment < segments; segment++) {
+        for (int segment = plan.first_segment_of(plan.first_row(list, first)); segment < segments; segment++) {
             int blind_queries = (plan.start_of(segment) - plan.span.first_position) * plan.group;
             if (!plan.policy.sees_ahead) first = max(first, blind_queries / list.tile_queries);
-            for (int tile = first + threadIdx.x; tile < end; tile += THREADS)
-                list.items[totals.items + tile - first] = plan.item(list, tile, segment, plan.query_line);
-            totals.items += end - first;
+            int reaching = min(end, plan.tiles_reaching(list, segment));
+            for (int tile = first + threadIdx.x; tile < reaching; tile += THREADS)
+                list.items[totals.items + tile - first] =
+                    plan.item(list, tile, segment, plan.first_row(list, tile), plan.query_line);
+            totals.items += reaching - first;
         }
     }
 }
@@ -134,6 +156,6 @@ __global__ void __launch_bounds__(THREADS) plan_kernel(DeviceStep step, Attentio
 cudaError_t attention_plan_launch(const Launch *launch, const DeviceStep &step, const Attention *attention,
                                   const AttentionJob &job, int longest_split) {
     Policy policy = {attention->window > 0 ? MIN(attention->window, NO_WINDOW) : NO_WINDOW, attention->sees_ahead,
-                     longest_split, CEIL_DIV(launch->multiprocessors, job.kv_heads)};
+                     job.in_window_pages, longest_split, CEIL_DIV(launch->multiprocessors, job.kv_heads)};
     return launch_kernel<plan_kernel>(launch, {1, THREADS}, step, job, policy);
 }

@@ -55,12 +55,10 @@ static Rows *rows_create(Backend *backend, RowsRole role, int width, Error *erro
 }
 
 static void size_slabs(Slabs *slabs, const Workload *workload) {
-    Workload drafter = {.attention_layers = workload->drafter.attention_layers,
-                        .kv_heads = workload->drafter.kv_heads,
-                        .head_size = workload->drafter.head_size};
-    slabs->drafter_sizes[SLAB_PAGE] = attention_page_bytes(&drafter);
+    slabs->drafter_sizes[SLAB_PAGE] = attention_page_bytes(workload, ATTENTION_DRAFTER);
     slabs->drafter_sizes[SLAB_STATE] = (size_t)workload->drafter.ring_width * RING_POSITIONS * sizeof(float);
-    slabs->sizes[SLAB_PAGE] = attention_page_bytes(workload) + slabs->drafter_sizes[SLAB_PAGE];
+    slabs->sizes[SLAB_PAGE] = attention_page_bytes(workload, ATTENTION_GLOBAL) + slabs->drafter_sizes[SLAB_PAGE];
+    slabs->sizes[SLAB_WINDOW] = attention_page_bytes(workload, ATTENTION_WINDOW);
     slabs->sizes[SLAB_STATE] = delta_rule_state_bytes(workload) + slabs->drafter_sizes[SLAB_STATE];
     slabs->sizes[SLAB_JOURNAL] = delta_rule_journal_bytes(workload);
 }

@@ -299,6 +299,15 @@ __global__ void __launch_bounds__(CHUNKS_MAX) choose_kernel(DeviceStep step, Dra
     if (threadIdx.x == 0) drawn.chosen = chosen;
 }
 
+constexpr int CAP_THREADS = 512;
+
+__global__ void __launch_bounds__(CAP_THREADS) cap_kernel(float *logits, size_t count, float cap) {
+    let_next_kernel_start();
+    size_t i = (size_t)blockIdx.x * CAP_THREADS + threadIdx.x;
+    wait_for_earlier_kernels();
+    if (i < count && isfinite(logits[i])) logits[i] = cap * tanhf(logits[i] / cap);
+}
+
 DrawJob job_for(int draws, int vocabulary, ScratchParts &parts) {
     DrawJob job = {};
     job.chunks = parts.take<Chunk>((size_t)draws * CHUNKS_MAX);
@@ -315,6 +324,10 @@ size_t draw_scratch_bytes(const Workload *workload, int vocabulary) {
     ScratchParts parts = {};
     job_for(workload->max_draws, vocabulary, parts);
     return parts.bytes;
+}
+
+cudaError_t draw_cap_logits(const Launch *launch, float *logits, size_t count, float cap) {
+    return launch_kernel<cap_kernel>(launch, {(unsigned)CEIL_DIV(count, CAP_THREADS), CAP_THREADS}, logits, count, cap);
 }
 
 cudaError_t draw_launch(const Launch *launch, const DeviceStep *step, const float *logits, int vocabulary,

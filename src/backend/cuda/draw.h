@@ -10,6 +10,9 @@ extern "C" {
 
 size_t draw_scratch_bytes(const Workload *workload, int vocabulary);
 
+// Turns `count` logits into cap * tanh(logit / cap). Those that are not finite stay so.
+cudaError_t draw_cap_logits(const Launch *launch, float *logits, size_t count, float cap);
+
 // Fills `step->drawn` from `logits`, which is [draw][vocabulary] and is left unchanged. The step has a draw at least.
 cudaError_t draw_launch(const Launch *launch, const DeviceStep *step, const float *logits, int vocabulary,
                         void *scratch);

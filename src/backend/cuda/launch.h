@@ -11,8 +11,6 @@
 #define LAUNCHER cudaError_t
 #endif
 
-// On this back end a `Slab *` is the slab's device address, aligned to 256 bytes.
-
 struct Vector {
     float *values; // on the device
     size_t count;
@@ -24,13 +22,15 @@ struct Rows {
     void *data; // on the device, aligned to 256 bytes
     RowsRole role;
     int width;
-    int capacity; // rows: at least the workload's max_rows
+    int capacity;   // rows: at least the workload's max_rows
+    bool is_summed; // a RowSum writes these rows, so they are staged as row_sum.h says
 };
 
 typedef struct {
     int32_t token, position;
     int32_t span;
-    int32_t draw; // index among the step's draws, or -1
+    int32_t draw;            // index among the step's draws, or -1
+    int32_t rotation_offset; // from its position to the one that it is rotated to
 } DeviceRow;
 
 typedef struct {
@@ -40,6 +40,8 @@ typedef struct {
     int32_t draw_count;
     int32_t tentative_count, lag;
     void *journal;
+    void *const *window_pages; // as `pages`, but only from this page on:
+    int32_t first_window_page;
 } DeviceSpan;
 
 // All that a launch's choice of kernel, grid and arguments may depend on. Steps of one shape replay one graph, so

@@ -2,12 +2,14 @@
 #pragma once
 
 #include "backend/backend.h"
+#include "backend/cuda/attention.h"
 #include "backend/cuda/device.h"
 #include "backend/cuda/product.h"
 
 typedef enum {
     DO_EMBED,
     DO_PRODUCT,
+    DO_SUM,
     DO_ATTEND,
     DO_DELTA_RULE,
     DO_DRAW,
@@ -25,6 +27,7 @@ typedef struct Instruction {
     union {
         const Matrix *table;
         Product product; // also of DO_DRAW; complete but for its row count, its turns and the logits
+        const RowSum *sum;
         const Attention *attention;
         const DeltaRule *rule;
         RowCopy copy;
@@ -39,6 +42,7 @@ typedef struct {
     int token_count;     // in the embedding table; 0 if it has none
     int vocabulary;
     const Rows *features;
+    float logit_cap;
 } Recording;
 
 typedef struct {
@@ -49,7 +53,7 @@ typedef struct {
     size_t ring_offset;  // in a state
     void *logits;        // f32 [draw][vocabulary]
     void *turns;
-    void *attention_scratch[2]; // of the model's layers, and of the drafter's
+    void *attention_scratch[ATTENTION_KINDS];
     void *delta_scratch, *draw_scratch;
     size_t host_row_bytes; // of the widest rows that go to or from the host
     size_t bytes;          // on the device

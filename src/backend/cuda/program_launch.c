@@ -4,6 +4,7 @@
 #include "backend/cuda/few_plan.h"
 #include "backend/cuda/program.h"
 #include "backend/cuda/row_moves.h"
+#include "backend/cuda/row_sum.h"
 
 static bool is_product(const Instruction *instruction) {
     return instruction && (instruction->action == DO_PRODUCT || instruction->action == DO_DRAW);
@@ -27,10 +28,14 @@ static Product bind_product(const Program *program, const Instruction *instructi
     return product;
 }
 
+static bool next_stages_its_rows(const Instruction *instruction) {
+    return needs_staging(instruction->next) && instruction->next->residual == instruction->residual;
+}
+
 // With few rows, a product that adds can stage the sum for the instruction after it, which saves a kernel.
 static bool stages_for_next(const Program *program, const Instruction *instruction, const StepShape *shape) {
     const Instruction *next = instruction->next;
-    if (needs_staging(instruction) || !needs_staging(next) || next->residual != instruction->residual) return false;
+    if (needs_staging(instruction) || !next_stages_its_rows(instruction) || next->residual->is_summed) return false;
     Product product = bind_product(program, next, shape);
     FewPlan plan;
     return product.row_count == shape->row_count && few_plan(&program->device->launch, &product, NULL, &plan);
@@ -54,13 +59,25 @@ static cudaError_t launch_product(const Program *program, const Instruction *ins
     return launch->hopper ? product_many_hopper(launch, &product) : product_many_portable(launch, &product);
 }
 
+static cudaError_t launch_sum(const Launch *launch, const Instruction *instruction, const DeviceStep *step,
+                              bool *staged) {
+    const Instruction *next = instruction->next;
+    *staged = next_stages_its_rows(instruction) && row_sum_can_stage(instruction->sum);
+    return row_sum_launch(launch, step, instruction->sum, *staged ? &next->product.staging : NULL,
+                          *staged && next->action == DO_DRAW);
+}
+
 static cudaError_t launch_draw(const Program *program, const Instruction *instruction, const DeviceStep *step,
                                bool *staged) {
     if (step->shape.draw_count == 0) return cudaSuccess;
     cudaError_t status = launch_product(program, instruction, step, staged);
-    if (status != cudaSuccess) return status;
+    const Launch *launch = &program->device->launch;
     int vocabulary = instruction->product.parts[0].matrix.outputs;
-    return draw_launch(&program->device->launch, step, program->logits, vocabulary, program->draw_scratch);
+    float cap = program->passes[step->shape.is_draft].logit_cap;
+    if (status == cudaSuccess && cap != 0)
+        status = draw_cap_logits(launch, program->logits, (size_t)step->shape.draw_count * (size_t)vocabulary, cap);
+    if (status != cudaSuccess) return status;
+    return draw_launch(launch, step, program->logits, vocabulary, program->draw_scratch);
 }
 
 static cudaError_t launch_instruction(const Program *program, const Instruction *instruction, const DeviceStep *step,
@@ -70,9 +87,10 @@ static cudaError_t launch_instruction(const Program *program, const Instruction 
     switch (instruction->action) {
     case DO_EMBED: return embed_tokens(launch, step, instruction->table, instruction->residual);
     case DO_PRODUCT: return launch_product(program, instruction, step, staged);
+    case DO_SUM: return launch_sum(launch, instruction, step, staged);
     case DO_ATTEND:
         return attention_launch(launch, step, workload, instruction->attention,
-                                program->attention_scratch[instruction->attention->is_drafters]);
+                                program->attention_scratch[attention_kind(instruction->attention)]);
     case DO_DELTA_RULE: return delta_rule_launch(launch, step, workload, instruction->rule, program->delta_scratch);
     case DO_DRAW: return launch_draw(program, instruction, step, staged);
     case DO_COPY: return rows_copy(launch, step, &instruction->copy);

@@ -2,6 +2,7 @@
 #include "backend/cuda/delta_rule.h"
 #include "backend/cuda/draw.h"
 #include "backend/cuda/program.h"
+#include "backend/cuda/row_sum.h"
 
 typedef struct RowsLink {
     Rows rows;
@@ -14,7 +15,8 @@ typedef struct {
     Program *program;
     Recording *recording;
     Instruction **end;
-    size_t logit_bytes, turn_bytes, attention_bytes[2], delta_bytes, draw_bytes; // the most that any operation needs
+    // The most that any operation needs.
+    size_t logit_bytes, turn_bytes, attention_bytes[ATTENTION_KINDS], delta_bytes, draw_bytes;
     Error *error;
     bool ok;
 } Recorder;
@@ -139,11 +141,18 @@ static void record_project_set(Pass *pass, const Rows *operand, const Matrix *ma
     record_to_residual(pass, operand, matrix, residual, true);
 }
 
+static void record_sum(Pass *pass, const RowSum *sum) {
+    Recorder *recorder = (Recorder *)pass;
+    recorder->ok = recorder->ok && row_sum_check(sum, recorder->error);
+    sum->output->is_summed |= row_sum_can_stage(sum);
+    append(pass, &(Instruction){.action = DO_SUM, .residual = sum->output, .sum = sum});
+}
+
 static void record_attend(Pass *pass, const Attention *attention) {
     Recorder *recorder = (Recorder *)pass;
-    recorder->ok = recorder->ok && attention_check(attention, recorder->error);
+    recorder->ok = recorder->ok && attention_check(&recorder->program->workload, attention, recorder->error);
     if (!recorder->ok) return;
-    size_t *most = &recorder->attention_bytes[attention->is_drafters];
+    size_t *most = &recorder->attention_bytes[attention_kind(attention)];
     *most = MAX(*most, attention_scratch_bytes(&recorder->program->workload, attention));
     append(pass, &(Instruction){.action = DO_ATTEND, .attention = attention});
 }
@@ -161,6 +170,7 @@ static void record_draw(Pass *pass, const Rows *residual, const Head *head) {
     int vocabulary = head->matrix->outputs;
     recorder->recording->vocabulary = vocabulary;
     recorder->recording->features = head->features;
+    recorder->recording->logit_cap = head->cap;
     recorder->logit_bytes =
         MAX(recorder->logit_bytes, (size_t)workload->max_draws * (size_t)vocabulary * sizeof(float));
     recorder->draw_bytes = MAX(recorder->draw_bytes, draw_scratch_bytes(workload, vocabulary));
@@ -198,6 +208,7 @@ static const Operations operations = {
     .project_gated = record_project_gated,
     .project_add = record_project_add,
     .project_set = record_project_set,
+    .sum = record_sum,
     .attend = record_attend,
     .delta_rule = record_delta_rule,
     .draw = record_draw,
@@ -222,7 +233,8 @@ bool program_record(Program *program, const Workload *workload, Error *error) {
     record_pass(&recorder, &program->passes[1], workload->drafter.forward, workload->drafter.model);
     program->logits = allocate(&recorder, recorder.logit_bytes);
     program->turns = allocate(&recorder, recorder.turn_bytes);
-    for (int i = 0; i < 2; i++) program->attention_scratch[i] = allocate(&recorder, recorder.attention_bytes[i]);
+    for (int i = 0; i < ATTENTION_KINDS; i++)
+        program->attention_scratch[i] = allocate(&recorder, recorder.attention_bytes[i]);
     program->delta_scratch = allocate(&recorder, recorder.delta_bytes);
     program->draw_scratch = allocate(&recorder, recorder.draw_bytes);
     return recorder.ok;

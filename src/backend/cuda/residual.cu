@@ -1,5 +1,6 @@
 // Filling the residual stream from the embedding table, and staging it as a product's input.
 #include "backend/cuda/product.cuh"
+#include "backend/cuda/row_sum.h"
 
 namespace {
 
@@ -74,6 +75,7 @@ LAUNCHER embed_tokens(const Launch *launch, const DeviceStep *step, const Matrix
 
 LAUNCHER stage_residual(const Launch *launch, const DeviceStep *step, const Rows *residual, const Staging *staging,
                         bool draws_only) {
+    if (residual->is_summed) return row_sum_stage(launch, step, residual, staging, draws_only);
     Grid grid = {(unsigned)step->shape.row_count, STAGE_THREADS};
     return launch_kernel<stage_kernel>(launch, grid, *step, *residual, *staging, draws_only);
 }

@@ -1,6 +1,7 @@
 #include "backend/cuda/runner.h"
 
 #include "backend/cuda/draw.h"
+#include "backend/cuda/slabs.h"
 #include "backend/cuda/turn.h"
 
 #include <stdlib.h>
@@ -40,26 +41,49 @@ static size_t mask_bytes(const Recording *pass) {
     return (size_t)CEIL_DIV(pass->vocabulary, 32) * sizeof(uint32_t);
 }
 
-static void write_spans(TableWriter *writer, const Step *step, const DeviceStep *tables) {
+static int page_count(const Span *span) {
+    return CEIL_DIV(span->first_position + span->row_count, PAGE_TOKENS);
+}
+
+static void *const *write_pages(TableWriter *writer, const Span *span) {
+    size_t count = span->pages ? (size_t)page_count(span) : 0;
+    return (void *const *)write_table(writer, (const void *)span->pages, count * sizeof(void *));
+}
+
+static void *const *write_window_pages(TableWriter *writer, const Span *span, int first_page) {
+    int count = page_count(span) - first_page;
+    void **table = (void **)reserve_table(writer, (size_t)count * sizeof *table);
+    for (int i = 0; writer->host && i < count; i++)
+        *(void **)on_host(writer, (const void *)(table + i)) = slab_address(span->window_pages[first_page + i]);
+    return table;
+}
+
+// `window` is 0 if the step has no use for window pages.
+static void write_spans(TableWriter *writer, const Step *step, int window, const DeviceStep *tables) {
     int first_row = 0, draw = 0;
     for (int i = 0; i < step->span_count; i++) {
         const Span *span = &step->spans[i];
-        size_t page_count = span->pages ? (size_t)CEIL_DIV(span->first_position + span->row_count, PAGE_TOKENS) : 0;
-        void *const *pages = (void *const *)write_table(writer, (const void *)span->pages, page_count * sizeof(void *));
+        DeviceSpan on_device = {.pages = write_pages(writer, span),
+                                .state = slab_address(span->state),
+                                .first_row = first_row,
+                                .row_count = span->row_count,
+                                .first_position = span->first_position,
+                                .draw_count = span->draw_count,
+                                .tentative_count = span->tentative_count,
+                                .lag = span->lag,
+                                .journal = slab_address(span->journal)};
+        if (window && span->window_pages) {
+            on_device.first_window_page = MAX(span->first_position - window + 1, 0) / PAGE_TOKENS;
+            on_device.window_pages = write_window_pages(writer, span, on_device.first_window_page);
+        }
         if (!writer->host) continue;
-        *(DeviceSpan *)on_host(writer, tables->spans + i) = (DeviceSpan){pages,
-                                                                         span->state,
-                                                                         first_row,
-                                                                         span->row_count,
-                                                                         span->first_position,
-                                                                         span->draw_count,
-                                                                         span->tentative_count,
-                                                                         span->lag,
-                                                                         span->journal};
+        *(DeviceSpan *)on_host(writer, tables->spans + i) = on_device;
         DeviceRow *rows = on_host(writer, tables->rows + first_row);
         for (int row = 0; row < span->row_count; row++) {
+            int position = span->first_position + row;
             bool draws = row >= span->row_count - span->draw_count;
-            rows[row] = (DeviceRow){span->tokens[row], span->first_position + row, i, draws ? draw++ : -1};
+            rows[row] = (DeviceRow){span->tokens[row], position, i, draws ? draw++ : -1,
+                                    span->rotations ? span->rotations[row] - position : 0};
         }
         first_row += span->row_count;
     }
@@ -71,7 +95,7 @@ static DeviceStep write_step(const Runner *runner, TableWriter *writer, const St
     tables.rows = reserve_table(writer, (size_t)shape.row_count * sizeof(DeviceRow));
     tables.spans = reserve_table(writer, (size_t)shape.span_count * sizeof(DeviceSpan));
     tables.draws = reserve_table(writer, (size_t)shape.draw_count * sizeof(Draw));
-    write_spans(writer, step, &tables);
+    write_spans(writer, step, shape.is_draft ? 0 : runner->program->workload.window.size, &tables);
     for (int i = 0; i < step->draw_count; i++) {
         Draw draw = step->draws[i];
         draw.edits = write_table(writer, draw.edits, (size_t)draw.edit_count * sizeof *draw.edits);
@@ -131,7 +155,8 @@ bool runner_create(Runner *runner, const Program *program, Error *error) {
     runner->host_rows = device_allocate_pinned((size_t)workload->max_rows * program->host_row_bytes, error);
     if (!runner->host_rows) return false;
     size_t pages = (size_t)CEIL_DIV(workload->max_positions, PAGE_TOKENS);
-    size_t span_bytes = sizeof(DeviceSpan) + pages * sizeof(void *) + TABLE_ALIGNMENT;
+    pages += (size_t)(workload->window.size + workload->max_rows) / PAGE_TOKENS + 2;
+    size_t span_bytes = sizeof(DeviceSpan) + pages * sizeof(void *) + 2 * TABLE_ALIGNMENT;
     size_t draw_bytes = sizeof(Draw) + mask_bytes(program->passes) + USUAL_EDITS * sizeof(LogitEdit);
     size_t size = (size_t)workload->max_rows * sizeof(DeviceRow) + (size_t)workload->max_spans * span_bytes +
                   (size_t)workload->max_draws * draw_bytes;

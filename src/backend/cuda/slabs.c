@@ -1,7 +1,5 @@
 #include "backend/cuda/slabs.h"
 
-#include <stdlib.h>
-
 bool slabs_open(Slabs *slabs, Device *device, Error *error) {
     *slabs = (Slabs){.device = device};
     cudaError_t status = cudaStreamCreateWithFlags(&slabs->saves, cudaStreamNonBlocking);
@@ -14,54 +12,31 @@ void slabs_close(Slabs *slabs) {
     if (slabs->saves) device_warn(cudaStreamDestroy(slabs->saves), "destroy a stream");
     if (slabs->loads) device_warn(cudaStreamDestroy(slabs->loads), "destroy a stream");
     if (slabs->work_so_far) device_warn(cudaEventDestroy(slabs->work_so_far), "destroy an event");
-    free(slabs->listed);
-}
-
-// Returns NULL for a page.
-static struct ListedSlab *find_listed(const Slabs *slabs, const Slab *slab) {
-    for (size_t i = 0; i < slabs->listed_count; i++)
-        if (slabs->listed[i].slab == slab) return &slabs->listed[i];
-    return NULL;
 }
 
 static size_t size_of(const Slabs *slabs, const Slab *slab) {
-    const struct ListedSlab *listed = find_listed(slabs, slab);
-    return slabs->sizes[listed ? listed->kind : SLAB_PAGE];
-}
-
-static bool reserve_listing(Slabs *slabs, Error *error) {
-    if (slabs->listed_count < slabs->listed_capacity) return true;
-    size_t capacity = MAX(2 * slabs->listed_capacity, 16);
-    struct ListedSlab *listed = realloc(slabs->listed, capacity * sizeof *listed);
-    if (!listed) return FAIL_NO_MEMORY(error);
-    slabs->listed = listed;
-    slabs->listed_capacity = capacity;
-    return true;
+    return slabs->sizes[slab_kind(slab)];
 }
 
 Slab *slabs_create(Slabs *slabs, SlabKind kind, Error *error) {
-    bool is_page = kind == SLAB_PAGE;
-    if (!is_page && !reserve_listing(slabs, error)) return NULL;
-    Slab *slab =
-        device_allocate(slabs->device, slabs->sizes[kind], is_page ? "a page of KV" : "a sequence's state", error);
-    if (!slab) return NULL;
-    if (!is_page) slabs->listed[slabs->listed_count++] = (struct ListedSlab){slab, kind};
+    const char *purpose = kind == SLAB_PAGE || kind == SLAB_WINDOW ? "a page of KV" : "a sequence's state";
+    char *memory = device_allocate(slabs->device, slabs->sizes[kind], purpose, error);
+    if (!memory) return NULL;
     slabs->bytes += slabs->sizes[kind];
-    return slab;
+    return (Slab *)(memory + kind);
 }
 
 void slabs_destroy(Slabs *slabs, Slab *slab) {
     if (!slab) return;
     slabs->bytes -= size_of(slabs, slab);
-    struct ListedSlab *listed = find_listed(slabs, slab);
-    if (listed) *listed = slabs->listed[--slabs->listed_count];
-    device_free(slabs->device, slab);
+    device_free(slabs->device, slab_address(slab));
 }
 
 bool slabs_copy(const Slabs *slabs, Slab *to, const Slab *from, Error *error) {
     cudaStream_t stream = slabs->device->launch.stream;
-    return device_check(cudaMemcpyAsync(to, from, size_of(slabs, from), cudaMemcpyDeviceToDevice, stream),
-                        "copy a sequence's memory", error);
+    return device_check(
+        cudaMemcpyAsync(slab_address(to), slab_address(from), size_of(slabs, from), cudaMemcpyDeviceToDevice, stream),
+        "copy a sequence's memory", error);
 }
 
 static bool transfer(const Slabs *slabs, cudaStream_t stream, void *to, const void *from, size_t size, Error *error) {
@@ -72,11 +47,11 @@ static bool transfer(const Slabs *slabs, cudaStream_t stream, void *to, const vo
 }
 
 bool slabs_save(const Slabs *slabs, const Slab *slab, void *host, Error *error) {
-    return transfer(slabs, slabs->saves, host, slab, size_of(slabs, slab), error);
+    return transfer(slabs, slabs->saves, host, slab_address(slab), size_of(slabs, slab), error);
 }
 
 bool slabs_load(const Slabs *slabs, Slab *slab, const void *host, Error *error) {
-    return transfer(slabs, slabs->loads, slab, host, size_of(slabs, slab), error);
+    return transfer(slabs, slabs->loads, slab_address(slab), host, size_of(slabs, slab), error);
 }
 
 bool slabs_wait(const Slabs *slabs, Error *error) {

@@ -72,11 +72,13 @@ static Vector random_vector(size_t count, float centre, float spread) {
 }
 
 static Rows random_rows(int width) {
-    return (Rows){random_vector((size_t)STEP_ROWS_MAX * width, 0, 2).values, ROWS_PROJECTED, width, STEP_ROWS_MAX};
+    return (Rows){random_vector((size_t)STEP_ROWS_MAX * width, 0, 2).values, ROWS_PROJECTED, width,
+                  .capacity = STEP_ROWS_MAX};
 }
 
 static void *const *random_pages(size_t count) {
-    size_t bytes = attention_page_bytes(&workload), total = count * bytes, filled = MIN(total, 8 * MIB + 16);
+    size_t bytes = attention_page_bytes(&workload, ATTENTION_GLOBAL), total = count * bytes,
+           filled = MIN(total, 8 * MIB + 16);
     char *memory = device_filled(total, 0), **pages = host_zeroed(count * sizeof *pages);
     uint16_t *halves = host_zeroed(filled);
     for (size_t i = 0; i < filled / 2; i++) halves[i] = f16_from_float(2 * random_signed(&random_source));

@@ -67,7 +67,7 @@ Vector device_vector(const float *values, size_t count) {
 
 Rows device_rows(RowsRole role, int width, int capacity) {
     size_t size = (size_t)width * capacity * (role == ROWS_OPERAND ? sizeof(uint16_t) : sizeof(float));
-    return (Rows){device_filled(size, 0xff), role, width, capacity};
+    return (Rows){device_filled(size, 0xff), role, width, .capacity = capacity};
 }
 
 DeviceStep device_step(DeviceSpan *spans, int span_count) {

@@ -8,7 +8,9 @@
 
 typedef struct {
     int query_heads, kv_heads, head_size, pair_count, length;
-    enum { QWEN, LLAMA, DRAFTER, DRAFTER_SEEING_AHEAD } kind; // only Qwen's is gated and normed, with far pairs
+    // Only Qwen's is gated. Qwen's and Gemma's are normed, and have far pairs. Gemma's last layer stores nothing,
+    // and its rows are rotated to other positions than their own.
+    enum { QWEN, LLAMA, GEMMA, GEMMA_KEYS_AS_VALUES, DRAFTER, DRAFTER_SEEING_AHEAD } kind;
     int window;
 } Shape;
 
@@ -20,6 +22,13 @@ static const Shape shapes[] = {
     {2, 2, 128, 10, 3000, QWEN, 0},
     {16, 1, 64, 0, 3000, QWEN, 0},
     {8, 2, 512, 64, 3000, QWEN, 0},
+    {16, 2, 512, 256, 20000, GEMMA_KEYS_AS_VALUES, 0},
+    {4, 1, 512, 256, 3000, GEMMA, 0},
+    {8, 4, 256, 128, 12000, GEMMA, 1024},
+    {8, 1, 256, 128, 3000, GEMMA, 512},
+    {3, 1, 64, 32, 3000, GEMMA, 37},
+    {2, 2, 512, 64, 2000, GEMMA, 1},
+    {2, 1, 128, 64, 12000, GEMMA, 4200},
     {8, 2, 128, 64, 9500, DRAFTER, 4200},
     {16, 1, 64, 32, 2000, DRAFTER, 100},
     {32, 8, 128, 64, 3000, DRAFTER_SEEING_AHEAD, 2048},
@@ -36,12 +45,36 @@ typedef struct {
     Attention attention;
     InputPool inputs[INPUT_COUNT];
     Rows output;
-    float *norm_weights[2], frequencies[HEAD_MAX / 2];
-    Vector vectors[3];
+    float *norm_weights[INPUT_COUNT], frequencies[HEAD_MAX / 2];
+    Vector norms[INPUT_COUNT], device_frequencies;
     void *scratch;
 } Setup;
 
 static int depth_limit = INT32_MAX;
+
+static bool is_gemma(Shape shape) {
+    return shape.kind == GEMMA || shape.kind == GEMMA_KEYS_AS_VALUES;
+}
+
+static bool has_far_pairs(Shape shape) {
+    return shape.kind == QWEN || is_gemma(shape);
+}
+
+static bool is_normed(Shape shape, int input) {
+    return is_gemma(shape) || (shape.kind == QWEN && input != VALUES);
+}
+
+static int rotation_of(Shape shape, int position) {
+    return is_gemma(shape) ? position + position / 32 * 100 : position;
+}
+
+static const InputPool *pool_of(const Setup *setup, int input) {
+    return &setup->inputs[input == VALUES && setup->shape.kind == GEMMA_KEYS_AS_VALUES ? KEYS : input];
+}
+
+static Norm norm_of(const Setup *setup, int input) {
+    return (Norm){is_normed(setup->shape, input) ? &setup->norms[input] : NULL, 1e-6F};
+}
 
 static void set_up(Setup *setup, Random *random) {
     Shape shape = setup->shape;
@@ -53,24 +86,27 @@ static void set_up(Setup *setup, Random *random) {
         for (int row = 5; i == VALUES && row < POOL_ROWS; row += 13) values[row * kv_width + row % kv_width] = 30000;
         setup->inputs[i] = input_pool(values, widths[i]);
     }
-    for (int i = 0; i < 2; i++) {
-        setup->norm_weights[i] = random_floats(random, size, 2, 0.5F); // sharp enough to move the references
-        setup->vectors[i] = device_vector(setup->norm_weights[i], size);
+    float scale = is_gemma(shape) ? 1 : 1 / sqrtf((float)size);
+    float weight = 2 / sqrtf(scale * sqrtf((float)size)); // sharp enough to move the references
+    for (int i = 0; i < INPUT_COUNT; i++) {
+        setup->norm_weights[i] = random_floats(random, size, weight, weight / 4);
+        setup->norms[i] = device_vector(setup->norm_weights[i], size);
     }
     for (int i = 0; i < shape.pair_count; i++) setup->frequencies[i] = powf(1e7F, -(float)i / (float)shape.pair_count);
-    setup->vectors[2] = device_vector(setup->frequencies, COUNT_OF(setup->frequencies));
+    setup->device_frequencies = device_vector(setup->frequencies, COUNT_OF(setup->frequencies));
     setup->output = device_rows(ROWS_OPERAND, shape.query_heads * size, STEP_ROWS_MAX);
     setup->attention = (Attention){.query_heads = shape.query_heads,
                                    .kv_heads = shape.kv_heads,
                                    .head_size = size,
-                                   .scale = 1 / sqrtf((float)size),
+                                   .scale = scale,
                                    .gated = shape.kind == QWEN,
-                                   .query_norm = {shape.kind == QWEN ? &setup->vectors[0] : NULL, 1e-6F},
-                                   .key_norm = {shape.kind == QWEN ? &setup->vectors[1] : NULL, 1e-6F},
-                                   .rope = {&setup->vectors[2], shape.pair_count, shape.kind != QWEN, 1.1F},
+                                   .query_norm = norm_of(setup, QUERIES),
+                                   .key_norm = norm_of(setup, KEYS),
+                                   .value_norm = norm_of(setup, VALUES),
+                                   .rope = {&setup->device_frequencies, shape.pair_count, !has_far_pairs(shape), 1.1F},
                                    .queries = &setup->inputs[QUERIES].rows,
                                    .keys = &setup->inputs[KEYS].rows,
-                                   .values = &setup->inputs[VALUES].rows,
+                                   .values = (Rows *)&pool_of(setup, VALUES)->rows,
                                    .output = &setup->output,
                                    .is_drafters = shape.kind >= DRAFTER,
                                    .sees_ahead = shape.kind == DRAFTER_SEEING_AHEAD,
@@ -79,43 +115,63 @@ static void set_up(Setup *setup, Random *random) {
         (Workload){.attention_layers = LAYERS,
                    .kv_heads = shape.kv_heads,
                    .head_size = size,
+                   .window = {LAYERS, shape.kv_heads, size, shape.window},
                    .max_rows = STEP_ROWS_MAX,
                    .max_spans = 3,
                    .max_positions = shape.length,
                    .drafter = {.attention_layers = LAYERS, .kv_heads = shape.kv_heads, .head_size = size}};
+    Error error;
+    assert_ok(attention_check(&setup->workload, &setup->attention, &error), error);
     setup->scratch = device_filled(attention_scratch_bytes(&setup->workload, &setup->attention), 0);
 }
 
 // The pages start as NaN, and lie in reverse order.
 static DeviceSpan start_sequence(const void *owner) {
     const Setup *setup = owner;
-    size_t count = CEIL_DIV(setup->shape.length, PAGE_TOKENS),
-           bytes = attention_page_bytes(&setup->workload) * (setup->attention.is_drafters ? 2 : 1);
+    size_t count = CEIL_DIV(setup->shape.length, PAGE_TOKENS);
+    AttentionKind kind = attention_kind(&setup->attention);
+    size_t bytes = attention_page_bytes(&setup->workload, kind) * (kind == ATTENTION_DRAFTER ? 2 : 1);
     char *memory = device_filled(count * bytes, 0xff), **pages = host_zeroed(count * sizeof *pages);
     for (size_t i = 0; i < count; i++) pages[i] = memory + (count - 1 - i) * bytes;
-    DeviceSpan span = {.pages = device_copy(pages, count * sizeof *pages)};
+    void *const *table = device_copy(pages, count * sizeof *pages);
     free(pages);
-    return span;
+    return kind == ATTENTION_WINDOW ? (DeviceSpan){.window_pages = table} : (DeviceSpan){.pages = table};
+}
+
+static void rotate_rows(Shape shape, const DeviceStep *step) {
+    static DeviceRow rows[STEP_ROWS_MAX];
+    size_t bytes = step->shape.row_count * sizeof *rows;
+    CUDA_OK(cudaMemcpy(rows, step->rows, bytes, cudaMemcpyDeviceToHost));
+    for (int i = 0; i < step->shape.row_count; i++)
+        rows[i].rotation_offset = rotation_of(shape, rows[i].position) - rows[i].position;
+    CUDA_OK(cudaMemcpy((void *)step->rows, rows, bytes, cudaMemcpyHostToDevice));
 }
 
 static void launch_layers(const void *owner, const DeviceStep *step) {
     const Setup *setup = owner;
-    for (Attention attention = setup->attention; attention.layer < LAYERS; attention.layer++)
+    Attention attention = setup->attention;
+    if (is_gemma(setup->shape)) rotate_rows(setup->shape, step);
+    for (; attention.layer < LAYERS; attention.layer++)
         CUDA_OK(attention_launch(setup->launch, step, &setup->workload, &attention, setup->scratch));
+    if (!is_gemma(setup->shape)) return;
+    attention.layer = 0;
+    attention.keys = attention.values = NULL;
+    CUDA_OK(attention_launch(setup->launch, step, &setup->workload, &attention, setup->scratch));
 }
 
 static void reference_head(const Setup *setup, int input, int position, int offset, double *head) {
     Shape shape = setup->shape;
-    const float *raw = input_row(&setup->inputs[input], position) + offset;
+    const float *raw = input_row(pool_of(setup, input), position) + offset;
     double squares = 0;
     memset(head, 0, HEAD_MAX * sizeof *head);
     for (int i = 0; i < shape.head_size; i++) squares += (double)raw[i] * raw[i];
     double scale = 1 / sqrt(squares / shape.head_size + 1e-6);
     for (int i = 0; i < shape.head_size; i++)
-        head[i] = raw[i] * (shape.kind == QWEN ? scale * setup->norm_weights[input][i] : 1);
-    for (int i = 0; i < shape.pair_count; i++) {
-        double angle = (float)position * setup->frequencies[i], cosine = cos(angle), sine = sin(angle);
-        int first = shape.kind == QWEN ? i : 2 * i, second = first + (shape.kind == QWEN ? shape.pair_count : 1);
+        head[i] = raw[i] * (is_normed(shape, input) ? scale * setup->norm_weights[input][i] : 1);
+    for (int i = 0; input != VALUES && i < shape.pair_count; i++) {
+        double angle = (float)rotation_of(shape, position) * setup->frequencies[i], cosine = cos(angle),
+               sine = sin(angle);
+        int first = has_far_pairs(shape) ? i : 2 * i, second = first + (has_far_pairs(shape) ? shape.pair_count : 1);
         double x = head[first] * setup->attention.rope.magnitude, y = head[second] * setup->attention.rope.magnitude;
         head[first] = x * cosine - y * sine;
         head[second] = x * sine + y * cosine;
@@ -126,7 +182,7 @@ static void assert_near_reference(const Setup *setup, const uint16_t *outputs, i
     Shape shape = setup->shape;
     int size = shape.head_size, query_offset = head * size * (shape.kind == QWEN ? 2 : 1);
     int kv_offset = head / (shape.query_heads / shape.kv_heads) * size;
-    double query[HEAD_MAX] = {0}, key[HEAD_MAX] = {0}, sums[HEAD_MAX] = {0}, total = 0;
+    double query[HEAD_MAX] = {0}, key[HEAD_MAX] = {0}, value[HEAD_MAX] = {0}, sums[HEAD_MAX] = {0}, total = 0;
     reference_head(setup, QUERIES, position, query_offset, query);
     int first = shape.window ? MAX(position - shape.window + 1, 0) : 0;
     int end = setup->attention.sees_ahead ? MIN(ROUND_UP(position + 1, DRAFT_ROWS), shape.length) : position + 1;
@@ -135,7 +191,7 @@ static void assert_near_reference(const Setup *setup, const uint16_t *outputs, i
         double score = 0;
         for (int i = 0; i < size; i++) score += query[i] * key[i];
         double weight = exp(score * setup->attention.scale);
-        const float *value = input_row(&setup->inputs[VALUES], seen) + kv_offset;
+        reference_head(setup, VALUES, seen, kv_offset, value);
         for (int i = 0; i < size; i++) sums[i] += weight * value[i];
         total += weight;
     }
@@ -148,7 +204,8 @@ static void assert_near_reference(const Setup *setup, const uint16_t *outputs, i
 static void check_shape(const Launch *launch, Shape shape) {
     Random random = {7};
     shape.length = MIN(shape.length, depth_limit);
-    print_message("%d/%d heads of %d to depth %d\n", shape.query_heads, shape.kv_heads, shape.head_size, shape.length);
+    print_message("%d/%d heads of %d to depth %d, window %d\n", shape.query_heads, shape.kv_heads, shape.head_size,
+                  shape.length, shape.window);
     Setup setup = {.shape = shape, .launch = launch};
     set_up(&setup, &random);
     SequenceOperation operation = {
@@ -162,7 +219,7 @@ static void check_shape(const Launch *launch, Shape shape) {
 
     free(outputs);
     for (int i = 0; i < INPUT_COUNT; i++) free(setup.inputs[i].host);
-    for (int i = 0; i < 2; i++) free(setup.norm_weights[i]);
+    for (int i = 0; i < INPUT_COUNT; i++) free(setup.norm_weights[i]);
     device_free_all();
 }
 
@@ -180,7 +237,8 @@ TEST(portable_kernels_are_right_and_exact) {
 
 TEST(other_head_sizes_are_refused) {
     Error error;
-    assert_false(attention_check(&(Attention){.query_heads = 8, .kv_heads = 2, .head_size = 96, .scale = 1}, &error));
+    assert_false(attention_check(&(Workload){0},
+                                 &(Attention){.query_heads = 8, .kv_heads = 2, .head_size = 96, .scale = 1}, &error));
     assert_int_equal(error.status, STATUS_UNSUPPORTED);
     assert_contains(error.message, "not 96");
 }
