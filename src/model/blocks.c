@@ -134,12 +134,14 @@ static Mixture load_qwen_mixture(Loader *loader, Norm norm) {
     Mixture mixture = load_mixture(loader, &names);
     mixture.norm = mixture.router_norm = norm;
     if (!width) return mixture;
+    loader->in_mixture = true;
     mixture.shared.gate =
         load_matrix(loader, (TensorName){"ffn_gate_shexp.weight", "mlp.shared_expert.gate_proj.weight"}, width, narrow);
     mixture.shared.up =
         load_matrix(loader, (TensorName){"ffn_up_shexp.weight", "mlp.shared_expert.up_proj.weight"}, width, narrow);
     mixture.shared.down =
         load_matrix(loader, (TensorName){"ffn_down_shexp.weight", "mlp.shared_expert.down_proj.weight"}, narrow, width);
+    loader->in_mixture = false;
     return mixture;
 }
 

@@ -3,7 +3,7 @@
 
 #include "model/model.h"
 
-enum { LAYERS_MAX = 512, HEAD_SIZE_MAX = 512 };
+enum { HEAD_SIZE_MAX = 512 };
 
 typedef enum { ROPE_PLAIN, ROPE_LINEAR, ROPE_LLAMA3, ROPE_YARN } RopeScaling;
 

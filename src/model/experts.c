@@ -93,10 +93,12 @@ static float *read_router(Loader *loader, const ExpertNames *names) {
     return router;
 }
 
-static void count_experts(ModelInfo *info, const ExpertWeights *weights) {
+static void count_experts(const Loader *loader, const ExpertWeights *weights) {
+    ModelInfo *info = loader->info;
     size_t bytes = weights->gate->stored_bytes + weights->up->stored_bytes + weights->down->stored_bytes;
     info->experts.layers++;
     info->experts.bytes += bytes * (size_t)weights->count;
+    if (loader->layer) loader->layer->expert_bytes = bytes * (size_t)weights->count;
     info->experts.largest_bytes = MAX(info->experts.largest_bytes, bytes);
 }
 
@@ -105,6 +107,7 @@ static const Experts *load_experts(Loader *loader, const ExpertNames *names) {
     Tensor *tensors = loader_borrow(loader, count * ROLES * 2 * sizeof *tensors);
     if (!tensors) return NULL;
     Gathering gathering = {loader, (int)count, tensors, tensors + ROLES * count, 0};
+    loader->in_mixture = true;
     float *router = read_router(loader, names);
     gather_all(&gathering, names);
     ExpertWeights weights = {
@@ -115,8 +118,9 @@ static const Experts *load_experts(Loader *loader, const ExpertNames *names) {
         .router = router,
         .has_shared_gate = names->shared_gate != NULL,
     };
-    if (!loader->failed) count_experts(loader->info, &weights);
-    const Experts *experts = loader_experts(loader, &weights);
+    if (!loader->failed) count_experts(loader, &weights);
+    const Experts *experts = loader_experts(loader, weights);
+    loader->in_mixture = false;
     for (int i = 0; i < gathering.opened_count; i++) loader_close_matrix(&gathering.opened[i]);
     free(router);
     free(tensors);

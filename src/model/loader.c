@@ -18,15 +18,18 @@ const Tensor *loader_find(const Loader *loader, TensorName name) {
 }
 
 void loader_enter_trunk(Loader *loader) {
+    loader->layer = NULL;
     snprintf(loader->prefix, sizeof loader->prefix, "%s", loader->trunk_prefix);
 }
 
 void loader_enter_layer(Loader *loader, int layer) {
+    loader->layer = loader->placement ? &loader->info->each_layer[layer] : NULL;
     snprintf(loader->prefix, sizeof loader->prefix, "%s%s.%d.", loader->trunk_prefix,
              loader->is_gguf ? "blk" : "layers", layer);
 }
 
 void loader_enter_head(Loader *loader) {
+    loader->layer = NULL;
     bool nested = str_starts_with(str_from(loader->trunk_prefix), STR("language_model."));
     snprintf(loader->prefix, sizeof loader->prefix, "%s", nested ? "language_model." : "");
 }
@@ -67,6 +70,28 @@ void loader_refuse(Loader *loader, TensorName name) {
     loader->failed = true;
 }
 
+static void count_weights(const Loader *loader, size_t added, size_t removed) {
+    loader->info->weight_bytes += added - removed;
+    if (loader->layer) loader->layer->weight_bytes += added - removed;
+    if (loader->layer && loader->in_mixture) loader->layer->mixture_bytes += added - removed;
+}
+
+static int layer_index(const Loader *loader) {
+    return (int)(loader->layer - loader->info->each_layer);
+}
+
+// The back end, ready to put the next weights where the placement says.
+static Backend *placed_backend(const Loader *loader) {
+    Backend *backend = loader->backend;
+    if (!backend->part_count) return backend;
+    int part = 0;
+    if (loader->layer)
+        part = (loader->in_mixture ? placement_mixture_part : placement_layer_part)(loader->placement,
+                                                                                    layer_index(loader));
+    backend->table->choose_part(backend, part);
+    return backend;
+}
+
 // `rows` of 0 takes any shape with that many values: formats differ in how they nest a convolution's.
 static const Tensor *require(Loader *loader, TensorName name, int64_t rows, int64_t columns) {
     if (loader->failed) return NULL;
@@ -83,7 +108,7 @@ static const Tensor *require(Loader *loader, TensorName name, int64_t rows, int6
                                          full_name, tensor->rows, tensor->columns, MAX(rows, 1), columns));
     loader->info->parameters += (uint64_t)count;
     if (loader->loaded_bytes) *loader->loaded_bytes += tensor->stored_bytes;
-    loader->info->weight_bytes += tensor->stored_bytes;
+    count_weights(loader, tensor->stored_bytes, 0);
     loader->info->type_bytes[tensor->type] += tensor->stored_bytes;
     return tensor;
 }
@@ -97,7 +122,8 @@ static Tensor require_matrix(Loader *loader, TensorName name, int rows, int colu
     *stored = require(loader, name, rows, columns);
     if (!*stored) return (Tensor){0};
     Tensor held = is_quantized_here(loader, *stored) ? quantize_describe(*stored) : **stored;
-    loader->info->weight_bytes -= (*stored)->stored_bytes - held.stored_bytes;
+    count_weights(loader, held.stored_bytes, (*stored)->stored_bytes);
+    loader->info->experts.are_converted |= loader->in_mixture && is_quantized_here(loader, *stored);
     return held;
 }
 
@@ -119,14 +145,15 @@ const Matrix *load_matrix(Loader *loader, TensorName name, int outputs, int inpu
     Tensor held = loader_open_matrix(loader, name, outputs, inputs);
     const Matrix *matrix = NULL;
     if (!loader->failed && loader->backend)
-        matrix = checked(loader, loader->backend->table->matrix_create(loader->backend, &held, loader->error));
+        matrix = checked(loader, loader->backend->table->matrix_create(placed_backend(loader), &held, loader->error));
     loader_close_matrix(&held);
     return matrix;
 }
 
-const Experts *loader_experts(Loader *loader, const ExpertWeights *weights) {
+const Experts *loader_experts(Loader *loader, ExpertWeights weights) {
     if (loader->failed || !loader->backend) return NULL;
-    return checked(loader, loader->backend->table->experts_create(loader->backend, weights, loader->error));
+    weights.streams = loader->layer && layer_index(loader) < loader->placement->streamed_layers;
+    return checked(loader, loader->backend->table->experts_create(placed_backend(loader), &weights, loader->error));
 }
 
 static bool read_stored_bytes(const Tensor *stored, void *bytes, Tensor *held, Error *error) {

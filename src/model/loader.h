@@ -19,6 +19,9 @@ typedef struct {
     ModelInfo *info; // counts layers and weights as they are loaded
     Error *error;
     _Atomic size_t *loaded_bytes; // may be NULL
+    const Placement *placement;   // NULL for a drafter
+    LayerInfo *layer;             // that a model's loader has entered, in `info`; or NULL
+    bool in_mixture;              // what is loaded is computed with the layer's experts
     bool failed;
     bool is_gguf;
     const char *trunk_prefix;
@@ -27,7 +30,7 @@ typedef struct {
     bool quantizes;      // float matrices, to 4 bits
 } Loader;
 
-// Call once the first seven members are set.
+// Call once the first eight members are set.
 void loader_begin(Loader *loader);
 
 // Sets where names are looked up.
@@ -55,6 +58,6 @@ Norm load_norm(Loader *loader, TensorName name, int count);
 bool loader_read_floats(Loader *loader, TensorName name, int count, float *out);
 bool loader_read_matrix(Loader *loader, TensorName name, int rows, int columns, float *out);
 
-const Experts *loader_experts(Loader *loader, const ExpertWeights *weights);
+const Experts *loader_experts(Loader *loader, ExpertWeights weights); // sets `streams`
 const Vector *loader_vector(Loader *loader, const float *values, int count);
 Rows *loader_rows(Loader *loader, RowsRole role, int width);

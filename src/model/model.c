@@ -11,7 +11,7 @@ struct Model {
     Arena arena;
     Trunk *trunk;
     ModelInfo drafter_counts;
-    _Atomic size_t *loaded_bytes;
+    ModelLimits limits;
 };
 
 static void describe_sequence_memory(ModelInfo *info) {
@@ -22,6 +22,21 @@ static void describe_sequence_memory(ModelInfo *info) {
         (size_t)info->window.layers * 2 * info->window.kv_heads * info->window.head_size * sizeof(uint16_t);
     info->state_bytes =
         (size_t)info->delta_layers * (value_heads * head * head + channels * (DELTA_CONV_WIDTH - 1)) * sizeof(float);
+}
+
+// A layer that shares KV reads the last one of its kind that keeps any.
+static void describe_layers(const Config *config, ModelInfo *info) {
+    int last_keeper[SLAB_JOURNAL] = {0};
+    info->last_cut = config->layers - 1;
+    for (int i = 0; i < config->layers; i++) {
+        LayerInfo *layer = &info->each_layer[i];
+        layer->slab_kind = config->is_delta_layer[i] ? SLAB_STATE : config->has_window[i] ? SLAB_WINDOW : SLAB_PAGE;
+        layer->keeps_slab = i < config->layers - config->shared_kv_layers;
+        if (layer->keeps_slab)
+            last_keeper[layer->slab_kind] = i;
+        else
+            info->last_cut = MIN(info->last_cut, last_keeper[layer->slab_kind]);
+    }
 }
 
 // With no back end, only checks and counts.
@@ -52,11 +67,13 @@ static bool read_model(Model *model, const Checkpoint *checkpoint, const Drafter
                      .arena = &model->arena,
                      .info = &model->info,
                      .error = error,
-                     .loaded_bytes = model->loaded_bytes};
+                     .loaded_bytes = model->limits.loaded_bytes,
+                     .placement = &model->limits.placement};
     loader_begin(&loader);
     model->trunk = config->family->load(&loader);
     if (loader.failed) return false;
     describe_sequence_memory(&model->info);
+    describe_layers(config, &model->info);
     config_write_signature(config, model->info.signature, sizeof model->info.signature);
     model->info.has_mtp = mtp_is_in(checkpoint, config);
     if (model->info.attention_layers == 0) return FAIL(error, STATUS_UNSUPPORTED, "the model has no attention layer");
@@ -95,6 +112,7 @@ static bool prepare(const Model *model, Backend *backend, const ModelLimits *lim
         .max_positions = limits->max_positions,
         .forward = model->config.family->forward,
         .model = model->trunk,
+        .expert_cache_bytes = limits->placement.expert_cache_bytes,
     };
     const Drafter *drafter = model->trunk->drafter;
     if (drafter) {
@@ -115,7 +133,7 @@ Model *model_load(const Checkpoint *checkpoint, const DrafterSource *drafter, Ba
     if (!model_describe_with(checkpoint, drafter, &checked, error)) return NULL;
     Model *model = calloc(1, sizeof *model);
     if (!model) return FAIL_NULL(error, STATUS_NO_MEMORY, "out of memory");
-    model->loaded_bytes = limits->loaded_bytes;
+    model->limits = *limits;
     if (read_model(model, checkpoint, drafter, backend, error) && prepare(model, backend, limits, error)) return model;
     model_destroy(model);
     return NULL;

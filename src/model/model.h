@@ -2,6 +2,9 @@
 #pragma once
 
 #include "model/drafter.h"
+#include "model/placement.h"
+
+enum { LAYERS_MAX = 512 };
 
 typedef struct Model Model;
 
@@ -10,6 +13,14 @@ typedef struct {
     float temperature, top_p, min_p, repeat_penalty;
     int top_k;
 } ModelSampling;
+
+typedef struct {
+    size_t weight_bytes;
+    size_t mixture_bytes; // of those: the router, the shared expert and the routed ones
+    size_t expert_bytes;  // of those: the routed ones
+    bool keeps_slab;      // all do but those that share KV
+    SlabKind slab_kind;
+} LayerInfo;
 
 typedef struct {
     const char *family; // such as "qwen3.5" or "llama"
@@ -26,6 +37,7 @@ typedef struct {
         int count, chosen;    // in each of those layers
         size_t bytes;         // of all routed experts; part of weight_bytes
         size_t largest_bytes; // of one
+        bool are_converted;   // as they load, so that they cannot be read from their files later
     } experts;
     int delta_layers, delta_key_heads, delta_value_heads;
     uint64_t parameters;
@@ -36,6 +48,8 @@ typedef struct {
     char signature[512]; // all but the tensors that decides the model's numbers
     bool has_mtp;        // in its own checkpoint
     DrafterInfo drafter;
+    LayerInfo each_layer[LAYERS_MAX];
+    int last_cut; // this layer and those after it must be on one device
 } ModelInfo;
 
 // Checks the settings, and every tensor's presence and shape, without reading weights.
@@ -47,6 +61,7 @@ typedef struct {
     int max_rows, max_spans, max_draws; // of one step
     int max_positions;
     _Atomic size_t *loaded_bytes; // counts the stored bytes of the weights as they load; may be NULL
+    Placement placement;
 } ModelLimits;
 
 // Loads the weights and prepares the back end, whose steps then run this model. Keeps nothing of the checkpoints.

@@ -31,14 +31,39 @@ Rig rig_open(const char *path, Backend *backend, int max_rows, int max_positions
     return rig_open_with_drafter(path, NULL, backend, max_rows, max_positions);
 }
 
+bool rig_test_has_cpu_experts(void) {
+    return getenv("HEARTH_TEST_CPU_EXPERTS") != NULL;
+}
+
+static Placement even_placement(const Checkpoint *checkpoint, int part_count) {
+    Error error;
+    ModelInfo info;
+    assert_ok(model_describe(checkpoint, &info, &error), error);
+    Placement placement = {0};
+    if (rig_test_has_cpu_experts()) placement = (Placement){.guest_layers = info.layers, .guest_part = --part_count};
+    for (int i = 0; i < part_count; i++)
+        placement.first_layers[i] = MIN(info.layers * (part_count - 1 - i) / part_count, info.last_cut);
+    return placement;
+}
+
 Rig rig_open_with_drafter(const char *path, const char *drafter_path, Backend *backend, int max_rows,
                           int max_positions) {
+    return rig_open_placed(path, drafter_path, backend, NULL, max_rows, max_positions);
+}
+
+Rig rig_open_placed(const char *path, const char *drafter_path, Backend *backend, const Placement *placement,
+                    int max_rows, int max_positions) {
     Error error;
     Checkpoint *checkpoint = checkpoint_open(path, &error);
     assert_ok(checkpoint, error);
     Checkpoint *drafter = drafter_path ? checkpoint_open(drafter_path, &error) : NULL;
     assert_ok(drafter || !drafter_path, error);
-    ModelLimits limits = {max_rows, RIG_SPANS_MAX, RIG_DRAWS_MAX, max_positions, NULL};
+    ModelLimits limits = {
+        .max_rows = max_rows, .max_spans = RIG_SPANS_MAX, .max_draws = RIG_DRAWS_MAX, .max_positions = max_positions};
+    if (placement)
+        limits.placement = *placement;
+    else if (backend->part_count)
+        limits.placement = even_placement(checkpoint, backend->part_count);
     Model *model = model_load(checkpoint, drafter ? &(DrafterSource){drafter, false} : NULL, backend, &limits, &error);
     checkpoint_close(checkpoint);
     if (drafter) checkpoint_close(drafter);

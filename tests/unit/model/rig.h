@@ -28,13 +28,17 @@ typedef struct {
 
 enum { RIG_SPANS_MAX = 16, RIG_DRAWS_MAX = 16 };
 
-// The back end that $HEARTH_TEST_DEVICE (default cpu) and $HEARTH_TEST_KERNELS name.
+// The back end that $HEARTH_TEST_DEVICE (default cpu) and $HEARTH_TEST_KERNELS name. A list of devices divides the
+// layers evenly; with $HEARTH_TEST_CPU_EXPERTS its last computes the experts instead.
 BackendOptions rig_test_options(void);
+bool rig_test_has_cpu_experts(void);
 Backend *rig_backend(BackendOptions options);
 
 Rig rig_open(const char *path, Backend *backend, int max_rows, int max_positions); // takes over the back end
 Rig rig_open_with_drafter(const char *path, const char *drafter_path, Backend *backend, int max_rows,
                           int max_positions);
+Rig rig_open_placed(const char *path, const char *drafter_path, Backend *backend, const Placement *placement,
+                    int max_rows, int max_positions);
 void rig_close(Rig *rig);
 
 Sequence rig_sequence(const Rig *rig, uint64_t seed, int max_positions);

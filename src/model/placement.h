@@ -1,0 +1,24 @@
+// Where a model's layers are, on a back end that has parts. `{0}` has everything on the first, or only, one.
+#pragma once
+
+#include "backend/backend.h"
+
+typedef struct {
+    // The first part has the embedding, the head, the drafter and the last layers, from first_layers[0] on. Each
+    // further part has the layers before those of the one before it.
+    int first_layers[PARTS_MAX];
+    int guest_layers; // the mixtures of experts in so many of the first layers are computed on `guest_part`
+    int guest_part;
+    int streamed_layers;       // the experts of so many of the first layers stream
+    size_t expert_cache_bytes; // on each part that has such
+} Placement;
+
+static inline int placement_layer_part(const Placement *placement, int layer) {
+    int part = 0;
+    while (layer < placement->first_layers[part]) part++;
+    return part;
+}
+
+static inline int placement_mixture_part(const Placement *placement, int layer) {
+    return layer < placement->guest_layers ? placement->guest_part : placement_layer_part(placement, layer);
+}
