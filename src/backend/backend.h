@@ -51,6 +51,13 @@ typedef struct {
     size_t available; // bytes that further slabs could take
 } BackendMemory;
 
+// Stored bytes of the experts that stream, since the start. An expert counts once for each step that uses it.
+typedef struct {
+    uint64_t used_bytes;
+    uint64_t missed_bytes; // of those, the ones that had to be brought in, ahead of time or not
+    uint64_t read_bytes;   // the missed ones, and wrong guesses
+} ExpertTraffic;
+
 typedef struct {
     // Only of a back end that has parts: the matrices and experts that follow are put on this one, and computed there.
     void (*choose_part)(Backend *backend, int part);
@@ -89,6 +96,7 @@ typedef struct {
     bool (*transfers_wait)(Backend *backend, Error *error);
 
     BackendMemory (*memory)(const Backend *backend);
+    ExpertTraffic (*expert_traffic)(const Backend *backend); // may be NULL
     void (*destroy)(Backend *backend); // after every slab
 } BackendTable;
 
