@@ -9,6 +9,8 @@ enum {
     TOP_TOKENS_MAX = 20,
     TENTATIVE_ROWS_MAX = 15,
     RING_POSITIONS = 32, // a ring keeps position p in slot p % RING_POSITIONS, so old and new tentative rows never meet
+    MARKS_MAX = 6,
+    MARK_ROWS_MIN = RING_POSITIONS,
 };
 
 // Back-end memory that belongs to a sequence. Its layout is the back end's own.
@@ -20,6 +22,12 @@ typedef enum {
     SLAB_WINDOW,  // as a page, for the attention layers that have a window
     SLAB_JOURNAL, // a ring of what the delta layers need to fold tentative rows into a state later
 } SlabKind;
+
+// A snapshot in passing: `state` is set to what the span's would be if the span had only this many rows.
+typedef struct {
+    int row_count;
+    Slab *state;
+} Mark;
 
 // Consecutive rows of one sequence. A sequence appears at most once in a step.
 typedef struct {
@@ -45,6 +53,10 @@ typedef struct {
     // had. Without delta layers neither count matters.
     int tentative_count, lag;
     Slab *journal; // may be NULL if both are 0
+
+    // In ascending order, from MARK_ROWS_MIN rows on and before the span's end. Only without a lag or tentative rows.
+    const Mark *marks;
+    int mark_count;
 } Span;
 
 // logit = (logit > 0 ? logit / penalty : logit * penalty) + bias

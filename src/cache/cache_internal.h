@@ -39,6 +39,8 @@ struct Lease {
 
     int forks[FORKS_MAX], fork_count;
     int last_snapshot, last_durable; // positions
+    Mark marks[MARKS_MAX];           // of the step under way
+    int mark_count;
 };
 
 void cache_pin(Cache *cache, Entry *entry);
@@ -55,7 +57,8 @@ Entry *lease_last_page(Lease *lease);
 
 // The next position that wants a snapshot, or INT32_MAX.
 int snapshots_next_stop(const Lease *lease);
-void snapshots_resume(Lease *lease);    // from the source
-void snapshots_take(Lease *lease);      // a copy, at a stop
-void snapshots_take_last(Lease *lease); // takes over the lease's own slabs
-void snapshots_leave(Lease *lease);     // values and thins the path, and sets the writes that idleness brings
+int snapshots_next_stops(const Lease *lease, int *stops, int capacity); // returns how many there are
+void snapshots_resume(Lease *lease);                                    // from the source
+void snapshots_take(Lease *lease, Slab **state); // a copy, at a stop. It may take over a mark's `state`
+void snapshots_take_last(Lease *lease);          // takes over the lease's own slabs
+void snapshots_leave(Lease *lease);              // values and thins the path, and sets the writes that idleness brings

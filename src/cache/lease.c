@@ -59,16 +59,20 @@ Lease *lease_begin(Cache *cache, const LeaseRequest *request, Error *error) {
     return lease;
 }
 
-bool lease_fits(const Lease *lease) {
-    const Tiers *tiers = &lease->cache->tiers;
-    size_t needed = lease->cache->pinned_bytes;
-    for (const Lease *each = lease->cache->leases; each; each = each->next) {
+static size_t needed_bytes(const Cache *cache) {
+    const Tiers *tiers = &cache->tiers;
+    size_t needed = cache->pinned_bytes;
+    for (const Lease *each = cache->leases; each; each = each->next) {
         int own_pages = CEIL_DIV(MAX(each->request.token_count, each->position) + 1, PAGE_TOKENS) - each->shared_count;
         needed += (size_t)own_pages * tiers->part_bytes[PART_KV] + tiers->part_bytes[PART_STATE];
         needed += windows_needed_bytes(each);
         if (each->journal) needed += tiers->part_bytes[SLAB_JOURNAL];
     }
-    return needed <= tiers->slab_budget;
+    return needed;
+}
+
+bool lease_fits(const Lease *lease) {
+    return needed_bytes(lease->cache) <= lease->cache->tiers.slab_budget;
 }
 
 static bool fetch(Tiers *tiers, Entry *entry, Error *error) {
@@ -151,8 +155,39 @@ bool lease_add_fork(Lease *lease, int position) {
     return true;
 }
 
+// Marks hold their states all at once, where snapshots between steps can make room for each other.
+static int affordable_marks(const Cache *cache) {
+    size_t bytes = 0, budget = cache->tiers.slab_budget;
+    for (const Lease *each = cache->leases; each; each = each->next)
+        for (int part = 0; part < PART_COUNT; part++) bytes += cache->tiers.part_bytes[part];
+    return (int)MIN((budget - MIN(needed_bytes(cache), budget)) / MAX(bytes, 1), MARKS_MAX);
+}
+
 int lease_row_limit(const Lease *lease) {
-    return snapshots_next_stop(lease) - lease->position;
+    int rows = snapshots_next_stop(lease) - lease->position;
+    if (rows < MARK_ROWS_MIN || lease->position + rows >= lease->request.token_count) return rows;
+    int stops[MARKS_MAX + 1], marks = affordable_marks(lease->cache);
+    return (snapshots_next_stops(lease, stops, marks + 1) > marks ? stops[marks] : INT32_MAX) - lease->position;
+}
+
+// With no room for a state, the snapshot is taken where the step ends.
+void lease_mark(Lease *lease, Span *span) {
+    Tiers *tiers = &lease->cache->tiers;
+    int stops[MARKS_MAX], count = span->row_count > MARK_ROWS_MIN ? snapshots_next_stops(lease, stops, MARKS_MAX) : 0;
+    for (int i = 0; i < count && stops[i] < lease->position + span->row_count; i++) {
+        Error ignored;
+        Mark mark = {stops[i] - lease->position,
+                     span->state ? eviction_create_slab(tiers, PART_STATE, &ignored) : NULL};
+        if (span->state && !mark.state) break;
+        lease->marks[lease->mark_count++] = mark;
+    }
+    span->marks = lease->marks;
+    span->mark_count = span->state ? lease->mark_count : 0;
+}
+
+static void drop_marks(Lease *lease) {
+    while (lease->mark_count)
+        tiers_destroy_slab(&lease->cache->tiers, PART_STATE, lease->marks[--lease->mark_count].state);
 }
 
 bool lease_reserve(Lease *lease, int row_count, Span *span, Error *error) {
@@ -213,12 +248,20 @@ static bool share_page(Lease *lease) {
     return true;
 }
 
-void lease_advance(Lease *lease, int row_count) {
-    bool is_at_stop = row_count >= lease_row_limit(lease);
-    lease->position += row_count;
+static void move_to(Lease *lease, int position, Slab **state) {
+    bool is_at_stop = position >= snapshots_next_stop(lease);
+    lease->position = position;
     while (!lease->cache->is_off && lease->shared_count < lease->position / PAGE_TOKENS && share_page(lease)) continue;
-    if (is_at_stop) snapshots_take(lease);
+    if (is_at_stop) snapshots_take(lease, state);
     windows_slide(lease);
+}
+
+void lease_advance(Lease *lease, int row_count) {
+    int first = lease->position;
+    for (int i = 0; i < lease->mark_count; i++)
+        move_to(lease, first + lease->marks[i].row_count, &lease->marks[i].state);
+    drop_marks(lease);
+    move_to(lease, first + row_count, &(Slab *){NULL});
 }
 
 static void discard(Tiers *tiers, Entry *entry) {
@@ -251,6 +294,7 @@ static void discard_path(Lease *lease) {
 void lease_end(Lease *lease, LeaseEnd end) {
     if (!lease) return;
     Cache *cache = lease->cache;
+    drop_marks(lease);
     if (lease->is_loaded && end == LEASE_KEEP) snapshots_take_last(lease);
     for (int i = lease->shared_count; i < lease->page_count; i++)
         tiers_destroy_slab(&cache->tiers, PART_KV, lease->pages[i]);

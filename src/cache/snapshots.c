@@ -54,6 +54,24 @@ int snapshots_next_stop(const Lease *lease) {
     return stop;
 }
 
+// Returns whether a snapshot at the lease's position is due on disk at once.
+static bool pass_stop(Lease *lease) {
+    lease->last_snapshot = lease->position;
+    if (!needs_snapshots(lease) || lease->position < next_durable_stop(lease)) return false;
+    lease->last_durable = lease->position;
+    return true;
+}
+
+int snapshots_next_stops(const Lease *lease, int *stops, int capacity) {
+    Lease ahead = *lease;
+    int count = 0;
+    while (count < capacity && (ahead.position = snapshots_next_stop(&ahead)) < INT32_MAX) {
+        stops[count++] = ahead.position;
+        pass_stop(&ahead);
+    }
+    return count;
+}
+
 void snapshots_resume(Lease *lease) {
     lease->last_snapshot = lease->position;
     const CacheReport *report = &lease->report;
@@ -119,13 +137,15 @@ static Slab **own_slab(Lease *lease, int part) {
 }
 
 // With no room for a copy there is no snapshot, which only costs time later.
-static void copy_into(Lease *lease, Entry *snapshot) {
+static void copy_into(Lease *lease, Entry *snapshot, Slab **state) {
     Tiers *tiers = &lease->cache->tiers;
     Slab *copies[PART_COUNT] = {0};
     Error error;
     bool ok = true;
+    copies[PART_STATE] = *state;
+    *state = NULL;
     for (int part = 0; ok && part < PART_COUNT; part++) {
-        if (!tiers_has_part(tiers, snapshot, part)) continue;
+        if (!tiers_has_part(tiers, snapshot, part) || copies[part]) continue;
         copies[part] = eviction_create_slab(tiers, part, &error);
         ok = copies[part] &&
              tiers->backend->table->slab_copy(tiers->backend, copies[part], *own_slab(lease, part), &error);
@@ -210,18 +230,11 @@ static void thin(Lease *lease, Entry *newest[NEWEST_TIPS]) {
     buffer_free(&found);
 }
 
-static void write_if_overdue(Lease *lease, Entry *snapshot) {
-    if (!needs_snapshots(lease) || lease->position < next_durable_stop(lease)) return;
-    lease->last_durable = lease->position;
-    if (snapshot) eviction_write_with_chain(&lease->cache->tiers, snapshot);
-}
-
-void snapshots_take(Lease *lease) {
+void snapshots_take(Lease *lease, Slab **state) {
     Entry *snapshot = add_snapshot(lease, role_at_stop(lease));
-    if (snapshot && !entry_in_slabs(snapshot)) copy_into(lease, snapshot);
+    if (snapshot && !entry_in_slabs(snapshot)) copy_into(lease, snapshot, state);
     if (snapshot && snapshot->role == SNAPSHOT_SYSTEM) cache_write_when_idle(lease->cache, snapshot);
-    lease->last_snapshot = lease->position;
-    write_if_overdue(lease, snapshot);
+    if (pass_stop(lease) && snapshot) eviction_write_with_chain(&lease->cache->tiers, snapshot);
     thin(lease, (Entry *[NEWEST_TIPS]){0});
 }
 
@@ -236,7 +249,7 @@ void snapshots_take_last(Lease *lease) {
             *own_slab(lease, part) = NULL;
         }
     }
-    write_if_overdue(lease, snapshot);
+    if (pass_stop(lease) && snapshot) eviction_write_with_chain(&lease->cache->tiers, snapshot);
 }
 
 void snapshots_leave(Lease *lease) {

@@ -66,6 +66,7 @@ static void add_span(Batch *batch, Job *job, int rows) {
     Span span;
     Error error;
     if (!reserve_span(job, rows, &span, &error)) return; // it has its room already
+    if (!span.lag && !span.tentative_count) lease_mark(job->lease, &span);
     if (rows == job_pending_rows(job) && job->token_count < job->token_limit && !job->has_ended)
         span.draw_count = 1 + job->draft_count;
     Draw *draws = batch_add(batch, job, span);

@@ -47,9 +47,13 @@ Needs cpu_delta_needs(const Cpu *cpu, const DeltaRule *rule) {
     };
 }
 
+static float *state_part(const DeltaRule *rule, const Slab *state, ptrdiff_t first) {
+    return (float *)state->bytes + rule->layer * state_floats(rule->key_heads, rule->value_heads) + first;
+}
+
 // Part of the span's state for this layer, zeroed if the sequence starts here.
 static float *take_state(const DeltaRule *rule, const Span *span, ptrdiff_t first, size_t count) {
-    float *state = (float *)span->state->bytes + rule->layer * state_floats(rule->key_heads, rule->value_heads) + first;
+    float *state = state_part(rule, span->state, first);
     if (span->first_position == 0) memset(state, 0, count * sizeof *state);
     return state;
 }
@@ -82,7 +86,8 @@ static void convolve_head(const Delta *delta, int span_index, int head, float *s
     const DeltaRule *rule = delta->rule;
     const Span *span = &delta->pass->step->spans[span_index];
     int first_row = delta->pass->cpu->span_first_rows[span_index], sure = span->row_count - span->tentative_count;
-    float *history = take_state(rule, span, rule->value_heads * MATRIX_FLOATS + head * HISTORY_FLOATS, HISTORY_FLOATS);
+    ptrdiff_t offset = rule->value_heads * MATRIX_FLOATS + head * HISTORY_FLOATS;
+    float *history = take_state(rule, span, offset, HISTORY_FLOATS);
     if (span->lag) {
         int first = span_index * TENTATIVE_ROWS_MAX;
         for (int i = 0; i < span->lag; i++)
@@ -90,7 +95,12 @@ static void convolve_head(const Delta *delta, int span_index, int head, float *s
                    journal_record(rule, span, i - span->lag) + head * DELTA_HEAD_SIZE, HEAD_BYTES);
         convolve_rows(delta, head, history, &delta->lagging, first, span->lag);
     }
-    convolve_rows(delta, head, history, rule->qkv, first_row, sure);
+    int done = 0;
+    for (int i = 0; i < span->mark_count; done = span->marks[i++].row_count) {
+        convolve_rows(delta, head, history, rule->qkv, first_row + done, span->marks[i].row_count - done);
+        memcpy(state_part(rule, span->marks[i].state, offset), history, HISTORY_FLOATS * sizeof *history);
+    }
+    convolve_rows(delta, head, history, rule->qkv, first_row + done, sure - done);
     if (span->tentative_count) {
         for (int i = sure; i < span->row_count; i++)
             memcpy(journal_record(rule, span, i) + head * DELTA_HEAD_SIZE, head_at(rule->qkv, first_row + i, head),
@@ -156,8 +166,13 @@ static void recur_head(const Delta *delta, int span_index, int head, float *scra
         }
         delta->pass->cpu->kernels->recur(&recurrence);
     }
-    for (int done = 0; done < sure; done += DELTA_ROWS_MAX)
-        recur_rows(delta, head, state, first_row + done, MIN(DELTA_ROWS_MAX, sure - done));
+    for (int i = 0, done = 0; i <= span->mark_count; i++) {
+        int end = i < span->mark_count ? span->marks[i].row_count : sure;
+        for (; done < end; done = MIN(done + DELTA_ROWS_MAX, end))
+            recur_rows(delta, head, state, first_row + done, MIN(DELTA_ROWS_MAX, end - done));
+        if (i < span->mark_count)
+            memcpy(state_part(rule, span->marks[i].state, head * MATRIX_FLOATS), state, MATRIX_FLOATS * sizeof *state);
+    }
     if (span->tentative_count) {
         for (int i = sure; i < span->row_count; i++) {
             float *gate = journal_gate(delta, span, i, head);

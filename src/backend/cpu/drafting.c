@@ -11,9 +11,9 @@ Needs cpu_drafting_needs(int width) {
     return (Needs){.private = 2 * padded_bytes(width)};
 }
 
-static float *ring_slot(const Cpu *cpu, const Span *span, int position) {
+static float *ring_slot(const Cpu *cpu, const Slab *state, int position) {
     size_t slot = (size_t)(position % RING_POSITIONS) * padded_bytes(cpu->workload.drafter.ring_width);
-    return (float *)((char *)span->state->bytes + cpu_state_bytes(&cpu->workload) + slot);
+    return (float *)((char *)state->bytes + cpu_state_bytes(&cpu->workload) + slot);
 }
 
 // `values` is NULL for zeros.
@@ -52,7 +52,7 @@ static void recall_rows(void *context, int thread, int begin, int end) {
         if (at.index > 0)
             before = row_at(copy->from, row - 1);
         else if (at.span->first_position > 0)
-            before = ring_slot(cpu, at.span, at.span->first_position - 1);
+            before = ring_slot(cpu, at.span->state, at.span->first_position - 1);
         copy_row(cpu, thread, copy, before, copy->from->width, row);
     }
 }
@@ -66,9 +66,12 @@ static void remember_rows(void *context, __attribute__((unused)) int thread, int
     const Rows *residual = work->operation;
     for (int row = begin; row < end; row++) {
         SpanRow at = locate_row(work->pass, row);
-        if (at.span->row_count - at.index > RING_POSITIONS) continue;
-        memcpy(ring_slot(work->pass->cpu, at.span, at.span->first_position + at.index), row_at(residual, row),
-               padded_bytes(residual->width));
+        for (int i = 0; i <= at.span->mark_count; i++) {
+            Mark mark = i < at.span->mark_count ? at.span->marks[i] : (Mark){at.span->row_count, at.span->state};
+            if (at.index < mark.row_count && mark.row_count - at.index <= RING_POSITIONS)
+                memcpy(ring_slot(work->pass->cpu, mark.state, at.span->first_position + at.index),
+                       row_at(residual, row), padded_bytes(residual->width));
+        }
     }
 }
 

@@ -19,6 +19,12 @@ struct Stage {
     PerHead result_shares[WARPS][STAGE_ROWS][32 + 4]; // each of the row before; padded against bank conflicts
 };
 
+// After its marks comes the span's own state, at its last firm row.
+__device__ __forceinline__ Mark mark_or_end(const DeviceSpan &span, int index) {
+    return index < span.mark_count ? span.marks[index]
+                                   : Mark{span.row_count - span.tentative_count, (Slab *)span.state};
+}
+
 // A block takes BLOCK_VALUES rows of the matrices of HEADS value heads, which share one key head; a thread so uses each
 // key and query that it reads HEADS times. One team of warps does nothing but the recurrence. Meanwhile the other
 // prepares the next stage's inputs and adds up the last stage's results.
@@ -40,14 +46,22 @@ template <int HEADS> struct Recurrence : Block<HEADS> {
     using Block<HEADS>::job, Block<HEADS>::span, Block<HEADS>::head, Block<HEADS>::lane, Block<HEADS>::warp,
         Block<HEADS>::first_value;
     Share state[HEADS], query;
+    int marks_passed = 0, next_store = mark_or_end(span, 0).row_count;
 
-    __device__ __forceinline__ float4 *state_row(int i) const {
-        return job.matrix(span, head(i)) + (first_value + 4 * warp + lane % 4) * HEAD_QUADS;
+    __device__ __forceinline__ float4 *state_row(void *slab, int i) const {
+        return job.matrix(slab, head(i)) + (first_value + 4 * warp + lane % 4) * HEAD_QUADS;
     }
 
     __device__ __forceinline__ void load_state() {
 #pragma unroll
-        for (int i = 0; i < HEADS; i++) state[i] = Share::load(state_row(i));
+        for (int i = 0; i < HEADS; i++) state[i] = Share::load(state_row(span.state, i));
+    }
+
+    __device__ __forceinline__ void store_state() {
+        void *slab = mark_or_end(span, marks_passed).state;
+#pragma unroll
+        for (int i = 0; i < HEADS; i++) state[i].store(state_row(slab, i));
+        next_store = mark_or_end(span, ++marks_passed).row_count;
     }
 
     __device__ __forceinline__ PerHead dots(const Share &vector) const {
@@ -72,19 +86,15 @@ template <int HEADS> struct Recurrence : Block<HEADS> {
     }
 
     __device__ __forceinline__ void run(Stage &stage, int first) {
-        int firm_rows = span.row_count - span.tentative_count;
         Share key = Share::load(stage.keys[0]);
-        if (first + STAGE_ROWS <= firm_rows) {
+        if (first + STAGE_ROWS <= next_store) {
 #pragma unroll 2
             for (int t = 0; t < STAGE_ROWS; t++) advance(key, stage, t);
             return;
         }
 #pragma unroll 1
         for (int t = 0; t < STAGE_ROWS; t++) {
-            if (first + t == firm_rows) {
-#pragma unroll
-                for (int i = 0; i < HEADS; i++) state[i].store(state_row(i));
-            }
+            if (first + t == next_store) store_state();
             advance(key, stage, t);
         }
     }
@@ -176,18 +186,22 @@ __global__ void __launch_bounds__(2 * THREADS, 1)
     }
 }
 
-// Leaves a tentative row in the journal, and the last firm rows as the history. A row's warps share its heads of qkv.
+// Leaves a tentative row in the journal, and the rows before each mark and the end as the history. A row's warps share
+// its heads of qkv.
 __device__ __forceinline__ void keep_inputs(const DeltaJob &job, const DeviceSpan &span, int row, int head) {
-    int lane = threadIdx.x % 32, last_firm = span.row_count - span.tentative_count - 1;
-    if (row < last_firm) return;
-    if (row > last_firm && lane == 0) job.journal_gates(span, row)[head] = job.raw_gates(span, row, head);
+    int lane = threadIdx.x % 32, index = 0;
+    while (index < span.mark_count && span.marks[index].row_count <= row) index++;
+    Mark mark = mark_or_end(span, index);
+    if (row + 1 < mark.row_count) return;
+    bool is_tentative = row >= mark.row_count;
+    if (is_tentative && lane == 0) job.journal_gates(span, row)[head] = job.raw_gates(span, row, head);
     for (int quad = head * HEAD_QUADS + lane; quad < job.row_heads() * HEAD_QUADS;
          quad += job.value_heads * HEAD_QUADS) {
-        if (row > last_firm) {
+        if (is_tentative) {
             job.journal_row(span, row)[quad] = job.raw_quad(span, row, quad);
         } else {
             for (int i = 0; i < HISTORY; i++)
-                job.history(span)[job.at(i, 0) + quad] = job.raw_quad(span, row + 1 - HISTORY + i, quad);
+                job.history(mark.state)[job.at(i, 0) + quad] = job.raw_quad(span, row + 1 - HISTORY + i, quad);
         }
     }
 }

@@ -6,6 +6,7 @@
 
 constexpr int HEAD = DELTA_HEAD_SIZE, HEAD_QUADS = HEAD / 4, HISTORY = DELTA_CONV_WIDTH - 1;
 constexpr int SHORT_SPAN_ROWS = 16; // up to here, one kernel does it all
+static_assert(SHORT_SPAN_ROWS < MARK_ROWS_MIN, "that kernel knows no marks");
 
 // A state is [layer] of f32 { matrices [value head][value][key], history [HISTORY][channel], oldest first }.
 // A journal is [layer][position % RING_POSITIONS] of a tentative row's inputs: f32 { qkv, [value head] of (a, b) }.
@@ -44,12 +45,20 @@ struct DeltaJob {
         return row_heads() * HEAD_QUADS + ROUND_UP(value_heads, 16) / 2;
     }
 
+    __device__ float4 *matrix(void *state, int head) const {
+        return (float4 *)state + layer * state_quads() + head * HEAD * HEAD_QUADS;
+    }
+
     __device__ float4 *matrix(const DeviceSpan &span, int head) const {
-        return (float4 *)span.state + layer * state_quads() + head * HEAD * HEAD_QUADS;
+        return matrix(span.state, head);
+    }
+
+    __device__ float4 *history(void *state) const {
+        return matrix(state, value_heads);
     }
 
     __device__ float4 *history(const DeviceSpan &span) const {
-        return matrix(span, value_heads);
+        return history(span.state);
     }
 
     // From here on rows count from the span's first. The `lag` rows before it are in the journal, and those before

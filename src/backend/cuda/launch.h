@@ -42,6 +42,8 @@ typedef struct {
     void *journal;
     void *const *window_pages; // as `pages`, but only from this page on:
     int32_t first_window_page;
+    int32_t mark_count;
+    const Mark *marks; // with device addresses
 } DeviceSpan;
 
 // All that a launch's choice of kernel, grid and arguments may depend on. Steps of one shape replay one graph, so

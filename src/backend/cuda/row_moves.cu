@@ -57,8 +57,8 @@ struct NormedRow {
     }
 };
 
-__device__ float4 *ring_slot(const DeviceSpan &span, size_t ring_offset, int position, int width) {
-    return (float4 *)((char *)span.state + ring_offset) + position % RING_POSITIONS * width;
+__device__ float4 *ring_slot(void *state, size_t ring_offset, int position, int width) {
+    return (float4 *)((char *)state + ring_offset) + position % RING_POSITIONS * width;
 }
 
 __device__ void write_row(float4 *__restrict__ to, const NormedRow &from, int width) {
@@ -81,7 +81,7 @@ __global__ void __launch_bounds__(THREADS)
     DeviceRow row = step.rows[blockIdx.x];
     const DeviceSpan &span = step.spans[row.span];
     const float4 *before = row.position > span.first_position ? from.row(blockIdx.x - 1)
-                           : row.position > 0 ? ring_slot(span, ring_offset, row.position - 1, from.width)
+                           : row.position > 0 ? ring_slot(span.state, ring_offset, row.position - 1, from.width)
                                               : nullptr;
     wait_for_earlier_kernels();
     write_row(to.row(blockIdx.x) + first_quad, {before, from.width, norm}, from.width);
@@ -93,9 +93,13 @@ __global__ void __launch_bounds__(THREADS)
     DeviceRow row = step.rows[blockIdx.x];
     DeviceSpan span = step.spans[row.span];
     wait_for_earlier_kernels();
-    if (row.position + RING_POSITIONS < span.first_position + span.row_count) return;
-    write_row(ring_slot(span, ring_offset, row.position, from.width), {from.row(blockIdx.x), from.width, no_norm},
-              from.width);
+    for (int i = 0; i <= span.mark_count; i++) {
+        Mark mark = i < span.mark_count ? span.marks[i] : Mark{span.row_count, (Slab *)span.state};
+        int distance = span.first_position + mark.row_count - row.position;
+        if (distance > 0 && distance <= RING_POSITIONS)
+            write_row(ring_slot(mark.state, ring_offset, row.position, from.width),
+                      {from.row(blockIdx.x), from.width, no_norm}, from.width);
+    }
 }
 
 __device__ float4 add_tap(float4 sum, float4 base, float kernel, float4 x) {

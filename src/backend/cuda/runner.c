@@ -59,6 +59,13 @@ static void *const *write_window_pages(TableWriter *writer, const Span *span, in
 }
 
 // `window` is 0 if the step has no use for window pages.
+static const Mark *write_marks(TableWriter *writer, const Span *span) {
+    Mark marks[MARKS_MAX];
+    for (int i = 0; i < span->mark_count; i++)
+        marks[i] = (Mark){span->marks[i].row_count, slab_address(span->marks[i].state)};
+    return write_table(writer, marks, (size_t)span->mark_count * sizeof *marks);
+}
+
 static void write_spans(TableWriter *writer, const Step *step, int window, const DeviceStep *tables) {
     int first_row = 0, draw = 0;
     for (int i = 0; i < step->span_count; i++) {
@@ -72,6 +79,8 @@ static void write_spans(TableWriter *writer, const Step *step, int window, const
                                 .tentative_count = span->tentative_count,
                                 .lag = span->lag,
                                 .journal = slab_address(span->journal)};
+        on_device.mark_count = span->mark_count;
+        on_device.marks = write_marks(writer, span);
         if (window && span->window_pages) {
             on_device.first_window_page = MAX(span->first_position - window + 1, 0) / PAGE_TOKENS;
             on_device.window_pages = write_window_pages(writer, span, on_device.first_window_page);
@@ -156,7 +165,7 @@ bool runner_create(Runner *runner, const Program *program, Error *error) {
     if (!runner->host_rows) return false;
     size_t pages = (size_t)CEIL_DIV(workload->max_positions, PAGE_TOKENS);
     pages += (size_t)(workload->window.size + workload->max_rows) / PAGE_TOKENS + 2;
-    size_t span_bytes = sizeof(DeviceSpan) + pages * sizeof(void *) + 2 * TABLE_ALIGNMENT;
+    size_t span_bytes = sizeof(DeviceSpan) + pages * sizeof(void *) + MARKS_MAX * sizeof(Mark) + 2 * TABLE_ALIGNMENT;
     size_t draw_bytes = sizeof(Draw) + mask_bytes(program->passes) + USUAL_EDITS * sizeof(LogitEdit);
     size_t size = (size_t)workload->max_rows * sizeof(DeviceRow) + (size_t)workload->max_spans * span_bytes +
                   (size_t)workload->max_draws * draw_bytes;

@@ -202,9 +202,14 @@ void fake_backend_step(const FakeBackend *backend, const Span *span, const uint3
         if (backend->drafter) drafter_words(page)[p % PAGE_TOKENS] = hashes[p + 1] + backend->drafter;
     }
     if (!span->state) return;
-    assert_int_equal(span->state->saves, 0);
-    fill(span->state->words, backend->state_bytes / sizeof(uint32_t), hashes[end]);
-    if (backend->drafter) drafter_words(span->state)[0] = hashes[end] + backend->drafter;
+    for (int i = 0; i <= span->mark_count; i++) {
+        Mark mark = i < span->mark_count ? span->marks[i] : (Mark){span->row_count, span->state};
+        assert_true(i == span->mark_count || (mark.row_count >= MARK_ROWS_MIN && mark.row_count < span->row_count));
+        assert_int_equal(mark.state->saves, 0);
+        uint32_t hash = hashes[span->first_position + mark.row_count];
+        fill(mark.state->words, backend->state_bytes / sizeof(uint32_t), hash);
+        if (backend->drafter) drafter_words(mark.state)[0] = hash + backend->drafter;
+    }
 }
 
 void fake_backend_check(FakeBackend *backend, const Span *span, const uint32_t *hashes) {

@@ -164,6 +164,7 @@ RequestState request_step(Request *request) {
     Span span;
     Error error;
     if (!lease_reserve(lease, rows, &span, &error)) return failure(&error);
+    lease_mark(lease, &span);
     int end = position + rows;
     if (position == lease_report(lease).resumed || end == request->total_count - 1)
         fake_backend_check(&process->backend, &span, request->hashes);

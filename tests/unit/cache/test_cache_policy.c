@@ -554,6 +554,17 @@ POLICY_TEST(windows_go_with_their_snapshots) {
     assert_true(usage.snapshots <= 30 && usage.slab_bytes <= slabs * bench->options.page_bytes);
 }
 
+POLICY_TEST(snapshots_cost_a_prefill_no_steps) {
+    Bench *bench = *state;
+    tokens_add(&bench->main, &bench->random, 4 * bench->options.chunk);
+    Request request = request_create(start(bench), &bench->main, tokens_count(&bench->main), 700);
+    int steps = -1; // the first only loads
+    while (request_step(&request) == REQUEST_RUNS) steps++;
+    request_end(&request, LEASE_KEEP);
+    assert_int_equal(steps, 4);
+    assert_edits_are_cheap(bench);
+}
+
 POLICY_TEST(with_the_cache_off_nothing_is_kept) {
     Bench *bench = *state;
     bench->options.is_off = true;
@@ -594,6 +605,7 @@ int main(void) {
         WITH_BENCH(an_emptied_folder_is_filled_again),
         WITH_BENCH(records_serve_with_any_drafter),
         WITH_BENCH(a_prompt_over_the_cap_keeps_a_prefix_with_a_drafter),
+        WITH_BENCH(snapshots_cost_a_prefill_no_steps),
         WITH_BENCH(with_the_cache_off_nothing_is_kept),
         WITH_WINDOWS(a_request_holds_only_the_windows_that_it_sees),
         WITH_WINDOWS(a_turn_stores_only_its_own_windows),

@@ -137,6 +137,8 @@ static Span next_span(const Rig *rig, Piece piece, const int *kept, int offset, 
         .tentative_count = kept ? piece.row_count - 1 : 0,
         .lag = sequence->lag,
         .journal = sequence->journal,
+        .marks = sequence->marks,
+        .mark_count = sequence->mark_count,
     };
 }
 

@@ -19,6 +19,8 @@ typedef struct {
     int ring_size; // 0 if the model has no window
     Slab *state, *journal;
     int lag;
+    const Mark *marks; // for the model's steps
+    int mark_count;
 } Sequence;
 
 typedef struct {

@@ -138,6 +138,43 @@ static void drafts_change_no_bit(void **state) {
     free(expected);
 }
 
+// The drafts show that the drafter's ring is in a mark too.
+TEST(a_mark_is_the_state_of_a_shorter_span) {
+    enum { FIRST = DEPTH - 101, MARKS = 4 };
+    static const int rows[MARKS] = {MARK_ROWS_MIN, 100, 101, ROWS_MAX - 1};
+    Rig rig = open_case(&cases[0], rig_backend(rig_test_options()), true);
+    float *expected = rig_decode_alone(&rig, 1, LENGTH), *logits = rig_floats((size_t)rig.vocabulary);
+    Drafts expected_drafts = draft_after_prefill(&rig, ROWS_MAX);
+    Sequence sequence = rig_sequence(&rig, 1, LENGTH), owners[MARKS];
+    Mark marks[MARKS];
+    for (int i = 0; i < MARKS; i++) {
+        owners[i] = rig_sequence(&rig, 0, 1);
+        marks[i] = (Mark){rows[i], owners[i].state};
+    }
+    rig_logits(&rig, &(Piece){&sequence, FIRST, 0}, 1, NULL);
+    Sequence marked = sequence;
+    marked.marks = marks;
+    marked.mark_count = MARKS;
+    rig_logits(&rig, &(Piece){&marked, ROWS_MAX, 0}, 1, NULL);
+
+    for (int i = MARKS; i >= 0; i--) { // deepest first, since drafts write ahead in the pages
+        Sequence resumed = sequence;
+        if (i < MARKS) resumed.state = marks[i].state;
+        resumed.position = FIRST + (i < MARKS ? rows[i] : ROWS_MAX);
+        if (resumed.position == DEPTH) {
+            Drafts drafts = draft(&rig, &resumed, NULL);
+            assert_memory_equal(&drafts, &expected_drafts, sizeof drafts);
+        }
+        rig_logits(&rig, &(Piece){&resumed, 1, 1}, 1, logits);
+        assert_rows(&rig, logits, expected, resumed.position - 1, 1);
+    }
+    for (int i = 0; i < MARKS; i++) rig_sequence_free(&rig, &owners[i]);
+    rig_sequence_free(&rig, &sequence);
+    rig_close(&rig);
+    free(expected);
+    free(logits);
+}
+
 TEST(a_redraw_equals_a_first_draw) {
     Rig rig = open_case(&cases[0], rig_backend(rig_test_options()), false);
     Backend *backend = rig.backend;
@@ -173,10 +210,11 @@ TEST(a_redraw_equals_a_first_draw) {
 }
 
 int main(void) {
-    struct CMUnitTest tests[2 * COUNT_OF(cases) + 1] = {cmocka_unit_test(a_redraw_equals_a_first_draw)};
+    struct CMUnitTest tests[2 * COUNT_OF(cases) + 2] = {cmocka_unit_test(a_redraw_equals_a_first_draw),
+                                                        cmocka_unit_test(a_mark_is_the_state_of_a_shorter_span)};
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
-        tests[2 * i + 1] = (struct CMUnitTest)cmocka_unit_test_prestate(drafts_match_the_reference, (void *)&cases[i]);
-        tests[2 * i + 2] = (struct CMUnitTest)cmocka_unit_test_prestate(drafts_change_no_bit, (void *)&cases[i]);
+        tests[2 * i + 2] = (struct CMUnitTest)cmocka_unit_test_prestate(drafts_match_the_reference, (void *)&cases[i]);
+        tests[2 * i + 3] = (struct CMUnitTest)cmocka_unit_test_prestate(drafts_change_no_bit, (void *)&cases[i]);
     }
     folder = temporary_create();
     int failures = cmocka_run_group_tests(tests, NULL, NULL);
