@@ -17,6 +17,7 @@ from bench_server import Json, Server, hearth, llama_server
 PHASES = ("prefill", "decode")
 NAMES = ("Hearth", "llama.cpp")
 REPLY_TOKENS = 128
+STREAM_PROMPT_TOKENS = 512
 
 
 def tokens(text: str) -> int:
@@ -28,12 +29,16 @@ def row(text: str) -> tuple[int, int]:
     return tokens(depth), int(streams or 1)
 
 
+def prompt_tokens(arguments: argparse.Namespace, streams: int) -> int:
+    return int(arguments.prompt) if streams == 1 else STREAM_PROMPT_TOKENS
+
+
 def measure(arguments: argparse.Namespace, servers: list[Server], depth: int, streams: int) -> list[Json]:
-    """A result for each server. Only a lone stream gets the long prompt, and only depth 0 is repeated."""
+    """A result for each server. Only depth 0 is repeated."""
     flags = {
         "--depth": depth,
         "--streams": streams,
-        "--prompt": arguments.prompt if streams == 1 else 512,
+        "--prompt": prompt_tokens(arguments, streams),
         "--reply": REPLY_TOKENS,
         "--repeats": 1 if depth else arguments.repeats,
     }
@@ -73,7 +78,7 @@ def main() -> None:
             with contextlib.ExitStack() as stack:
                 servers = [ours]
                 if arguments.peer:  # started for each row, since spare slots and context cost it speed
-                    context = streams * (depth + arguments.prompt + 4 * REPLY_TOKENS)
+                    context = streams * (depth + prompt_tokens(arguments, streams) + 4 * REPLY_TOKENS)
                     peer = llama_server(arguments.peer, arguments.model, context, "--parallel", str(streams))
                     servers.append(stack.enter_context(peer))
                 table.append(measure(arguments, servers, depth, streams))
