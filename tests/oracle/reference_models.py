@@ -34,21 +34,27 @@ GGUF_LAYER_NAMES = {
 }
 
 
-def differences(server, model, prompt, count=16):
-    """For each of the top five tokens at each position of a sampled reply."""
+def sampled_logprobs(server, prompt, count):
     reply = server.complete(prompt, max_tokens=count, logprobs=5, ignore_eos=True, temperature=1, seed=1)
-    logprobs = reply["choices"][0]["logprobs"]
-    logits = model(torch.tensor([prompt + logprobs["token_ids"][:-1]]), logits_to_keep=count).logits[0]
-    expected = logits.log_softmax(-1)
-    chosen = expected[range(count), logprobs["token_ids"]].numpy() - logprobs["token_logprobs"]
-    # Tokens are keyed by their text, which two can share, so the top ones are compared by rank.
-    top = [
-        np.array(sorted(ours.values(), reverse=True)) - theirs.topk(5).values.numpy()
-        for ours, theirs in zip(logprobs["top_logprobs"], expected, strict=True)
-        if len(ours) == 5
-    ]
-    assert len(top) > count // 2
-    return np.abs(np.concatenate([chosen, *top]))
+    return reply["choices"][0]["logprobs"]
+
+
+def position_differences(logprobs, model, prompt):
+    """For each position of a reply: of its token, and of the top five."""
+    tokens = logprobs["token_ids"]
+    expected = model(torch.tensor([prompt + tokens[:-1]]), logits_to_keep=len(tokens)).logits[0].log_softmax(-1)
+    found = []
+    rows = zip(tokens, logprobs["token_logprobs"], logprobs["top_logprobs"], expected, strict=True)
+    for token, logprob, top, theirs in rows:
+        # Tokens are keyed by their text, which two can share, so the top ones are compared by rank.
+        ranked = np.array(sorted(top.values(), reverse=True)) - theirs.topk(5).values.numpy() if len(top) == 5 else []
+        found.append(np.abs([theirs[token].item() - logprob, *ranked]))
+    assert sum(len(position) > 1 for position in found) > len(tokens) // 2
+    return found
+
+
+def differences(server, model, prompt, count=16):
+    return np.concatenate(position_differences(sampled_logprobs(server, prompt, count), model, prompt))
 
 
 def kindling_from(weights):
@@ -115,6 +121,8 @@ def convert_to_gguf(conversions):
         import json, sys
         import convert_hf_to_gguf as converter
         from conversion.base import TextModel
+        from conversion.gemma import Gemma4Model
+        Gemma4Model.set_vocab = TextModel._set_vocab_gpt2
         TextModel.get_vocab_base_pre = lambda *_: "qwen35"
         for arguments in json.loads(sys.argv[1]):
             sys.argv[1:] = arguments

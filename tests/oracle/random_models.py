@@ -1,0 +1,160 @@
+"""Small random models of each family, made by transformers, and the forms in which they are published."""
+
+import json
+import re
+import shutil
+
+import torch
+import transformers
+from harness import KINDLING_MLX
+from safetensors.torch import save_file
+
+torch.set_grad_enabled(False)
+
+SHAPE = {
+    "vocab_size": 4096,
+    "hidden_size": 128,
+    "intermediate_size": 160,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "max_position_embeddings": 512,
+}
+SCALED = {"rope_theta": 1000.0, "factor": 8.0, "original_max_position_embeddings": 64}
+HYBRID = {"num_hidden_layers": 4, "linear_num_key_heads": 2, "linear_num_value_heads": 6}
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 96}
+SLIDING, FULL = "sliding_attention", "full_attention"
+GEMMA = {
+    "num_hidden_layers": 4,
+    "layer_types": [SLIDING, FULL] * 2,
+    "sliding_window": 24,
+    "global_head_dim": 128,
+    "final_logit_softcapping": 10.0,
+    "hidden_size_per_layer_input": 0,
+    "vocab_size_per_layer_input": 4096,
+}
+LARGE_GEMMA = GEMMA | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+SMALL_GEMMA = GEMMA | {
+    "num_hidden_layers": 7,
+    "layer_types": [SLIDING, FULL, SLIDING, FULL, SLIDING, SLIDING, FULL],
+    "num_kv_shared_layers": 3,
+    "hidden_size_per_layer_input": 32,
+}
+FAMILIES = {
+    "llama3": (
+        "Llama",
+        {
+            "hidden_size": 192,
+            "rope_parameters": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **SCALED},
+        },
+    ),
+    "linear": (
+        "Llama",
+        {"hidden_size": 192, "rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1000.0}},
+    ),
+    "qwen2-yarn": (
+        "Qwen2",
+        {"hidden_size": 384, "rope_parameters": {"rope_type": "yarn", "attn_factor": 0.83, **SCALED}},
+    ),
+    "qwen3-yarn": ("Qwen3", {"rope_parameters": {"rope_type": "yarn", "attention_factor": 1.4, **SCALED}}),
+    "qwen3": ("Qwen3", {"tie_word_embeddings": True}),
+    "qwen3-moe": ("Qwen3Moe", EXPERTS | {"norm_topk_prob": True}),
+    "qwen3-moe-partly": ("Qwen3Moe", EXPERTS | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}),
+    "qwen3.5": ("Qwen3_5Text", HYBRID),
+    "qwen3.5-moe": ("Qwen3_5MoeText", HYBRID | EXPERTS | {"shared_expert_intermediate_size": 64}),
+    "gemma-E2B": ("Gemma4Text", SMALL_GEMMA | {"num_key_value_heads": 1, "use_double_wide_mlp": True}),
+    "gemma-E4B": ("Gemma4Text", SMALL_GEMMA),
+    "gemma-26B-A4B": (
+        "Gemma4Text",
+        LARGE_GEMMA | {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 3, "moe_intermediate_size": 96},
+    ),
+    "gemma-31B": (
+        "Gemma4Text",
+        LARGE_GEMMA | {"num_attention_heads": 4, "head_dim": 256, "global_head_dim": 512, "sliding_window": 70},
+    ),
+}
+
+
+def randomize(module):
+    """Every parameter: with the default initialisation a wrong forward pass passes too."""
+    for name, parameter in module.named_parameters():
+        if parameter.dim() == 1:
+            parameter.add_(torch.randn_like(parameter) * 0.3)
+        else:
+            is_vocabulary = "lm_head" in name or "embed" in name
+            parameter.normal_(std=parameter.shape[-1] ** -0.5 * (2.5 if is_vocabulary else 1))
+        if name.endswith("A_log"):
+            parameter.uniform_(-4, 0)
+    return module.eval()
+
+
+def random_model(name):
+    family, settings = FAMILIES[name]
+    torch.manual_seed(1)
+    config = getattr(transformers, f"{family}Config")(**SHAPE | settings)
+    model = randomize(transformers.AutoModelForCausalLM.from_config(config))
+    if family == "Gemma4Text":
+        model.model.norm.weight.normal_()  # or the tied head would only repeat each token
+        for layer in model.model.layers:
+            layer.layer_scalar.uniform_(0.6, 1.2)
+            layer.self_attn.q_norm.weight.mul_(2 * layer.self_attn.head_dim**-0.5)  # it stands in for the scale
+            if layer.enable_moe_block:
+                layer.router.scale.mul_(config.hidden_size**0.5)
+    return model
+
+
+def add_tokenizer(folder):
+    for file in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(KINDLING_MLX / file, folder)
+
+
+def save_text_only(model, folder):
+    """Transformers gives each of Qwen's experts its own tensors, and Gemma's settings a `per_layer_config`."""
+    model.save_pretrained(folder, max_shard_size="3MB")
+    add_tokenizer(folder)
+
+
+def multimodal_checkpoint(name, model):
+    """Its settings and tensors as published: beside a vision tower, with fused experts and Gemma's older keys."""
+    text = model.config.to_dict()
+    if name.startswith("gemma"):
+        del text["per_layer_config"]
+        text |= {key: value for key, value in FAMILIES[name][1].items() if "global" in key}
+        vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
+        config = transformers.Gemma4Config(text_config=text, vision_config=vision | {"num_key_value_heads": 1})
+    else:
+        vision = {"hidden_size": 32, "intermediate_size": 32, "depth": 1, "num_heads": 1, "out_hidden_size": 128}
+        config = transformers.Qwen3_5MoeConfig(text_config=text, vision_config=vision)
+    whole = transformers.AutoModelForImageTextToText.from_config(config)
+    whole.model.language_model, whole.lm_head = model.model, model.lm_head
+    tensors = whole.state_dict()
+    if model.config.tie_word_embeddings:
+        del tensors["lm_head.weight"]
+    return config.to_dict() | {"text_config": text, "architectures": [type(whole).__name__]}, tensors
+
+
+def in_mlx_form(tensors, is_qwen):
+    """What mlx-lm's conversion does, but for quantizing."""
+    module = "switch_mlp" if is_qwen else "experts.switch_glu"
+    converted = {}
+    for old_name, tensor in tensors.items():
+        name = re.sub(r"^model\.language_model", "language_model.model", old_name)
+        name = re.sub(r"^(lm_head|mtp)", r"language_model.\1", name)
+        stem = name.split("experts.")[0] + module
+        if name.endswith("gate_up_proj"):
+            converted[f"{stem}.gate_proj.weight"], converted[f"{stem}.up_proj.weight"] = tensor.chunk(2, 1)
+        elif name.endswith("experts.down_proj"):
+            converted[f"{stem}.down_proj.weight"] = tensor
+        elif name.endswith("conv1d.weight"):
+            converted[name] = tensor.transpose(1, 2)
+        else:
+            converted[name] = tensor + 1 if is_qwen and "norm" in name and "linear_attn" not in name else tensor
+    return converted
+
+
+def save_checkpoint(folder, config, tensors):
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
+    add_tokenizer(folder)

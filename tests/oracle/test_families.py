@@ -1,0 +1,141 @@
+"""Random models of each family against transformers, from each form of their files."""
+
+import copy
+import functools
+
+import numpy as np
+import pytest
+import torch
+from harness import DEVICE, Server
+from random_models import (
+    FAMILIES,
+    in_mlx_form,
+    multimodal_checkpoint,
+    random_model,
+    save_checkpoint,
+    save_text_only,
+)
+from reference_models import convert_to_gguf, position_differences, sampled_logprobs
+
+TOLERANCE = 0.05
+PROMPT = np.random.default_rng(0).integers(0, 4000, 300).tolist()
+REPLY_TOKENS = 48
+FLIPS_MAX = 2  # positions at which a router near a tie may choose otherwise
+
+MULTIMODAL = ["qwen3.5-moe", "gemma-E4B", "gemma-26B-A4B"]
+IN_GGUF = [name for name in FAMILIES if name != "qwen3-moe-partly"]  # GGUF cannot describe that one
+FORMS = [
+    *[(name, "") for name in FAMILIES],
+    *[(name, ".gguf") for name in IN_GGUF],
+    *[(name, form) for name in MULTIMODAL for form in ("-multimodal", "-multimodal.gguf", "-mlx")],
+]
+
+model_of = functools.cache(random_model)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    made = tmp_path_factory.mktemp("models")
+    for name in FAMILIES:
+        save_text_only(model_of(name), made / name)
+    for name in MULTIMODAL:
+        config, tensors = multimodal_checkpoint(name, model_of(name))
+        save_checkpoint(made / f"{name}-multimodal", config, tensors)
+        save_checkpoint(made / f"{name}-mlx", config, in_mlx_form(tensors, name.startswith("qwen")))
+    return made
+
+
+@pytest.fixture(scope="module")
+def converted(folder):
+    names = [name + form.removesuffix(".gguf") for name, form in FORMS if form.endswith(".gguf")]
+    convert_to_gguf(
+        [[folder / name, "--outfile", folder / f"{name}.gguf", *["--no-mtp"] * ("3.5" in name)] for name in names]
+    )
+
+
+@functools.cache
+def reply_of(path):
+    with Server(path, "--no-cache") as server:
+        return sampled_logprobs(server, PROMPT, REPLY_TOKENS)
+
+
+def worst_differences(path, model):
+    """At each position of the reply, in rising order."""
+    return np.sort([found.max() for found in position_differences(reply_of(path), model, PROMPT)])
+
+
+def matches(worst, model):
+    has_experts = any("experts" in name for name, _ in model.named_parameters())
+    return np.sum(~(worst < TOLERANCE)) <= FLIPS_MAX * has_experts
+
+
+@pytest.mark.parametrize(("name", "form"), FORMS)
+def test_each_family_matches(request, folder, name, form):
+    if form.endswith(".gguf"):
+        request.getfixturevalue("converted")
+    model = model_of(name)
+    assert model(torch.tensor([PROMPT[:32]])).logits.std() > 2
+    worst = worst_differences(folder / (name + form), model)
+    print(f"\n{name}{form} on {DEVICE}: median {np.median(worst):.5f}, largest {worst[-3:].round(5)}")
+    assert matches(worst, model)
+
+
+def no_rope(model):
+    for name, buffer in model.named_buffers():
+        if name.endswith("inv_freq"):
+            buffer.zero_()
+
+
+def every_pair_turns(model):
+    frequencies = model.model.rotary_emb.full_attention_inv_freq
+    frequencies.copy_(frequencies[1] ** torch.arange(len(frequencies)))
+
+
+def longer_window(model):
+    model.config.sliding_window += 1
+
+
+def shorter_window(model):
+    model.config.sliding_window -= 1
+
+
+def swapped_norms(model):
+    layer = model.model.layers[1]
+    layer.input_layernorm, layer.post_attention_layernorm = layer.post_attention_layernorm, layer.input_layernorm
+
+
+def dropped_expert(model):
+    layer = model.model.layers[1]
+    (layer if hasattr(layer, "experts") else layer.mlp).experts.down_proj[0].zero_()
+
+
+def no_layer_scalar(model):
+    model.model.layers[1].layer_scalar.fill_(1)
+
+
+def no_softcap(model):
+    model.config.final_logit_softcapping = None
+
+
+def kv_of_an_earlier_layer(model):
+    model.model.layers[0].self_attn.store_full_length_kv = True
+    model.model.layers[2].self_attn.store_full_length_kv = False
+
+
+GEMMAS = [name for name in FAMILIES if name.startswith("gemma")]
+MIXTURES = ["qwen3-moe", "qwen3.5-moe", "gemma-26B-A4B"]
+FAULTS = [
+    *[(name, fault) for name in ["qwen3-moe", "qwen3.5-moe", *GEMMAS] for fault in (no_rope, swapped_norms)],
+    *[(name, fault) for name in GEMMAS for fault in (longer_window, shorter_window)],
+    *[(name, dropped_expert) for name in MIXTURES],
+    *[("gemma-E2B", fault) for fault in (every_pair_turns, no_layer_scalar, no_softcap, kv_of_an_earlier_layer)],
+]
+
+
+@pytest.mark.parametrize(("name", "plant"), FAULTS)
+def test_a_fault_in_the_reference_is_caught(folder, name, plant):
+    model = copy.deepcopy(model_of(name))
+    plant(model)
+    worst = worst_differences(folder / name, model)
+    print(f"\n{name} with {plant.__name__}: {np.sum(worst >= TOLERANCE)} positions fail, by up to {worst[-1]:.3f}")
+    assert not matches(worst, model)
