@@ -4,11 +4,12 @@ extern "C" {
 }
 
 #include "backend/cuda/attention.h"
+#include "backend/cuda/attention_codes.cuh"
 #include "backend/cuda/attention_softmax.cuh"
 
 namespace {
 
-constexpr int GROUP_MAX = 64;
+constexpr int GROUP_MAX = 64, HEAD_SIZE_MAX = 512;
 constexpr int DRAFT_SPAN_ROWS_MAX = TENTATIVE_ROWS_MAX + 1;
 constexpr int ALWAYS_SPLIT_ROWS = 32; // a step of so few rows has room for its sums at any depth
 constexpr int SPLIT_SPAN_ROWS_MAX = 128;
@@ -51,7 +52,7 @@ __device__ __forceinline__ Turn turn_of(const Inputs &inputs, const float *weigh
 
 constexpr int PREPARE_WARPS = 4;
 
-// A warp norms and rotates one head of one row, and stores it as f16 among the queries or in a page.
+// A warp norms and rotates one head of one row, and stores it among the queries or in a page.
 template <int CHUNKS>
 __global__ void __launch_bounds__(32 * PREPARE_WARPS) prepare_kernel(DeviceStep step, AttentionJob job, Inputs inputs) {
     let_next_kernel_start();
@@ -70,7 +71,7 @@ __global__ void __launch_bounds__(32 * PREPARE_WARPS) prepare_kernel(DeviceStep 
     } else {
         head -= query_heads + is_value * job.kv_heads;
         tile = (char *)*page_entry(step.spans[place.span], job.in_window_pages, position) + job.layer_offset +
-               (2 * head + is_value) * CHUNKS * PAGE_CHUNK_BYTES;
+               (2 * head + is_value) * job.tile_bytes;
         line = position % PAGE_TOKENS;
     }
     Turn turns[CHUNKS][2];
@@ -90,12 +91,16 @@ __global__ void __launch_bounds__(32 * PREPARE_WARPS) prepare_kernel(DeviceStep 
         turned[chunk][1] = fmaf(turns[chunk][1].own, own.y, turns[chunk][1].other * x[turns[chunk][1].partner]);
     }
     float scale = input.norm_weight ? inverse_root(sum_over_warp(squares) / (CHUNKS * LINE_VALUES) + input.epsilon) : 1;
+#pragma unroll
+    for (float (&two)[2] : turned) two[0] *= scale, two[1] *= scale;
+    if (job.kv_type != KV_F16) turn_head(turned, is_value);
+    if (job.kv_type != KV_F16 && !is_query) return store_codes(turned, job.kv_type, tile, line);
+
     size_t chunk_bytes = is_query ? (size_t)job.query_lines * LINE_BYTES : PAGE_CHUNK_BYTES;
 #pragma unroll
     for (int chunk = 0; chunk < CHUNKS; chunk++)
         *(__half2 *)(tile + chunk * chunk_bytes + swizzled_offset(line, 4 * lane)) =
-            __floats2half2_rn(turned[chunk][0] * scale, turned[chunk][1] * scale);
-
+            __floats2half2_rn(turned[chunk][0], turned[chunk][1]);
     if (is_query && lane == 0) job.merged_segments[head / job.group * job.query_lines + line] = 0;
     if (is_query && row == 0 && head == 0 && lane == 0) *job.lists[SPLIT].tickets = *job.lists[CHAINED].tickets = 0;
 }
@@ -107,7 +112,9 @@ template <int COUNT> struct alignas(4 * COUNT) Floats {
 // Merges a row's sums in order, divides by the weights' total and applies the gate. A thread takes WIDTH columns, and
 // has BATCH segments in flight.
 template <int WIDTH, int BATCH>
-__global__ void __launch_bounds__(256) finish_kernel(AttentionJob job, const float *gates, Rows output) {
+__global__ void __launch_bounds__(HEAD_SIZE_MAX / WIDTH)
+    finish_kernel(AttentionJob job, const float *gates, Rows output) {
+    extern __shared__ float block_columns[];
     let_next_kernel_start();
     int row = blockIdx.y, index = (blockIdx.x * blockDim.x + threadIdx.x) * WIDTH;
     int head = index / job.head_size, column = sum_column(index % job.head_size);
@@ -141,19 +148,29 @@ __global__ void __launch_bounds__(256) finish_kernel(AttentionJob job, const flo
             for (int j = 0; j < WIDTH; j++) total[j] = merge.apply(total[j], sum[i].at[j]);
         }
     }
+    int places[WIDTH];
+#pragma unroll
+    for (int i = 0; i < WIDTH; i++) {
+        // Adding zero drops the sign of a zero, the only trace that merging an empty segment leaves.
+        total[i] = fmaf(total[i], inverse(merged.total), 0);
+        places[i] = sum_column(threadIdx.x * WIDTH + i);
+    }
+    if (job.kv_type != KV_F16) turn_back(total, places, job.head_size, block_columns);
     constexpr int ADJACENT = MIN(WIDTH, 2);
 #pragma unroll
     for (int i = 0; i < WIDTH; i += ADJACENT) {
         float result[ADJACENT];
-        // Adding zero drops the sign of a zero, the only trace that merging an empty segment leaves.
-        for (int j = 0; j < ADJACENT; j++)
-            result[j] = fmaf(total[i + j], inverse(merged.total), 0) * (gates ? logistic(gate[i + j]) : 1);
+        for (int j = 0; j < ADJACENT; j++) result[j] = total[i + j] * (gates ? logistic(gate[i + j]) : 1);
         operand_store(output, row, head * job.head_size + column + sum_column(i), result);
     }
 }
 
-size_t layer_bytes(int kv_heads, int head_size) {
-    return (size_t)kv_heads * 2 * PAGE_TOKENS * head_size * sizeof(__half);
+KvType type_of(KvType kv_type, AttentionKind kind) {
+    return kind == ATTENTION_GLOBAL ? kv_type : KV_F16;
+}
+
+size_t tile_bytes(KvType type, int head_size) {
+    return PAGE_TOKENS * kv_vector_bytes(type, head_size);
 }
 
 struct Layers {
@@ -182,16 +199,20 @@ int row_capacity(const Workload *workload, const Attention *attention) {
 }
 
 // Without queries a job needs no scratch.
-AttentionJob storing_job(const Workload *workload, const Attention *attention) {
+AttentionJob storing_job(const Workload *workload, KvType kv_type, const Attention *attention) {
+    AttentionKind kind = attention_kind(attention);
     AttentionJob job = {attention->kv_heads, 0, attention->head_size};
-    job.in_window_pages = attention_kind(attention) == ATTENTION_WINDOW;
-    job.layer_offset = (attention->is_drafters ? attention_page_bytes(workload, ATTENTION_GLOBAL) : 0) +
-                       attention->layer * layer_bytes(job.kv_heads, job.head_size);
+    job.in_window_pages = kind == ATTENTION_WINDOW;
+    job.kv_type = type_of(kv_type, kind);
+    job.tile_bytes = tile_bytes(job.kv_type, job.head_size);
+    job.layer_offset = (kind == ATTENTION_DRAFTER ? attention_page_bytes(workload, kv_type, ATTENTION_GLOBAL) : 0) +
+                       (size_t)attention->layer * job.kv_heads * 2 * job.tile_bytes;
     return job;
 }
 
-AttentionJob job_for(const Workload *workload, const Attention *attention, bool hopper, ScratchParts &parts) {
-    AttentionJob job = storing_job(workload, attention);
+AttentionJob job_for(const Workload *workload, KvType kv_type, const Attention *attention, bool hopper,
+                     ScratchParts &parts) {
+    AttentionJob job = storing_job(workload, kv_type, attention);
     job.group = attention->query_heads / attention->kv_heads;
     job.score_scale = attention->scale * (float)M_LOG2E;
     int rows = row_capacity(workload, attention), segments = segment_capacity(workload, attention);
@@ -251,10 +272,12 @@ cudaError_t launch_prepare(const Launch *launch, const DeviceStep &step, const A
 cudaError_t launch_finish(const Launch *launch, int rows, const AttentionJob &job, const Attention *attention) {
     const float *gates = attention->gated ? (const float *)attention->queries->data + job.head_size : nullptr;
     Rows output = *attention->output;
-    if (rows <= 8)
-        return launch_kernel<finish_kernel<1, 32>>(launch, {dim3(output.width / 64, rows), 64}, job, gates, output);
-    return launch_kernel<finish_kernel<4, 4>>(launch, {dim3(CEIL_DIV(output.width, 4 * 128), rows), 128}, job, gates,
-                                              output);
+    bool few = rows <= 8, turns_back = job.kv_type != KV_F16;
+    unsigned columns = !few ? HEAD_SIZE_MAX : turns_back ? job.head_size : 64; // of a block
+    Grid grid = {dim3(CEIL_DIV(output.width, columns), rows), few ? columns : columns / 4,
+                 turns_back ? columns * sizeof(float) : 0};
+    return few ? launch_kernel<finish_kernel<1, 32>>(launch, grid, job, gates, output)
+               : launch_kernel<finish_kernel<4, 4>>(launch, grid, job, gates, output);
 }
 
 } // namespace
@@ -285,25 +308,26 @@ bool attention_check(const Workload *workload, const Attention *attention, Error
     return true;
 }
 
-size_t attention_page_bytes(const Workload *workload, AttentionKind kind) {
+size_t attention_page_bytes(const Workload *workload, KvType kv_type, AttentionKind kind) {
     Layers layers = layers_of(workload, kind);
-    return layers.count * layer_bytes(layers.kv_heads, layers.head_size);
+    return (size_t)layers.count * layers.kv_heads * 2 * tile_bytes(type_of(kv_type, kind), layers.head_size);
 }
 
 size_t attention_scratch_bytes(const Workload *workload, const Attention *attention) {
     ScratchParts parts = {};
-    if (!attention->only_stores) job_for(workload, attention, false, parts);
+    if (!attention->only_stores) job_for(workload, KV_F16, attention, false, parts);
     return parts.bytes;
 }
 
-cudaError_t attention_launch(const Launch *launch, const DeviceStep *step, const Workload *workload,
+cudaError_t attention_launch(const Launch *launch, const DeviceStep *step, const Workload *workload, KvType kv_type,
                              const Attention *attention, void *scratch) {
-    if (attention->only_stores) return launch_prepare(launch, *step, storing_job(workload, attention), attention);
+    if (attention->only_stores)
+        return launch_prepare(launch, *step, storing_job(workload, kv_type, attention), attention);
     if (step->shape.row_count > row_capacity(workload, attention)) return cudaErrorInvalidValue;
 
     bool hopper = launch->hopper;
     ScratchParts parts = {scratch};
-    AttentionJob job = job_for(workload, attention, hopper, parts);
+    AttentionJob job = job_for(workload, kv_type, attention, hopper, parts);
     auto launch_items = hopper ? attention_hopper_launch : attention_portable_launch;
     int longest_split = MAX(ALWAYS_SPLIT_ROWS, hopper ? SPLIT_SPAN_ROWS_MAX : 0);
 

@@ -16,12 +16,13 @@ PORTABLE_INLINE AttentionKind attention_kind(const Attention *attention) {
 }
 
 bool attention_check(const Workload *workload, const Attention *attention, Error *error);
-size_t attention_page_bytes(const Workload *workload, AttentionKind kind); // that the kind's layers take
+// What a kind's layers take of a page. `kv_type` is the back end's, and applies to the global layers alone.
+size_t attention_page_bytes(const Workload *workload, KvType kv_type, AttentionKind kind);
 size_t attention_scratch_bytes(const Workload *workload, const Attention *attention);
 
 // The layers of a kind share one scratch buffer, zeroed once. Of the model's kinds, layer 0 comes first in a step and
 // plans the work of all.
-cudaError_t attention_launch(const Launch *launch, const DeviceStep *step, const Workload *workload,
+cudaError_t attention_launch(const Launch *launch, const DeviceStep *step, const Workload *workload, KvType kv_type,
                              const Attention *attention, void *scratch);
 
 #ifdef __cplusplus

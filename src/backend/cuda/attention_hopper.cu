@@ -1,28 +1,38 @@
 // Attention's items with wgmma. One warp takes items and feeds a ring of key and value tiles by bulk copies; each of
 // one or two warpgroups takes 64 queries. A head of size 512 is too wide for one, so two take a half each of the same
-// queries, with tiles of their own, and add up their scores.
+// queries, with tiles of their own, and add up their scores. Lossy tiles arrive as codes, which three more warps
+// expand in place.
+#include "backend/cuda/attention_codes.cuh"
 #include "backend/cuda/attention_softmax.cuh"
 #include "backend/cuda/attention_wgmma.cuh"
 
 namespace {
 
+constexpr int EXPANDERS = 3;
+
 template <int HEAD_SIZE, Mode MODE> struct Shape {
     static constexpr bool CHAINS = MODE == CHAINED;
-    static constexpr int PARTS = HEAD_SIZE > 256 ? 2 : 1;                                                  // of a head
-    static constexpr int CHUNKS = HEAD_SIZE / PARTS / LINE_VALUES, TILE_BYTES = CHUNKS * PAGE_CHUNK_BYTES; // of a part
+    // A head has one part or two, and a tile has the chunks of a part.
+    static constexpr int PARTS = HEAD_SIZE > 256 ? 2 : 1;
+    static constexpr int CHUNKS = HEAD_SIZE / PARTS / LINE_VALUES, TILE_BYTES = CHUNKS * PAGE_CHUNK_BYTES;
     static constexpr int QUERIES = hopper_tile_queries(MODE, HEAD_SIZE);
     static constexpr int PART_WARPS = QUERIES / 16, WARPS = PARTS * PART_WARPS;
     static constexpr bool MOVES_REGISTERS = WARPS > 4; // which takes a whole warpgroup to give them up
-    static constexpr int THREADS = 32 * WARPS + (MOVES_REGISTERS ? 128 : 32);
+    static constexpr int THREADS_MAX = 32 * (WARPS + 1 + EXPANDERS);
+    static_assert(THREADS_MAX % 128 == 0);
     static constexpr int SLOTS = PARTS > 1 ? 4 : MIN(224 * (int)KIB / TILE_BYTES - QUERIES / 64, 12);
 
     struct Shared {
         char queries[PARTS * CHUNKS][QUERIES * LINE_BYTES];
         char slots[SLOTS][TILE_BYTES];
-        float4 scores[PARTS > 1 ? WARPS *PAGE_TOKENS / 8 : 1][32];
+        float4 scores[PARTS > 1 ? WARPS : 1][PARTS > 1 ? PAGE_TOKENS / 8 : 1][PARTS > 1 ? 32 : 1];
         Barrier slot_filled[SLOTS], slot_free[SLOTS], item_ready, queries_free;
         Item items[2]; // by the item's parity; no queries means the end
         int heads[2];
+        // Only lossy tiles need the rest.
+        Barrier codes_arrived[SLOTS];
+        int slot_keys[SLOTS]; // none means the end
+        alignas(16) __half scales[SLOTS][PAGE_TOKENS];
     };
     static_assert(sizeof(Shared) <= 227 * KIB);
 };
@@ -47,6 +57,56 @@ template <int SLOTS> struct RingPlace {
 // share of all the keys would end last, so the others give way to it by keeping to this many.
 constexpr int GIVING_WAY_BYTES = 64 * KIB;
 
+// The part of a tile that one warp expands, in rounds of a unit for each lane. Its codes lie at the end of its own
+// room, so that what the warp writes never overtakes what it has yet to read.
+template <typename S, typename C> struct Share {
+    static constexpr int ROUNDS = S::CHUNKS * C::CHUNK_UNITS / 32, ROUND_BYTES = 32 * UNIT_BYTES;
+    int first, end; // rounds
+
+    __device__ __forceinline__ Share(int expander)
+        : first(ROUNDS * expander / EXPANDERS), end(ROUNDS * (expander + 1) / EXPANDERS) {
+    }
+
+    __device__ __forceinline__ int code_bytes() const {
+        return (end - first) * ROUND_BYTES;
+    }
+
+    __device__ __forceinline__ int codes_offset() const {
+        return end * ROUND_BYTES * C::PIECES - code_bytes();
+    }
+};
+
+template <typename S, typename C>
+__device__ __forceinline__ void expand_tiles(typename S::Shared &shared, int expander) {
+    Share<S, C> share(expander);
+    unsigned lane = threadIdx.x % 32;
+    for (RingPlace<S::SLOTS> place;; place.advance()) {
+        shared.codes_arrived[place.slot].wait(place.lap);
+        int key_count = shared.slot_keys[place.slot];
+        if (key_count == 0) return;
+        char *tile = shared.slots[place.slot];
+        const uint4 *from = (const uint4 *)(tile + share.codes_offset()) + lane;
+        auto scale_of_round = [&](int round) {
+            int line = C::template line_of<PAGE_TOKENS>(32 * round + lane);
+            return line < key_count ? shared.scales[place.slot][line] : __half{};
+        };
+        uint4 next_codes = *from;
+        __half next_scale = scale_of_round(share.first);
+#pragma unroll 1
+        for (int round = share.first; round < share.end; round++) {
+            uint4 codes = next_codes;
+            __half scale = next_scale;
+            __syncwarp();
+            if (round + 1 < share.end) next_codes = *(from += 32);
+            next_scale = scale_of_round(round + 1);
+            C::expand(tile + round * share.ROUND_BYTES * C::PIECES, lane, codes, scale);
+        }
+        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+        __syncwarp();
+        if (lane == 0) shared.slot_filled[place.slot].arrive();
+    }
+}
+
 // Run by one whole warp.
 template <typename S> struct Feeder {
     const AttentionJob &job;
@@ -55,11 +115,39 @@ template <typename S> struct Feeder {
     RingPlace<S::SLOTS> place;
     unsigned items_fed = 0;
 
-    // Lines from `key_count` on become zeros: they may hold NaN, which a weight of zero would not cancel.
-    __device__ __forceinline__ void feed_tile(const char *from, int key_count) {
+    __device__ __forceinline__ unsigned take_slot() {
         auto [slot, lap] = place.advance();
         shared.slot_free[slot].wait(lap - 1);
         __syncwarp();
+        return slot;
+    }
+
+    template <typename C> __device__ __forceinline__ void feed_codes(const char *head, int part, int key_count) {
+        constexpr int BYTES = S::TILE_BYTES / C::PIECES;
+        unsigned slot = take_slot();
+        if (lane != 0) return;
+        Barrier &arrived = shared.codes_arrived[slot];
+        shared.slot_keys[slot] = key_count;
+        arrived.arrive_expecting(BYTES + SCALES_BYTES);
+#pragma unroll
+        for (int expander = 0; expander < EXPANDERS; expander++) {
+            Share<S, C> share(expander);
+            arrived.copy(shared.slots[slot] + share.codes_offset(),
+                         head + part * BYTES + share.first * share.ROUND_BYTES, share.code_bytes());
+        }
+        arrived.copy(shared.scales[slot], head + S::PARTS * BYTES, SCALES_BYTES);
+    }
+
+    __device__ __forceinline__ void dismiss_expanders() {
+        unsigned slot = take_slot();
+        if (lane != 0) return;
+        shared.slot_keys[slot] = 0;
+        shared.codes_arrived[slot].arrive();
+    }
+
+    // Lines from `key_count` on become zeros: they may hold NaN, which a weight of zero would not cancel.
+    __device__ __forceinline__ void feed_tile(const char *from, int key_count) {
+        unsigned slot = take_slot();
         if (lane != 0) return;
         Barrier &filled = shared.slot_filled[slot];
         filled.arrive_expecting(S::TILE_BYTES);
@@ -102,15 +190,19 @@ template <typename S> struct Feeder {
             if (tile == tiles) break;
             bool is_values = tile == tiles - 1 || (tile > 0 && tile % 2 == 0);
             int page = (tile + 1) / 2 - is_values;
-            uintptr_t address = __shfl_sync(ALL_LANES, own_page, page);
+            const char *from = (const char *)__shfl_sync(ALL_LANES, own_page, page) + job.layer_offset +
+                               (2 * head + is_values) * job.tile_bytes;
+            int key_count = item.key_count - page * PAGE_TOKENS;
             for (int part = 0; part < S::PARTS; part++) {
+                if (job.kv_type != KV_F16) {
+                    with_codes(job.kv_type, [&](auto codes) { feed_codes<decltype(codes)>(from, part, key_count); });
+                    continue;
+                }
                 if (gives_way) {
                     auto [slot, lap] = place.back(GIVING_WAY_BYTES / S::TILE_BYTES);
                     shared.slot_filled[slot].wait(lap);
                 }
-                feed_tile((const char *)address + job.layer_offset +
-                              ((2 * head + is_values) * S::PARTS + part) * S::TILE_BYTES,
-                          item.key_count - page * PAGE_TOKENS);
+                feed_tile(from + part * S::TILE_BYTES, key_count);
             }
         }
     }
@@ -131,6 +223,7 @@ template <typename S> struct Feeder {
             ticket = S::CHAINS ? take_ticket(list) : tickets <= gridDim.x ? tickets : gridDim.x + take_ticket(list);
         }
         feed_queries({}, 0);
+        if (job.kv_type != KV_F16) dismiss_expanders();
     }
 };
 
@@ -196,13 +289,12 @@ template <typename S> struct Consumer {
         int lane = threadIdx.x % 32;
 #pragma unroll
         for (int i = 0; i < FOURS; i++)
-            shared.scores[outbox * FOURS + i][lane] = {scores[4 * i], scores[4 * i + 1], scores[4 * i + 2],
-                                                       scores[4 * i + 3]};
+            shared.scores[outbox][i][lane] = {scores[4 * i], scores[4 * i + 1], scores[4 * i + 2], scores[4 * i + 3]};
         meet_partner();
         outbox ^= S::PART_WARPS;
 #pragma unroll
         for (int i = 0; i < FOURS; i++) {
-            float4 four = shared.scores[outbox * FOURS + i][lane];
+            float4 four = shared.scores[outbox][i][lane];
             scores[4 * i] += four.x, scores[4 * i + 1] += four.y;
             scores[4 * i + 2] += four.z, scores[4 * i + 3] += four.w;
         }
@@ -278,7 +370,7 @@ template <typename S> struct Consumer {
 #endif
 
 template <int HEAD_SIZE, Mode MODE>
-__global__ void __launch_bounds__((Shape<HEAD_SIZE, MODE>::THREADS), 1)
+__global__ void __launch_bounds__((Shape<HEAD_SIZE, MODE>::THREADS_MAX), 1)
     items_kernel(const __grid_constant__ AttentionJob job) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     using S = Shape<HEAD_SIZE, MODE>;
@@ -288,8 +380,10 @@ __global__ void __launch_bounds__((Shape<HEAD_SIZE, MODE>::THREADS), 1)
     WorkTotals totals = load_planned(job.lists[MODE].totals);
     if (blockIdx.x > 0 && blockIdx.x >= totals.items * job.kv_heads) return;
 
+    bool expands = job.kv_type != KV_F16;
     if (threadIdx.x == 0) {
-        for (Barrier &barrier : shared.slot_filled) barrier.init(1);
+        for (int slot = 0; expands && slot < S::SLOTS; slot++) shared.codes_arrived[slot].init(1);
+        for (Barrier &barrier : shared.slot_filled) barrier.init(expands ? EXPANDERS : 1);
         for (Barrier &barrier : shared.slot_free) barrier.init(S::PART_WARPS);
         shared.item_ready.init(1);
         shared.queries_free.init(32 * S::WARPS); // every thread reads the items
@@ -298,7 +392,11 @@ __global__ void __launch_bounds__((Shape<HEAD_SIZE, MODE>::THREADS), 1)
     __syncthreads();
     if (threadIdx.x >= 32 * S::WARPS) {
         if (S::MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-        if (threadIdx.x / 32 == S::WARPS) Feeder<S>{job, shared}.run(job.lists[MODE], totals);
+        int expander = warp_index() - S::WARPS - 1;
+        if (expander < 0)
+            Feeder<S>{job, shared}.run(job.lists[MODE], totals);
+        else if (expands)
+            with_codes(job.kv_type, [&](auto codes) { expand_tiles<S, decltype(codes)>(shared, expander); });
     } else {
         if (S::MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
         Consumer<S>{job, shared}.run();
@@ -308,7 +406,11 @@ __global__ void __launch_bounds__((Shape<HEAD_SIZE, MODE>::THREADS), 1)
 
 template <int HEAD_SIZE, Mode MODE> cudaError_t launch_items(const Launch *launch, const AttentionJob &job) {
     using S = Shape<HEAD_SIZE, MODE>;
-    Grid grid = {(unsigned)launch->multiprocessors, S::THREADS, sizeof(typename S::Shared)};
+    using Shared = typename S::Shared;
+    bool expands = job.kv_type != KV_F16;
+    Grid grid = {(unsigned)launch->multiprocessors,
+                 expands || S::MOVES_REGISTERS ? S::THREADS_MAX : 32U * (S::WARPS + 1),
+                 expands ? sizeof(Shared) : offsetof(Shared, codes_arrived)};
     return launch_kernel<items_kernel<HEAD_SIZE, MODE>>(launch, grid, job);
 }
 

@@ -3,6 +3,7 @@
 
 #include "backend/cuda/operand.cuh"
 #include "backend/cuda/warp.cuh"
+#include "backend/kv_codec.h"
 
 // The segment rule, which decides the bits. The first 2 * SEGMENTS_PER_LENGTH segments are the shortest; then the
 // length doubles with every SEGMENTS_PER_LENGTH more, up to the longest.
@@ -25,7 +26,8 @@ PORTABLE_INLINE int segments_through(int position) {
 }
 
 // Queries, keys and values are f16 [dimension / 64][line][64], where a line's eight 16-byte pieces are permuted by
-// XOR with line % 8: the tensor cores' swizzled tile. A page is [layer][KV head][keys, values] of such tiles.
+// XOR with line % 8: the tensor cores' swizzled tile. A page is [layer][KV head][keys, values] of such tiles,
+// or of their codes.
 constexpr int LINE_VALUES = 64, LINE_BYTES = 128, SWIZZLE_LINES = 8;
 constexpr int PAGE_CHUNK_BYTES = PAGE_TOKENS * LINE_BYTES;
 
@@ -77,6 +79,8 @@ struct AttentionJob {
     int kv_heads, group, head_size;
     float score_scale; // to powers of two
     bool in_window_pages;
+    KvType kv_type;
+    int tile_bytes;        // of a head's keys in a page, or its values
     size_t layer_offset;   // in a page
     int query_lines;       // of a KV head
     int sum_lines;         // of a KV head: first query_lines for running totals, then those of split spans

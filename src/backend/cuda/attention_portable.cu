@@ -1,4 +1,5 @@
 // Attention's items with mma.sync, for sm_80 and later, within 99 KB of shared memory.
+#include "backend/cuda/attention_codes.cuh"
 #include "backend/cuda/attention_softmax.cuh"
 
 namespace {
@@ -15,9 +16,14 @@ template <int HEAD_SIZE, Mode MODE> struct Shape {
     static constexpr bool EXCHANGES = COLUMN_WARPS == WARPS;
     static constexpr int WARP_KEYS = EXCHANGES ? KEYS / WARPS : KEYS;
 
+    struct Tile {
+        char lines[CHUNKS][KEYS * LINE_BYTES];
+        __half scales[PAGE_TOKENS]; // of lossy lines
+    };
+
     struct alignas(128) Shared {
         char queries[CHUNKS][QUERIES * LINE_BYTES];
-        char keys[CHUNKS][KEYS * LINE_BYTES], values[CHUNKS][KEYS * LINE_BYTES];
+        Tile keys, values;
         float4 scores[EXCHANGES ? KEYS / 8 : 1][32];
         int ticket;
     };
@@ -37,6 +43,40 @@ __device__ __forceinline__ void start_tile(char (&tile)[CHUNKS][BYTES], const ch
             start_copy(tile[chunk] + byte, from + chunk * chunk_stride + (present ? byte : 0), present);
         }
     }
+}
+
+// Starts on a tile of a head's keys or values, from line `first` of their page. A unit of codes waits in the room of
+// the first piece that it expands to.
+template <typename S>
+__device__ __forceinline__ void start_lines(typename S::Tile &tile, KvType type, const char *head, int first,
+                                            int line_count) {
+    if (type == KV_F16) return start_tile(tile.lines, head + first * LINE_BYTES, PAGE_CHUNK_BYTES, line_count);
+    with_codes(type, [&](auto codes) {
+        constexpr int UNITS = S::KEYS / SWIZZLE_LINES * codes.GROUP_UNITS; // of a chunk
+        const uint4 *units = (const uint4 *)head + first / SWIZZLE_LINES * codes.GROUP_UNITS;
+#pragma unroll 1
+        for (unsigned unit = threadIdx.x; unit < S::CHUNKS * UNITS; unit += THREADS)
+            start_copy((char *)tile.lines + codes.offset_of(unit),
+                       units + unit / UNITS * codes.CHUNK_UNITS + unit % UNITS);
+        const __half *scales = (const __half *)(head + S::CHUNKS * codes.CHUNK_UNITS * UNIT_BYTES) + first;
+        if (threadIdx.x < S::KEYS / 8) start_copy(tile.scales + 8 * threadIdx.x, scales + 8 * threadIdx.x);
+    });
+}
+
+// Once they have arrived.
+template <typename S>
+__device__ __forceinline__ void expand_lines(typename S::Tile &tile, KvType type, int line_count) {
+    if (type == KV_F16) return;
+    with_codes(type, [&](auto codes) {
+        char *lines = (char *)tile.lines;
+#pragma unroll 2
+        for (unsigned unit = threadIdx.x; unit < sizeof tile.lines / (codes.PIECES * UNIT_BYTES); unit += THREADS) {
+            int line = codes.template line_of<S::KEYS>(unit);
+            codes.expand(lines, unit, *(const uint4 *)(lines + codes.offset_of(unit)),
+                         line < line_count ? tile.scales[line] : __half{});
+        }
+    });
+    __syncthreads();
 }
 
 // Loads four 8 x 8 matrices; each lane names one's row.
@@ -73,7 +113,7 @@ __device__ __forceinline__ void score(float (&scores)[S::WARP_KEYS / 2], const t
         load_matrices<false>(queries[1], shared.queries, warp_query + lane % 16, column + 16 + lane / 16 * 8);
 #pragma unroll
         for (int key = 0; key < S::WARP_KEYS; key += 8) {
-            load_matrices<false>(keys, shared.keys, warp_key + key + lane % 8, column + lane / 8 * 8);
+            load_matrices<false>(keys, shared.keys.lines, warp_key + key + lane % 8, column + lane / 8 * 8);
             multiply_add(scores + key / 2, queries[0], keys);
             multiply_add(scores + key / 2, queries[1], keys + 2);
         }
@@ -111,7 +151,7 @@ __device__ __forceinline__ void add_values(float (&sums)[S::WARP_COLUMNS / 2], c
 #pragma unroll
         for (int column = 0; column < S::WARP_COLUMNS; column += 16) {
             uint32_t values[4];
-            load_matrices<true>(values, shared.values, key + lane % 16, warp_column + column + lane / 16 * 8);
+            load_matrices<true>(values, shared.values.lines, key + lane % 16, warp_column + column + lane / 16 * 8);
             multiply_add(sums + column / 2, weights + key / 4, values);
             multiply_add(sums + column / 2 + 4, weights + key / 4, values + 2);
         }
@@ -121,29 +161,29 @@ __device__ __forceinline__ void add_values(float (&sums)[S::WARP_COLUMNS / 2], c
 template <typename S, Mode MODE>
 __device__ __forceinline__ void run_item(const AttentionJob &job, const Item &item, int head,
                                          typename S::Shared &shared) {
-    constexpr int TILE_BYTES = S::CHUNKS * PAGE_CHUNK_BYTES;
     int warp = threadIdx.x / 32, warp_query = warp / S::COLUMN_WARPS * 16;
     int warp_column = warp % S::COLUMN_WARPS * S::WARP_COLUMNS;
     auto keys_at = [&](int key) {
-        return (const char *)item.pages[key / PAGE_TOKENS] + job.layer_offset + 2 * head * TILE_BYTES +
-               key % PAGE_TOKENS * LINE_BYTES;
+        return (const char *)item.pages[key / PAGE_TOKENS] + job.layer_offset + 2 * head * job.tile_bytes;
     };
     size_t query_stride = (size_t)job.query_lines * LINE_BYTES;
     start_tile(shared.queries, job.queries + head * S::CHUNKS * query_stride + item.query_line * LINE_BYTES,
                query_stride, item.query_count);
     const char *keys = keys_at(0);
-    start_tile(shared.keys, keys, PAGE_CHUNK_BYTES, item.key_count);
+    start_lines<S>(shared.keys, job.kv_type, keys, 0, item.key_count);
 
     Softmax softmax(item, job.group, warp_query);
     float sums[S::WARP_COLUMNS / 2] = {};
     for (int key = 0; key < item.key_count; key += S::KEYS) {
         int keys_after = item.key_count - key - S::KEYS;
         finish_copies();
-        start_tile(shared.values, keys + TILE_BYTES, PAGE_CHUNK_BYTES, item.key_count - key);
+        start_lines<S>(shared.values, job.kv_type, keys + job.tile_bytes, key % PAGE_TOKENS, item.key_count - key);
         if (keys_after > 0) keys = keys_at(key + S::KEYS);
+        expand_lines<S>(shared.keys, job.kv_type, item.key_count - key);
         float scores[S::KEYS / 2] = {};
         score_all<S>(scores, shared, warp_query);
-        if (keys_after > 0) start_tile(shared.keys, keys, PAGE_CHUNK_BYTES, keys_after);
+        if (keys_after > 0) start_lines<S>(shared.keys, job.kv_type, keys, (key + S::KEYS) % PAGE_TOKENS, keys_after);
+        expand_lines<S>(shared.values, job.kv_type, item.key_count - key);
 
         uint32_t weights[S::KEYS / 4];
         softmax.weigh(scores, key, job.score_scale);

@@ -54,11 +54,12 @@ static Rows *rows_create(Backend *backend, RowsRole role, int width, Error *erro
     return program_add_rows(&((CudaBackend *)backend)->program, role, width, error);
 }
 
-static void size_slabs(Slabs *slabs, const Workload *workload) {
-    slabs->drafter_sizes[SLAB_PAGE] = attention_page_bytes(workload, ATTENTION_DRAFTER);
+static void size_slabs(Slabs *slabs, const Workload *workload, KvType kv_type) {
+    slabs->drafter_sizes[SLAB_PAGE] = attention_page_bytes(workload, kv_type, ATTENTION_DRAFTER);
     slabs->drafter_sizes[SLAB_STATE] = (size_t)workload->drafter.ring_width * RING_POSITIONS * sizeof(float);
-    slabs->sizes[SLAB_PAGE] = attention_page_bytes(workload, ATTENTION_GLOBAL) + slabs->drafter_sizes[SLAB_PAGE];
-    slabs->sizes[SLAB_WINDOW] = attention_page_bytes(workload, ATTENTION_WINDOW);
+    slabs->sizes[SLAB_PAGE] =
+        attention_page_bytes(workload, kv_type, ATTENTION_GLOBAL) + slabs->drafter_sizes[SLAB_PAGE];
+    slabs->sizes[SLAB_WINDOW] = attention_page_bytes(workload, kv_type, ATTENTION_WINDOW);
     slabs->sizes[SLAB_STATE] = delta_rule_state_bytes(workload) + slabs->drafter_sizes[SLAB_STATE];
     slabs->sizes[SLAB_JOURNAL] = delta_rule_journal_bytes(workload);
 }
@@ -67,7 +68,7 @@ static bool prepare(Backend *backend, const Workload *workload, Error *error) {
     CudaBackend *cuda = enter(backend, error);
     if (!cuda) return false;
     weights_release_uploaders(&cuda->weights);
-    size_slabs(&cuda->slabs, workload);
+    size_slabs(&cuda->slabs, workload, cuda->program.kv_type);
     cuda->program.ring_offset = delta_rule_state_bytes(workload);
     return program_record(&cuda->program, workload, error) && runner_create(&cuda->runner, &cuda->program, error);
 }
@@ -176,15 +177,16 @@ static const BackendTable table = {
     .destroy = destroy,
 };
 
-static void describe(Backend *backend, const Device *device) {
+static void describe(Backend *backend, const Device *device, KvType kv_type) {
     const char *kernels = device->launch.hopper ? "hopper" : "portable";
+    bool is_lossy = kv_type != KV_F16;
     backend->table = &table;
     backend->is_device = true;
     backend->preferred_rows = device->launch.hopper ? HOPPER_ROWS : PORTABLE_ROWS;
     snprintf(backend->description, sizeof backend->description, "%s (cuda:%d), %s kernels", device->name, device->index,
              kernels);
-    snprintf(backend->arithmetic_id, sizeof backend->arithmetic_id, "cuda-%d-sm%d-%s", ARITHMETIC_VERSION,
-             device->generation, kernels);
+    snprintf(backend->arithmetic_id, sizeof backend->arithmetic_id, "cuda-%d-sm%d-%s%s%s", ARITHMETIC_VERSION,
+             device->generation, kernels, is_lossy ? "-" : "", is_lossy ? kv_type_name(kv_type) : "");
 }
 
 Backend *cuda_backend_open(int device_index, const BackendOptions *options, Error *error) {
@@ -198,11 +200,12 @@ Backend *cuda_backend_open(int device_index, const BackendOptions *options, Erro
     int threads = options->threads > 0 ? options->threads : host_core_count();
     cuda->weights = (Weights){.device = device, .thread_count = MIN(threads, UPLOAD_THREADS_MAX)};
     cuda->program.device = device;
+    cuda->program.kv_type = options->kv_type;
     if (!device_open(device, device_index, portable, error) || !slabs_open(&cuda->slabs, device, error)) {
         destroy(&cuda->base);
         return NULL;
     }
-    describe(&cuda->base, device);
+    describe(&cuda->base, device, options->kv_type);
     return &cuda->base;
 }
 

@@ -48,6 +48,7 @@ typedef struct {
 typedef struct {
     Device *device;
     Workload workload;
+    KvType kv_type;
     struct RowsLink *rows;
     Recording passes[2]; // the model's, and the drafter's
     size_t ring_offset;  // in a state

@@ -89,7 +89,7 @@ static cudaError_t launch_instruction(const Program *program, const Instruction 
     case DO_PRODUCT: return launch_product(program, instruction, step, staged);
     case DO_SUM: return launch_sum(launch, instruction, step, staged);
     case DO_ATTEND:
-        return attention_launch(launch, step, workload, instruction->attention,
+        return attention_launch(launch, step, workload, program->kv_type, instruction->attention,
                                 program->attention_scratch[attention_kind(instruction->attention)]);
     case DO_DELTA_RULE: return delta_rule_launch(launch, step, workload, instruction->rule, program->delta_scratch);
     case DO_DRAW: return launch_draw(program, instruction, step, staged);

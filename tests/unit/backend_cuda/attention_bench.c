@@ -1,30 +1,39 @@
 // Times attention, the delta rule and the draw at the shape of Qwen3.5-27B, on random data.
 //
-//     attention_bench [--portable] [QUERIES DEPTH]...
+// Attention can also take the shape of Gemma 4 31B's global or window layers.
+//
+//     attention_bench [--portable] [q8|turbo4] [gemma-global|gemma-window] [QUERIES DEPTH]...
 #include "backend/cuda/attention.h"
 #include "backend/cuda/delta_rule.h"
 #include "backend/cuda/draw.h"
-#include "base/half.h"
 #include "kernel_rig.h"
 
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { QUERY_HEADS = 24, KV_HEADS = 4, HEAD = 256, KEY_HEADS = 16, VALUE_HEADS = 48, VOCABULARY = 248320 };
+enum { KEY_HEADS = 16, VALUE_HEADS = 48, VOCABULARY = 248320 };
 enum { STREAMS = 8, DRAW_REPEATS = 16 };
 
-static const Workload workload = {.attention_layers = 16,
-                                  .kv_heads = KV_HEADS,
-                                  .head_size = HEAD,
-                                  .delta_layers = 48,
-                                  .delta_key_heads = KEY_HEADS,
-                                  .delta_value_heads = VALUE_HEADS,
-                                  .max_rows = STEP_ROWS_MAX,
-                                  .max_spans = STEP_SPANS_MAX,
-                                  .max_draws = 1,
-                                  .max_positions = 262144};
+typedef struct {
+    const char *name;
+    int layers, query_heads, kv_heads, head_size, pair_count, window;
+    bool gated;
+} Shape;
+
+static const Shape shapes[] = {{"27B", 16, 24, 4, 256, 32, 0, true},
+                               {"gemma-global", 10, 32, 4, 512, 256, 0, false},
+                               {"gemma-window", 10, 32, 16, 256, 128, 1024, false}};
+
+static Workload workload = {.delta_layers = 48,
+                            .delta_key_heads = KEY_HEADS,
+                            .delta_value_heads = VALUE_HEADS,
+                            .max_rows = STEP_ROWS_MAX,
+                            .max_spans = STEP_SPANS_MAX,
+                            .max_draws = 1,
+                            .max_positions = 262144};
 static Launch launch;
+static KvType kv_type;
 static Random random_source;
 
 static void begin_graph(void) {
@@ -76,38 +85,49 @@ static Rows random_rows(int width) {
                   .capacity = STEP_ROWS_MAX};
 }
 
-static void *const *random_pages(size_t count) {
-    size_t bytes = attention_page_bytes(&workload, ATTENTION_GLOBAL), total = count * bytes,
-           filled = MIN(total, 8 * MIB + 16);
+static void launch_layers(const DeviceStep *step, Attention attention, int layers, void *scratch) {
+    for (attention.layer = 0; attention.layer < layers; attention.layer++)
+        CUDA_OK(attention_launch(&launch, step, &workload, kv_type, &attention, scratch));
+}
+
+// One large step fills the first pages, and the others are copies of those.
+static DeviceSpan filled_sequence(int positions, const Attention *attention, int layers, void *scratch) {
+    size_t count = CEIL_DIV(MAX(positions, STEP_ROWS_MAX), PAGE_TOKENS);
+    size_t bytes = attention_page_bytes(&workload, kv_type, attention_kind(attention)), total = count * bytes;
     char *memory = device_filled(total, 0), **pages = host_zeroed(count * sizeof *pages);
-    uint16_t *halves = host_zeroed(filled);
-    for (size_t i = 0; i < filled / 2; i++) halves[i] = f16_from_float(2 * random_signed(&random_source));
-    CUDA_OK(cudaMemcpy(memory, halves, filled, cudaMemcpyHostToDevice));
-    for (; filled < total; filled *= 2)
-        CUDA_OK(cudaMemcpy(memory + filled, memory, MIN(filled, total - filled), cudaMemcpyDeviceToDevice));
     for (size_t i = 0; i < count; i++) pages[i] = memory + i * bytes;
-    void *const *table = device_copy(pages, count * sizeof *pages);
-    free(halves);
+    DeviceSpan span = {.pages = device_copy(pages, count * sizeof *pages), .row_count = STEP_ROWS_MAX};
+    span.window_pages = span.pages;
     free(pages);
-    return table;
+    DeviceStep step = device_step(&span, 1);
+    launch_layers(&step, *attention, layers, scratch);
+    for (size_t filled = STEP_ROWS_MAX / PAGE_TOKENS * bytes; filled < total; filled *= 2)
+        CUDA_OK(cudaMemcpy(memory + filled, memory, MIN(filled, total - filled), cudaMemcpyDeviceToDevice));
+    return span;
 }
 
 typedef struct {
     int queries, depth;
 } Point;
 
-static void bench_attention(const Point *points, int point_count) {
-    Rows queries = random_rows(2 * QUERY_HEADS * HEAD), keys = random_rows(KV_HEADS * HEAD);
-    Rows values = random_rows(KV_HEADS * HEAD), output = device_rows(ROWS_OPERAND, QUERY_HEADS * HEAD, STEP_ROWS_MAX);
-    Vector norm = random_vector(HEAD, 1, 0.5F), frequencies = random_vector(32, 0.5F, 0.5F);
-    Attention attention = {.query_heads = QUERY_HEADS,
-                           .kv_heads = KV_HEADS,
-                           .head_size = HEAD,
-                           .scale = 0.0625F,
-                           .gated = true,
+static void bench_attention(Shape shape, const Point *points, int point_count) {
+    int size = shape.head_size, width = shape.query_heads * size, kv_width = shape.kv_heads * size;
+    workload.attention_layers = workload.window.layers = shape.layers;
+    workload.kv_heads = workload.window.kv_heads = shape.kv_heads;
+    workload.head_size = workload.window.head_size = size;
+    workload.window.size = shape.window;
+    Rows queries = random_rows(shape.gated ? 2 * width : width), keys = random_rows(kv_width);
+    Rows values = random_rows(kv_width), output = device_rows(ROWS_OPERAND, width, STEP_ROWS_MAX);
+    Vector norm = random_vector(size, 1, 0.5F), frequencies = random_vector(shape.pair_count, 0.5F, 0.5F);
+    Attention attention = {.query_heads = shape.query_heads,
+                           .kv_heads = shape.kv_heads,
+                           .head_size = size,
+                           .scale = 1 / sqrtf((float)size),
+                           .gated = shape.gated,
+                           .window = shape.window,
                            .query_norm = {&norm, 1e-6F},
                            .key_norm = {&norm, 1e-6F},
-                           .rope = {&frequencies, 32, false, 1},
+                           .rope = {&frequencies, shape.pair_count, false, 1},
                            .queries = &queries,
                            .keys = &keys,
                            .values = &values,
@@ -116,19 +136,21 @@ static void bench_attention(const Point *points, int point_count) {
     void *scratch = device_filled(scratch_bytes, 0);
     int positions = 0;
     for (int i = 0; i < point_count; i++) positions = MAX(positions, points[i].depth + points[i].queries);
-    void *const *pages = random_pages(CEIL_DIV(positions, PAGE_TOKENS));
+    DeviceSpan span = filled_sequence(positions, &attention, shape.layers, scratch);
 
-    printf("attention, %zu MiB of scratch\n%8s %8s %12s %8s %8s\n", scratch_bytes / MIB, "queries", "depth",
-           "us a layer", "GB/s", "TFLOP/s");
+    printf("attention of %s, %s, %zu MiB of scratch\n%8s %8s %12s %8s %8s\n", shape.name, kv_type_name(kv_type),
+           scratch_bytes / MIB, "queries", "depth", "us a layer", "GB/s", "TFLOP/s");
     for (const Point *point = points; point < points + point_count; point++) {
-        DeviceSpan span = {.pages = pages, .row_count = point->queries, .first_position = point->depth};
+        span.row_count = point->queries, span.first_position = point->depth;
         DeviceStep step = device_step(&span, 1);
         begin_graph();
-        for (attention.layer = 0; attention.layer < workload.attention_layers; attention.layer++)
-            CUDA_OK(attention_launch(&launch, &step, &workload, &attention, scratch));
-        double time = time_graph() / workload.attention_layers;
-        double bytes = 4.0 * KV_HEADS * HEAD * (point->depth + point->queries);
-        double operations = 4.0 * QUERY_HEADS * HEAD * point->queries * (point->depth + (point->queries + 1) / 2.0);
+        launch_layers(&step, attention, shape.layers, scratch);
+        double time = time_graph() / shape.layers, operations = 0;
+        int window = shape.window ? shape.window : INT32_MAX;
+        double position_bytes =
+            (double)attention_page_bytes(&workload, kv_type, attention_kind(&attention)) / PAGE_TOKENS;
+        double bytes = position_bytes / shape.layers * (MIN(point->depth, window - 1) + point->queries);
+        for (int i = 1; i <= point->queries; i++) operations += 4.0 * width * MIN(point->depth + i, window);
         printf("%8d %8d %12.1f %8.0f %8.1f\n", point->queries, point->depth, time, bytes / time / 1e3,
                operations / time / 1e6);
     }
@@ -163,20 +185,20 @@ static void bench_delta_rule(void) {
                                 .first_position = 100};
 
     printf("delta rule\n%8s %8s %8s %12s %24s\n", "spans", "rows", "lag", "us a layer", "us a token, all layers");
-    static const int shapes[][3] = {{1, 1, 0},  {1, 8, 0},  {1, 8, 4},   {STREAMS, 1, 0},
-                                    {1, 16, 0}, {1, 17, 0}, {1, 128, 0}, {1, STEP_ROWS_MAX, 0}};
-    for (size_t i = 0; i < COUNT_OF(shapes); i++) {
+    static const int steps[][3] = {{1, 1, 0},  {1, 8, 0},  {1, 8, 4},   {STREAMS, 1, 0},
+                                   {1, 16, 0}, {1, 17, 0}, {1, 128, 0}, {1, STEP_ROWS_MAX, 0}};
+    for (size_t i = 0; i < COUNT_OF(steps); i++) {
         for (int j = 0; j < STREAMS; j++) {
-            spans[j].row_count = shapes[i][1];
-            spans[j].lag = shapes[i][2];
+            spans[j].row_count = steps[i][1];
+            spans[j].lag = steps[i][2];
             spans[j].tentative_count = spans[j].lag ? spans[j].row_count - 1 : 0;
         }
-        DeviceStep step = device_step(spans, shapes[i][0]);
+        DeviceStep step = device_step(spans, steps[i][0]);
         begin_graph();
         for (rule.layer = 0; rule.layer < workload.delta_layers; rule.layer++)
             CUDA_OK(delta_rule_launch(&launch, &step, &workload, &rule, scratch));
         double time = time_graph();
-        printf("%8d %8d %8d %12.1f %24.1f\n", shapes[i][0], shapes[i][1], shapes[i][2], time / workload.delta_layers,
+        printf("%8d %8d %8d %12.1f %24.1f\n", steps[i][0], steps[i][1], steps[i][2], time / workload.delta_layers,
                time / step.shape.row_count);
     }
     device_free_all();
@@ -213,27 +235,40 @@ static void bench_draw(void) {
     device_free_all();
 }
 
+// Returns false for a word that names nothing.
+static bool take_setting(const char *word, bool *portable, Shape *shape) {
+    for (KvType type = KV_F16; type <= KV_TURBO4; type++)
+        if (strcmp(word, kv_type_name(type)) == 0) return kv_type = type, true;
+    for (size_t i = 0; i < COUNT_OF(shapes); i++)
+        if (strcmp(word, shapes[i].name) == 0) return *shape = shapes[i], true;
+    return strcmp(word, "--portable") == 0 && (*portable = true);
+}
+
 int main(int argument_count, char **arguments) {
     static const Point usual[] = {{1, 2048},     {1, 32768},   {1, 131072},   {8, 2048},
                                   {8, 32768},    {8, 131072},  {128, 2048},   {128, 32768},
                                   {128, 131072}, {2048, 2048}, {2048, 32768}, {2048, 131072}};
-    bool portable = argument_count > 1 && strcmp(arguments[1], "--portable") == 0;
+    bool portable = false;
+    Shape shape = shapes[0];
+    int first = 1;
+    while (first < argument_count && take_setting(arguments[first], &portable, &shape)) first++;
     Point asked[64];
     int count = 0;
-    for (int i = 1 + portable; i < argument_count; i += 2) {
+    for (int i = first; i < argument_count; i += 2) {
         long queries = strtol(arguments[i], NULL, 10),
              depth = i + 1 < argument_count ? strtol(arguments[i + 1], NULL, 10) : -1;
         if (count == COUNT_OF(asked) || queries < 1 || queries > STEP_ROWS_MAX || depth < 0 ||
             depth > workload.max_positions - queries) {
             fprintf(stderr,
-                    "usage: attention_bench [--portable] [QUERIES DEPTH]..., with up to %d queries, %d positions\n",
+                    "usage: attention_bench [--portable] [q8|turbo4] [gemma-global|gemma-window] "
+                    "[QUERIES DEPTH]..., with up to %d queries, %d positions\n",
                     STEP_ROWS_MAX, workload.max_positions);
             return EXIT_FAILURE;
         }
         asked[count++] = (Point){(int)queries, (int)depth};
     }
     launch = kernel_launch_open(portable);
-    bench_attention(count ? asked : usual, count ? count : (int)COUNT_OF(usual));
+    bench_attention(shape, count ? asked : usual, count ? count : (int)COUNT_OF(usual));
     if (count == 0) {
         bench_delta_rule();
         bench_draw();

@@ -1,6 +1,7 @@
 // Attention against a reference in double, and against itself in steps of every size.
-// An argument limits the depth, for runs under compute-sanitizer.
+// An argument limits the depth, for runs under compute-sanitizer. A second and a third give a range of the shapes.
 #include "backend/cuda/attention.h"
+#include "base/half.h"
 #include "kernel_rig.h"
 
 #include <math.h>
@@ -12,27 +13,38 @@ typedef struct {
     // and its rows are rotated to other positions than their own.
     enum { QWEN, LLAMA, GEMMA, GEMMA_KEYS_AS_VALUES, DRAFTER, DRAFTER_SEEING_AHEAD } kind;
     int window;
+    KvType kv_type; // which leaves a drafter's layers, and those with a window, as they are
 } Shape;
 
 static const Shape shapes[] = {
-    {6, 1, 256, 32, 270000, QWEN, 0},
-    {24, 4, 256, 32, 9000, QWEN, 0},
-    {9, 3, 64, 32, 9000, LLAMA, 0},
-    {14, 2, 128, 64, 3000, LLAMA, 0},
-    {2, 2, 128, 10, 3000, QWEN, 0},
-    {16, 1, 64, 0, 3000, QWEN, 0},
-    {8, 2, 512, 64, 3000, QWEN, 0},
-    {16, 2, 512, 256, 20000, GEMMA_KEYS_AS_VALUES, 0},
-    {4, 1, 512, 256, 3000, GEMMA, 0},
-    {8, 4, 256, 128, 12000, GEMMA, 1024},
-    {8, 1, 256, 128, 3000, GEMMA, 512},
-    {3, 1, 64, 32, 3000, GEMMA, 37},
-    {2, 2, 512, 64, 2000, GEMMA, 1},
-    {2, 1, 128, 64, 12000, GEMMA, 4200},
-    {8, 2, 128, 64, 9500, DRAFTER, 4200},
-    {16, 1, 64, 32, 2000, DRAFTER, 100},
-    {32, 8, 128, 64, 3000, DRAFTER_SEEING_AHEAD, 2048},
-    {6, 2, 64, 32, 1000, DRAFTER_SEEING_AHEAD, 0},
+    {6, 1, 256, 32, 270000, QWEN, 0, KV_F16},
+    {24, 4, 256, 32, 9000, QWEN, 0, KV_F16},
+    {9, 3, 64, 32, 9000, LLAMA, 0, KV_F16},
+    {14, 2, 128, 64, 3000, LLAMA, 0, KV_F16},
+    {2, 2, 128, 10, 3000, QWEN, 0, KV_F16},
+    {16, 1, 64, 0, 3000, QWEN, 0, KV_F16},
+    {8, 2, 512, 64, 3000, QWEN, 0, KV_F16},
+    {16, 2, 512, 256, 20000, GEMMA_KEYS_AS_VALUES, 0, KV_F16},
+    {4, 1, 512, 256, 3000, GEMMA, 0, KV_F16},
+    {8, 4, 256, 128, 12000, GEMMA, 1024, KV_F16},
+    {8, 1, 256, 128, 3000, GEMMA, 512, KV_F16},
+    {3, 1, 64, 32, 3000, GEMMA, 37, KV_F16},
+    {2, 2, 512, 64, 2000, GEMMA, 1, KV_F16},
+    {2, 1, 128, 64, 12000, GEMMA, 4200, KV_F16},
+    {8, 2, 128, 64, 9500, DRAFTER, 4200, KV_F16},
+    {16, 1, 64, 32, 2000, DRAFTER, 100, KV_F16},
+    {32, 8, 128, 64, 3000, DRAFTER_SEEING_AHEAD, 2048, KV_F16},
+    {6, 2, 64, 32, 1000, DRAFTER_SEEING_AHEAD, 0, KV_F16},
+    {6, 1, 256, 32, 20000, QWEN, 0, KV_Q8},
+    {8, 2, 256, 32, 20000, QWEN, 0, KV_TURBO4},
+    {9, 3, 64, 32, 3000, LLAMA, 0, KV_Q8},
+    {9, 3, 64, 32, 3000, LLAMA, 0, KV_TURBO4},
+    {3, 1, 128, 64, 3000, LLAMA, 0, KV_Q8},
+    {3, 1, 128, 64, 3000, QWEN, 0, KV_TURBO4},
+    {8, 2, 512, 256, 3000, GEMMA, 0, KV_Q8},
+    {16, 2, 512, 256, 9000, GEMMA_KEYS_AS_VALUES, 0, KV_TURBO4},
+    {4, 2, 256, 128, 1000, GEMMA, 512, KV_TURBO4},
+    {8, 2, 128, 64, 1000, DRAFTER, 0, KV_Q8},
 };
 
 enum { DRAFT_ROWS = 13 };
@@ -51,6 +63,7 @@ typedef struct {
 } Setup;
 
 static int depth_limit = INT32_MAX;
+static size_t first_shape, end_shape = COUNT_OF(shapes);
 
 static bool is_gemma(Shape shape) {
     return shape.kind == GEMMA || shape.kind == GEMMA_KEYS_AS_VALUES;
@@ -130,7 +143,9 @@ static DeviceSpan start_sequence(const void *owner) {
     const Setup *setup = owner;
     size_t count = CEIL_DIV(setup->shape.length, PAGE_TOKENS);
     AttentionKind kind = attention_kind(&setup->attention);
-    size_t bytes = attention_page_bytes(&setup->workload, kind) * (kind == ATTENTION_DRAFTER ? 2 : 1);
+    size_t bytes = attention_page_bytes(&setup->workload, setup->shape.kv_type, kind);
+    if (kind == ATTENTION_DRAFTER)
+        bytes += attention_page_bytes(&setup->workload, setup->shape.kv_type, ATTENTION_GLOBAL);
     char *memory = device_filled(count * bytes, 0xff), **pages = host_zeroed(count * sizeof *pages);
     for (size_t i = 0; i < count; i++) pages[i] = memory + (count - 1 - i) * bytes;
     void *const *table = device_copy(pages, count * sizeof *pages);
@@ -152,11 +167,40 @@ static void launch_layers(const void *owner, const DeviceStep *step) {
     Attention attention = setup->attention;
     if (is_gemma(setup->shape)) rotate_rows(setup->shape, step);
     for (; attention.layer < LAYERS; attention.layer++)
-        CUDA_OK(attention_launch(setup->launch, step, &setup->workload, &attention, setup->scratch));
+        CUDA_OK(
+            attention_launch(setup->launch, step, &setup->workload, setup->shape.kv_type, &attention, setup->scratch));
     if (!is_gemma(setup->shape)) return;
     attention.layer = 0;
     attention.keys = attention.values = NULL;
-    CUDA_OK(attention_launch(setup->launch, step, &setup->workload, &attention, setup->scratch));
+    CUDA_OK(attention_launch(setup->launch, step, &setup->workload, setup->shape.kv_type, &attention, setup->scratch));
+}
+
+static void flip_signs(double *x, int size, bool is_value) {
+    for (int i = 0; i < size; i++) x[i] *= kv_sign_flips(is_value, i / 64) >> i % 64 & 1 ? -1 : 1;
+}
+
+static void hadamard(double *x, int size) {
+    for (int distance = 1; distance < size; distance *= 2) {
+        for (int i = 0; i < size; i++) {
+            if (i & distance) continue;
+            double low = x[i], high = x[i + distance];
+            x[i] = (low + high) * M_SQRT1_2;
+            x[i + distance] = (low - high) * M_SQRT1_2;
+        }
+    }
+}
+
+static void pass_through_codes(double *x, int size, KvType type, bool is_value) {
+    flip_signs(x, size, is_value);
+    hadamard(x, size);
+    double squares = 0, greatest = 0;
+    for (int i = 0; i < size; i++) squares += x[i] * x[i], greatest = fmax(greatest, fabs(x[i]));
+    double scale = type == KV_Q8 ? greatest / INT8_MAX : sqrt(squares / size) / KV_LEVELS_PER_DEVIATION;
+    scale = float_from_f16(f16_from_float((float)scale));
+    for (int i = 0; i < size; i++)
+        x[i] = scale * (type == KV_Q8 ? rint(x[i] / scale) : kv_level(kv_nearest_code((float)(x[i] / scale))));
+    hadamard(x, size);
+    flip_signs(x, size, is_value);
 }
 
 static void reference_head(const Setup *setup, int input, int position, int offset, double *head) {
@@ -176,6 +220,8 @@ static void reference_head(const Setup *setup, int input, int position, int offs
         head[first] = x * cosine - y * sine;
         head[second] = x * sine + y * cosine;
     }
+    if (input != QUERIES && shape.kv_type != KV_F16 && attention_kind(&setup->attention) == ATTENTION_GLOBAL)
+        pass_through_codes(head, shape.head_size, shape.kv_type, input == VALUES);
 }
 
 static void assert_near_reference(const Setup *setup, const uint16_t *outputs, int position, int head) {
@@ -204,8 +250,8 @@ static void assert_near_reference(const Setup *setup, const uint16_t *outputs, i
 static void check_shape(const Launch *launch, Shape shape) {
     Random random = {7};
     shape.length = MIN(shape.length, depth_limit);
-    print_message("%d/%d heads of %d to depth %d, window %d\n", shape.query_heads, shape.kv_heads, shape.head_size,
-                  shape.length, shape.window);
+    print_message("%d/%d heads of %d to depth %d, window %d, %s\n", shape.query_heads, shape.kv_heads, shape.head_size,
+                  shape.length, shape.window, kv_type_name(shape.kv_type));
     Setup setup = {.shape = shape, .launch = launch};
     set_up(&setup, &random);
     SequenceOperation operation = {
@@ -227,12 +273,12 @@ static Launch best, portable;
 
 TEST(hopper_kernels_are_right_and_exact) {
     if (!best.hopper) skip();
-    for (size_t i = 0; i < COUNT_OF(shapes); i++) check_shape(&best, shapes[i]);
+    for (size_t i = first_shape; i < end_shape; i++) check_shape(&best, shapes[i]);
 }
 
 TEST(portable_kernels_are_right_and_exact) {
     if (best.hopper) depth_limit = MIN(depth_limit, 70000); // past the last change of segment length
-    for (size_t i = 0; i < COUNT_OF(shapes); i++) check_shape(&portable, shapes[i]);
+    for (size_t i = first_shape; i < end_shape; i++) check_shape(&portable, shapes[i]);
 }
 
 TEST(other_head_sizes_are_refused) {
@@ -245,6 +291,10 @@ TEST(other_head_sizes_are_refused) {
 
 int main(int argument_count, char **arguments) {
     if (argument_count > 1) depth_limit = (int)strtol(arguments[1], NULL, 10);
+    if (argument_count > 3) {
+        first_shape = strtoul(arguments[2], NULL, 10);
+        end_shape = MIN(strtoul(arguments[3], NULL, 10), COUNT_OF(shapes));
+    }
     best = kernel_launch_open(false);
     portable = kernel_launch_open(true);
     const struct CMUnitTest tests[] = {
