@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from harness import KINDLING_GGUF, KINDLING_MLX
+from harness import BINARY, KINDLING_GGUF, KINDLING_MLX
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, Qwen3_5TextConfig
 
@@ -55,6 +55,23 @@ def position_differences(logprobs, model, prompt):
 
 def differences(server, model, prompt, count=16):
     return np.concatenate(position_differences(sampled_logprobs(server, prompt, count), model, prompt))
+
+
+def drafted_rounds(model, drafter, width, prompt):
+    """Each whole round's position, and its first token and drafts."""
+    command = [BINARY.parent / "tests/dump_drafts", model, drafter, width, *prompt]
+    rows = [list(map(int, line.split())) for line in subprocess.check_output(list(map(str, command))).splitlines()]
+    rounds = [(row[0], row[1:]) for row in rows if len(row) == 2 + width]
+    assert len(rounds) >= 8
+    return rounds
+
+
+def kept_tokens(prompt, rounds):
+    """For one pass of a reference, which then has no state to roll back."""
+    tokens = list(prompt)
+    for position, block in rounds:
+        tokens[position:] = block
+    return tokens
 
 
 def kindling_from(weights):

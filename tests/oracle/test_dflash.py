@@ -1,12 +1,10 @@
 """Kindling's DFlash2 drafter proposes what its authors' package does."""
 
-import subprocess
-
 import pytest
 import torch
 from dflash.model import DFlash2DraftModel, extract_context_feature
-from harness import BINARY, KINDLING_BF16, KINDLING_MLX, user
-from reference_models import convert_to_gguf
+from harness import KINDLING_BF16, KINDLING_MLX, user
+from reference_models import convert_to_gguf, drafted_rounds, kept_tokens
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 DRAFTER = KINDLING_MLX.parent / "dflash2"
@@ -16,10 +14,7 @@ pytestmark = pytest.mark.skipif(not KINDLING_BF16.exists(), reason=f"{KINDLING_B
 
 
 def hearth_rounds(drafter, prompt):
-    """Each whole round's position, and its first token and drafts."""
-    command = [BINARY.parent / "tests/dump_drafts", KINDLING_BF16, drafter, BLOCK - 1, *prompt]
-    rows = [list(map(int, line.split())) for line in subprocess.check_output(list(map(str, command))).splitlines()]
-    return [(row[0], row[1:]) for row in rows if len(row) == 1 + BLOCK]
+    return drafted_rounds(KINDLING_BF16, drafter, BLOCK - 1, prompt)
 
 
 def proposal(drafter, target, context, anchor):
@@ -43,12 +38,8 @@ def test_proposals_are_the_same(prompts):
     target = AutoModelForCausalLM.from_pretrained(KINDLING_BF16, dtype=torch.float32)
     drafter = DFlash2DraftModel.from_pretrained(DRAFTER, dtype=torch.float32)
     for prompt in prompts:
-        rounds, tokens = hearth_rounds(DRAFTER, prompt), list(prompt)
-        assert len(rounds) >= 8
-        for position, block in rounds:
-            tokens[position:] = block
-        # One pass over the kept tokens, so that the reference has no state to roll back.
-        hidden = target(torch.tensor([tokens]), output_hidden_states=True).hidden_states
+        rounds = hearth_rounds(DRAFTER, prompt)
+        hidden = target(torch.tensor([kept_tokens(prompt, rounds)]), output_hidden_states=True).hidden_states
         context = extract_context_feature(hidden, drafter.target_layer_ids)
         for position, block in rounds:
             assert block == proposal(drafter, target, context[:, :position], block[0])

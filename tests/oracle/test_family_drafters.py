@@ -1,0 +1,96 @@
+"""Random drafters on mixtures of experts and on Gemma 4 propose what their references rank first."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from dflash.model import DFlashDraftModel, extract_context_feature
+from random_models import in_mlx_form, multimodal_checkpoint, random_model, randomize, save_checkpoint, save_text_only
+from reference_models import convert_to_gguf, drafted_rounds, kept_tokens
+
+PROMPT = np.random.default_rng(0).integers(0, 4000, 90).tolist()
+BLOCK = 4
+
+
+def share_ranked_first(logits, drafts):
+    logits = torch.cat(logits)
+    return (logits.max(-1).values - logits[range(len(drafts)), drafts] < 0.05).float().mean()
+
+
+@pytest.mark.parametrize(("name", "cap"), [("gemma-26B-A4B", 10.0), ("qwen3.5-moe", None)])
+def test_dflash(tmp_path, name, cap):
+    target = random_model(name)
+    config = transformers.Qwen3Config(
+        **{key: getattr(target.config, key) for key in ("vocab_size", "hidden_size", "max_position_embeddings")},
+        intermediate_size=96,
+        num_hidden_layers=1,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=64,
+        num_target_layers=target.config.num_hidden_layers,
+        block_size=BLOCK,
+        final_logit_softcapping=cap,
+        dflash_config={"mask_token_id": 4, "target_layer_ids": [0, 2]},
+    )
+    drafter = randomize(DFlashDraftModel(config))
+    save_text_only(target, tmp_path / "model")
+    drafter.save_pretrained(tmp_path / "drafter")
+    rounds = drafted_rounds(tmp_path / "model", tmp_path / "drafter", BLOCK - 1, PROMPT)
+
+    hidden = target(torch.tensor([kept_tokens(PROMPT, rounds)]), output_hidden_states=True).hidden_states
+    context = extract_context_feature(hidden, drafter.target_layer_ids)
+    logits, drafts = [], []
+    for position, (anchor, *drafted) in rounds[:24]:
+        block = target.get_input_embeddings()(torch.tensor([[anchor] + [drafter.mask_token_id] * (BLOCK - 1)]))
+        rows = drafter(torch.arange(position + BLOCK)[None], noise_embedding=block, target_hidden=context[:, :position])
+        logits.append(drafter.compute_logits(rows[0, 1:], target.lm_head))
+        drafts += drafted
+    assert share_ranked_first(logits, drafts) > 0.95
+
+
+class Mtp(torch.nn.Module):
+    """Transformers has the parts of the layer, and not the whole."""
+
+    def __init__(self, trunk):
+        super().__init__()
+        width = trunk.config.hidden_size
+        self.fc = torch.nn.Linear(2 * width, width, bias=False)
+        self.layers = torch.nn.ModuleList([copy.deepcopy(trunk.layers[-1])])
+        self.pre_fc_norm_embedding, self.pre_fc_norm_hidden, self.norm = (copy.deepcopy(trunk.norm) for _ in range(3))
+
+    def forward(self, trunk, tokens):
+        """Row p predicts token p + 1. Row 0 has no hidden state before it, and takes zeros."""
+        hidden = torch.nn.functional.pad(trunk(tokens).last_hidden_state, (0, 0, 1, -1))
+        halves = [self.pre_fc_norm_embedding(trunk.embed_tokens(tokens)), self.pre_fc_norm_hidden(hidden)]
+        joined, count = self.fc(torch.cat(halves, -1)), tokens.shape[1]
+        turns = trunk.rotary_emb(joined, torch.arange(count).expand(3, 1, -1))
+        return self.norm(self.layers[0](joined, turns, torch.full((1, 1, count, count), -torch.inf).triu(1)))
+
+
+def with_separate_experts(tensors):
+    """As Qwen3.5 stores its MTP layer's."""
+    stem = "mtp.layers.0.mlp.experts"
+    separate = dict(tensors)
+    stacks = (*separate.pop(f"{stem}.gate_up_proj").chunk(2, 1), separate.pop(f"{stem}.down_proj"))
+    for role, stack in zip(("gate", "up", "down"), stacks, strict=True):
+        separate |= {f"{stem}.{i}.{role}_proj.weight": expert for i, expert in enumerate(stack)}
+    return separate
+
+
+def test_the_mtp_layer_of_a_mixture(tmp_path):
+    target = random_model("qwen3.5-moe")
+    mtp = randomize(Mtp(target.model))
+    config, tensors = multimodal_checkpoint("qwen3.5-moe", target)
+    config["text_config"]["mtp_num_hidden_layers"] = 1
+    tensors |= mtp.state_dict(prefix="mtp.")
+    save_checkpoint(tmp_path / "fused", config, tensors)
+    save_checkpoint(tmp_path / "separate", config, with_separate_experts(tensors))
+    save_checkpoint(tmp_path / "mlx", config, in_mlx_form(tensors, is_qwen=True))
+    convert_to_gguf([[tmp_path / "separate", "--outfile", tmp_path / "model.gguf"]])
+    for form in ("fused", "separate", "mlx", "model.gguf"):
+        rounds = drafted_rounds(tmp_path / form, "mtp", 1, PROMPT)
+        logits = target.lm_head(mtp(target.model, torch.tensor([kept_tokens(PROMPT, rounds)])))[0]
+        positions, drafts = zip(*((position, block[1]) for position, block in rounds), strict=True)
+        assert share_ranked_first([logits[list(positions)]], drafts) > 0.95, form
