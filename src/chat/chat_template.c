@@ -63,7 +63,7 @@ static Effort nearest_effort(const ChatTemplate *self, Effort wanted) {
 
 static bool render_in(Arena *arena, const ChatTemplate *self, const Conversation *conversation, MarkedText *out,
                       Error *error) {
-    Json messages = template_messages(arena, conversation, self->traits.takes_late_system);
+    Json messages = template_messages(arena, conversation, &self->traits);
     Json tools = template_tools(arena, conversation);
     const char *effort_name = EFFORT_NAMES[nearest_effort(self, conversation->effort)];
     Json effort = template_string(arena, str_from(effort_name ? effort_name : ""));
@@ -121,10 +121,17 @@ static void probe_calls(ChatTemplate *self) {
     const ToolCall call = {STR("call12345"), tool.name, STR("{\"key\":\"value\"}")};
     const Message messages[] = {{.role = ROLE_USER, .text = STR("question")},
                                 {.role = ROLE_ASSISTANT, .calls = &call, .call_count = 1},
-                                {.role = ROLE_TOOL, .text = STR("result"), .call_id = call.id}};
+                                {.role = ROLE_TOOL, .text = STR("sample_result"), .call_id = call.id}};
     const Conversation sample = {
         .messages = messages, .message_count = COUNT_OF(messages), .tools = &tool, .tool_count = 1};
-    if (!shows(self, &sample, tool.description) || !shows(self, &sample, STR("<tool_call>"))) return;
+    if (!shows(self, &sample, tool.description)) return;
+    if (shows(self, &sample, STR(GEMMA_CALL_OPEN_TAG "call:sample_tool{"))) {
+        self->traits.calls = CALLS_GEMMA;
+        self->traits.embeds_results = true; // the only way that every revision of Gemma 4's template knows
+        self->traits.embeds_results = shows(self, &sample, messages[2].text);
+        return;
+    }
+    if (!shows(self, &sample, STR(CALL_OPEN_TAG))) return;
     if (shows(self, &sample, STR("<function=sample_tool>")))
         self->traits.calls = CALLS_XML;
     else if (shows(self, &sample, STR("\"arguments\"")))
@@ -153,7 +160,10 @@ ChatTemplate *chat_template_create(Str source, Str bos, Str eos, Error *error) {
         return NULL;
     }
     self->digest = key_of((const Str[]){source, bos, eos}, 3);
-    self->traits.reasons = str_find(source, STR("think>")) != STR_NOT_FOUND;
+    self->traits.thoughts =
+        str_find(source, STR(CHANNEL_CLOSE_TAG)) != STR_NOT_FOUND ? THOUGHTS_CHANNEL : THOUGHTS_THINK;
+    self->traits.reasons =
+        self->traits.thoughts == THOUGHTS_CHANNEL || str_find(source, STR("think>")) != STR_NOT_FOUND;
     probe_late_system(self);
     probe_calls(self);
     probe_efforts(self);
@@ -180,7 +190,8 @@ ReasoningStart chat_template_reasoning_start(const ChatTemplate *chat_template, 
     size_t range_count = BUFFER_COUNT(&rendered->literal_ranges, TextRange);
     size_t begin = range_count ? BUFFER_ITEMS(&rendered->literal_ranges, TextRange)[range_count - 1].end : 0;
     Str opener = str_trim(str_slice(buffer_str(&rendered->text), begin, rendered->text.size));
-    if (str_ends_with(opener, STR("<think>"))) return REASONING_OPEN;
-    if (str_ends_with(opener, STR("</think>"))) return REASONING_NONE;
+    Tags tags = thought_tags(chat_template->traits.thoughts);
+    if (str_ends_with(opener, str_from(tags.open))) return REASONING_OPEN;
+    if (str_ends_with(opener, str_from(tags.close))) return REASONING_NONE;
     return chat_template->traits.reasons ? REASONING_POSSIBLE : REASONING_NONE;
 }

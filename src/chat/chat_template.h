@@ -14,7 +14,9 @@ typedef struct ChatTemplate ChatTemplate;
 // What a template can do, found by rendering sample conversations.
 typedef struct {
     CallFormat calls; // CALLS_NONE if it shows no tools, or writes calls in a form that the reply parser lacks
-    bool reasons;     // it knows <think>
+    bool reasons;     // it knows the tags of `thoughts`
+    ThoughtFormat thoughts;
+    bool embeds_results; // it takes results as the `tool_responses` of the message that called for them
     // It shows a system message after the first. Otherwise those that open the conversation are joined, and later ones
     // are rendered in place as the user's.
     bool takes_late_system;

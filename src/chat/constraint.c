@@ -56,6 +56,7 @@ static bool compile(Constraint *self, const ChatModel *model, const Prompt *prom
             buffer_append(&callable, &(GrammarTool){tools[i].name, tools[i].parameters, tools[i].strict},
                           sizeof(GrammarTool));
     const GrammarOptions form = {.reasoning = prompt->reasoning,
+                                 .thoughts = prompt->thoughts,
                                  .answer = options->tool_choice == TOOLS_REQUIRED ? ANSWER_CALLS : options->answer.form,
                                  .schema = options->answer.schema,
                                  .strict = options->answer.strict,
@@ -72,9 +73,9 @@ static bool compile(Constraint *self, const ChatModel *model, const Prompt *prom
     return self->grammar != NULL;
 }
 
-static bool spell_closing(Constraint *self, Error *error) {
+static bool spell_closing(Constraint *self, ThoughtFormat format, Error *error) {
     return tokenizer_encode(self->tokenizer, STR("\n"), NULL, 0, &self->closing, error) &&
-           tokenizer_encode(self->tokenizer, STR(THOUGHT_CLOSE_TAG "\n\n"), NULL, 0, &self->closing, error);
+           tokenizer_encode(self->tokenizer, str_from(thought_ending(format) + 1), NULL, 0, &self->closing, error);
 }
 
 bool constraint_create(const ChatModel *model, const Prompt *prompt, const GenerationOptions *options,
@@ -92,7 +93,7 @@ bool constraint_create(const ChatModel *model, const Prompt *prompt, const Gener
     self->tokenizer = model->tokenizer;
     self->budget = has_budget ? options->thinking_budget : -1;
     self->mask_words = mask_words;
-    return (!has_budget || spell_closing(self, error)) &&
+    return (!has_budget || spell_closing(self, prompt->thoughts, error)) &&
            (!has_grammar || compile(self, model, prompt, options, tools, tool_count, error));
 }
 

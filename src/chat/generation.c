@@ -142,6 +142,7 @@ static bool create_parser(Generation *self, const Prompt *prompt, Error *error) 
     for (size_t i = 0; i < self->tool_count; i++)
         tools[i] = (ToolSchema){self->tools[i].name, self->tools[i].parameters};
     self->parser = reply_parser_create(&(ReplyParserOptions){.reasoning = prompt->reasoning,
+                                                             .thoughts = prompt->thoughts,
                                                              .calls = may_call ? prompt->calls : CALLS_NONE,
                                                              .tools = tools,
                                                              .tool_count = self->tool_count,
@@ -169,7 +170,7 @@ static bool submit(Generation *self, const Prompt *prompt, Error *error) {
     for (size_t i = 0; options->ignore_eos && i < settings->stop_token_count; i++)
         ban_token(&biases, settings->stop_tokens[i]);
     if (prompt->pin.shown.tool_count && (options->tool_choice == TOOLS_NONE || !prompt->tool_count))
-        ban_token(&biases, tokenizer_find_added(self->model->tokenizer, STR("<tool_call>")));
+        ban_token(&biases, tokenizer_find_added(self->model->tokenizer, str_from(call_tags(prompt->calls).open)));
 
     JobRequest request = {.prompt = BUFFER_ITEMS(&prompt->tokens, int32_t),
                           .prompt_count = BUFFER_COUNT(&prompt->tokens, int32_t),

@@ -6,27 +6,40 @@ static Str drawn_tokens(const Reply *reply) {
     return tokens;
 }
 
-static bool ends_inside(Str text, Str open_tag, Str close_tag, bool is_open) {
+static bool ends_inside(Str text, Tags tags, bool is_open) {
+    Str open_tag = str_from(tags.open), close_tag = str_from(tags.close);
     for (size_t found; (found = str_find(text, is_open ? close_tag : open_tag)) != STR_NOT_FOUND; is_open = !is_open)
         text = str_slice(text, found + (is_open ? close_tag : open_tag).size, text.size);
     return is_open;
 }
 
-// A thought that was cut is closed, as the template would close it. False for a call that was cut.
-static bool mend_cut(const ChatModel *model, const Prompt *prompt, const Reply *reply, Buffer *tokens) {
+// The part of `ending` that the text has not begun.
+static Str rest_of(Str ending, Str text) {
+    size_t begun = ending.size;
+    while (!str_ends_with(text, str_slice(ending, 0, begun))) begun--;
+    return str_slice(ending, begun, ending.size);
+}
+
+// Closes, as the template would, a thought that was cut, or a whole call that the reply ended with before its closing
+// tag. False for a call that was cut.
+static bool mend_end(const ChatModel *model, const Prompt *prompt, const Reply *reply, Buffer *tokens) {
     Buffer text = {0};
     for (size_t i = 0; i < BUFFER_COUNT(tokens, int32_t); i++)
         buffer_append_str(&text, tokenizer_bytes(model->tokenizer, BUFFER_ITEMS(tokens, int32_t)[i]));
+    bool was_cut = reply->finish == FINISH_LENGTH || reply->finish == FINISH_CANCELLED;
     bool has_answer = reply->text.size || reply_call_count(reply);
-    bool is_in_thought = prompt->reasoning != REASONING_NONE && !has_answer &&
-                         ends_inside(buffer_str(&text), STR(THOUGHT_OPEN_TAG), STR(THOUGHT_CLOSE_TAG),
-                                     prompt->reasoning == REASONING_OPEN);
+    bool is_in_thought =
+        was_cut && prompt->reasoning != REASONING_NONE && !has_answer &&
+        ends_inside(buffer_str(&text), thought_tags(prompt->thoughts), prompt->reasoning == REASONING_OPEN);
     bool is_in_call = prompt->calls != CALLS_NONE && !is_in_thought &&
-                      ends_inside(buffer_str(&text), STR(CALL_OPEN_TAG), STR(CALL_CLOSE_TAG), false);
+                      ends_inside(buffer_str(&text), call_tags(prompt->calls), false);
+    Str ending = STR("");
+    if (is_in_thought) ending = str_from(thought_ending(prompt->thoughts));
+    if (is_in_call && reply->finish == FINISH_CALLS)
+        ending = rest_of(str_from(call_ending(prompt->calls)), buffer_str(&text));
     Error ignored;
-    bool is_whole = !text.failed && !is_in_call &&
-                    (!is_in_thought ||
-                     tokenizer_encode(model->tokenizer, STR("\n" THOUGHT_CLOSE_TAG "\n\n"), NULL, 0, tokens, &ignored));
+    bool is_whole = !text.failed && !(was_cut && is_in_call) &&
+                    tokenizer_encode(model->tokenizer, ending, NULL, 0, tokens, &ignored);
     buffer_free(&text);
     return is_whole;
 }
@@ -34,11 +47,10 @@ static bool mend_cut(const ChatModel *model, const Prompt *prompt, const Reply *
 static void log_reply(const ChatModel *model, const Prompt *prompt, const Reply *reply, const Message *turn) {
     Buffer tokens = {0};
     buffer_append_str(&tokens, drawn_tokens(reply));
-    bool was_cut = reply->finish == FINISH_LENGTH || reply->finish == FINISH_CANCELLED;
     Conversation sent = prompt->pin.shown;
     sent.tools = prompt->tools;
     sent.tool_count = prompt->tool_count;
-    if ((!was_cut || mend_cut(model, prompt, reply, &tokens)) && !tokens.failed)
+    if (mend_end(model, prompt, reply, &tokens) && !tokens.failed)
         reply_log_put(&model->reply_log, prompt->reply.history, turn, &sent,
                       (LoggedReply){prompt->reply.opener, buffer_str(&tokens)});
     buffer_free(&tokens);
@@ -52,11 +64,14 @@ static void ignore_end(void *context, const JobResult *result) {
 static void prefill_without_reasoning(const ChatModel *model, const Prompt *prompt, Message turn) {
     turn.reasoning = (Str){0};
     TurnRenderer renderer = {.form = prompt->reply.form, .conversation = &prompt->pin.shown};
-    MarkedText text = {0};
+    MarkedText whole = {0}, text = {0};
     Buffer tokens = {0};
     Error ignored;
     buffer_append(&tokens, prompt->tokens.data, prompt->reply.opener_position * sizeof(int32_t));
-    if (turn_render(&renderer, &turn, &text) && !marked_text_failed(&text) &&
+    bool is_rendered = turn_render(&renderer, &turn, &whole);
+    turn_append(renderer.form, &text, &whole, (TextRange){0, whole.text.size},
+                turn_goes_on(renderer.form, prompt->reply.opener));
+    if (is_rendered && !marked_text_failed(&whole) && !marked_text_failed(&text) &&
         tokenizer_encode_cut(model->tokenizer, &text, NULL, 0, &tokens, &ignored))
         engine_submit(model->engine,
                       &(JobRequest){.prompt = BUFFER_ITEMS(&tokens, int32_t),
@@ -68,6 +83,7 @@ static void prefill_without_reasoning(const ChatModel *model, const Prompt *prom
                                     .listener.on_end = ignore_end},
                       &ignored);
     buffer_free(&tokens);
+    marked_text_free(&whole);
     marked_text_free(&text);
     turn_renderer_free(&renderer);
 }

@@ -54,7 +54,8 @@ static void note_positions(Prompt *prompt) {
         if (part->kind == PART_MESSAGE && has_opening && !prompt->system_end) prompt->system_end = (int)part->begin;
         if (part->kind != PART_OPENER) continue;
         prompt->reply.opener_position = part->begin;
-        prompt->reply_opener = (int)MAX(part->begin, earliest_opener);
+        // An opener may be empty, and a retry has to compute a token.
+        prompt->reply_opener = (int)MIN(MAX(part->begin, earliest_opener), MAX(count, 1) - 1);
     }
 }
 
@@ -83,7 +84,9 @@ static bool build(Builder *self, const Conversation *conversation, bool pins, Er
     note_positions(prompt);
     place_reply(self, opener);
     prompt->reasoning = chat_template_reasoning_start(self->form->chat_template, text);
-    prompt->calls = prompt->pin.shown.tool_count ? chat_template_traits(self->form->chat_template)->calls : CALLS_NONE;
+    const TemplateTraits *traits = chat_template_traits(self->form->chat_template);
+    prompt->thoughts = traits->thoughts;
+    prompt->calls = prompt->pin.shown.tool_count ? traits->calls : CALLS_NONE;
     prompt->tools = conversation->tools;
     prompt->tool_count = conversation->tool_count;
     return !prompt->arena.failed || FAIL_NO_MEMORY(error);

@@ -19,6 +19,7 @@ typedef struct {
     Buffer tokens;                // int32_t items
     int system_end, reply_opener; // as in JobRequest
     ReasoningStart reasoning;
+    ThoughtFormat thoughts;
     CallFormat calls;
     const Tool *tools; // those that were sent, whichever the tokens show
     size_t tool_count;

@@ -68,6 +68,10 @@ static void map_tools(Mapper *self, const Conversation *conversation) {
         add(self, (PromptPart){.begin = found.begin, .kind = PART_TOOL, .tool = name});
         self->tools_end = found.end;
     }
+    if (self->tools_end && chat_template_traits(self->form->chat_template)->calls == CALLS_GEMMA) {
+        size_t close = marked_text_find_own(self->text, self->tools_end, STR(GEMMA_DECLARATION_CLOSE_TAG));
+        if (close != STR_NOT_FOUND) self->tools_end = close;
+    }
     if (self->tools_end) add(self, (PromptPart){.begin = self->tools_end + 1, .kind = PART_TOOLS_END});
 }
 

@@ -21,9 +21,10 @@ static void settle_turns(Rendering *self, const TurnForm *form, const ReplyLog *
     for (size_t i = 0; i < conversation->message_count; i++) {
         const Message *message = &conversation->messages[i];
         if (message->role != ROLE_ASSISTANT || !form->is_separable[turn_kind(message)]) continue;
+        if (!log && !turn_is_misplaced(form, message)) continue;
         PlacedTurn turn = {.message = i, .text.begin = texts->text.size};
         LoggedReply logged;
-        if (reply_log_find(log, history[i], message, &self->arena, &logged)) {
+        if (log && reply_log_find(log, history[i], message, &self->arena, &logged)) {
             buffer_append_str(&texts->text, logged.opener);
             turn.tokens = logged.tokens;
         } else if (!form->is_rewritten[turn_kind(message)] || !turn_render(&renderer, message, texts)) {
@@ -39,7 +40,10 @@ static bool render_with_placeholders(Rendering *self, const TurnForm *form, cons
                                      MarkedText *out) {
     Message *messages = arena_copy(&self->arena, conversation->messages, conversation->message_count * sizeof(Message));
     if (!messages) return false;
-    for (size_t i = 0; i < turn_count(self); i++) messages[turn_at(self, i)->message] = turn_placeholder(form);
+    for (size_t i = 0; i < turn_count(self); i++) {
+        Message *turn = &messages[turn_at(self, i)->message];
+        *turn = turn_placeholder_for(form, turn, &self->arena);
+    }
     Conversation outline = *conversation;
     outline.messages = messages;
     Error ignored;
@@ -56,7 +60,8 @@ static bool fill_placeholders(Rendering *self, const TurnForm *form, const Marke
         if (!turn_find_placeholder(form, outline, done, &place)) return false;
         marked_text_append(&self->text, outline, (TextRange){done, place.begin});
         size_t begin = self->text.text.size;
-        marked_text_append(&self->text, texts, turn->text);
+        turn_append(form, &self->text, texts, turn->text,
+                    turn_follows_results(form, str_slice(buffer_str(&outline->text), done, place.begin)));
         turn->text = (TextRange){begin, self->text.text.size};
         done = place.end;
     }
@@ -68,7 +73,7 @@ static bool fill_placeholders(Rendering *self, const TurnForm *form, const Marke
 bool rendering_make(Rendering *rendering, const TurnForm *form, const ReplyLog *log, const Conversation *conversation,
                     const Key *history, Error *error) {
     MarkedText texts = {0}, outline = {0};
-    if (log) settle_turns(rendering, form, log, conversation, history, &texts);
+    settle_turns(rendering, form, log, conversation, history, &texts);
     bool is_filled = turn_count(rendering) && !marked_text_failed(&texts) &&
                      render_with_placeholders(rendering, form, conversation, &outline) &&
                      fill_placeholders(rendering, form, &outline, &texts);

@@ -19,7 +19,8 @@ typedef struct {
 } Rendering;
 
 // With a log, a turn has its logged tokens, or else the text that the template gives it while it is the newest, so
-// that a longer conversation only appends. Without one, all is the template's own. `history` is from history_keys.
+// that a longer conversation only appends. Without one, all but misplaced turns are the template's own.
+// `history` is from history_keys.
 bool rendering_make(Rendering *rendering, const TurnForm *form, const ReplyLog *log, const Conversation *conversation,
                     const Key *history, Error *error);
 

@@ -2,7 +2,7 @@
 
 #include "base/buffer.h"
 
-enum { MEMBERS_MAX = 6 };
+enum { MEMBERS_MAX = 7 };
 
 typedef struct {
     Str keys[MEMBERS_MAX];
@@ -54,7 +54,34 @@ static Json call_value(Arena *arena, const ToolCall *call) {
     return object_of(arena, &entry);
 }
 
-static Json message_value(Arena *arena, const Message *message) {
+static Json result_value(Arena *arena, const Message *turn, const Message *result) {
+    Str name = result->name;
+    for (size_t i = 0; i < turn->call_count; i++)
+        if (str_equal(turn->calls[i].id, result->call_id)) name = turn->calls[i].name;
+    Members members = {0};
+    if (name.size) add(&members, "name", template_string(arena, name));
+    add(&members, "response", template_string(arena, result->text));
+    return object_of(arena, &members);
+}
+
+// A turn's results follow it, with at most system messages among them.
+static size_t results_end(const Conversation *conversation, size_t turn) {
+    const Message *messages = conversation->messages;
+    size_t end = turn + 1;
+    while (end < conversation->message_count && (messages[end].role == ROLE_TOOL || messages[end].role == ROLE_SYSTEM))
+        end++;
+    return end;
+}
+
+static Json results_value(Arena *arena, const Message *turn, const Message *end) {
+    Json *values = ARENA_NEW(arena, Json, (size_t)(end - turn));
+    size_t count = 0;
+    for (const Message *message = turn + 1; values && message < end; message++)
+        if (message->role == ROLE_TOOL) values[count++] = result_value(arena, turn, message);
+    return array_of(values, count);
+}
+
+static Json message_value(Arena *arena, const Message *message, Json results) {
     static const char *const role_names[] = {"system", "user", "assistant", "tool"};
     Members members = {0};
     add(&members, "role", constant(role_names[message->role]));
@@ -67,6 +94,7 @@ static Json message_value(Arena *arena, const Message *message) {
         for (size_t i = 0; calls && i < message->call_count; i++) calls[i] = call_value(arena, &message->calls[i]);
         add(&members, "tool_calls", array_of(calls, message->call_count));
     }
+    if (results.count) add(&members, "tool_responses", results);
     return object_of(arena, &members);
 }
 
@@ -77,12 +105,13 @@ static Json joined_system_value(Arena *arena, const Message *messages, size_t co
         buffer_append_str(&text, messages[i].text);
     }
     arena->failed |= text.failed;
-    Json value = message_value(arena, &(Message){.role = ROLE_SYSTEM, .text = buffer_str(&text)});
+    Json value = message_value(arena, &(Message){.role = ROLE_SYSTEM, .text = buffer_str(&text)}, array_of(NULL, 0));
     buffer_free(&text);
     return value;
 }
 
-Json template_messages(Arena *arena, const Conversation *conversation, bool takes_late_system) {
+Json template_messages(Arena *arena, const Conversation *conversation, const TemplateTraits *traits) {
+    bool takes_late_system = traits->takes_late_system;
     const Message *messages = conversation->messages;
     Json *values = ARENA_NEW(arena, Json, conversation->message_count);
     if (!values) return array_of(NULL, 0);
@@ -90,10 +119,18 @@ Json template_messages(Arena *arena, const Conversation *conversation, bool take
     size_t joined = 0, count = 0;
     while (!takes_late_system && joined < conversation->message_count && messages[joined].role == ROLE_SYSTEM) joined++;
     if (joined) values[count++] = joined_system_value(arena, messages, joined);
-    for (size_t i = joined; i < conversation->message_count; i++) {
+    for (size_t i = joined, embedded_end = 0; i < conversation->message_count; i++) {
         Message message = messages[i];
         if (message.role == ROLE_SYSTEM && !takes_late_system) message.role = ROLE_USER;
-        values[count++] = message_value(arena, &message);
+        Json results = array_of(NULL, 0);
+        if (traits->embeds_results && message.call_count) {
+            embedded_end = results_end(conversation, i);
+            results = results_value(arena, &messages[i], &messages[embedded_end]);
+        } else if (traits->embeds_results && message.role == ROLE_TOOL) {
+            if (i < embedded_end) continue;
+            message.role = ROLE_USER; // it answers no call, so the template would drop it
+        }
+        values[count++] = message_value(arena, &message, results);
     }
     return array_of(values, count);
 }

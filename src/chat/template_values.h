@@ -2,8 +2,8 @@
 // Check `arena->failed` before using a result.
 #pragma once
 
-#include "chat/conversation.h"
+#include "chat/chat_template.h"
 
 Json template_string(Arena *arena, Str text);
-Json template_messages(Arena *arena, const Conversation *conversation, bool takes_late_system);
+Json template_messages(Arena *arena, const Conversation *conversation, const TemplateTraits *traits);
 Json template_tools(Arena *arena, const Conversation *conversation); // null if there are none

@@ -32,9 +32,50 @@ static size_t find_begin(const TurnForm *form, const MarkedText *text, size_t of
         while (offset > limit && str_trim(part_of(text, offset - 1, offset)).size == 0) offset--;
         return offset;
     }
-    for (; offset >= limit + header.size; offset--)
-        if (str_ends_with(part_of(text, limit, offset), header)) return offset - header.size;
+    for (; offset > limit; offset--) {
+        Str before = part_of(text, limit, offset);
+        if (str_ends_with(before, header)) return offset - header.size;
+        // Gemma 4's template also leaves out the header of a second turn in a row.
+        if (turn_follows_results(form, before) ||
+            (form->holds_results && str_ends_with(before, STR(GEMMA_TURN_CLOSE_TAG "\n"))))
+            return offset;
+    }
     return STR_NOT_FOUND;
+}
+
+// The end of the run of Gemma's calls that `offset` lies in, or STR_NOT_FOUND.
+static size_t find_calls_end(const MarkedText *text, size_t offset) {
+    do {
+        offset = marked_text_find_own(text, offset, STR(GEMMA_CALL_CLOSE_TAG));
+        if (offset == STR_NOT_FOUND) break;
+        offset += strlen(GEMMA_CALL_CLOSE_TAG);
+    } while (str_starts_with(part_of(text, offset, text->text.size), STR(GEMMA_CALL_OPEN_TAG)));
+    return offset;
+}
+
+Message turn_placeholder_for(const TurnForm *form, const Message *turn, Arena *arena) {
+    ToolCall *calls = form->holds_results && turn->call_count ? ARENA_NEW(arena, ToolCall, turn->call_count + 1) : NULL;
+    if (!calls) return turn_placeholder(form);
+    calls[0] = (ToolCall){.id = str_from(form->marker), .name = str_from(form->marker)};
+    for (size_t i = 0; i < turn->call_count; i++)
+        calls[i + 1] = (ToolCall){.id = turn->calls[i].id, .name = turn->calls[i].name};
+    return (Message){.role = ROLE_ASSISTANT, .calls = calls, .call_count = turn->call_count + 1};
+}
+
+bool turn_goes_on(const TurnForm *form, Str opener) {
+    return form->holds_results && !str_starts_with(opener, str_from(form->header));
+}
+
+bool turn_follows_results(const TurnForm *form, Str before) {
+    return form->holds_results && str_ends_with(before, STR(GEMMA_RESULT_CLOSE_TAG));
+}
+
+void turn_append(const TurnForm *form, MarkedText *out, const MarkedText *source, TextRange turn,
+                 bool follows_results) {
+    bool lacks_header = turn_goes_on(form, part_of(source, turn.begin, turn.end));
+    if (lacks_header && !follows_results) buffer_append_text(&out->text, form->header);
+    if (!lacks_header && follows_results) turn.begin += strlen(form->header);
+    marked_text_append(out, source, turn);
 }
 
 size_t turn_find_opener(const TurnForm *form, const MarkedText *text) {
@@ -59,9 +100,11 @@ bool turn_find_placeholder(const TurnForm *form, const MarkedText *text, size_t 
     if (found == STR_NOT_FOUND) return false;
     *turn = (TextRange){find_begin(form, text, offset + found), offset + found + marker.size};
     TextRange stop;
-    if (turn_find_stop(form, text, (TextRange){turn->end, marked_text_gap(text, turn->end).end}, &stop))
+    if (form->holds_results && str_ends_with(part_of(text, 0, offset + found), STR(GEMMA_CALL_OPEN_TAG "call:")))
+        turn->end = find_calls_end(text, turn->end);
+    else if (turn_find_stop(form, text, (TextRange){turn->end, marked_text_gap(text, turn->end).end}, &stop))
         turn->end = stop.begin;
-    return turn->begin != STR_NOT_FOUND && turn->begin >= offset;
+    return turn->begin != STR_NOT_FOUND && turn->end != STR_NOT_FOUND && turn->begin >= offset;
 }
 
 // One small tool stands for the conversation's, which may be long.
@@ -95,8 +138,30 @@ static bool make_frame(TurnRenderer *self, TurnKind kind) {
     return false;
 }
 
+// The text goes before the calls, where the model wrote it.
+static bool render_gemma_calls(TurnRenderer *self, const Message *turn, MarkedText *out) {
+    Message calling = *turn;
+    calling.text = STR("");
+    MarkedText whole = {0}, answer = {0};
+    bool fits =
+        render_framed(self, &calling, TURN_CALLS, &whole) &&
+        (!turn->text.size || turn_render(self, &(Message){.role = ROLE_ASSISTANT, .text = turn->text}, &answer));
+    size_t begin = fits ? marked_text_find_own(&whole, 0, str_from(self->form->header)) : STR_NOT_FOUND;
+    size_t calls = begin == STR_NOT_FOUND ? begin : marked_text_find_own(&whole, begin, STR(GEMMA_CALL_OPEN_TAG));
+    size_t end = calls == STR_NOT_FOUND ? calls : find_calls_end(&whole, calls);
+    if (end != STR_NOT_FOUND) {
+        marked_text_append(out, &whole, (TextRange){begin, calls});
+        turn_append(self->form, out, &answer, (TextRange){0, answer.text.size}, true);
+        marked_text_append(out, &whole, (TextRange){calls, end});
+    }
+    marked_text_free(&whole);
+    marked_text_free(&answer);
+    return end != STR_NOT_FOUND;
+}
+
 bool turn_render(TurnRenderer *renderer, const Message *turn, MarkedText *out) {
     TurnKind kind = turn_kind(turn);
+    if (kind == TURN_CALLS && renderer->form->holds_results) return render_gemma_calls(renderer, turn, out);
     if (!make_frame(renderer, kind)) return false;
     const MarkedText *frame = &renderer->frames[kind];
     Str before = part_of(frame, 0, renderer->places[kind].begin);
@@ -149,6 +214,7 @@ static void probe_kind(TurnForm *form, TurnKind kind) {
     form->is_rewritten[kind] = form->is_separable[kind] &&
                                render_sample(form, &like, longer, COUNT_OF(longer), &later) &&
                                str_find(buffer_str(&later.text), buffer_str(&first.text)) == STR_NOT_FOUND;
+    form->is_rewritten[kind] |= form->is_separable[kind] && form->holds_results; // its header depends on its place
     turn_renderer_free(&renderer);
     marked_text_free(&first);
     marked_text_free(&later);
@@ -158,6 +224,7 @@ void turn_form_probe(TurnForm *form, const ChatTemplate *chat_template, const To
     *form = (TurnForm){.chat_template = chat_template, .tokenizer = tokenizer};
     random_id(form->marker, sizeof form->marker, "turn");
     if (!chat_template || !probe_header(form)) return;
+    form->holds_results = form->header[0] && chat_template_traits(chat_template)->calls == CALLS_GEMMA;
     probe_kind(form, TURN_ANSWER);
     probe_kind(form, TURN_CALLS);
 }

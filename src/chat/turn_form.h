@@ -1,5 +1,7 @@
 // Where an assistant's turn begins and ends in a template's output, so that other text or tokens can take its place.
 // A turn reaches from the reply opener up to the token that ends a reply, without that token.
+// In Gemma 4's form, results stand inside the model's turn, which then goes on without a header. Each reply still
+// counts as a turn here.
 #pragma once
 
 #include "chat/chat_template.h"
@@ -11,8 +13,9 @@ typedef enum { TURN_ANSWER, TURN_CALLS, TURN_KINDS } TurnKind;
 typedef struct {
     const ChatTemplate *chat_template;
     const Tokenizer *tokenizer;
-    char marker[32];               // the text of a placeholder; random, so that no message has it
-    char header[128];              // what the reply opener and an earlier turn both begin with; may be empty
+    char marker[32];  // the text of a placeholder; random, so that no message has it
+    char header[128]; // what the reply opener and an earlier turn both begin with; may be empty
+    bool holds_results;
     bool is_separable[TURN_KINDS]; // the text around such a turn is the same with a placeholder in its stead
     bool is_rewritten[TURN_KINDS]; // the template renders it differently once the conversation has gone on
 } TurnForm;
@@ -26,6 +29,20 @@ static inline TurnKind turn_kind(const Message *turn) {
 static inline Message turn_placeholder(const TurnForm *form) {
     return (Message){.role = ROLE_ASSISTANT, .text = str_from(form->marker)};
 }
+
+// Stands for the turn. Where a result shows its call's name, it keeps the calls, and the arena may fail.
+Message turn_placeholder_for(const TurnForm *form, const Message *turn, Arena *arena);
+
+// Gemma 4's template writes a turn's text after the results of its calls, and then opens no reply.
+static inline bool turn_is_misplaced(const TurnForm *form, const Message *turn) {
+    return form->holds_results && turn->call_count && turn->text.size;
+}
+
+bool turn_goes_on(const TurnForm *form, Str opener);         // whether a reply with this opener follows results
+bool turn_follows_results(const TurnForm *form, Str before); // the same, for one after this text
+
+// Appends a turn's text, with a header unless it follows results.
+void turn_append(const TurnForm *form, MarkedText *out, const MarkedText *source, TextRange turn, bool follows_results);
 
 // The turn of the first placeholder from `offset` on.
 bool turn_find_placeholder(const TurnForm *form, const MarkedText *text, size_t offset, TextRange *turn);

@@ -27,6 +27,7 @@ typedef struct {
 
 typedef struct {
     ReasoningStart reasoning; // the reasoning is free, but the reply cannot end inside it
+    ThoughtFormat thoughts;
     AnswerForm answer;
     const Json *schema; // of ANSWER_JSON_SCHEMA
     bool strict;        // as in GrammarTool, for `schema`

@@ -3,19 +3,9 @@
 #pragma once
 
 #include "base/json.h"
-
-#define THOUGHT_OPEN_TAG "<think>"
-#define THOUGHT_CLOSE_TAG "</think>"
-#define CALL_OPEN_TAG "<tool_call>"
-#define CALL_CLOSE_TAG "</tool_call>"
+#include "text/markup.h"
 
 typedef struct ReplyParser ReplyParser;
-
-typedef enum {
-    CALLS_NONE,
-    CALLS_XML,  // <tool_call><function=NAME><parameter=KEY>VALUE</parameter></function></tool_call>
-    CALLS_JSON, // <tool_call>{"name": NAME, "arguments": {...}}</tool_call>
-} CallFormat;
 
 typedef struct {
     Str name;
@@ -32,13 +22,14 @@ typedef enum {
 
 typedef enum {
     REASONING_NONE,     // tags are plain text
-    REASONING_POSSIBLE, // the reply may open with <think>
-    REASONING_OPEN,     // the prompt ended inside <think>
+    REASONING_POSSIBLE, // the reply may open with a thought
+    REASONING_OPEN,     // the prompt ended inside one
 } ReasoningStart;
 
 // What it points to must outlive the parser.
 typedef struct {
     ReasoningStart reasoning;
+    ThoughtFormat thoughts;
     CallFormat calls;
     const ToolSchema *tools;
     size_t tool_count;

@@ -1,5 +1,5 @@
 // grammar_driver MODEL: prints the vocabulary, then answers each line of JSON with one.
-//   {"schema" | "regex" | "tools" with "xml"}  starts a grammar: {"mask"} or {"error"}
+//   {"schema" | "regex" | "tools" with "calls"} starts a grammar: {"mask"} or {"error"}
 //   {"token"}                                  accepts it: {"mask"} or {"error"}
 //   {"reply"}                                  parses calls of the current tools: {"calls": [name, arguments, ...]}
 // Masks and token texts are in hexadecimal.
@@ -51,7 +51,10 @@ static bool start(Driver *driver, const Json *request, Error *error) {
     for (size_t i = 0; i < options->tool_count; i++) {
         driver->tools[i] = (GrammarTool){tools->keys[i], &tools->items[i], true};
         options->answer = ANSWER_CALLS;
-        options->calls = json_bool_or(json_get(request, "xml"), false) ? CALLS_XML : CALLS_JSON;
+        const Json *format = json_get(request, "calls");
+        options->calls = json_is_text(format, "xml")     ? CALLS_XML
+                         : json_is_text(format, "gemma") ? CALLS_GEMMA
+                                                         : CALLS_JSON;
     }
     grammar_destroy(driver->grammar);
     driver->grammar = grammar_create(driver->vocabulary, options, error);

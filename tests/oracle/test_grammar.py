@@ -101,9 +101,12 @@ class Driver:
 
     def generate(self, rng, **request):
         allowed, text, planned = self.allowed(**request), b"", []
+        endings = {"xml": b"</parameter>", "gemma": b'<|"|>'}
         while len(text) < 5000:
-            if request.get("xml") and not planned and text.endswith(b"\n"):
-                planned = [self.by_text[bytes([byte])] for byte in b"</parameter>"]  # chance would never spell it
+            if not planned and text.endswith(b"\n"):
+                planned = [
+                    self.by_text[bytes([byte])] for byte in endings.get(request.get("calls"), b"")
+                ]  # chance would never spell it
             if planned and planned[0] in allowed:
                 token = planned.pop(0)
             else:
@@ -185,16 +188,16 @@ def test_outputs_satisfy_the_schema(driver, schema):
         validate(driver.generate(rng, schema=schema), schema)
 
 
-@pytest.mark.parametrize("xml", [True, False])
-def test_forced_calls_parse_to_arguments_that_satisfy_the_schema(driver, xml):
+@pytest.mark.parametrize("form", ["xml", "json", "gemma"])
+def test_forced_calls_parse_to_arguments_that_satisfy_the_schema(driver, form):
     tools = {name.replace(" ", "_"): SCHEMAS[name] for name in ("scalars", "optional", "one of", "recursive")}
     tools["edit"] = record("abc", a={**STRING, "pattern": "^[0-9]{3}$"}, b={"enum": ["1", "true"]}, c=SCHEMAS["tuple"])
     rng = random.Random(3)
     for name, schema in tools.items():
         for _ in range(3):
-            reply = driver.generate(rng, tools={name: schema}, xml=xml)
+            reply = driver.generate(rng, tools={name: schema}, calls=form)
             calls = driver.ask(reply=reply)["calls"]
-            assert calls[::2] == [name] * reply.count("</tool_call>"), reply
+            assert calls[::2] == [name] * reply.count("<tool_call|>" if form == "gemma" else "</tool_call>"), reply
             for arguments in calls[1::2]:
                 validate(arguments, schema)
 

@@ -12,9 +12,11 @@ static Expr line_breaks(ExprPool *pool) {
     return expr_repeat(pool, expr_text(pool, "\n"), 0, 2);
 }
 
-static Expr tool_arguments(ExprPool *pool, const GrammarTool *tool, bool is_xml) {
-    if (!tool->parameters) return expr_text(pool, is_xml ? "" : "{}");
-    ValueForm form = is_xml ? FORM_XML_ARGUMENTS : FORM_JSON_ARGUMENTS;
+static Expr tool_arguments(ExprPool *pool, const GrammarTool *tool, CallFormat format) {
+    static const ValueForm forms[] = {
+        [CALLS_XML] = FORM_XML_ARGUMENTS, [CALLS_JSON] = FORM_JSON_ARGUMENTS, [CALLS_GEMMA] = FORM_GEMMA_ARGUMENTS};
+    if (!tool->parameters) return expr_text(pool, format == CALLS_XML ? "" : "{}");
+    ValueForm form = forms[format];
     Expr arguments = schema_compile(pool, tool->parameters, tool->strict, form);
     if (arguments != EXPR_NOTHING) return arguments;
     if (tool->strict) return expr_fail(pool, STATUS_INVALID, "no arguments satisfy the schema");
@@ -22,11 +24,15 @@ static Expr tool_arguments(ExprPool *pool, const GrammarTool *tool, bool is_xml)
 }
 
 // What stands between a call's tags.
-static Expr tool_body(ExprPool *pool, const GrammarTool *tool, bool is_xml) {
-    if (is_xml ? !is_xml_name(tool->name) : tool->name.size == 0 || tool->name.size > CALL_NAME_MAX)
-        return expr_fail(pool, STATUS_INVALID, "the name cannot be written in a call");
-    Expr arguments = tool_arguments(pool, tool, is_xml);
-    if (is_xml)
+static Expr tool_body(ExprPool *pool, const GrammarTool *tool, CallFormat format) {
+    bool is_writable = format == CALLS_JSON
+                           ? tool->name.size > 0 && tool->name.size <= CALL_NAME_MAX
+                           : is_bare_name(tool->name, format == CALLS_XML ? XML_NOT_IN_NAME : GEMMA_NOT_IN_NAME);
+    if (!is_writable) return expr_fail(pool, STATUS_INVALID, "the name cannot be written in a call");
+    Expr arguments = tool_arguments(pool, tool, format);
+    if (format == CALLS_GEMMA)
+        return SEQUENCE(pool, expr_text(pool, "call:"), expr_literal(pool, tool->name), arguments);
+    if (format == CALLS_XML)
         return SEQUENCE(pool, expr_text(pool, "<function="), expr_literal(pool, tool->name), expr_text(pool, ">\n"),
                         arguments, expr_text(pool, "</function>"));
     Expr space = json_space(pool);
@@ -39,17 +45,18 @@ static Expr any_call(ExprPool *pool, const GrammarOptions *options) {
     Expr bodies = EXPR_NOTHING;
     for (size_t i = 0; options->calls != CALLS_NONE && i < options->tool_count && !expr_failed(pool); i++) {
         const GrammarTool *tool = &options->tools[i];
-        bodies = expr_either(pool, tool_body(pool, tool, options->calls == CALLS_XML), bodies);
+        bodies = expr_either(pool, tool_body(pool, tool, options->calls), bodies);
         if (expr_failed(pool))
             error_prefix(&pool->error, "tool \"%.*s\"", (int)MIN(tool->name.size, 128), tool->name.data);
     }
-    Expr gap = expr_optional(pool, expr_text(pool, "\n"));
-    return SEQUENCE(pool, expr_text(pool, CALL_OPEN_TAG), gap, bodies, gap, expr_text(pool, CALL_CLOSE_TAG));
+    Tags tags = call_tags(options->calls);
+    Expr gap = options->calls == CALLS_GEMMA ? EXPR_EMPTY : expr_optional(pool, expr_text(pool, "\n"));
+    return SEQUENCE(pool, expr_text(pool, tags.open), gap, bodies, gap, expr_text(pool, tags.close));
 }
 
 static Expr free_text(ExprPool *pool, const GrammarOptions *options, Expr call) {
     if (options->calls == CALLS_NONE) return EXPR_ANYTHING;
-    Expr text = text_without(pool, CALL_OPEN_TAG);
+    Expr text = text_without(pool, call_tags(options->calls).open);
     if (options->single_call) return expr_then(pool, text, expr_optional(pool, call));
     return expr_then(pool, text, expr_repeat(pool, expr_then(pool, call, text), 0, UNBOUNDED));
 }
@@ -81,9 +88,9 @@ Expr reply_form_compile(ExprPool *pool, const GrammarOptions *options) {
     Expr reply = answer(pool, options);
     if (!expr_rules_end(pool)) return expr_fail(pool, STATUS_INVALID, "no finite value satisfies a recursive schema");
     if (options->reasoning == REASONING_NONE) return reply;
-    Expr thought =
-        SEQUENCE(pool, text_without(pool, THOUGHT_CLOSE_TAG), expr_text(pool, THOUGHT_CLOSE_TAG), line_breaks(pool));
+    Tags tags = thought_tags(options->thoughts);
+    Expr thought = SEQUENCE(pool, text_without(pool, tags.close), expr_text(pool, tags.close), line_breaks(pool));
     if (options->reasoning == REASONING_POSSIBLE)
-        thought = expr_optional(pool, expr_then(pool, expr_text(pool, THOUGHT_OPEN_TAG), thought));
+        thought = expr_optional(pool, expr_then(pool, expr_text(pool, tags.open), thought));
     return expr_then(pool, thought, reply);
 }

@@ -36,10 +36,10 @@ Expr json_quoted(ExprPool *pool, Str text) {
     return take_literal(pool, &quoted);
 }
 
-bool is_xml_name(Str name) {
+bool is_bare_name(Str name, const char *banned) {
     if (name.size == 0 || name.size > CALL_NAME_MAX || str_trim(name).size != name.size) return false;
     for (size_t i = 0; i < name.size; i++)
-        if (strchr("<>\n", name.data[i])) return false; // a NUL too
+        if (strchr(banned, name.data[i])) return false; // a NUL too
     return true;
 }
 
@@ -72,8 +72,8 @@ static Expr number(ExprPool *pool, const SchemaSet *set, bool integer) {
     return within == all ? number_any(pool, integer) : within;
 }
 
-static void spell_scalar(Buffer *out, const Json *value, ValueForm form) {
-    if (value->type == JSON_STRING && form == FORM_XML_VALUE)
+static void spell_scalar(Buffer *out, const Json *value, bool is_plain) {
+    if (value->type == JSON_STRING && is_plain)
         buffer_append_str(out, value->string);
     else if (value->type == JSON_NUMBER && fabs(value->number) < 0x1p53 && value->number == floor(value->number))
         json_put_integer(&(JsonWriter){.out = out}, NULL, (int64_t)value->number);
@@ -88,9 +88,13 @@ static Expr literal(SchemaCompiler *compiler, const Json *value, Expr allowed, V
     if (value->type == JSON_BOOL) return boolean(pool, value->boolean, form);
     if (value->type == JSON_NUMBER || value->type == JSON_STRING) {
         Buffer text = {0};
-        spell_scalar(&text, value, form);
-        bool fits = expr_matches(pool, allowed, buffer_str(&text)) &&
-                    !expr_matches(pool, compiler->forbidden_text, buffer_str(&text));
+        const char *quote = compiler->is_gemma && value->type == JSON_STRING ? GEMMA_QUOTE : "";
+        buffer_append_text(&text, quote);
+        spell_scalar(&text, value, form == FORM_XML_VALUE || compiler->is_gemma);
+        bool fits = !text.failed && !expr_matches(pool, compiler->forbidden_text,
+                                                  str_slice(buffer_str(&text), strlen(quote), text.size));
+        buffer_append_text(&text, quote);
+        fits = fits && expr_matches(pool, allowed, buffer_str(&text));
         if (value->type == JSON_STRING && form == FORM_XML_VALUE)
             fits &= !expr_matches(pool, compiler->misread_text, buffer_str(&text));
         Expr expr = take_literal(pool, &text);
@@ -101,7 +105,8 @@ static Expr literal(SchemaCompiler *compiler, const Json *value, Expr allowed, V
     for (size_t i = value->count; i-- && !expr_failed(pool);) {
         rest = expr_then(pool, literal(compiler, &value->items[i], EXPR_ANYTHING, FORM_JSON), rest);
         if (is_object)
-            rest = SEQUENCE(pool, json_quoted(pool, value->keys[i]), expr_text(pool, ":"), compiler->space, rest);
+            rest = SEQUENCE(pool, schema_key(compiler, value->keys[i], false), expr_text(pool, ":"), compiler->space,
+                            rest);
         rest = SEQUENCE(pool, i ? expr_text(pool, ",") : EXPR_EMPTY, compiler->space, rest);
     }
     return expr_then(pool, expr_text(pool, is_object ? "{" : "["), rest);
@@ -203,7 +208,8 @@ Expr schema_value(SchemaCompiler *compiler, const SchemaSet *set, ValueForm form
     Compiled **bucket = &compiler->compiled[hash % BUCKETS];
     for (Compiled *known = *bucket; known; known = known->next) {
         if (known->form != form || known->count != set->count || memcmp(known->items, set->items, size) != 0) continue;
-        if (!known->is_done && known->expr == EXPR_NOTHING) known->expr = expr_rule(pool, "{[\"-0123456789tfn");
+        if (!known->is_done && known->expr == EXPR_NOTHING)
+            known->expr = expr_rule(pool, compiler->is_gemma ? "{[<-0123456789tfn" : "{[\"-0123456789tfn");
         return known->expr;
     }
     if (compiler->depth == SCHEMA_DEPTH_MAX)
@@ -223,13 +229,15 @@ Expr schema_value(SchemaCompiler *compiler, const SchemaSet *set, ValueForm form
 }
 
 Expr schema_compile(ExprPool *pool, const Json *schema, bool strict, ValueForm form) {
-    SchemaCompiler compiler = {.reader = {pool, schema, strict}, .space = json_space(pool)};
+    bool is_gemma = form == FORM_GEMMA_ARGUMENTS;
+    SchemaCompiler compiler = {
+        .reader = {pool, schema, strict}, .is_gemma = is_gemma, .space = is_gemma ? EXPR_EMPTY : json_space(pool)};
     compiler.compiled = ARENA_NEW(&compiler.arena, Compiled *, BUCKETS);
     if (!compiler.compiled) return expr_fail(pool, STATUS_NO_MEMORY, "out of memory");
     schema_prepare_strings(&compiler, form == FORM_XML_ARGUMENTS);
     SchemaSet set = {0};
     schema_set_add(&compiler.reader, &set, schema);
-    Expr expr = schema_value(&compiler, &set, form);
+    Expr expr = schema_value(&compiler, &set, is_gemma ? FORM_JSON_ARGUMENTS : form);
     arena_free(&compiler.arena);
     return expr;
 }

@@ -9,9 +9,10 @@ enum { SCHEMA_DEPTH_MAX = 128, SCHEMA_PROPERTIES_MAX = 1024 };
 typedef enum {
     FORM_JSON,
     FORM_JSON_OBJECT,
-    FORM_JSON_ARGUMENTS, // an object, with unlisted members only where the schema asks for them
-    FORM_XML_ARGUMENTS,  // the same as a run of <parameter> tags
-    FORM_XML_VALUE,      // inside such a tag: JSON, but a string stands without quotes
+    FORM_JSON_ARGUMENTS,  // an object, with unlisted members only where the schema asks for them
+    FORM_XML_ARGUMENTS,   // the same as a run of <parameter> tags
+    FORM_XML_VALUE,       // inside such a tag: JSON, but a string stands without quotes
+    FORM_GEMMA_ARGUMENTS, // as FORM_JSON_ARGUMENTS, in Gemma's notation throughout
 } ValueForm;
 
 // A NULL schema allows any value. The result is EXPR_NOTHING if no value satisfies it.
@@ -19,7 +20,9 @@ Expr schema_compile(ExprPool *pool, const Json *schema, bool strict, ValueForm f
 
 Expr json_space(ExprPool *pool); // what may stand after { [ , : and before } ]
 Expr json_quoted(ExprPool *pool, Str text);
-bool is_xml_name(Str name); // whether the reply parser reads it back from a tag
+
+#define XML_NOT_IN_NAME "<>\n"
+bool is_bare_name(Str name, const char *banned); // whether the reply parser reads it back without quotes
 
 // Shared by the compiler's files.
 
@@ -28,6 +31,7 @@ typedef struct {
     Arena arena;
     struct Compiled **compiled; // a hash table
     int depth;
+    bool is_gemma; // JSON without spaces, with bare keys in sorted order, and with plain text between its quotes
     Expr space;
     Expr plain_character, json_character; // one spelling each
     Expr any_json_character;              // with every escape
@@ -41,5 +45,6 @@ Expr schema_value(SchemaCompiler *compiler, const SchemaSet *set, ValueForm form
 void schema_prepare_strings(SchemaCompiler *compiler, bool inside_xml);
 Expr schema_misread_text(SchemaCompiler *compiler, Str argument);
 Expr schema_string(SchemaCompiler *compiler, const SchemaSet *set, bool quoted);
+Expr schema_key(SchemaCompiler *compiler, Str name, bool is_xml);
 Expr schema_object(SchemaCompiler *compiler, const SchemaSet *set, ValueForm form);
 Expr schema_array(SchemaCompiler *compiler, const SchemaSet *set);

@@ -1,7 +1,12 @@
-// Objects and arrays. Members come in the order in which the schema lists them, and unlisted ones last.
+// Objects and arrays. Members come in the order in which the schema lists them, or sorted as Gemma is
+// used to, and unlisted ones last.
 #include "text/grammar/schema.h"
+#include "text/reply/call_reader.h"
 
-enum { XML_KEY_MAX = 64 };
+#include <ctype.h>
+#include <stdlib.h>
+
+enum { BARE_KEY_MAX = 64 };
 
 typedef struct {
     Str items[SCHEMA_PROPERTIES_MAX];
@@ -31,16 +36,31 @@ static void list_names(ExprPool *pool, const SchemaSet *set, Names *names) {
     }
 }
 
-static Expr listed_key(ExprPool *pool, Str name, bool is_xml) {
-    if (!is_xml) return json_quoted(pool, name);
-    return is_xml_name(name) ? expr_literal(pool, name) : EXPR_NOTHING;
+// As Jinja's dictsort, which ignores case.
+static int compare_names(const void *left, const void *right) {
+    const Str *a = left, *b = right;
+    size_t size = MIN(a->size, b->size);
+    for (size_t i = 0; i < size; i++) {
+        int order = tolower((uint8_t)a->data[i]) - tolower((uint8_t)b->data[i]);
+        if (order) return order;
+    }
+    if (a->size != b->size) return a->size < b->size ? -1 : 1;
+    return memcmp(a->data, b->data, size);
+}
+
+Expr schema_key(SchemaCompiler *compiler, Str name, bool is_xml) {
+    ExprPool *pool = compiler->reader.pool;
+    if (!is_xml && !compiler->is_gemma) return json_quoted(pool, name);
+    if (is_bare_name(name, is_xml ? XML_NOT_IN_NAME : GEMMA_NOT_IN_KEY)) return expr_literal(pool, name);
+    if (is_xml || !is_bare_name(name, "<")) return EXPR_NOTHING;
+    return SEQUENCE(pool, expr_text(pool, GEMMA_QUOTE), expr_literal(pool, name), expr_text(pool, GEMMA_QUOTE));
 }
 
 static Expr unlisted_key(SchemaCompiler *compiler, Expr listed_keys, bool is_xml) {
     ExprPool *pool = compiler->reader.pool;
-    if (is_xml) {
+    if (is_xml || compiler->is_gemma) {
         Expr letter = expr_one_of(pool, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_.-");
-        return expr_except(pool, expr_repeat(pool, letter, 1, XML_KEY_MAX), listed_keys);
+        return expr_except(pool, expr_repeat(pool, letter, 1, BARE_KEY_MAX), listed_keys);
     }
     if (listed_keys == EXPR_NOTHING) return schema_string(compiler, &(SchemaSet){0}, true);
     // One spelling for each character, or an escape could repeat a listed key.
@@ -82,6 +102,7 @@ Expr schema_object(SchemaCompiler *compiler, const SchemaSet *set, ValueForm for
     Names names;
     names.count = 0;
     list_names(pool, set, &names);
+    if (compiler->is_gemma) qsort(names.items, names.count, sizeof *names.items, compare_names);
     Expr separator = is_xml ? EXPR_EMPTY : expr_then(pool, expr_text(pool, ","), compiler->space);
 
     // Built from the last member back: `first` is at least one member, and `later` what may follow one.
@@ -89,14 +110,14 @@ Expr schema_object(SchemaCompiler *compiler, const SchemaSet *set, ValueForm for
     if (takes_unlisted(set, form)) {
         Expr keys = EXPR_NOTHING;
         for (size_t i = 0; i < names.count; i++)
-            keys = expr_either(pool, listed_key(pool, names.items[i], is_xml), keys);
+            keys = expr_either(pool, schema_key(compiler, names.items[i], is_xml), keys);
         Expr unlisted = member(compiler, set, NULL, unlisted_key(compiler, keys, is_xml), is_xml);
         later = expr_repeat(pool, expr_then(pool, separator, unlisted), 0, UNBOUNDED);
         first = expr_then(pool, unlisted, later);
     }
     bool may_be_empty = true;
     for (size_t i = names.count; i-- && !expr_failed(pool);) {
-        Expr listed = member(compiler, set, &names.items[i], listed_key(pool, names.items[i], is_xml), is_xml);
+        Expr listed = member(compiler, set, &names.items[i], schema_key(compiler, names.items[i], is_xml), is_xml);
         if (schema_set_requires(&compiler->reader, set, names.items[i])) {
             first = EXPR_NOTHING;
             may_be_empty = false;

@@ -49,9 +49,10 @@ void schema_prepare_strings(SchemaCompiler *compiler, bool inside_xml) {
     regex_compile(pool, str_from(escapes), SPELLING_PLAIN, false, &escape, &pool->error);
     compiler->any_json_character =
         expr_either(pool, escape, char_range_expression(pool, ' ', CODE_POINT_MAX, SPELLING_JSON));
-    if (!inside_xml) return;
-    compiler->arguments = schema_view(compiler->reader.root);
-    Expr closing_tag = expr_either(pool, expr_text(pool, "</parameter>"), expr_text(pool, CALL_CLOSE_TAG));
+    if (!inside_xml && !compiler->is_gemma) return;
+    if (inside_xml) compiler->arguments = schema_view(compiler->reader.root);
+    Expr closing_tag = expr_either(pool, expr_text(pool, inside_xml ? "</parameter>" : GEMMA_QUOTE),
+                                   expr_text(pool, inside_xml ? CALL_CLOSE_TAG : GEMMA_CALL_CLOSE_TAG));
     compiler->forbidden_text = SEQUENCE(pool, EXPR_ANYTHING, closing_tag, EXPR_ANYTHING);
 }
 
@@ -105,7 +106,7 @@ Expr schema_misread_text(SchemaCompiler *compiler, Str argument) {
 
 Expr schema_string(SchemaCompiler *compiler, const SchemaSet *set, bool quoted) {
     ExprPool *pool = compiler->reader.pool;
-    Spelling spelling = quoted ? SPELLING_JSON : SPELLING_PLAIN;
+    Spelling spelling = quoted && !compiler->is_gemma ? SPELLING_JSON : SPELLING_PLAIN;
     Expr text = EXPR_ANYTHING;
     for (int i = 0; i < set->count; i++) {
         text = expr_both(pool, text, pattern_matches(compiler, json_get(set->items[i], "pattern"), spelling));
@@ -113,10 +114,11 @@ Expr schema_string(SchemaCompiler *compiler, const SchemaSet *set, bool quoted) 
     }
     CountBounds length = schema_set_bounds(set, "minLength", "maxLength");
     if (text == EXPR_ANYTHING || length.min > 0 || length.max != UNBOUNDED) {
-        Expr character = quoted ? compiler->any_json_character : compiler->plain_character;
+        Expr character = spelling == SPELLING_JSON ? compiler->any_json_character : compiler->plain_character;
         text = expr_both(pool, text, expr_repeat(pool, character, length.min, length.max));
     }
     text = expr_except(pool, text, compiler->forbidden_text);
-    return quoted ? SEQUENCE(pool, expr_text(pool, "\""), text, expr_text(pool, "\""))
-                  : expr_except(pool, text, compiler->misread_text);
+    if (!quoted) return expr_except(pool, text, compiler->misread_text);
+    Expr quote = expr_text(pool, compiler->is_gemma ? GEMMA_QUOTE : "\"");
+    return SEQUENCE(pool, quote, text, quote);
 }

@@ -13,21 +13,23 @@ void call_reader_free(CallReader *reader) {
     buffer_free(&reader->stray);
     buffer_free(&reader->value);
     buffer_free(&reader->json.arguments);
+    buffer_free(&reader->gemma.brackets);
 }
 
 bool call_reader_failed(const CallReader *reader) {
     return reader->name.failed || reader->arguments.failed || reader->stray.failed || reader->value.failed ||
-           reader->json.arguments.failed;
+           reader->json.arguments.failed || reader->gemma.brackets.failed;
 }
 
 // A tag that the reply's end cut short is dropped too.
 static bool read_closing_tag(CallReader *reader, Input *input) {
     if (input_take_blanks(input).size) return true;
-    if (input_match(&(Input){input->rest, false}, CALL_CLOSE_TAG) == MATCH_UNDECIDED) {
+    const char *tag = call_tags(reader->options->calls).close;
+    if (input_match(&(Input){input->rest, false}, tag) == MATCH_UNDECIDED) {
         if (!input->is_last) return false;
         input_take(input, input->rest.size);
     }
-    input_accept(input, CALL_CLOSE_TAG);
+    input_accept(input, tag);
     reader->progress = CALL_OVER;
     return true;
 }
@@ -35,6 +37,7 @@ static bool read_closing_tag(CallReader *reader, Input *input) {
 bool call_reader_step(CallReader *reader, Input *input) {
     if (input->rest.size == 0) return false;
     if (reader->progress == CALL_WHOLE) return read_closing_tag(reader, input);
+    if (reader->options->calls == CALLS_GEMMA) return gemma_call_step(reader, input);
     return reader->options->calls == CALLS_XML ? xml_call_step(reader, input) : json_call_step(reader, input);
 }
 

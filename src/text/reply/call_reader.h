@@ -7,6 +7,10 @@
 
 enum { CALL_NAME_MAX = 256 }; // bytes in the name of a tool or an argument
 
+// Bytes that Gemma's form cannot have in a tool's name, or in a key without quotes.
+#define GEMMA_NOT_IN_NAME "{<\n"
+#define GEMMA_NOT_IN_KEY ":,{}[]<\"\n"
+
 typedef enum {
     CALL_UNNAMED,   // it may still turn out to be text
     CALL_NAMED,     // its arguments are coming
@@ -35,6 +39,10 @@ typedef struct {
         char quote; // of the open string
         bool escaped, has_arguments;
     } json;
+    struct {
+        Buffer brackets; // that are open in `value`
+        bool expects_key;
+    } gemma;
 } CallReader;
 
 void call_reader_start(CallReader *reader, const ReplyParserOptions *options); // on `{0}` or a used reader
@@ -48,6 +56,7 @@ bool call_reader_step(CallReader *reader, Input *input);
 
 bool xml_call_step(CallReader *reader, Input *input);
 bool json_call_step(CallReader *reader, Input *input);
+bool gemma_call_step(CallReader *reader, Input *input);
 
 void call_reader_name(CallReader *reader, Str name);
 void call_reader_begin_argument(CallReader *reader, Str key);

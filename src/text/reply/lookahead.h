@@ -29,6 +29,12 @@ static inline Str input_take_blanks(Input *input) {
     return input_take(input, size);
 }
 
+// Takes at least one byte, and stops before anything that may be a tag.
+static inline Str input_take_plain(Input *input) {
+    const char *tag = memchr(input->rest.data + 1, '<', input->rest.size - 1);
+    return input_take(input, tag ? (size_t)(tag - input->rest.data) : input->rest.size);
+}
+
 static inline Match input_ran_out(const Input *input) {
     return input->is_last ? MATCH_NO : MATCH_UNDECIDED;
 }

@@ -58,19 +58,14 @@ static size_t size_without_end_blanks(Str text) {
     return text.size;
 }
 
-// Takes at least one byte, and stops before anything that may be a tag.
-static Str take_plain(Input *input) {
-    const char *tag = memchr(input->rest.data + 1, '<', input->rest.size - 1);
-    return input_take(input, tag ? (size_t)(tag - input->rest.data) : input->rest.size);
-}
-
 static Match accept_call_tag(ReplyParser *parser, Input *input) {
     if (parser->options.calls == CALLS_NONE || parser->outcome.call_was_cut) return MATCH_NO;
-    Match match = input_accept(input, CALL_OPEN_TAG);
+    const char *tag = call_tags(parser->options.calls).open;
+    Match match = input_accept(input, tag);
     if (match == MATCH_YES) {
         parser->outcome.out_of_memory |= call_reader_failed(&parser->call);
         call_reader_start(&parser->call, &parser->options);
-        buffer_append_text(&parser->held, CALL_OPEN_TAG);
+        buffer_append_text(&parser->held, tag);
     }
     return match;
 }
@@ -119,7 +114,7 @@ static void add_text(ReplyParser *parser, Str text) {
 static bool step_answer(ReplyParser *parser, Input *input) {
     Match call = accept_call_tag(parser, input);
     if (call == MATCH_YES) parser->stage = STAGE_CALL;
-    if (call == MATCH_NO) add_text(parser, take_plain(input));
+    if (call == MATCH_NO) add_text(parser, input_take_plain(input));
     return call != MATCH_UNDECIDED;
 }
 
@@ -199,17 +194,18 @@ static bool step_thought(ReplyParser *parser, Input *input) {
     if (call == MATCH_YES) parser->stage = STAGE_THOUGHT_CALL;
     if (call == MATCH_NO) {
         release_held_thought(parser);
-        add_thought(parser, take_plain(input));
+        add_thought(parser, input_take_plain(input));
     }
     return call != MATCH_UNDECIDED;
 }
 
 // The closing tag ends the reasoning wherever it stands, so the steps see only what comes before it.
 static void read_thought(ReplyParser *parser, Input *input) {
+    const char *tag = thought_tags(parser->options.thoughts).close;
     Input ahead = *input;
     input_take(&ahead, parser->thought_checked);
     Match close = MATCH_NO;
-    while (ahead.rest.size && (close = input_match(&ahead, THOUGHT_CLOSE_TAG)) == MATCH_NO) take_plain(&ahead);
+    while (ahead.rest.size && (close = input_match(&ahead, tag)) == MATCH_NO) input_take_plain(&ahead);
     size_t size = input->rest.size - ahead.rest.size;
     Input thought = {str_slice(input->rest, 0, size), close == MATCH_YES || input->is_last};
     while (thought.rest.size && step_thought(parser, &thought)) {
@@ -218,7 +214,7 @@ static void read_thought(ReplyParser *parser, Input *input) {
     parser->thought_checked = thought.rest.size;
     if (close != MATCH_YES) return;
     release_held_thought(parser);
-    input_accept(input, THOUGHT_CLOSE_TAG);
+    input_accept(input, tag);
     enter_after_tag(parser, STAGE_ANSWER);
 }
 
@@ -226,7 +222,7 @@ static void read_thought(ReplyParser *parser, Input *input) {
 
 static void read_opening(ReplyParser *parser, Input *input) {
     buffer_append_str(&parser->blanks, input_take_blanks(input));
-    Match open = input_accept(input, THOUGHT_OPEN_TAG);
+    Match open = input_accept(input, thought_tags(parser->options.thoughts).open);
     if (open == MATCH_UNDECIDED) return;
     if (open == MATCH_YES || parser->options.reasoning == REASONING_OPEN)
         enter_after_tag(parser, STAGE_THOUGHT);

@@ -53,7 +53,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
                               .regex = source,
                               .tools = &tool,
                               .tool_count = 1};
-    if (options.answer == ANSWER_CALLS) options.calls = data[0] & 1 ? CALLS_JSON : CALLS_XML;
+    if (options.answer == ANSWER_CALLS)
+        options.calls = data[0] & 8 ? CALLS_GEMMA : data[0] & 1 ? CALLS_JSON : CALLS_XML;
     bool is_readable = options.answer == ANSWER_REGEX || tool.parameters;
     Grammar *grammar = is_readable ? grammar_create(fixture.vocabulary, &options, &error) : NULL;
     if (grammar) follow(grammar, options.answer == ANSWER_JSON_SCHEMA, &(Random){size + data[0]}, &arena);

@@ -207,6 +207,20 @@ TEST(forced_calls) {
     REFUSES(options, JSON_CALL("f", "{}"), JSON_CALL("g", "{}") "\n" JSON_CALL("g", "{}"));
 }
 
+#define GEMMA_CALL(name, arguments) "<|tool_call>call:" name "{" arguments "}<tool_call|>"
+#define QUOTED(text) GEMMA_QUOTE text GEMMA_QUOTE
+
+TEST(gemmas_calls_have_sorted_bare_keys) {
+    GrammarOptions options = tools(CALLS_GEMMA, ANSWER_CALLS);
+    options.reasoning = REASONING_POSSIBLE;
+    options.thoughts = THOUGHTS_CHANNEL;
+    ALLOWS(options, GEMMA_CALL("f", "b:true,l:[{k:" QUOTED("") "},null],s:" QUOTED("'\\\n")) GEMMA_CALL("g", ""),
+           "<|channel>thought\n</think>\n<channel|>" GEMMA_CALL("g", ""));
+    REFUSES(options, GEMMA_CALL("f", ""), GEMMA_CALL("f", "s:" QUOTED("")), GEMMA_CALL("f", "s:'a'"),
+            GEMMA_CALL("f", "s:" QUOTED("a") ",b:true"), GEMMA_CALL("f", "s:" QUOTED("a" GEMMA_QUOTE "b")),
+            XML_CALL("g", ""));
+}
+
 TEST(an_unquoted_string_cannot_pose_as_another_type) {
     GrammarTool tool = {
         STR("f"),
@@ -341,6 +355,7 @@ int main(void) {
         cmocka_unit_test(a_long_reply_is_counted_exactly),
         cmocka_unit_test(regexes),
         cmocka_unit_test(forced_calls),
+        cmocka_unit_test(gemmas_calls_have_sorted_bare_keys),
         cmocka_unit_test(an_unquoted_string_cannot_pose_as_another_type),
         cmocka_unit_test(a_reply_that_passes_a_limit_fails_the_grammar),
         cmocka_unit_test(calls_beside_an_answer),

@@ -14,6 +14,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
                                   .tool_count = 1,
                                   .stops = stops,
                                   .stop_count = data[0] / 9 % 2 * COUNT_OF(stops)};
+    if (data[0] & 0x80) {
+        options.thoughts = THOUGHTS_CHANNEL;
+        options.calls = options.calls ? CALLS_GEMMA : CALLS_NONE;
+    }
     require(cuts_agree(options, (Str){(const char *)data + 1, size - 1}, data[0] / 18 % 2));
     arena_free(&arena);
     return 0;

@@ -4,10 +4,17 @@
 #define PARAMETER(key, value) "<parameter=" key ">\n" value "\n</parameter>\n"
 #define XML_CALL(name, parameters) "<tool_call>\n<function=" name ">\n" parameters "</function>\n</tool_call>"
 #define JSON_CALL(arguments) "<tool_call>\n{\"name\": \"f\", \"arguments\": " arguments "}\n</tool_call>"
+#define GEMMA_CALL(arguments) "<|tool_call>call:f{" arguments "}<tool_call|>"
+#define QUOTED(text) GEMMA_QUOTE text GEMMA_QUOTE
 
 static ToolSchema tool;
 static const ReplyParserOptions xml = {.calls = CALLS_XML, .tools = &tool, .tool_count = 1};
 static const ReplyParserOptions json = {.calls = CALLS_JSON, .tools = &tool, .tool_count = 1};
+static const ReplyParserOptions gemma = {.reasoning = REASONING_POSSIBLE,
+                                         .thoughts = THOUGHTS_CHANNEL,
+                                         .calls = CALLS_GEMMA,
+                                         .tools = &tool,
+                                         .tool_count = 1};
 
 static void check_ending(ReplyParserOptions options, const char *text, bool complete, const char *expected) {
     Buffer line = transcribe(options, str_from(text), complete, 0);
@@ -52,6 +59,52 @@ TEST(reads_parallel_calls) {
           "[text]Sure.[call f]{\"s\":\"a\",\"i\":2}[end][call g]{}[end]");
     check(json, JSON_CALL("{}") "\n" JSON_CALL("{\"s\": \"a\"}") "\nDone.",
           "[call f]{}[end][call f]{\"s\":\"a\"}[end][text]Done.");
+}
+
+TEST(reads_gemmas_form) {
+    check(gemma, "<|channel>thought\na\n<channel|>b" GEMMA_CALL("s:" QUOTED("\"\\n\n") ",i:5000.0") GEMMA_CALL(""),
+          "[think]a[text]b[call f]{\"s\":\"\\\"\\\\n\\n\",\"i\":5000}[end][call f]{}[end]");
+    check(gemma, "<|channel>thought\n<channel|><think><tool_call>", "[text]<think><tool_call>");
+    check(thinking(gemma), "a" GEMMA_CALL("b:true"), "[think]a[call f]{\"b\":true}[end]");
+    check(gemma, GEMMA_CALL("list:[{i:1e3, a b:[" QUOTED("]") ",None],e:{}}," QUOTED("x:") "]"),
+          "[call f]{\"list\":[{\"i\":1000,\"a b\":[\"]\",null],\"e\":{}},\"x:\"]}[end]");
+    check(gemma, GEMMA_CALL(QUOTED("a:") ":1,\"s\": \"x,}\",e: two words "),
+          "[call f]{\"a:\":1,\"s\":\"x,}\",\"e\":\"two words\"}[end]");
+    check(gemma, GEMMA_CALL("s:" QUOTED("a<|\"|>b<tool_call|>")), "[call f]{\"s\":\"a<|\\\"|>b<tool_call|>\"}[end]");
+    check(gemma, "<|tool_call>call:f{i:1<tool_call|>", "[call f]{\"i\":1}[end]");
+    check(gemma, "<|tool_call>call:f{s:<|\"|>a", "[call f]{\"s\":\"a[cut]");
+    check(gemma, "<|tool_call>f{}", "[text]<|tool_call>f{}");
+}
+
+TEST(any_cut_of_gemmas_form_gives_the_same_events) {
+    static const char *const pieces[] = {CHANNEL_OPEN_TAG,
+                                         CHANNEL_CLOSE_TAG,
+                                         "<|tool_call>call:f{",
+                                         "<|tool_call>call:f{s:",
+                                         "}<tool_call|>",
+                                         "<tool_call|>",
+                                         GEMMA_QUOTE,
+                                         QUOTED("a"),
+                                         "s:",
+                                         "i:7",
+                                         "{",
+                                         "}",
+                                         "[",
+                                         "]",
+                                         ",",
+                                         "\"",
+                                         "\\",
+                                         " ",
+                                         "<|",
+                                         "é"};
+    Random random = {2};
+    for (int round = 0; round < 6000; round++) {
+        Buffer text = {0};
+        for (int count = random_below(&random, 16); count; count--)
+            buffer_append_text(&text, pieces[random_below(&random, COUNT_OF(pieces))]);
+        if (!cuts_agree(gemma, buffer_str(&text), random_below(&random, 2))) fail_msg("round %d: %s", round, text.data);
+        buffer_free(&text);
+    }
 }
 
 TEST(types_values_by_the_schema) {
@@ -238,6 +291,8 @@ int main(void) {
         cmocka_unit_test(mends_utf8),
         cmocka_unit_test(a_key_with_a_nul_is_no_argument),
         cmocka_unit_test(reads_parallel_calls),
+        cmocka_unit_test(reads_gemmas_form),
+        cmocka_unit_test(any_cut_of_gemmas_form_gives_the_same_events),
         cmocka_unit_test(types_values_by_the_schema),
         cmocka_unit_test(forgives_small_slips),
         cmocka_unit_test(what_is_no_call_is_text),

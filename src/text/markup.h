@@ -1,0 +1,49 @@
+// The tags with which model families mark reasoning and tool calls.
+#pragma once
+
+#define THINK_OPEN_TAG "<think>"
+#define THINK_CLOSE_TAG "</think>"
+#define CALL_OPEN_TAG "<tool_call>"
+#define CALL_CLOSE_TAG "</tool_call>"
+
+#define CHANNEL_OPEN_TAG "<|channel>thought"
+#define CHANNEL_CLOSE_TAG "<channel|>"
+#define GEMMA_CALL_OPEN_TAG "<|tool_call>"
+#define GEMMA_CALL_CLOSE_TAG "<tool_call|>"
+#define GEMMA_QUOTE "<|\"|>"
+#define GEMMA_DECLARATION_CLOSE_TAG "<tool|>"
+#define GEMMA_RESULT_CLOSE_TAG "<tool_response|>"
+#define GEMMA_TURN_CLOSE_TAG "<turn|>"
+
+typedef enum { THOUGHTS_THINK, THOUGHTS_CHANNEL } ThoughtFormat;
+
+typedef enum {
+    CALLS_NONE,
+    CALLS_XML,   // <tool_call><function=NAME><parameter=KEY>VALUE</parameter></function></tool_call>
+    CALLS_JSON,  // <tool_call>{"name": NAME, "arguments": {...}}</tool_call>
+    CALLS_GEMMA, // <|tool_call>call:NAME{KEY:<|"|>text<|"|>,KEY:[1,2]}<tool_call|>
+} CallFormat;
+
+typedef struct {
+    const char *open, *close;
+} Tags;
+
+static inline Tags thought_tags(ThoughtFormat format) {
+    return format == THOUGHTS_CHANNEL ? (Tags){CHANNEL_OPEN_TAG, CHANNEL_CLOSE_TAG}
+                                      : (Tags){THINK_OPEN_TAG, THINK_CLOSE_TAG};
+}
+
+// What a template writes between the reasoning and the answer. It starts with a line break.
+static inline const char *thought_ending(ThoughtFormat format) {
+    return format == THOUGHTS_CHANNEL ? "\n" CHANNEL_CLOSE_TAG : "\n" THINK_CLOSE_TAG "\n\n";
+}
+
+// What follows a call's last argument and its brace or </function>.
+static inline const char *call_ending(CallFormat format) {
+    return format == CALLS_GEMMA ? GEMMA_CALL_CLOSE_TAG : "\n" CALL_CLOSE_TAG;
+}
+
+static inline Tags call_tags(CallFormat format) {
+    return format == CALLS_GEMMA ? (Tags){GEMMA_CALL_OPEN_TAG, GEMMA_CALL_CLOSE_TAG}
+                                 : (Tags){CALL_OPEN_TAG, CALL_CLOSE_TAG};
+}

@@ -1,0 +1,53 @@
+"""Each revision of Gemma 4's published template, against its rendering by jinja2."""
+
+import struct
+
+import pytest
+from gemma_form import TOOLS, calling, check_an_agent_never_pays_twice, check_users_text_stays_text, write_model
+from harness import Server, user
+from test_replay import rendering, result
+from test_replay_templates import PUBLISHED
+from transformers.utils.chat_template_utils import _compile_jinja_template
+
+pytestmark = pytest.mark.skipif(not PUBLISHED.is_dir(), reason="LLAMA_CPP_SOURCE is not set")
+NEWEST = "google-gemma-4-31B-it.jinja"
+
+
+def source(name):
+    if name.endswith(".jinja"):
+        return (PUBLISHED / name).read_text()
+    value = (PUBLISHED.parent / name).read_bytes().partition(b"tokenizer.chat_template")[2]
+    return value[12 : 12 + struct.unpack_from("<IQ", value)[1]].decode()
+
+
+def serve(name, folder, *flags):
+    (write_model(folder / "model") / "chat_template.jinja").write_text(source(name))
+    return Server(folder / "model", *flags)
+
+
+@pytest.mark.parametrize("name", [NEWEST, "google-gemma-4-31B-it-interleaved.jinja", "ggml-vocab-gemma-4.gguf"])
+def test_an_agent(name, tmp_path):
+    with serve(name, tmp_path) as server:
+        for effort in ("none", "high"):
+            check_an_agent_never_pays_twice(server, effort)
+        if name == NEWEST:
+            check_users_text_stays_text(server)
+
+
+@pytest.mark.parametrize("replay", ["on", "off"])
+def test_a_foreign_conversation_reads_as_jinja2_renders_it(replay, tmp_path):
+    template = _compile_jinja_template(source(NEWEST))
+    first = calling(arguments={"b": [1.5, None, {"c": True}], "A": "x"}, reasoning_content="Plan.")
+    answer = {"role": "assistant", "content": "Done."}
+    messages = [user("One."), first, result(first), calling(), result(first), answer, user("Two.")]
+    with serve(NEWEST, tmp_path, "--replay", replay) as server:
+        for thinks in (True, False):
+            for count in (1, 3, 5, 7):
+                ours = rendering(
+                    server, messages[:count], tools=TOOLS, chat_template_kwargs={"enable_thinking": thinks}
+                )
+                if replay == "on" and count == 7:  # old reasoning stays
+                    ours = "".join(ours.split("<|channel>thought\nPlan.\n<channel|>")[i] for i in range(2))
+                assert ours == template.render(
+                    messages=messages[:count], tools=TOOLS, enable_thinking=thinks, add_generation_prompt=True
+                )
