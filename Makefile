@@ -107,6 +107,7 @@ test-unit: all
 
 test-e2e: hearth $(VENV)/test.done
 	@$(call packages,run)
+	@ninja -j$(JOBS) -C $(BUILD) write_synthetic
 	$(call e2e_tests,$(BUILD))
 
 test-neon: all

@@ -1,10 +1,12 @@
 """Equal bits however the work is cut up, and memory across a long prompt."""
 
+import functools
 import random
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import KINDLING_BF16, KINDLING_GGUF, KINDLING_MLX, Server
+from harness import BINARY, KINDLING_BF16, KINDLING_GGUF, KINDLING_MLX, Server
 
 SENTENCE = "the build reads each file once and then writes a short report about what has changed since"
 WORDS = SENTENCE.split()
@@ -42,6 +44,32 @@ def test_prefilled_and_decoded_tokens_give_the_same_bits(each_format):
     for count in (1, 17, 39):
         reply = each_format.complete(prompt + decoded["token_ids"][:count], max_tokens=1, logprobs=20)
         assert reply["choices"][0]["logprobs"]["top_logprobs"] == [decoded["top_logprobs"][count]]
+
+
+def completed(server, prompt, **fields):
+    fields |= {"temperature": 1, "seed": len(prompt), "max_tokens": 24, "ignore_eos": True}
+    reply = server.complete(prompt, logprobs=5, **fields)
+    return reply["choices"][0]["logprobs"], reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+@pytest.mark.parametrize("shape", ["small-moe", "small-gemma", "small-gemma-shared", "small-gemma-moe"])
+def test_experts_and_windows_keep_their_bits_in_a_batch_and_from_the_cache(tmp_path, shape):
+    """The windows are of 40 to 100 tokens. Prompts repeat themselves, so that there are drafts to check."""
+    model = tmp_path / "model.gguf"
+    subprocess.run([BINARY.parent / "tests/write_synthetic", shape, KINDLING_GGUF, model], check=True)
+    generator = random.Random(0)
+    text = generator.choices(range(4000), k=150) * 3
+    prompts = [text[:3], text[7:40], text[1:130], text, [*text[:300], 5, 6]]
+    with Server(model, "--no-cache", "--draft", "none", "--threads", 1) as server:
+        first = [completed(server, prompt)[0] for prompt in prompts]
+        longer = [prompt + reply["token_ids"] + text[:9] for prompt, reply in zip(prompts, first, strict=True)]
+        second = [completed(server, prompt)[0] for prompt in longer]
+    for chunk, turn, expected in [(37, prompts, first), (100, longer, second)]:
+        flags = ("--prefill-chunk", chunk, "--draft", "lookup", "--draft-width", 5)
+        with Server(model, *flags, home=tmp_path) as server, ThreadPoolExecutor(len(turn)) as pool:
+            replies, cached = zip(*pool.map(functools.partial(completed, server), turn), strict=True)
+        assert list(replies) == expected
+    assert cached[3] >= len(text)
 
 
 @pytest.mark.parametrize("model", [KINDLING_GGUF, KINDLING_MLX, KINDLING_BF16], ids=["gguf", "mlx", "bf16"])

@@ -6,3 +6,6 @@ hearth_unit_tests(model_test_support)
 
 add_executable(step_bench step_bench.c)
 target_link_libraries(step_bench PRIVATE model_test_support)
+
+add_executable(write_synthetic write_synthetic.c)
+target_link_libraries(write_synthetic PRIVATE model_test_support)

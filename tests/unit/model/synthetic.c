@@ -34,18 +34,26 @@ static void put_u64(Buffer *out, uint64_t value) {
     buffer_append(out, &value, sizeof value);
 }
 
+static void put_str(Buffer *out, Str text) {
+    put_u64(out, text.size);
+    buffer_append_str(out, text);
+}
+
 static void put_string(Buffer *out, const char *text) {
-    put_u64(out, strlen(text));
-    buffer_append_text(out, text);
+    put_str(out, str_from(text));
+}
+
+static void begin_key(Writer *writer, const char *key, uint32_t type) {
+    put_string(&writer->metadata, key);
+    put_u32(&writer->metadata, type);
+    writer->metadata_count++;
 }
 
 static void add_setting(Writer *writer, const char *key, uint32_t type, uint32_t bits) {
     char name[128];
     snprintf(name, sizeof name, "%s.%s", writer->shape->architecture, key);
-    put_string(&writer->metadata, name);
-    put_u32(&writer->metadata, type);
+    begin_key(writer, name, type);
     put_u32(&writer->metadata, bits);
-    writer->metadata_count++;
 }
 
 static void begin_array(Writer *writer, const char *key, int count) {
@@ -98,10 +106,8 @@ static void add_gemma_settings(Writer *writer) {
 
 static void add_settings(Writer *writer) {
     const SyntheticShape *shape = writer->shape;
-    put_string(&writer->metadata, "general.architecture");
-    put_u32(&writer->metadata, GGUF_STRING);
+    begin_key(writer, "general.architecture", GGUF_STRING);
     put_string(&writer->metadata, shape->architecture);
-    writer->metadata_count++;
     const struct {
         const char *key;
         int value;
@@ -325,10 +331,8 @@ static void add_dflash_settings(Writer *writer, const SyntheticShape *model, con
     begin_array(writer, "target_layers", drafter->tap_count);
     for (int i = 0; i < drafter->tap_count; i++)
         put_u32(&writer->metadata, (uint32_t)(1 + i * model->layers / drafter->tap_count));
-    put_string(&writer->metadata, "tokenizer.ggml.mask_token_id");
-    put_u32(&writer->metadata, GGUF_UINT32);
+    begin_key(writer, "tokenizer.ggml.mask_token_id", GGUF_UINT32);
     put_u32(&writer->metadata, (uint32_t)model->vocabulary - 1);
-    writer->metadata_count++;
     if (!drafter->selector_rank) return;
     add_setting(writer, "attention.causal", GGUF_UINT32, 0);
     add_setting(writer, "selector_rank", GGUF_UINT32, (uint32_t)drafter->selector_rank);
@@ -357,6 +361,32 @@ static void add_dflash(Writer *writer, const SyntheticShape *model, const Synthe
         add_matrix(writer, "attn_conv_proj.weight", hidden / 4, hidden);
         add_matrix(writer, "ffn_conv_proj.weight", hidden / 4, hidden);
     }
+}
+
+static void copy_array(Writer *writer, const Gguf *source, const char *key, uint32_t type) {
+    const GgufValue *array = gguf_find(source, key);
+    begin_key(writer, key, GGUF_ARRAY);
+    put_u32(&writer->metadata, type);
+    put_u64(&writer->metadata, gguf_array_count(array));
+    for (size_t i = 0; i < gguf_array_count(array); i++) {
+        if (type == GGUF_STRING)
+            put_str(&writer->metadata, gguf_string_at(array, i, STR("")));
+        else
+            put_u32(&writer->metadata, (uint32_t)gguf_integer_at(array, i, 0));
+    }
+}
+
+static void copy_tokenizer(Writer *writer, const Gguf *source) {
+    static const char *const texts[] = {"tokenizer.ggml.model", "tokenizer.ggml.pre", "tokenizer.chat_template"};
+    for (size_t i = 0; i < COUNT_OF(texts); i++) {
+        begin_key(writer, texts[i], GGUF_STRING);
+        put_str(&writer->metadata, gguf_string_or(gguf_find(source, texts[i]), STR("")));
+    }
+    copy_array(writer, source, "tokenizer.ggml.tokens", GGUF_STRING);
+    copy_array(writer, source, "tokenizer.ggml.token_type", GGUF_UINT32);
+    copy_array(writer, source, "tokenizer.ggml.merges", GGUF_STRING);
+    begin_key(writer, "tokenizer.ggml.eos_token_id", GGUF_UINT32);
+    put_u32(&writer->metadata, (uint32_t)gguf_integer_or(gguf_find(source, "tokenizer.ggml.eos_token_id"), 0));
 }
 
 static void write_aligned(FILE *file, const void *data, size_t size) {
@@ -401,6 +431,15 @@ static void write_file(Writer writer, const char *path) {
 void synthetic_write(const char *path, const SyntheticShape *shape, WeightType type, bool share_bytes) {
     Writer writer = {.shape = shape, .type = type, .share_bytes = share_bytes};
     add_settings(&writer);
+    add_tensors(&writer);
+    write_file(writer, path);
+}
+
+void synthetic_write_with_tokenizer(const char *path, SyntheticShape shape, WeightType type, const Gguf *source) {
+    shape.vocabulary = MAX(shape.vocabulary, (int)gguf_array_count(gguf_find(source, "tokenizer.ggml.tokens")));
+    Writer writer = {.shape = &shape, .type = type};
+    add_settings(&writer);
+    copy_tokenizer(&writer, source);
     add_tensors(&writer);
     write_file(writer, path);
 }

@@ -1,6 +1,7 @@
-// GGUF files of seeded random weights, without a tokenizer.
+// GGUF files of seeded random weights.
 #pragma once
 
+#include "formats/gguf.h"
 #include "formats/weight_type.h"
 
 #define MIXED_TYPES WEIGHT_TYPE_COUNT // each matrix takes the next type, from F32 to Q6_K, that fits its width
@@ -29,6 +30,9 @@ const SyntheticShape *synthetic_shape(const char *name);
 // Q4_K gets a Q6_K head, as in published files. With `share_bytes`, matrices of one shape overlap in the file, so that
 // a full-size model is written in seconds, and a token outweighs its context so that routers spread tokens evenly.
 void synthetic_write(const char *path, const SyntheticShape *shape, WeightType type, bool share_bytes);
+
+// With another file's byte-level tokenizer and chat template, so that it can be served. The others have none.
+void synthetic_write_with_tokenizer(const char *path, SyntheticShape shape, WeightType type, const Gguf *source);
 
 typedef struct {
     SyntheticShape stack;   // its architecture is "dflash", or another for an MTP layer, whose shape is the model's

@@ -1,5 +1,5 @@
 // Drafters whose settings would overrun what the engine gives them are refused.
-#include "base/file.h"
+#include "gguf_edit.h"
 #include "model/drafter_internal.h"
 #include "support/temporary.h"
 #include "support/testing.h"
@@ -19,27 +19,12 @@ static Checkpoint *open_checkpoint(const char *path) {
     return checkpoint;
 }
 
-// In GGUF a key is followed by its value's type, and then the value.
-static void change_setting(const char *path, Str key, uint32_t value) {
-    Buffer bytes = {0};
-    Error error;
-    assert_ok(file_read_all(path, MIB, &bytes, &error), error);
-    size_t at = str_find(buffer_str(&bytes), key);
-    buffer_free(&bytes);
-    assert_true(at != STR_NOT_FOUND);
-    FILE *file = fopen(path, "r+b");
-    if (!file) abort();
-    assert_int_equal(fseek(file, (long)(at + key.size + sizeof(uint32_t)), SEEK_SET), 0);
-    assert_int_equal(fwrite(&value, sizeof value, 1, file), 1);
-    assert_int_equal(fclose(file), 0);
-}
-
 TEST(the_candidate_count_is_checked_without_a_selector_too) {
     const uint32_t counts[] = {0, 1, TOP_TOKENS_MAX, TOP_TOKENS_MAX + 1};
     synthetic_write_drafter(drafter_path, &hybrid, &dflash2, WEIGHT_F16, false);
-    change_setting(drafter_path, STR("selector_rank"), 0);
+    gguf_change_setting(drafter_path, STR("selector_rank"), 0);
     for (size_t i = 0; i < COUNT_OF(counts); i++) {
-        change_setting(drafter_path, STR("selector_top_k"), counts[i]);
+        gguf_change_setting(drafter_path, STR("selector_top_k"), counts[i]);
         Checkpoint *model = open_checkpoint(model_path), *drafter = open_checkpoint(drafter_path);
         ModelInfo info;
         Error error;

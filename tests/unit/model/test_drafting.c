@@ -26,6 +26,15 @@ static const Case cases[] = {
      {{"", "dflash", 2, 96, 96, 257, 4, 2, 64, 64, 0, 0, .tied_head = false}, BLOCK, 20, 0, 2},
      WEIGHT_Q8_0,
      0.06},
+    {{"mtp-moe", "qwen35moe", 4, 64, 0, 300, 2, 1, 256, 64, 1, 2, .experts = {8, 3, 32}},
+     {.stack.architecture = "qwen35moe"},
+     WEIGHT_F16,
+     0.02},
+    {{"dflash-gemma", "gemma4", 4, 64, 96, 300, 2, 1, 128, 128, .tied_head = true, .experts = {4, 2, 32},
+      .gemma = {2, 30, 2, 64, 2, 32, .keys_are_values = true}},
+     {{"", "dflash", 2, 64, 96, 300, 4, 2, 64, 64, 0, 0, .tied_head = false}, BLOCK, 20, 0, 2},
+     WEIGHT_F16,
+     0.02},
 };
 
 static Temporary folder;

@@ -1,0 +1,186 @@
+// What is read from a model's settings, and how faults in its files are named before any weight is loaded.
+#include "gguf_edit.h"
+#include "model/config.h"
+#include "support/temporary.h"
+#include "synthetic.h"
+
+static Temporary folder;
+static char gguf_path[128], json_path[128];
+
+static void write_gguf(const char *shape) {
+    synthetic_write(gguf_path, synthetic_shape(shape), WEIGHT_Q4_0, true);
+}
+
+static bool describe(ModelInfo *info, Error *error) {
+    Checkpoint *checkpoint = checkpoint_open(gguf_path, error);
+    assert_ok(checkpoint, *error);
+    bool ok = model_describe(checkpoint, info, error);
+    checkpoint_close(checkpoint);
+    return ok;
+}
+
+static ModelInfo described(void) {
+    ModelInfo info;
+    Error error;
+    assert_ok(describe(&info, &error), error);
+    return info;
+}
+
+TEST(experts_windows_and_shared_layers_are_counted) {
+    write_gguf("small-moe");
+    ModelInfo info = described();
+    size_t expert_bytes = (size_t)3 * 256 * 256 / 32 * 18;
+    assert_int_equal(info.experts.layers, 4);
+    assert_int_equal(info.experts.largest_bytes, expert_bytes);
+    assert_int_equal(info.experts.bytes, expert_bytes * 4 * 16);
+    assert_int_equal(info.window.size, 0);
+
+    write_gguf("small-gemma-shared");
+    info = described();
+    assert_int_equal(info.shared_kv_layers, 3);
+    assert_int_equal(info.kv_bytes_per_token, 1 * 2 * 128 * sizeof(uint16_t));
+    assert_int_equal(info.window.bytes_per_token, 2 * 2 * 64 * sizeof(uint16_t));
+    assert_int_equal(info.experts.layers, 0);
+}
+
+TEST(faults_in_gguf_files_are_named) {
+    enum { HIDDEN = -1 };
+    static const struct {
+        const char *shape, *name;
+        int value;
+        const char *message;
+    } faults[] = {
+        {"small-moe", "blk.3.ffn_up_exps.weight", HIDDEN, "blk.3.ffn_up_exps.weight is missing"},
+        {"small-moe", "blk.1.ffn_gate_inp_shexp.weight", HIDDEN, "blk.1.ffn_gate_inp_shexp.weight is missing"},
+        {"small-moe", "expert_count", HIDDEN, "the expert count is missing"},
+        {"small-moe", "expert_count", 15, "blk.0.ffn_gate_inp.weight is 16 x 256, but the settings need 15 x 256"},
+        {"small-moe", "expert_count", EXPERTS_MAX + 1, "the expert count is missing, or not between 1 and 512"},
+        {"small-moe", "expert_used_count", CHOSEN_EXPERTS_MAX + 1, "the number of experts a token"},
+        {"small-moe", "expert_feed_forward_length", 128, "blk.0.ffn_gate_exps.weight is 4096 x 256"},
+        {"small-gemma", "blk.1.attn_k.weight", HIDDEN, "blk.1.attn_k.weight is missing"},
+        {"small-gemma", "rope_freqs.weight", HIDDEN, "rope_freqs.weight is missing"},
+        {"small-gemma", "sliding_window_pattern", HIDDEN, "does not list every layer"},
+        {"small-gemma", "key_length_swa", 1024, "the sliding layers' head size"},
+        {"small-gemma-shared", "shared_kv_layers", 4, "layer 2 shares KV, but no layer of its kind stores any"},
+        {"small-gemma-shared", "shared_kv_layers", 6, "the number of layers that share KV"},
+        {"small-gemma-shared", "blk.5.layer_output_scale.weight", HIDDEN, "blk.5.layer_output_scale.weight is missing"},
+        {"small-gemma-moe", "blk.1.ffn_down_exps.scale", HIDDEN, "blk.1.ffn_down_exps.scale is missing"},
+    };
+    for (size_t i = 0; i < COUNT_OF(faults); i++) {
+        write_gguf(faults[i].shape);
+        if (faults[i].value == HIDDEN)
+            gguf_hide(gguf_path, str_from(faults[i].name));
+        else
+            gguf_change_setting(gguf_path, str_from(faults[i].name), (uint32_t)faults[i].value);
+        ModelInfo info;
+        Error error;
+        assert_false(describe(&info, &error));
+        assert_contains(error.message, faults[i].message);
+    }
+}
+
+#define STACK                                                                                                          \
+    "\"num_hidden_layers\": 12, \"hidden_size\": 64, \"intermediate_size\": 96, \"vocab_size\": 100, "                 \
+    "\"max_position_embeddings\": 999, \"num_attention_heads\": 8, \"num_key_value_heads\": 4, "
+#define GEMMA "{\"model_type\": \"gemma4_text\", " STACK
+#define QWEN3_MOE "{\"model_type\": \"qwen3_moe\", \"moe_intermediate_size\": 32, \"num_experts\": 8, " STACK
+
+static bool read_json(const char *text, Config *config, Error *error) {
+    temporary_write(&folder, "json/config.json", str_from(text));
+    Checkpoint *checkpoint = checkpoint_open(json_path, error);
+    assert_ok(checkpoint, *error);
+    bool ok = config_read(checkpoint, config, error);
+    checkpoint_close(checkpoint);
+    return ok;
+}
+
+typedef struct {
+    char text[sizeof((ModelInfo *)NULL)->signature];
+} Signature;
+
+static Signature signature_of(const char *text) {
+    Config config;
+    Error error;
+    assert_ok(read_json(text, &config, &error), error);
+    Signature signature;
+    assert_true(config_write_signature(&config, signature.text, sizeof signature.text) < sizeof signature.text);
+    return signature;
+}
+
+TEST(both_forms_of_gemmas_settings_agree) {
+    Signature older =
+        signature_of(GEMMA "\"attention_k_eq_v\": true, \"global_head_dim\": 128, \"num_global_key_value_heads\": 2}");
+    Signature newer = signature_of(GEMMA "\"attention_k_eq_v\": true, \"per_layer_config\": {"
+                                         "\"05\": {\"head_dim\": 128, \"num_key_value_heads\": 2},"
+                                         "\"11\": {\"head_dim\": 128, \"num_key_value_heads\": 2}}}");
+    assert_string_equal(older.text, newer.text);
+}
+
+// The disk cache tells models of the same tensors apart by this alone.
+TEST(each_setting_that_changes_the_numbers_changes_the_signature) {
+    static const char *const variants[] = {
+        GEMMA "\"sliding_window\": 512}",
+        GEMMA "\"sliding_window\": 513}",
+        GEMMA "\"final_logit_softcapping\": 30}",
+        GEMMA "\"num_kv_shared_layers\": 2}",
+        GEMMA "\"attention_k_eq_v\": true}",
+        GEMMA "\"hidden_size_per_layer_input\": 0}",
+        GEMMA "\"rope_parameters\": {\"sliding_attention\": {\"rope_theta\": 500}}}",
+        GEMMA "\"rope_parameters\": {\"full_attention\": {\"rope_type\": \"default\"}}}",
+        QWEN3_MOE "\"num_experts_per_tok\": 2}",
+        QWEN3_MOE "\"num_experts_per_tok\": 3}",
+        QWEN3_MOE "\"num_experts_per_tok\": 2, \"norm_topk_prob\": true}",
+        QWEN3_MOE "\"num_experts_per_tok\": 2, \"mlp_only_layers\": [7]}",
+    };
+    Signature signatures[COUNT_OF(variants)];
+    for (size_t i = 0; i < COUNT_OF(variants); i++) {
+        signatures[i] = signature_of(variants[i]);
+        for (size_t j = 0; j < i; j++) assert_string_not_equal(signatures[i].text, signatures[j].text);
+    }
+}
+
+// Another spelling would orphan every disk cache.
+TEST(a_dense_models_signature_is_stable) {
+    Signature signature = signature_of("{\"model_type\": \"llama\", " STACK "\"rms_norm_eps\": 0.25}");
+    assert_string_equal(signature.text, "1 llama 12 8 4 8 0 0 0x1p-2 rope 8 0x1.388p+13 0 0 0x0p+0 0x0p+0 0x1p+0 "
+                                        "0x1p+2 0x1p+5 0x1p+0 0x0p+0 1");
+}
+
+TEST(settings_that_cannot_be_followed_are_named) {
+    static const char *const faults[][2] = {
+        {GEMMA "\"hidden_activation\": \"relu\"}", "hidden_activation \"relu\""},
+        {GEMMA "\"use_bidirectional_attention\": \"all\"}", "use_bidirectional_attention"},
+        {GEMMA "\"layer_types\": [\"sliding_attention\", \"chunked\"]}", "layer 1 has the unsupported type"},
+        {GEMMA "\"per_layer_config\": {\"3\": {\"sliding_window\": 9}}}", "sliding_window in per_layer_config"},
+        {GEMMA "\"per_layer_config\": {\"12\": {}}}", "per_layer_config has a bad entry"},
+        {GEMMA "\"rope_parameters\": {\"full_attention\": {\"rope_type\": \"yarn\"}}}", "\"yarn\" is not supported"},
+        {GEMMA "\"sliding_window\": 0}", "the sliding window"},
+        {GEMMA "\"final_logit_softcapping\": -1}", "the logit cap"},
+        {GEMMA "\"enable_moe_block\": true}", "the expert count"},
+        {QWEN3_MOE "\"num_experts_per_tok\": 9}", "the number of experts a token"},
+    };
+    for (size_t i = 0; i < COUNT_OF(faults); i++) {
+        Config config;
+        Error error;
+        assert_false(read_json(faults[i][0], &config, &error));
+        assert_contains(error.message, faults[i][1]);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(experts_windows_and_shared_layers_are_counted),
+        cmocka_unit_test(faults_in_gguf_files_are_named),
+        cmocka_unit_test(both_forms_of_gemmas_settings_agree),
+        cmocka_unit_test(each_setting_that_changes_the_numbers_changes_the_signature),
+        cmocka_unit_test(a_dense_models_signature_is_stable),
+        cmocka_unit_test(settings_that_cannot_be_followed_are_named),
+    };
+    folder = temporary_create();
+    snprintf(gguf_path, sizeof gguf_path, "%s/model.gguf", folder.path);
+    snprintf(json_path, sizeof json_path, "%s/json", folder.path);
+    temporary_write(&folder, "json/model.safetensors", STR("\2\0\0\0\0\0\0\0{}"));
+    int failures = cmocka_run_group_tests(tests, NULL, NULL);
+    temporary_destroy(&folder);
+    return failures;
+}
