@@ -99,6 +99,15 @@ static bool probe(BackendOptions options, DeviceFacts *device, Error *error) {
     return true;
 }
 
+bool devices_add_cpu(const BackendOptions *options, Devices *devices, Error *error) {
+    if (devices->count == PARTS_MAX)
+        return FAIL(error, STATUS_INVALID, "at most %d GPUs can work with the CPU", PARTS_MAX - 1);
+    int last = devices->count++;
+    devices->items[last] = the_cpu;
+    if (devices->items[0].proportion != NO_PROPORTION) devices->items[last].proportion = 0;
+    return probe(devices_options(options, devices, last), &devices->items[last], error);
+}
+
 static bool probe_machine(const BackendOptions *options, bool wants_all, Devices *devices, Error *error) {
     *devices = (Devices){0};
     bool may_use_gpus = devices_is_auto(options->kernels) || wants_gpu_kernels(options);
@@ -115,9 +124,7 @@ static bool probe_machine(const BackendOptions *options, bool wants_all, Devices
         devices->count++;
         devices->is_partial = !wants_all;
     }
-    int last = devices->count++;
-    devices->items[last] = the_cpu;
-    return probe(devices_options(options, devices, last), &devices->items[last], error);
+    return devices_add_cpu(options, devices, error);
 }
 
 bool devices_probe(const BackendOptions *options, bool wants_all, Devices *devices, Error *error) {

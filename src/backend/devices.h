@@ -31,6 +31,8 @@ bool devices_parse(const char *text, Devices *devices, Error *error);
 // the first is.
 bool devices_probe(const BackendOptions *options, bool wants_all, Devices *devices, Error *error);
 
+bool devices_add_cpu(const BackendOptions *options, Devices *devices, Error *error); // after the GPUs
+
 // The options for one of the devices: --kernels may be meant for another.
 BackendOptions devices_options(const BackendOptions *options, const Devices *devices, int index);
 Backend *backend_open_one(const BackendOptions *options, Error *error); // with such options

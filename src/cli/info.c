@@ -20,6 +20,8 @@ typedef struct {
 static void describe_plan(Buffer *out, const Description *description) {
     buffer_append_text(out, "memory      ");
     plan_append_process(out, &description->plan.process);
+    buffer_append_text(out, "\nplacement   ");
+    place_describe(out, &description->plan.sizes);
     buffer_append_text(out, "\nestimate    ");
     if (description->fits)
         plan_append_model(out, &description->plan);
@@ -44,11 +46,19 @@ static void describe_for_people(Buffer *out, const Description *description) {
     buffer_printf(out, "\nvocabulary  %d\nhidden size %d\n", info->vocabulary, info->hidden_size);
     buffer_printf(out, "attention   %d layers; %d query and %d KV heads of %d; %s a token\n", info->attention_layers,
                   info->query_heads, info->kv_heads, info->head_size, SIZE_TEXT(info->kv_bytes_per_token));
+    if (info->window.layers)
+        buffer_printf(out, "windows     %d layers of %d tokens; %d KV heads of %d; %s a token\n", info->window.layers,
+                      info->window.size, info->window.kv_heads, info->window.head_size,
+                      SIZE_TEXT(info->window.bytes_per_token));
+    if (info->experts.layers)
+        buffer_printf(out, "experts     %d layers; %d of %d chosen; %s\n", info->experts.layers, info->experts.chosen,
+                      info->experts.count, SIZE_TEXT(info->experts.bytes));
     if (info->delta_layers)
         buffer_printf(out, "delta rule  %d layers; %d key and %d value heads; %s a sequence\n", info->delta_layers,
                       info->delta_key_heads, info->delta_value_heads, SIZE_TEXT(info->state_bytes));
     buffer_printf(out, "context     %d tokens, which take %s\n", info->context,
-                  SIZE_TEXT(info->kv_bytes_per_token * (size_t)info->context + info->state_bytes));
+                  SIZE_TEXT(info->kv_bytes_per_token * (size_t)info->context + info->state_bytes +
+                            info->window.bytes_per_token * (size_t)MIN(info->context, info->window.size)));
     const ModelSampling *sampling = &info->sampling;
     buffer_printf(out, "sampling    temperature %g, top-k %d, top-p %g, min-p %g, repeat penalty %g\n",
                   sampling->temperature, sampling->top_k, sampling->top_p, sampling->min_p, sampling->repeat_penalty);
@@ -65,10 +75,16 @@ static void describe_as_json(Buffer *out, const Description *description) {
         {"vocabulary", info->vocabulary},
         {"hidden_size", info->hidden_size},
         {"context", info->context},
+        {"layers", info->layers},
         {"attention_layers", info->attention_layers},
         {"query_heads", info->query_heads},
         {"kv_heads", info->kv_heads},
         {"head_size", info->head_size},
+        {"window_layers", info->window.layers},
+        {"window", info->window.size},
+        {"experts", info->experts.count},
+        {"chosen_experts", info->experts.chosen},
+        {"expert_bytes", (int64_t)info->experts.bytes},
         {"delta_layers", info->delta_layers},
         {"delta_key_heads", info->delta_key_heads},
         {"delta_value_heads", info->delta_value_heads},
@@ -98,14 +114,13 @@ static bool print_description(const char *path, const ServeFlags *flags, bool as
     if (!checkpoint) return false;
     const EngineOptions *options = &flags->model.engine;
     Description description = {.path = checkpoint_path(checkpoint)};
-    DeviceFacts device;
+    bool has_disk = flags->cache.cap > 0 && !options->no_cache;
     ModelSizes sizes;
-    bool ok = plan_probe_device(&options->backend, &device, error) &&
-              engine_estimate(checkpoint, options, device, &description.info, &sizes, error);
+    bool ok = engine_estimate(checkpoint, options, has_disk, &description.info, &sizes, error);
     if (ok) {
         description.fits =
-            plan_memory(&sizes, flags->cache.cap > 0 && !options->no_cache, options->memory,
-                        engine_least_context(options, &description.info), &description.plan, &description.refusal);
+            plan_memory(&sizes, has_disk, options->memory, plan_least_context(options->context, &description.info),
+                        &description.plan, &description.refusal);
         Buffer text = {0};
         (as_json ? describe_as_json : describe_for_people)(&text, &description);
         terminal_write(stdout, buffer_str(&text));

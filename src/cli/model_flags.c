@@ -8,7 +8,13 @@ enum { REPEAT_WINDOW = 64 };
 
 static const Flag engine_flags[] = {
     {"device", "NAME", FLAG_TEXT, FIELD(engine.backend.device),
-     .help = "auto, cpu, cuda or cuda:N (default: auto, a GPU if there is one)"},
+     .help = "auto, cpu, cuda, cuda:N, or a list such as cuda:0,cuda:1,cpu (default: auto, the GPUs and then the CPU)"},
+    {"gpu-layers", "N", FLAG_COUNT, FIELD(engine.place.gpu_layers), 1, 1 << 16,
+     "layers on the GPUs; the CPU computes the others (default: as many as fit)"},
+    {"experts", "auto|stream|cpu", FLAG_CHOICE, FIELD(engine.place.experts),
+     .help = "experts that do not fit a GPU stream to it from RAM, or are computed on the CPU (default: auto)"},
+    {"cpu-experts", "N", FLAG_COUNT, FIELD(engine.place.cpu_experts), 1, 1 << 16,
+     "compute the experts of the first N layers on the CPU, even if they fit a GPU"},
     {"kernels", "NAME", FLAG_TEXT, FIELD(engine.backend.kernels),
      .help = "auto; on the CPU scalar, avx2, avx512 or neon; on a GPU portable (default: auto)"},
     {"threads", "N", FLAG_COUNT, FIELD(engine.backend.threads), 1, 1024,
@@ -28,7 +34,7 @@ static const Flag engine_flags[] = {
     {"memory", "SIZE", FLAG_SIZE, FIELD(engine.memory.host_bytes),
      .help = "the most memory that the process uses (default: 70% of the machine or cgroup)"},
     {"device-memory", "SIZE", FLAG_SIZE, FIELD(engine.memory.device_bytes),
-     .help = "the same for a GPU (default: its free memory less 512 MiB)"},
+     .help = "the same for each GPU (default: its free memory less 512 MiB)"},
     {"kv-type", "f16|q8|turbo4", FLAG_CHOICE, FIELD(engine.backend.kv_type),
      .help = "q8 and turbo4 are lossy, and keep a context in a half or a quarter of the memory (default: f16)"},
     {"no-cache", NULL, FLAG_SWITCH, FIELD(engine.no_cache), .help = "keep nothing between requests"},

@@ -1,14 +1,30 @@
 #include "cli/plan_text.h"
 
 #include "cli/quantity.h"
+#include "engine/place.h"
 
 #define SIZE_TEXT(bytes) quantity_format_size(bytes).text
 
+static void append_part(Buffer *out, const MemoryPlan *plan, int index) {
+    const PartSizes *part = &plan->sizes.parts[index];
+    buffer_printf(out, "weights %s, ", SIZE_TEXT(part->weights));
+    if (index == 0) buffer_printf(out, "drafter %s, ", SIZE_TEXT(part->drafter));
+    if (part->expert_cache) buffer_printf(out, "cache of experts %s, ", SIZE_TEXT(part->expert_cache));
+    buffer_printf(out, "scratch %s, cache %s", SIZE_TEXT(part->scratch), SIZE_TEXT(plan_part_slabs(plan, index)));
+}
+
 void plan_append_model(Buffer *out, const MemoryPlan *plan) {
     const ModelSizes *sizes = &plan->sizes;
-    buffer_printf(out, "weights %s, drafter %s, scratch %s, cache %s", SIZE_TEXT(sizes->weights),
-                  SIZE_TEXT(sizes->drafter), SIZE_TEXT(sizes->scratch), SIZE_TEXT(plan->slabs));
-    if (sizes->on_device) buffer_printf(out, " on the GPU; in RAM, cache %s", SIZE_TEXT(plan->ram_cache));
+    for (int i = 0; i < sizes->part_count; i++) {
+        if (sizes->part_count > 1) buffer_printf(out, "%son %s, ", i ? "; " : "", sizes->parts[i].device.name);
+        append_part(out, plan, i);
+    }
+    if (sizes->on_device)
+        buffer_printf(out, "%s; in RAM, cache %s", sizes->part_count > 1 ? "" : " on the GPU",
+                      SIZE_TEXT(plan->ram_cache));
+    if (sizes->for_devices)
+        buffer_printf(out, ", %s %s", place_streams_to_gpu(sizes) ? "experts" : "rows in passing",
+                      SIZE_TEXT(sizes->for_devices));
     buffer_printf(out, ", tokenizer %s, index, log and disk queue %s; the longest context that fits is %d tokens",
                   SIZE_TEXT(sizes->tokenizer), SIZE_TEXT(plan->cache_index + plan->reply_log + plan->staging),
                   plan->longest_context);

@@ -44,6 +44,11 @@ static void log_model(const ChatModel *model) {
     log_info("loaded %s: %s, context %d, %d requests at once; %s", model->name, info->model.family, info->context,
              info->parallel, info->backend_description);
     Buffer plan = {0};
+    if (!place_is_whole(&info->plan.sizes)) {
+        place_describe(&plan, &info->plan.sizes);
+        log_info("its placement: %s", buffer_str(&plan).data);
+        buffer_truncate(&plan, 0);
+    }
     plan_append_model(&plan, &info->plan);
     log_info("its memory: %s", buffer_str(&plan).data);
     buffer_free(&plan);

@@ -74,6 +74,7 @@ bool draft_setup_open(DraftSetup *setup, const Checkpoint *model, const DraftOpt
     if (str_is(source, "lookup")) return true;
     if (str_is(source, "mtp")) return use_mtp(setup, model, info, error);
     if (!str_is(source, "auto")) return use_named(setup, model, options->source, info, error);
+    setup->is_optional = true;
     if (!use_mtp(setup, model, info, error) && error->status != STATUS_NOT_FOUND)
         log_warning("drafting by lookup alone: %s", error->message);
     return true;

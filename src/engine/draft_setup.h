@@ -5,6 +5,7 @@
 
 typedef struct {
     bool uses_repeats;
+    bool is_optional;     // the drafter was not asked for by name
     DrafterSource source; // its checkpoint is NULL if there is no drafter
     Checkpoint *opened;   // that checkpoint, if it is not the model's own
 } DraftSetup;
@@ -16,4 +17,8 @@ void draft_setup_close(DraftSetup *setup);
 
 static inline const DrafterSource *draft_setup_source(const DraftSetup *setup) {
     return setup->source.checkpoint ? &setup->source : NULL;
+}
+
+static inline bool draft_setup_has_drafts(const DraftSetup *setup) {
+    return setup->uses_repeats || draft_setup_source(setup);
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cache/cache.h"
-#include "engine/plan.h"
+#include "engine/place.h"
 #include "model/model.h"
 
 typedef struct Engine Engine;
@@ -15,6 +15,7 @@ typedef struct {
 
 typedef struct {
     BackendOptions backend;
+    PlaceOptions place;
     DraftOptions draft;
     int context;       // 0 for the model's own
     int prefill_chunk; // rows in a step; 0 for the back end's choice
@@ -109,13 +110,8 @@ typedef struct {
     MemoryPlan plan;
 } EngineInfo;
 
-// The context without which a model is not loaded.
-static inline int engine_least_context(const EngineOptions *options, const ModelInfo *info) {
-    return options->context ? options->context : MIN(info->context, PLAN_CONTEXT_MIN);
-}
-
-// What a model would take, from its files' headers alone.
-bool engine_estimate(const Checkpoint *checkpoint, const EngineOptions *options, DeviceFacts device, ModelInfo *info,
+// Where a model would be placed and what it would take, from its files' headers alone.
+bool engine_estimate(const Checkpoint *checkpoint, const EngineOptions *options, bool has_disk, ModelInfo *info,
                      ModelSizes *sizes, Error *error);
 
 // Opens the back end and loads the model, which can take long. Keeps nothing of the checkpoint.

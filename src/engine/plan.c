@@ -5,12 +5,8 @@
 #include <math.h>
 
 #define RUNTIME_BYTES (16 * MIB)
-#define DEVICE_RUNTIME_BYTES (512 * MIB) // the driver's, on the host
+#define DEVICE_RUNTIME_BYTES (512 * MIB) // the driver's, on the host, for each GPU
 #define DEVICE_MARGIN (512 * MIB)
-#define HUGE_PAGE_SLACK (4 * MIB) // the CPU's weights and its rows each end inside a huge page
-// Kernels' work space that does not grow with the model, for estimates.
-#define CPU_KERNEL_BYTES (10 * MIB)
-#define DEVICE_KERNEL_BYTES (256 * MIB)
 
 enum {
     REQUESTS_SHARE = 16, // of the limit
@@ -20,11 +16,7 @@ enum {
     REPLY_LOG_SHARE = 64,
     STAGED_PAGES_MAX = 64,
 
-    TOKENIZER_BYTES_PER_TOKEN = 192,
     SHARE_SEARCH_STEPS = 24,
-    // For estimates:
-    REPACKING_SHARE = 33,       // repacked weights are at most 3% larger
-    ROW_FLOATS_PER_HIDDEN = 24, // all the activations of one row
 };
 
 static size_t subtract(size_t from, size_t amount) {
@@ -43,138 +35,124 @@ ProcessPlan plan_process(MemoryLimits limits, bool on_device) {
     return plan;
 }
 
-DeviceFacts plan_device_facts(const Backend *backend) {
-    return (DeviceFacts){backend->is_device, backend->table->memory(backend).available, backend->preferred_rows};
-}
-
-bool plan_probe_device(const BackendOptions *options, DeviceFacts *facts, Error *error) {
-    Backend *backend = backend_open(options, error);
-    if (!backend) return false;
-    *facts = plan_device_facts(backend);
-    backend->table->destroy(backend);
-    return true;
-}
-
-size_t plan_device_limit(MemoryLimits limits, size_t available) {
-    return limits.device_bytes ? limits.device_bytes : subtract(available, DEVICE_MARGIN);
-}
-
-// A drafter's own host tables count with its weights, unless those are on a device.
-static size_t drafter_bytes(const ModelInfo *info, bool on_device) {
-    return info->drafter.weight_bytes + (on_device ? 0 : info->drafter.host_bytes);
-}
-
-static size_t host_table_bytes(const ModelInfo *info, bool on_device) {
-    return MIB + (size_t)info->vocabulary * TOKENIZER_BYTES_PER_TOKEN + (on_device ? info->drafter.host_bytes : 0);
-}
-
-ModelSizes plan_estimate(const ModelInfo *info, DeviceFacts device, int max_rows, int max_draws) {
-    size_t floats = (size_t)max_rows * (size_t)info->hidden_size * ROW_FLOATS_PER_HIDDEN +
-                    (size_t)max_draws * (size_t)info->vocabulary;
-    return (ModelSizes){
-        .is_estimate = true,
-        .on_device = device.is_device,
-        .weights = info->weight_bytes,
-        .drafter = drafter_bytes(info, device.is_device),
-        .scratch = floats * sizeof(float) + info->weight_bytes / REPACKING_SHARE +
-                   (device.is_device ? DEVICE_KERNEL_BYTES : CPU_KERNEL_BYTES + HUGE_PAGE_SLACK),
-        .page_bytes = (info->kv_bytes_per_token + info->drafter.kv_bytes_per_token) * PAGE_TOKENS,
-        .state_bytes = info->state_bytes,
-        .tokenizer = host_table_bytes(info, device.is_device),
-        .device_available = device.available,
-    };
-}
-
-ModelSizes plan_measure(const ModelInfo *info, const Backend *backend) {
-    BackendMemory used = backend->table->memory(backend);
-    return (ModelSizes){
-        .on_device = backend->is_device,
-        .weights = used.weights - MIN(used.weights, info->drafter.weight_bytes),
-        .drafter = drafter_bytes(info, backend->is_device),
-        .scratch = used.scratch + (backend->is_device ? 0 : HUGE_PAGE_SLACK),
-        .page_bytes = backend->table->slab_bytes(backend, SLAB_PAGE),
-        .state_bytes = info->delta_layers ? backend->table->slab_bytes(backend, SLAB_STATE) : 0,
-        .tokenizer = host_table_bytes(info, backend->is_device),
-        .device_available = used.available + used.weights + used.scratch,
-    };
-}
-
-static size_t model_bytes(const ModelSizes *sizes) {
-    return sizes->weights + sizes->drafter + sizes->scratch;
-}
-
-// Resuming needs the snapshot and its copy at once, each with the page that it lies in.
-static size_t resuming_bytes(const ModelSizes *sizes) {
-    return 2 * sizes->state_bytes + sizes->page_bytes;
-}
-
-static size_t staging_bytes(const ModelSizes *sizes, size_t host_left) {
-    size_t snapshot = sizes->state_bytes + sizes->page_bytes;
-    return clamp(host_left / STAGING_SHARE, snapshot, snapshot + STAGED_PAGES_MAX * sizes->page_bytes);
+size_t plan_device_limit(MemoryLimits limits, const DeviceFacts *device) {
+    return limits.device_bytes ? limits.device_bytes : subtract(device->available_at_start, DEVICE_MARGIN);
 }
 
 static size_t shared(size_t bytes, MemoryLimits limits) {
     return limits.share > 0 ? (size_t)((double)bytes * limits.share) : bytes;
 }
 
-static size_t host_fixed_bytes(const MemoryPlan *plan) {
-    return plan->sizes.tokenizer + plan->cache_index + plan->staging + plan->reply_log;
-}
+// What a model has in one memory: the host's or a GPU's.
+typedef struct {
+    const DeviceFacts *device; // NULL for the host
+    size_t limit;              // for this model
+    size_t weights, rest;
+    double slab_share;
+} Demand;
 
-static MemoryPlan divide(const ModelSizes *sizes, bool has_disk, MemoryLimits limits) {
-    MemoryPlan plan = {.sizes = *sizes, .process = plan_process(limits, sizes->on_device)};
-    size_t left = subtract(shared(plan.process.models, limits), sizes->on_device ? 0 : model_bytes(sizes));
-    plan.cache_index = clamp(left / INDEX_SHARE, MIB, 128 * MIB);
-    plan.staging = has_disk ? staging_bytes(sizes, left) : 0;
-    plan.reply_log = clamp(left / REPLY_LOG_SHARE, MIB, 64 * MIB);
-    left = subtract(left, host_fixed_bytes(&plan));
-    if (sizes->on_device) {
-        size_t device = shared(plan_device_limit(limits, sizes->device_available), limits);
-        plan.ram_cache = left;
-        plan.slabs = subtract(MIN(device, sizes->device_available), model_bytes(sizes));
-    } else {
-        plan.slabs = left;
+static Demand demand_on(const ModelSizes *sizes, const DeviceFacts *device, size_t limit) {
+    Demand demand = {.device = device, .limit = limit};
+    for (const PartSizes *part = sizes->parts; part < sizes->parts + sizes->part_count; part++) {
+        if (device ? strcmp(part->device.name, device->name) != 0 : part->device.is_device) continue;
+        demand.weights += part->weights + part->drafter + part->expert_cache;
+        demand.rest += part->scratch;
+        demand.slab_share = fmin(demand.slab_share + part_slab_share(sizes, part), 1);
     }
-    size_t pages = subtract(plan.slabs, resuming_bytes(sizes)) / sizes->page_bytes;
-    plan.longest_context = (int)MIN(pages * PAGE_TOKENS, INT32_MAX);
-    return plan;
+    return demand;
 }
 
-static bool check_host_beside_device(const MemoryPlan *plan, MemoryLimits limits, Error *error) {
-    size_t own = plan->process.runtime + plan->process.requests, needed = host_fixed_bytes(plan);
-    size_t given = shared(plan->process.models, limits);
-    if (needed <= given) return true;
+static size_t room_of(const Demand *demand) {
+    return subtract(demand->limit, demand->weights + demand->rest);
+}
+
+// The most that the slabs may take over all parts, as far as this memory goes.
+static size_t slab_limit(const Demand *demand) {
+    if (demand->slab_share > 0) return (size_t)((double)room_of(demand) / demand->slab_share);
+    return demand->weights + demand->rest <= demand->limit ? SIZE_MAX : 0;
+}
+
+static size_t staging_bytes(const ModelSizes *sizes, size_t host_left) {
+    size_t snapshot = sizes->state_bytes + sizes->page_bytes + sizes->window_bytes;
+    return clamp(host_left / STAGING_SHARE, snapshot, snapshot + STAGED_PAGES_MAX * sizes->page_bytes);
+}
+
+// Begins the plan with what is on the host, but for the caches.
+static Demand divide_host(const ModelSizes *sizes, bool has_disk, MemoryLimits limits, MemoryPlan *plan) {
+    *plan = (MemoryPlan){.sizes = *sizes, .process = plan_process(limits, sizes->gpu_count > 0)};
+    Demand host = demand_on(sizes, NULL, shared(plan->process.models, limits));
+    host.weights += sizes->for_devices;
+    host.rest += (size_t)MAX(sizes->gpu_count - 1, 0) * DEVICE_RUNTIME_BYTES;
+    size_t left = room_of(&host);
+    plan->cache_index = clamp(left / INDEX_SHARE, MIB, 128 * MIB);
+    plan->staging = has_disk ? staging_bytes(sizes, left) : 0;
+    plan->reply_log = clamp(left / REPLY_LOG_SHARE, MIB, 64 * MIB);
+    host.rest += sizes->tokenizer + plan->cache_index + plan->staging + plan->reply_log;
+    return host;
+}
+
+// Returns the memory that sets the limit on the slabs.
+static Demand divide(const ModelSizes *sizes, bool has_disk, MemoryLimits limits, MemoryPlan *plan) {
+    Demand host = divide_host(sizes, has_disk, limits, plan), tightest = host;
+    for (const PartSizes *part = sizes->parts; part < sizes->parts + sizes->part_count; part++) {
+        size_t limit = part->device.is_device ? plan_device_limit(limits, &part->device) : plan->process.limit;
+        plan->part_limits[part - sizes->parts] = limit;
+        if (!part->device.is_device) continue;
+        Demand demand = demand_on(sizes, &part->device, MIN(shared(limit, limits), part->device.available));
+        if (slab_limit(&demand) <= slab_limit(&tightest)) tightest = demand;
+    }
+    plan->slabs = slab_limit(&tightest);
+    if (sizes->on_device)
+        plan->ram_cache = subtract(room_of(&host), (size_t)ceil((double)plan->slabs * host.slab_share));
+    plan->longest_context = sizes_longest_context(sizes, plan->slabs);
+    return tightest;
+}
+
+size_t plan_part_slabs(const MemoryPlan *plan, int part) {
+    return (size_t)((double)plan->slabs * part_slab_share(&plan->sizes, &plan->sizes.parts[part]));
+}
+
+bool plan_host_fits(const ModelSizes *sizes, bool has_disk, MemoryLimits limits, int context) {
+    MemoryPlan plan;
+    Demand host = divide_host(sizes, has_disk, limits, &plan);
+    return sizes_of_sequence(sizes, context) <= slab_limit(&host);
+}
+
+static bool refuse(const MemoryPlan *plan, Demand demand, MemoryLimits limits, int context, Error *error) {
+    const ModelSizes *sizes = &plan->sizes;
+    size_t own = plan->process.runtime + plan->process.requests;
+    if (demand.slab_share == 0 && !demand.device)
+        return FAIL(error, STATUS_NO_MEMORY,
+                    "the model needs %zu MiB on the host, but a limit of %zu MiB leaves it %zu MiB beside %zu MiB for "
+                    "the driver and requests. Raise --memory.",
+                    CEIL_DIV(demand.weights + demand.rest, MIB), plan->process.limit / MIB, demand.limit / MIB,
+                    own / MIB);
+    if (!demand.device) {
+        demand.rest += own;
+        demand.limit += plan->process.limit - plan->process.models;
+    }
+    size_t cache = (size_t)(demand.slab_share * (double)sizes_of_sequence(sizes, context));
+    const char *place = demand.device ? demand.device->name : "the host";
     return FAIL(error, STATUS_NO_MEMORY,
-                "the model needs %zu MiB on the host, but a limit of %zu MiB leaves it %zu MiB beside %zu MiB for the "
-                "driver and requests. Raise --memory.",
-                CEIL_DIV(needed, MIB), plan->process.limit / MIB, given / MIB, own / MIB);
+                "the model needs at least %zu MiB%s%s (weights %zu, a context of %d tokens %zu, the rest %zu), but may "
+                "use %zu MiB%s, enough for %d tokens. Raise %s%s%s.",
+                CEIL_DIV(demand.weights + cache + demand.rest, MIB), sizes->gpu_count ? " on " : "",
+                sizes->gpu_count ? place : "", CEIL_DIV(demand.weights, MIB), context, CEIL_DIV(cache, MIB),
+                CEIL_DIV(demand.rest, MIB), demand.limit / MIB,
+                limits.share > 0 && limits.share < 1 ? " beside other models" : "", plan->longest_context,
+                demand.device ? "--device-memory" : "--memory", plan->longest_context ? ", or lower --context" : "",
+                demand.device ? ", or leave more to the CPU with --device auto or --gpu-layers" : "");
 }
 
 bool plan_memory(const ModelSizes *sizes, bool has_disk, MemoryLimits limits, int context, MemoryPlan *plan,
                  Error *error) {
-    *plan = divide(sizes, has_disk, limits);
-    if (context <= plan->longest_context) return !sizes->on_device || check_host_beside_device(plan, limits, error);
-    size_t cache = resuming_bytes(sizes) + CEIL_DIV((size_t)context, PAGE_TOKENS) * sizes->page_bytes;
-    size_t limit = plan->process.limit, rest = sizes->scratch;
-    if (sizes->on_device) {
-        limit = MIN(shared(plan_device_limit(limits, sizes->device_available), limits), sizes->device_available);
-    } else {
-        rest += host_fixed_bytes(plan) + plan->process.runtime + plan->process.requests;
-        limit -= plan->process.models - shared(plan->process.models, limits);
-    }
-    size_t weights = sizes->weights + sizes->drafter;
-    return FAIL(error, STATUS_NO_MEMORY,
-                "the model needs at least %zu MiB (weights %zu, a context of %d tokens %zu, the rest %zu), but may use "
-                "%zu MiB%s, enough for %d tokens. Raise %s%s.",
-                CEIL_DIV(weights + cache + rest, MIB), CEIL_DIV(weights, MIB), context, CEIL_DIV(cache, MIB),
-                CEIL_DIV(rest, MIB), limit / MIB, limits.share > 0 && limits.share < 1 ? " beside other models" : "",
-                plan->longest_context, sizes->on_device ? "--device-memory" : "--memory",
-                plan->longest_context ? ", or lower --context" : "");
+    Demand tightest = divide(sizes, has_disk, limits, plan);
+    return context <= plan->longest_context || refuse(plan, tightest, limits, context, error);
 }
 
 bool plan_may_fit(const ModelSizes *estimate, bool has_disk, MemoryLimits limits, int context, Error *error) {
     ModelSizes least = *estimate;
-    least.scratch = 0;
+    for (int i = 0; i < least.part_count; i++) least.parts[i].scratch = 0;
     MemoryPlan plan;
     // The whole estimate gives the more useful numbers.
     return plan_memory(&least, has_disk, limits, context, &plan, error) ||

@@ -2,11 +2,11 @@
 // within one model's share. The cache never takes more than the plan gives it.
 #pragma once
 
-#include "model/model.h"
+#include "engine/sizes.h"
 
 typedef struct {
     size_t host_bytes;   // on the process's peak; 0 for 70% of the machine or cgroup
-    size_t device_bytes; // 0 for the device's free memory less 512 MiB
+    size_t device_bytes; // on each GPU; 0 for its free memory less 512 MiB
     double share;        // of what these leave for models, where several are served; 0 for all
 } MemoryLimits;
 
@@ -18,33 +18,12 @@ typedef struct {
 } ProcessPlan;
 
 ProcessPlan plan_process(MemoryLimits limits, bool on_device);
-
-// What planning needs to know of a back end before it holds a model.
-typedef struct {
-    bool is_device;
-    size_t available;
-    int preferred_rows;
-} DeviceFacts;
-
-DeviceFacts plan_device_facts(const Backend *backend);
-bool plan_probe_device(const BackendOptions *options, DeviceFacts *facts, Error *error);
-size_t plan_device_limit(MemoryLimits limits, size_t available);
-
-typedef struct {
-    bool is_estimate;
-    bool on_device; // where the weights, drafter, scratch and slabs are
-    size_t weights, drafter, scratch;
-    size_t page_bytes, state_bytes;
-    size_t tokenizer;        // on the host; with the template, and the tables for token masks
-    size_t device_available; // were this model not loaded
-} ModelSizes;
-
-ModelSizes plan_estimate(const ModelInfo *info, DeviceFacts device, int max_rows, int max_draws);
-ModelSizes plan_measure(const ModelInfo *info, const Backend *backend); // once it is prepared
+size_t plan_device_limit(MemoryLimits limits, const DeviceFacts *device);
 
 typedef struct {
     ModelSizes sizes;
-    size_t slabs; // KV and state, of running requests and cached
+    size_t slabs;                  // KV and state, of running requests and cached, over all parts
+    size_t part_limits[PARTS_MAX]; // of each part's memory, for all models
 
     // On the host:
     size_t cache_index; // the tree
@@ -58,9 +37,20 @@ typedef struct {
 
 enum { PLAN_CONTEXT_MIN = 256 }; // what must fit where no context is asked for
 
+// The context without which a model is not loaded.
+static inline int plan_least_context(int asked, const ModelInfo *info) {
+    return asked ? asked : MIN(info->context, PLAN_CONTEXT_MIN);
+}
+
+// The most of `slabs` that can lie on a part.
+size_t plan_part_slabs(const MemoryPlan *plan, int part);
+
 // Fills the plan, but fails, with the numbers and the flag to change, if it has no room for `context` tokens.
 bool plan_memory(const ModelSizes *sizes, bool has_disk, MemoryLimits limits, int context, MemoryPlan *plan,
                  Error *error);
+
+// Whether the host has room for its share of that, whatever the GPUs have.
+bool plan_host_fits(const ModelSizes *sizes, bool has_disk, MemoryLimits limits, int context);
 
 // Fails only where an estimate shows for certain that plan_memory will, once the model is loaded.
 bool plan_may_fit(const ModelSizes *estimate, bool has_disk, MemoryLimits limits, int context, Error *error);

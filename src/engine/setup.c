@@ -1,58 +1,23 @@
 #include "engine/setup.h"
 
 #include "base/host.h"
+#include "base/log.h"
 #include "cache/digest.h"
-#include "engine/batch.h"
-#include "engine/draft_setup.h"
+#include "engine/arrange.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
-enum {
-    DEFAULT_PARALLEL = 8,
-    READER_THREADS = 6,
-    CPU_DRAWS_WITH_DRAFTS = 24, // past this many rows a CPU is bound by arithmetic, and drafts gain nothing
-};
+enum { READER_THREADS = 6 };
 
-static bool choose_limits(EngineInfo *info, const EngineOptions *options, DeviceFacts device, Error *error) {
-    info->context = options->context ? options->context : info->model.context;
-    info->parallel = options->parallel ? options->parallel : DEFAULT_PARALLEL;
-    info->prefill_chunk = options->prefill_chunk ? options->prefill_chunk : device.preferred_rows;
-    if (info->context < 2 || info->context > info->model.context)
-        return FAIL(error, STATUS_INVALID, "--context must be from 2 to this model's %d", info->model.context);
-    if (info->parallel < 1 || info->parallel > ENGINE_PARALLEL_MAX)
-        return FAIL(error, STATUS_INVALID, "--parallel must be from 1 to %d", ENGINE_PARALLEL_MAX);
-    if (info->prefill_chunk < 1 || info->prefill_chunk > ENGINE_CHUNK_MAX)
-        return FAIL(error, STATUS_INVALID, "--prefill-chunk must be from 1 to %d", ENGINE_CHUNK_MAX);
-    return true;
-}
-
-static bool has_drafts(const DraftSetup *drafts) {
-    return drafts->uses_repeats || draft_setup_source(drafts);
-}
-
-// Drafts have rows of their own, beside the chunk. Every job has a row, however small the chunk.
-static ModelLimits step_limits(const EngineInfo *info, const DraftSetup *drafts, DeviceFacts device) {
-    int with_drafts = device.is_device ? BATCH_DRAWS_MAX : CPU_DRAWS_WITH_DRAFTS;
-    int draws = has_drafts(drafts) ? MAX(info->parallel, with_drafts) : info->parallel;
-    return (ModelLimits){.max_rows = MAX(info->prefill_chunk, info->parallel) + (has_drafts(drafts) ? draws : 0),
-                         .max_spans = info->parallel,
-                         .max_draws = draws,
-                         .max_positions = info->context};
-}
-
-static ModelSizes estimate(const EngineInfo *info, const DraftSetup *drafts, DeviceFacts device) {
-    ModelLimits limits = step_limits(info, drafts, device);
-    return plan_estimate(&info->model, device, limits.max_rows, limits.max_draws);
-}
-
-bool engine_estimate(const Checkpoint *checkpoint, const EngineOptions *options, DeviceFacts device, ModelInfo *info,
+bool engine_estimate(const Checkpoint *checkpoint, const EngineOptions *options, bool has_disk, ModelInfo *info,
                      ModelSizes *sizes, Error *error) {
     EngineInfo described = {0};
     DraftSetup drafts;
-    bool ok = draft_setup_open(&drafts, checkpoint, &options->draft, &described.model, error) &&
-              choose_limits(&described, options, device, error);
+    Loading loading;
+    bool ok = arrange(checkpoint, options, has_disk, &described, &drafts, &loading, error);
     *info = described.model;
-    if (ok) *sizes = estimate(&described, &drafts, device);
+    if (ok) *sizes = loading.arrangement.sizes;
     draft_setup_close(&drafts);
     return ok;
 }
@@ -85,7 +50,7 @@ static bool create_cache(Scheduler *scheduler, const EngineInfo *info, const Che
     cache.has_state = model->delta_layers > 0;
     cache.window = model->window.size;
     cache.step_rows = info->prefill_chunk;
-    cache.has_drafts = has_drafts(drafts);
+    cache.has_drafts = draft_setup_has_drafts(drafts);
     cache.drafter_name = model->drafter.name;
     cache.slab_budget = info->plan.slabs;
     cache.ram_budget = info->plan.ram_cache;
@@ -103,23 +68,42 @@ static bool create_cache(Scheduler *scheduler, const EngineInfo *info, const Che
     return scheduler->cache != NULL;
 }
 
+static Backend *open_backend(const BackendOptions *options, const Loading *loading, Error *error) {
+    const ModelSizes *sizes = &loading->arrangement.sizes;
+    BackendOptions own = *options;
+    if (sizes->on_device == sizes->parts[sizes->part_count - 1].device.is_device)
+        own = devices_options(options, &loading->devices, sizes->on_device ? 0 : loading->devices.count - 1);
+    char list[PARTS_MAX * DEVICE_NAME_SIZE];
+    for (int i = 0, used = 0; i < sizes->part_count; i++)
+        used += snprintf(list + used, sizeof list - (size_t)used, "%s%s", i ? "," : "", sizes->parts[i].device.name);
+    own.device = list;
+    return backend_open(&own, error);
+}
+
+// Other models may have come since the process started.
+static void take_free_memory(ModelSizes *sizes, const Devices *devices) {
+    for (PartSizes *part = sizes->parts; part < sizes->parts + sizes->part_count; part++)
+        for (const DeviceFacts *device = devices->items; device < devices->items + devices->count; device++)
+            if (strcmp(device->name, part->device.name) == 0) part->device.available = device->available;
+}
+
 static bool load_model(Scheduler *scheduler, EngineInfo *info, const Checkpoint *checkpoint,
-                       const EngineOptions *options, const DraftSetup *drafts, Error *error) {
-    Backend *backend = scheduler->backend = backend_open(&options->backend, error);
-    if (!backend) return false;
-    DeviceFacts device = plan_device_facts(backend);
-    if (!choose_limits(info, options, device, error)) return false;
+                       const EngineOptions *options, const DraftSetup *drafts, const Loading *loading, Error *error) {
     bool has_disk = options->store && !options->no_cache;
-    int least_context = engine_least_context(options, &info->model);
-    ModelSizes sizes = estimate(info, drafts, device);
+    int least_context = plan_least_context(options->context, &info->model);
+    ModelSizes sizes = loading->arrangement.sizes;
+    take_free_memory(&sizes, &loading->devices);
     if (!plan_may_fit(&sizes, has_disk, options->memory, least_context, error)) return false;
+    if (loading->dropped_drafter) log_warning("drafting by lookup alone: there is no room for the MTP layer");
+    Backend *backend = scheduler->backend = open_backend(&options->backend, loading, error);
+    if (!backend) return false;
 
     host_trim_heap(); // reading a tokenizer leaves much behind
-    ModelLimits limits = step_limits(info, drafts, device);
+    ModelLimits limits = loading->limits;
     limits.loaded_bytes = options->loaded_bytes;
     scheduler->model = model_load(checkpoint, draft_setup_source(drafts), backend, &limits, error);
     if (!scheduler->model) return false;
-    sizes = plan_measure(&info->model, backend);
+    sizes = sizes_measure(&sizes, &info->model, backend);
     if (!plan_memory(&sizes, has_disk, options->memory, least_context, &info->plan, error)) return false;
     info->context = MIN(info->context, info->plan.longest_context);
     info->backend_description = backend->description;
@@ -132,8 +116,8 @@ static bool load_model(Scheduler *scheduler, EngineInfo *info, const Checkpoint 
         .model = scheduler->model,
         .uses_repeats = drafts->uses_repeats,
         .fixed_width = options->draft.width,
-        .max_draws = has_drafts(drafts) ? limits.max_draws : 0,
-        .costs = draft_costs_guess(backend->is_device),
+        .max_draws = draft_setup_has_drafts(drafts) ? limits.max_draws : 0,
+        .costs = draft_costs_guess(backend->is_device && sizes.parts[sizes.part_count - 1].device.is_device),
         .features = calloc((size_t)limits.max_draws * info->model.drafter.feature_count + 1, sizeof(float)),
     };
     return scheduler->speculation.features || FAIL_NO_MEMORY(error);
@@ -147,8 +131,9 @@ bool setup_load(Scheduler *scheduler, EngineInfo *info, const Checkpoint *checkp
                           .wake = wake,
                           .context = context};
     DraftSetup drafts;
-    bool ok = draft_setup_open(&drafts, checkpoint, &options->draft, &info->model, error) &&
-              load_model(scheduler, info, checkpoint, options, &drafts, error) &&
+    Loading loading;
+    bool ok = arrange(checkpoint, options, cache.store != NULL, info, &drafts, &loading, error) &&
+              load_model(scheduler, info, checkpoint, options, &drafts, &loading, error) &&
               create_cache(scheduler, info, checkpoint, &drafts, cache, error);
     draft_setup_close(&drafts);
     return ok;

@@ -146,9 +146,14 @@ static void put_model_memory(Page *page, const PoolModel *model) {
     const struct {
         const char *part;
         size_t bytes;
-    } parts[] = {{"weights", plan->sizes.weights}, {"drafter", plan->sizes.drafter},
-                 {"scratch", plan->sizes.scratch}, {"cache", usage.slab_bytes},
-                 {"ram_cache", usage.ram_bytes},   {"disk_queue", usage.staging_bytes}};
+    } parts[] = {{"weights", plan->sizes.weights},
+                 {"drafter", plan->sizes.drafter},
+                 {"expert_cache", plan->sizes.expert_cache},
+                 {"for_devices", plan->sizes.for_devices},
+                 {"scratch", plan->sizes.scratch},
+                 {"cache", usage.slab_bytes},
+                 {"ram_cache", usage.ram_bytes},
+                 {"disk_queue", usage.staging_bytes}};
     for (size_t i = 0; i < COUNT_OF(parts); i++)
         put_sample(page, "", model, "part", parts[i].part, (double)parts[i].bytes);
 }

@@ -6,13 +6,43 @@ static void put_size(JsonWriter *json, const char *key, uint64_t bytes) {
     json_put_integer(json, key, (int64_t)bytes);
 }
 
+static void put_placement(JsonWriter *json, const MemoryPlan *plan) {
+    const ModelSizes *sizes = &plan->sizes;
+    const Placement *placement = &sizes->placement;
+    Buffer text = {0};
+    place_describe(&text, sizes);
+    json_put_text(json, "placement", buffer_str(&text).data);
+    buffer_free(&text);
+    json_put_integer(json, "cpu_expert_layers", placement->guest_layers);
+    json_put_integer(json, "streamed_expert_layers", placement->streamed_layers);
+    json_begin_array(json, "parts");
+    for (int i = 0; i < sizes->part_count; i++) {
+        const PartSizes *part = &sizes->parts[i];
+        json_begin_object(json, NULL);
+        json_put_text(json, "device", part->device.name);
+        json_put_integer(json, "first_layer", placement->first_layers[i]);
+        json_put_integer(json, "layers",
+                         (i ? placement->first_layers[i - 1] : sizes->layers) - placement->first_layers[i]);
+        put_size(json, "limit", plan->part_limits[i]);
+        put_size(json, "weights", part->weights);
+        put_size(json, "drafter", part->drafter);
+        put_size(json, "expert_cache", part->expert_cache);
+        put_size(json, "scratch", part->scratch);
+        put_size(json, "cache", plan_part_slabs(plan, i));
+        json_end_object(json);
+    }
+    json_end_array(json);
+}
+
 void put_plan(JsonWriter *json, const MemoryPlan *plan) {
     json_begin_object(json, "plan");
     json_put_bool(json, "estimated", plan->sizes.is_estimate);
     json_put_bool(json, "on_device", plan->sizes.on_device);
     put_size(json, "weights", plan->sizes.weights);
     put_size(json, "drafter", plan->sizes.drafter);
+    put_size(json, "expert_cache", plan->sizes.expert_cache);
     put_size(json, "scratch", plan->sizes.scratch);
+    put_size(json, "for_devices", plan->sizes.for_devices);
     put_size(json, "tokenizer", plan->sizes.tokenizer);
     put_size(json, "cache", plan->slabs);
     put_size(json, "cache_index", plan->cache_index);
@@ -20,6 +50,7 @@ void put_plan(JsonWriter *json, const MemoryPlan *plan) {
     put_size(json, "ram_cache", plan->ram_cache);
     put_size(json, "reply_log", plan->reply_log);
     json_put_integer(json, "longest_context", plan->longest_context);
+    put_placement(json, plan);
     json_end_object(json);
 }
 

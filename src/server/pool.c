@@ -26,8 +26,8 @@ static Demand demand_of(const ModelPool *pool, const PoolModel *model) {
     const EngineOptions *options = &model->rules.engine;
     bool has_disk = pool_model_has_disk(pool, model);
     ModelSizes sizes = model->estimate;
-    double least = plan_least_share(&sizes, has_disk, pool->limits, engine_least_context(options, &model->info));
-    sizes.scratch += WANTED_SNAPSHOTS * sizes.state_bytes;
+    double least = plan_least_share(&sizes, has_disk, pool->limits, plan_least_context(options->context, &model->info));
+    sizes.spare_states = WANTED_SNAPSHOTS;
     double wanted =
         plan_least_share(&sizes, has_disk, pool->limits, options->context ? options->context : model->info.context);
     return (Demand){least, fmin(wanted, 1), model->rules.is_pinned};
@@ -172,7 +172,7 @@ static void advance(ModelPool *pool) {
         Error error;
         // A model that cannot fit must not cost the others their place.
         if (!plan_may_fit(&model->estimate, pool_model_has_disk(pool, model), limits,
-                          engine_least_context(&model->rules.engine, &model->info), &error)) {
+                          plan_least_context(model->rules.engine.context, &model->info), &error)) {
             fail_load(pool, model, &error);
             continue;
         }

@@ -74,9 +74,9 @@ typedef struct {
 
 typedef struct {
     Configuration configuration;
-    MemoryLimits limits; // with the defaults filled in
-    DeviceFacts device;
-    Store *store; // may be NULL
+    MemoryLimits limits; // with the host's default filled in
+    DeviceFacts device;  // the first
+    Store *store;        // may be NULL
 
     PoolModel *models[POOL_MODELS_MAX];
     size_t model_count;

@@ -14,13 +14,14 @@
 enum { LISTED_NAMES_MAX = 5 };
 
 ModelPool *model_pool_create(const Configuration *configuration, const EngineOptions *options, Error *error) {
-    DeviceFacts device;
-    if (!plan_probe_device(&options->backend, &device, error)) return NULL;
+    Devices devices;
+    if (!devices_probe(&options->backend, false, &devices, error)) return NULL;
+    DeviceFacts device = devices.items[0];
     ModelPool *pool = malloc(sizeof *pool);
     if (!pool) return FAIL_NULL(error, STATUS_NO_MEMORY, "out of memory");
     *pool = (ModelPool){.configuration = *configuration, .device = device, .store = options->store};
     pool->limits.host_bytes = plan_process(options->memory, device.is_device).limit;
-    if (device.is_device) pool->limits.device_bytes = plan_device_limit(options->memory, device.available);
+    pool->limits.device_bytes = options->memory.device_bytes;
     TAILQ_INIT(&pool->claims);
     pthread_mutex_init(&pool->download.lock, NULL);
     return pool;
@@ -91,7 +92,7 @@ static bool estimate(const ModelPool *pool, const char *path, const EngineOption
                      ModelSizes *sizes, Error *error) {
     Checkpoint *checkpoint = checkpoint_open(path, error);
     if (!checkpoint) return false;
-    bool ok = engine_estimate(checkpoint, options, pool->device, info, sizes, error);
+    bool ok = engine_estimate(checkpoint, options, pool->store && !options->no_cache, info, sizes, error);
     checkpoint_close(checkpoint);
     return ok;
 }

@@ -35,7 +35,7 @@ static void put_memory(JsonWriter *json, const Dispatcher *dispatcher) {
     json_end_object(json);
     if (pool->device.is_device) {
         json_begin_object(json, "device");
-        put_size(json, "limit", pool->limits.device_bytes);
+        put_size(json, "limit", plan_device_limit(pool->limits, &pool->device));
         json_end_object(json);
     } else {
         json_put_null(json, "device");

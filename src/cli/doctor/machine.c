@@ -92,9 +92,12 @@ void machine_judge_memory(Report *report, const MemoryPlan *plan, size_t peak, i
         return;
     }
     const ModelSizes *sizes = &plan->sizes;
-    size_t held = (CEIL_DIV(tokens, PAGE_TOKENS) + sequences) * sizes->page_bytes + sequences * sizes->state_bytes;
-    size_t planned = plan->process.runtime + sizes->tokenizer;
-    if (!sizes->on_device) planned += sizes->weights + sizes->drafter + sizes->scratch + held;
+    size_t pages = (size_t)CEIL_DIV(tokens, PAGE_TOKENS) + (size_t)sequences;
+    size_t planned = plan->process.runtime + sizes->tokenizer + sizes->for_devices;
+    for (const PartSizes *part = sizes->parts; part < sizes->parts + sizes->part_count; part++)
+        if (!part->device.is_device)
+            planned += part_fixed_bytes(part) + pages * (part->slab_bytes[SLAB_PAGE] + part->slab_bytes[SLAB_WINDOW]) +
+                       (size_t)sequences * part->slab_bytes[SLAB_STATE];
     Verdict verdict = VERDICT_OK;
     if (peak > plan->process.limit) {
         verdict = VERDICT_FAILED;

@@ -12,26 +12,42 @@ function gauge({ title, used, limit, parts }) {
       named.map(([kind, name, bytes]) => element("span", element(`i.${kind}`), `${name} ${size(bytes)}`))));
 }
 
-function modelParts(models) {
-  const total = (value) => models.reduce((sum, model) => sum + value(model), 0);
-  return [
-    ["reply", "weights", total(({ plan }) => plan.weights + plan.drafter)],
-    ["computed", "running", total(({ cache }) => cache.held)],
-    ["reused", "cache", total(({ cache }) => Math.max(cache.used - cache.held, 0))],
-  ];
+const sum = (items, value) => items.reduce((total, item) => total + value(item), 0);
+
+// Each part of each loaded model, with the share of its model's cache that can lie there.
+const shares = (models) => models.flatMap(({ plan, cache }) =>
+  plan.parts.map((part) => ({ ...part, usage: cache, share: plan.cache ? part.cache / plan.cache : 0 })));
+
+const modelParts = (here) => [
+  ["reply", "weights", sum(here, (part) => part.weights + part.drafter + part.expert_cache)],
+  ["computed", "running", sum(here, ({ usage, share }) => share * usage.held)],
+  ["reused", "cache", sum(here, ({ usage, share }) => share * Math.max(usage.used - usage.held, 0))],
+];
+
+const bytesOf = (parts) => sum(parts, ([, , bytes]) => bytes);
+
+function gpuGauge(title, limit, here) {
+  const parts = [...modelParts(here), ["other", "scratch", sum(here, (part) => part.scratch)]];
+  return { title, used: bytesOf(parts), limit, parts };
 }
 
-const bytesOf = (parts) => parts.reduce((sum, [, , bytes]) => sum + bytes, 0);
+function gpuGauges(memory, parts) {
+  const names = [...new Set(parts.map((part) => part.device))].sort();
+  if (!names.length) return memory.device ? [gpuGauge("GPU", memory.device.limit, [])] : [];
+  return names.map((name) => {
+    const here = parts.filter((part) => part.device === name);
+    return gpuGauge(names.length > 1 ? `GPU ${name}` : "GPU", here[0].limit, here);
+  });
+}
 
 function gauges({ memory, disk }) {
-  const onDevice = memory.models.filter(({ plan }) => plan.on_device);
-  const host = modelParts(memory.models.filter(({ plan }) => !plan.on_device));
-  host.push(["reused", "from the GPU", onDevice.reduce((sum, { cache }) => sum + cache.ram, 0)]);
+  const parts = shares(memory.models);
+  const host = modelParts(parts.filter((part) => part.device === "cpu"));
+  host.push(["reply", "for the GPU", sum(memory.models, ({ plan }) => (plan.on_device ? plan.for_devices : 0))]);
+  host.push(["reused", "from the GPU", sum(memory.models, ({ cache }) => cache.ram)]);
   host.push(["other", "other", Math.max(memory.resident - bytesOf(host), 0)]);
-  const device = modelParts(onDevice);
-  device.push(["other", "scratch", onDevice.reduce((sum, { plan }) => sum + plan.scratch, 0)]);
   return [
-    memory.device && { title: "GPU", used: bytesOf(device), limit: memory.device.limit, parts: device },
+    ...gpuGauges(memory, parts.filter((part) => part.device !== "cpu")),
     { title: "RAM", used: memory.resident, limit: memory.limit, parts: host },
     disk && { title: "Disk cache", used: disk.used, limit: disk.cap, parts: [["reused", "", disk.used]] },
   ].filter(Boolean);

@@ -35,6 +35,7 @@ const summary = (model) => ({
     model.plan && size(model.plan.weights),
     model.context && `context ${count(model.context)}`,
     model.backend,
+    model.plan && (model.plan.parts.length > 1 || model.plan.streamed_expert_layers) && model.plan.placement,
     model.aliases.length && `also ${model.aliases.join(", ")}`),
   progress: model.progress,
   error: model.error,

@@ -59,7 +59,8 @@ TEST(decode_is_judged_against_the_limit_at_each_depth) {
 }
 
 TEST(memory_is_judged_against_the_plan_and_the_limit) {
-    const MemoryPlan plan = {.sizes = {.weights = GIB, .page_bytes = MIB}, .process.limit = 4 * GIB};
+    const MemoryPlan plan = {.sizes = {.part_count = 1, .parts[0] = {.weights = GIB, .slab_bytes[SLAB_PAGE] = MIB}},
+                             .process.limit = 4 * GIB};
     Report sound = open_report(), over_plan = open_report(), over_limit = open_report();
     machine_judge_memory(&sound, &plan, 2 * GIB, 1024 * PAGE_TOKENS, 1);
     machine_judge_memory(&over_plan, &plan, 2 * GIB, PAGE_TOKENS, 1);

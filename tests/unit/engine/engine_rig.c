@@ -61,7 +61,7 @@ Backend *__wrap_backend_open(const BackendOptions *options, Error *error) {
     static BackendTable watched;
     Backend *backend = __real_backend_open(options, error);
     if (!backend) return NULL;
-    if (!real) {
+    if (real != backend->table) {
         real = backend->table;
         watched = *real;
         watched.run = watched_run;
@@ -79,6 +79,7 @@ Engine *rig_engine(const char *model, EngineOptions options) {
     int threads = options.backend.threads;
     options.backend = rig_test_options();
     options.backend.threads = threads ? threads : 1;
+    options.place.cpu_experts = rig_test_has_cpu_experts() ? LAYERS_MAX : 0;
     options.name = "test";
     Checkpoint *checkpoint = checkpoint_open(model, &error);
     assert_ok(checkpoint, error);

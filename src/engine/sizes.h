@@ -1,0 +1,46 @@
+// What a placed model takes on each of its devices: estimated from its files' headers, or measured once it is loaded.
+#pragma once
+
+#include "backend/devices.h"
+#include "model/model.h"
+
+typedef struct {
+    DeviceFacts device; // `available` is as if this model were not loaded
+    size_t weights, drafter, expert_cache, scratch;
+    size_t slab_bytes[SLAB_JOURNAL]; // its part of each kind that the cache keeps
+} PartSizes;
+
+typedef struct {
+    bool is_estimate;
+    int layers;
+    Placement placement;
+    int part_count;
+    PartSizes parts[PARTS_MAX];
+    int gpu_count; // that the process has opened, for this model or not
+
+    bool on_device; // the first part is
+    // Over all parts:
+    size_t weights, drafter, expert_cache, scratch;
+    size_t page_bytes, state_bytes, window_bytes;
+
+    // On the host, beside the parts:
+    size_t for_devices; // the experts that stream to GPUs, and rows on their way between parts
+    size_t tokenizer;   // with the template, and the tables for token masks
+
+    int window_pages; // the most that a running request holds
+    int spare_states; // to leave room for, beside one request's
+} ModelSizes;
+
+// Each of the devices is a part.
+ModelSizes sizes_estimate(const ModelInfo *info, const Devices *devices, KvType kv_type, const ModelLimits *limits);
+ModelSizes sizes_measure(const ModelSizes *estimate, const ModelInfo *info, const Backend *backend); // once prepared
+
+size_t sizes_of_sequence(const ModelSizes *sizes, int context); // its slabs, with those that it needs to resume
+int sizes_longest_context(const ModelSizes *sizes, size_t slab_bytes);
+
+static inline size_t part_fixed_bytes(const PartSizes *part) {
+    return part->weights + part->drafter + part->expert_cache + part->scratch;
+}
+
+// The most of the slabs' bytes, from 0 to 1, that can lie on a part, whatever their kinds.
+double part_slab_share(const ModelSizes *sizes, const PartSizes *part);
