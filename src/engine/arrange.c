@@ -6,9 +6,14 @@ enum {
     DEFAULT_PARALLEL = 8,
     CPU_DRAWS_WITH_DRAFTS = 24, // past this many rows a CPU is bound by arithmetic, and drafts gain nothing
     EXPERT_CHUNK_MIN = 512,     // each expert gets only a few of a chunk's rows
+    STREAMING_CHUNK_MIN = 1024, // a chunk reads nearly every expert
 };
 
 static bool choose_limits(EngineInfo *info, const EngineOptions *options, Error *error) {
+    ModelInfo *model = &info->model;
+    info->kv_type = options->backend.kv_type;
+    model->kv_bytes_per_token = (size_t)model->attention_layers * 2 * (size_t)model->kv_heads *
+                                kv_vector_bytes(info->kv_type, model->head_size);
     info->context = options->context ? options->context : info->model.context;
     info->parallel = options->parallel ? options->parallel : DEFAULT_PARALLEL;
     if (info->context < 2 || info->context > info->model.context)
@@ -20,25 +25,26 @@ static bool choose_limits(EngineInfo *info, const EngineOptions *options, Error 
     return true;
 }
 
-static int chunk_for(const EngineInfo *info, const EngineOptions *options, const DeviceFacts *device) {
+static const DeviceFacts *pacer(const Devices *devices, Pace pace) {
+    return &devices->items[pace == PACE_GPU ? 0 : devices->count - 1];
+}
+
+static int chunk_for(const EngineInfo *info, const EngineOptions *options, const Devices *devices, Pace pace) {
     if (options->prefill_chunk) return options->prefill_chunk;
-    return MAX(device->preferred_rows, info->model.experts.layers ? EXPERT_CHUNK_MIN : 0);
+    int least = pace == PACE_DISK ? STREAMING_CHUNK_MIN : info->model.experts.layers ? EXPERT_CHUNK_MIN : 0;
+    return MAX(pacer(devices, pace)->preferred_rows, least);
 }
 
 // Drafts have rows of their own, beside the chunk. Every job has a row, however small the chunk.
 static ModelLimits step_limits(const EngineInfo *info, const EngineOptions *options, bool has_drafts,
-                               const DeviceFacts *device) {
-    int with_drafts = device->is_device ? BATCH_DRAWS_MAX : CPU_DRAWS_WITH_DRAFTS;
+                               const Devices *devices, Pace pace) {
+    int with_drafts = pacer(devices, pace)->is_device ? BATCH_DRAWS_MAX : CPU_DRAWS_WITH_DRAFTS;
     int draws = has_drafts ? MAX(info->parallel, with_drafts) : info->parallel;
-    return (ModelLimits){.max_rows = MAX(chunk_for(info, options, device), info->parallel) + (has_drafts ? draws : 0),
+    int rows = MAX(chunk_for(info, options, devices, pace), info->parallel);
+    return (ModelLimits){.max_rows = rows + (has_drafts ? draws : 0),
                          .max_spans = info->parallel,
                          .max_draws = draws,
                          .max_positions = info->context};
-}
-
-// The device that sets a step's pace.
-static const DeviceFacts *slowest(const Devices *devices, bool has_cpu_layers) {
-    return &devices->items[has_cpu_layers ? devices->count - 1 : 0];
 }
 
 // A flag that gives work to the CPU adds it to the devices.
@@ -57,13 +63,13 @@ static void place(const EngineOptions *options, bool has_disk, const EngineInfo 
     PlaceProblem problem = {.info = model,
                             .devices = loading->devices,
                             .options = options->place,
-                            .kv_type = options->backend.kv_type,
                             .limits = options->memory,
                             .has_disk = has_disk,
                             .context = options->context};
-    for (int i = 0; i < 2; i++) problem.steps[i] = step_limits(info, options, has_drafts, slowest(&problem.devices, i));
+    for (Pace pace = 0; pace < PACE_COUNT; pace++)
+        problem.steps[pace] = step_limits(info, options, has_drafts, &problem.devices, pace);
     loading->arrangement = place_model(&problem);
-    loading->limits = problem.steps[loading->arrangement.has_cpu_layers];
+    loading->limits = problem.steps[loading->arrangement.pace];
     loading->limits.placement = loading->arrangement.sizes.placement;
 }
 
@@ -105,7 +111,6 @@ bool arrange(const Checkpoint *checkpoint, const EngineOptions *options, bool ha
             loading->dropped_drafter = true;
         }
     }
-    const Arrangement *chosen = &loading->arrangement;
-    info->prefill_chunk = chunk_for(info, options, slowest(&loading->devices, chosen->has_cpu_layers));
+    info->prefill_chunk = chunk_for(info, options, &loading->devices, loading->arrangement.pace);
     return true;
 }

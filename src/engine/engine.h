@@ -106,6 +106,7 @@ typedef struct {
     ModelInfo model;
     int context, prefill_chunk, parallel;
     const char *backend_description, *arithmetic_id;
+    KvType kv_type;
     bool drafts_by_lookup;
     MemoryPlan plan;
 } EngineInfo;

@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-#define CPU_STAGING_BYTES (8 * MIB)
+#define CPU_STAGING_BYTES (16 * MIB)
 
 enum {
     USEFUL_CONTEXT = 32768,
@@ -21,7 +21,7 @@ typedef struct {
     int cpu_layers; // that the options leave to it
     bool is_fixed;  // the options say how many layers the GPUs have
     int context;
-    bool has_cpu_layers;
+    Pace pace;
     Placement placement;
 } Search;
 
@@ -35,9 +35,9 @@ static int last_cut(const Search *search) {
 
 static ModelSizes estimate(const Search *search) {
     const PlaceProblem *problem = search->problem;
-    ModelLimits limits = problem->steps[search->has_cpu_layers];
+    ModelLimits limits = problem->steps[search->pace];
     limits.placement = search->placement;
-    ModelSizes sizes = sizes_estimate(problem->info, &search->devices, problem->kv_type, &limits);
+    ModelSizes sizes = sizes_estimate(problem->info, &search->devices, &limits);
     sizes.spare_states = problem->context ? 0 : SPARE_STATES;
     sizes.gpu_count = 0;
     for (int i = 0; i < problem->devices.count; i++) sizes.gpu_count += problem->devices.items[i].is_device;
@@ -142,7 +142,7 @@ static bool try_gpus(Search *search) {
 // All layers stream through one large cache, but for those that RAM has no room for.
 static bool try_streaming(Search *search, bool needs_full_speed) {
     const ModelInfo *info = search->problem->info;
-    if (search->has_cpu_layers) return false;
+    if (search->pace != PACE_GPU) return false;
     Search trial = *search;
     Placement *placement = &trial.placement;
     for (placement->streamed_layers = info->layers; !host_fits(&trial);)
@@ -175,7 +175,7 @@ static bool try_moving_experts(Search *search) {
 static bool try_cpu_layers(Search *search) {
     const PlaceOptions *options = &search->problem->options;
     Search trial = *search;
-    trial.has_cpu_layers = true;
+    trial.pace = PACE_CPU;
     if (search->problem->info->experts.layers && !options->cpu_experts && options->experts != EXPERTS_STREAM)
         trial.placement.guest_layers = layer_count(search);
     fill_gpus(&trial);
@@ -197,12 +197,15 @@ static void overfill_gpus(Search *search) {
 static void stream_from_disk(Search *search) {
     const ModelInfo *info = search->problem->info;
     Placement *placement = &search->placement;
-    if (!info->experts.layers || info->experts.are_converted || placement->streamed_layers || host_fits(search)) return;
-    while (placement->streamed_layers < info->layers &&
-           !search->devices.items[placement_mixture_part(placement, placement->streamed_layers)].is_device)
-        placement->streamed_layers++;
-    if (!placement->streamed_layers) return;
-    placement->expert_cache_bytes = CPU_STAGING_BYTES + CACHED_EXPERTS * 2 * info->experts.largest_bytes;
+    if (info->experts.are_converted || placement->streamed_layers || host_fits(search)) return;
+    size_t least_cache = CPU_STAGING_BYTES + CACHED_EXPERTS * info->experts.largest_bytes, bytes = 0;
+    int layer = 0;
+    for (; layer < info->layers && !search->devices.items[placement_mixture_part(placement, layer)].is_device; layer++)
+        bytes += info->each_layer[layer].expert_bytes;
+    if (bytes <= least_cache) return;
+    placement->streamed_layers = layer;
+    placement->expert_cache_bytes = least_cache;
+    if (!search->devices.items[0].is_device) search->pace = PACE_DISK;
     grow_cache(search, host_fits);
 }
 
@@ -215,13 +218,13 @@ static Search begin_search(const PlaceProblem *problem, int first_device, int co
     search.gpu_count = devices->count - search.has_cpu;
     search.is_fixed = has_proportions(&search) || problem->options.gpu_layers;
     if (has_proportions(&search)) divide_in_proportion(&search);
-    search.has_cpu_layers = !devices->items[0].is_device;
+    search.pace = devices->items[0].is_device ? PACE_GPU : PACE_CPU;
     if (!search.has_cpu) return search;
 
     int layers = layer_count(&search), gpu_layers = problem->options.gpu_layers;
     search.cpu_layers = gpu_layers ? MIN(layers - MIN(gpu_layers, layers), last_cut(&search))
                                    : search.placement.first_layers[search.gpu_count - 1];
-    search.has_cpu_layers |= search.cpu_layers > 0;
+    if (search.cpu_layers) search.pace = PACE_CPU;
     search.placement.guest_part = search.gpu_count;
     if (problem->info->experts.layers) search.placement.guest_layers = MIN(problem->options.cpu_experts, layers);
     return search;
@@ -272,7 +275,7 @@ Arrangement place_model(const PlaceProblem *problem) {
     for (int context = problem->context ? least : useful_context(&alone, least);; context = MAX(context / 2, least)) {
         Search search = search_for(&alone, context);
         drop_idle_devices(&search);
-        Arrangement found = {.sizes = estimate(&search), .has_cpu_layers = search.has_cpu_layers};
+        Arrangement found = {.sizes = estimate(&search), .pace = search.pace};
         found.sizes.spare_states = 0;
         MemoryPlan plan;
         Error ignored;

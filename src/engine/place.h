@@ -22,12 +22,19 @@ static inline bool place_needs_cpu(const PlaceOptions *options) {
     return options->gpu_layers || options->cpu_experts || options->experts == EXPERTS_CPU;
 }
 
+// What the size of a step must suit.
+typedef enum {
+    PACE_GPU,
+    PACE_CPU,  // it has whole layers
+    PACE_DISK, // it has them all, and their experts stream
+    PACE_COUNT,
+} Pace;
+
 typedef struct {
     const ModelInfo *info;
     Devices devices;
     PlaceOptions options;
-    KvType kv_type;
-    ModelLimits steps[2]; // without and with whole layers on the CPU
+    ModelLimits steps[PACE_COUNT];
     MemoryLimits limits;
     bool has_disk;
     int context; // that must fit; 0 to leave room for a useful one
@@ -35,7 +42,7 @@ typedef struct {
 
 typedef struct {
     ModelSizes sizes; // with the placement, and only the devices that it uses
-    bool has_cpu_layers;
+    Pace pace;
     int longest_context; // were it the only model; 0 if it does not fit
 } Arrangement;
 

@@ -40,13 +40,13 @@ static void add_up(ModelSizes *sizes) {
     }
 }
 
-static size_t layer_slab_bytes(const ModelInfo *info, SlabKind kind, KvType kv_type) {
+static size_t layer_slab_bytes(const ModelInfo *info, SlabKind kind) {
     if (kind == SLAB_STATE) return info->state_bytes / (size_t)info->delta_layers;
     if (kind == SLAB_WINDOW) return PAGE_TOKENS * info->window.bytes_per_token / (size_t)info->window.layers;
-    return (size_t)PAGE_TOKENS * 2 * (size_t)info->kv_heads * kv_vector_bytes(kv_type, info->head_size);
+    return PAGE_TOKENS * info->kv_bytes_per_token / (size_t)info->attention_layers;
 }
 
-static void place_layer(ModelSizes *sizes, const ModelInfo *info, int index, KvType kv_type) {
+static void place_layer(ModelSizes *sizes, const ModelInfo *info, int index) {
     const Placement *placement = &sizes->placement;
     const LayerInfo *layer = &info->each_layer[index];
     PartSizes *home = &sizes->parts[placement_layer_part(placement, index)];
@@ -54,7 +54,7 @@ static void place_layer(ModelSizes *sizes, const ModelInfo *info, int index, KvT
     sizes->parts[0].weights -= layer->weight_bytes;
     home->weights += layer->weight_bytes - layer->mixture_bytes;
     mixer->weights += layer->mixture_bytes;
-    if (layer->keeps_slab) home->slab_bytes[layer->slab_kind] += layer_slab_bytes(info, layer->slab_kind, kv_type);
+    if (layer->keeps_slab) home->slab_bytes[layer->slab_kind] += layer_slab_bytes(info, layer->slab_kind);
     if (index >= placement->streamed_layers || !layer->expert_bytes) return;
     mixer->weights -= layer->expert_bytes;
     mixer->expert_cache = placement->expert_cache_bytes;
@@ -70,7 +70,7 @@ static size_t estimate_scratch(const ModelInfo *info, const PartSizes *part, siz
            (on_device ? DEVICE_KERNEL_BYTES : CPU_KERNEL_BYTES + HUGE_PAGE_SLACK);
 }
 
-ModelSizes sizes_estimate(const ModelInfo *info, const Devices *devices, KvType kv_type, const ModelLimits *limits) {
+ModelSizes sizes_estimate(const ModelInfo *info, const Devices *devices, const ModelLimits *limits) {
     bool on_device = devices->items[0].is_device;
     ModelSizes sizes = {
         .is_estimate = true,
@@ -90,7 +90,7 @@ ModelSizes sizes_estimate(const ModelInfo *info, const Devices *devices, KvType 
         sizes.parts[i].device.available = devices->items[i].available_at_start;
         sizes.gpu_count += devices->items[i].is_device;
     }
-    for (int i = 0; i < info->layers; i++) place_layer(&sizes, info, i, kv_type);
+    for (int i = 0; i < info->layers; i++) place_layer(&sizes, info, i);
 
     size_t column_bytes = (size_t)limits->max_rows * (size_t)info->hidden_size * sizeof(float);
     int used_parts = 0;

@@ -32,7 +32,7 @@ typedef struct {
 } ModelSizes;
 
 // Each of the devices is a part.
-ModelSizes sizes_estimate(const ModelInfo *info, const Devices *devices, KvType kv_type, const ModelLimits *limits);
+ModelSizes sizes_estimate(const ModelInfo *info, const Devices *devices, const ModelLimits *limits);
 ModelSizes sizes_measure(const ModelSizes *estimate, const ModelInfo *info, const Backend *backend); // once prepared
 
 size_t sizes_of_sequence(const ModelSizes *sizes, int context); // its slabs, with those that it needs to resume

@@ -94,6 +94,7 @@ typedef struct Part {
     // The step, in the part's own slabs.
     Step step;
     Span *spans;
+    Mark *marks;        // [span][MARKS_MAX]
     Slab **page_tables; // [span][pages, window pages][page]
 } Part;
 

@@ -91,6 +91,7 @@ bool split_prepare_slabs(Split *split, Part *part, Error *error) {
         part->slab_bytes[kind] = part->backend->table->slab_bytes(part->backend, kind);
     size_t spans = (size_t)split->workload.max_spans;
     part->spans = ARENA_NEW(&split->arena, Span, spans);
+    part->marks = ARENA_NEW(&split->arena, Mark, spans * MARKS_MAX);
     part->page_tables = ARENA_NEW(&split->arena, Slab *, spans * 2 * table_length(split));
     return !split->arena.failed || FAIL_NO_MEMORY(error);
 }
@@ -118,6 +119,11 @@ void split_translate_step(const Split *split, const Step *step, Part *part) {
                             span.first_position - split->workload.window.size + 1, end, table + table_length(split));
         span.state = slab_on(span.state, part);
         span.journal = slab_on(span.journal, part);
+        Mark *marks = part->marks + (size_t)i * MARKS_MAX;
+        if (!span.state) span.mark_count = 0;
+        for (int m = 0; m < span.mark_count; m++)
+            marks[m] = (Mark){span.marks[m].row_count, slab_on(span.marks[m].state, part)};
+        span.marks = marks;
         if (part->index != MAIN_PART) span.draw_count = 0;
         part->spans[i] = span;
     }

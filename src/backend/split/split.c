@@ -140,6 +140,19 @@ static BackendMemory memory(const Backend *backend) {
     return all;
 }
 
+static ExpertTraffic expert_traffic(const Backend *backend) {
+    ExpertTraffic all = {0};
+    for (int i = 0; i < backend->part_count; i++) {
+        const Backend *part = backend->parts[i];
+        if (!part->table->expert_traffic) continue;
+        ExpertTraffic own = part->table->expert_traffic(part);
+        all.used_bytes += own.used_bytes;
+        all.missed_bytes += own.missed_bytes;
+        all.read_bytes += own.read_bytes;
+    }
+    return all;
+}
+
 static void destroy_parts(Backend *const *parts, int count) {
     for (int i = 0; i < count; i++) parts[i]->table->destroy(parts[i]);
 }
@@ -172,6 +185,7 @@ static const BackendTable table = {
     .slab_load = split_slab_load,
     .transfers_wait = split_transfers_wait,
     .memory = memory,
+    .expert_traffic = expert_traffic,
     .destroy = destroy,
 };
 

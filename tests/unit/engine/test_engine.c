@@ -99,14 +99,12 @@ static void tighten_memory(const char *model, EngineOptions *options, size_t sta
     MemoryPlan plan = engine_info(engine)->plan;
     engine_stop(engine);
     size_t wanted = states * plan.sizes.state_bytes + pages * plan.sizes.page_bytes;
-    if (plan.sizes.on_device) {
-        options->memory.device_bytes = plan.sizes.weights + plan.sizes.drafter + plan.sizes.scratch + wanted;
-        return;
-    }
-    Error error;
     ModelSizes sizes = plan.sizes;
-    options->memory.host_bytes = plan.process.runtime;
-    do options->memory.host_bytes += 8 * KIB;
+    size_t *limit = sizes.on_device ? &options->memory.device_bytes : &options->memory.host_bytes;
+    *limit = sizes.on_device ? part_fixed_bytes(&sizes.parts[0]) : plan.process.runtime;
+    options->memory.host_bytes = MAX(options->memory.host_bytes, sizes.on_device ? plan.process.limit : 0);
+    Error error;
+    do *limit += 8 * KIB;
     while (!plan_memory(&sizes, true, options->memory, 1, &plan, &error) || plan.slabs < wanted);
 }
 
