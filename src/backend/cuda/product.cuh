@@ -36,7 +36,7 @@ __device__ __forceinline__ void multiply_two_steps(float (&sums)[4], const uint3
               "r"(b[2 * i + 1]));
 }
 
-// `scales` are the two outputs' output_scales. Both factors are powers of two, so nothing is rounded.
+// `scales` are the two outputs' output_scales.
 __device__ __forceinline__ float2 pair_values(const float (&sums)[4], int odd_row, float2 scales) {
     return {sums[odd_row] * (scales.x / OPERAND_SCALE), sums[2 + odd_row] * (scales.y / OPERAND_SCALE)};
 }

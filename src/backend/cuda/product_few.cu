@@ -43,8 +43,8 @@ __device__ __forceinline__ Task task_of(const Product &product, const FewPlan &p
 
 // A fetcher's first lanes each serve one of every fourth worker. All its lanes copy one quarter of the inputs: eight
 // lanes to a line, of four slices at once, or else of four rows.
-template <int GROUPS, ProductKind KIND> struct Fetcher {
-    static constexpr int SERVED = FEW_WORKERS_MAX / FEW_FETCHERS, ROW_STEP = KIND == PRODUCT_ADD ? 1 : 4;
+template <int GROUPS, bool SLICED> struct Fetcher {
+    static constexpr int SERVED = FEW_WORKERS_MAX / FEW_FETCHERS, ROW_STEP = SLICED ? 1 : 4;
     const Product &product;
     const FewPlan &plan;
     uint32_t first_stage;
@@ -75,7 +75,8 @@ template <int GROUPS, ProductKind KIND> struct Fetcher {
             uint32_t to = stage + __shfl_sync(~0U, weight_slot, served) + lane * 16;
             if (__shfl_sync(~0U, weights_left, served) <= 0) continue;
 #pragma unroll
-            for (int offset = 0; offset < 2048; offset += 512) start_copy(to + offset, from + offset);
+            for (int offset = 0; offset < 2048; offset += 512)
+                start_copy_if(offset + lane * 16 < record_bytes, to + offset, from + offset);
 #pragma unroll 1
             for (int offset = 2048; offset + lane * 16 < record_bytes; offset += 512)
                 start_copy(to + offset, from + offset);
@@ -172,6 +173,8 @@ template <int GROUPS> struct Worker {
     Task task;
     int output;
     float sums[GROUPS][4];
+    float2 constants;       // the outputs' biases, or their weights in the next norm
+    float2 held[GROUPS][2]; // the residuals, the factors, or the gate's values
 
     __device__ __forceinline__ void meet_other_workers() const {
         asm volatile("barrier.sync 1, %0;" ::"r"(plan.workers * 32) : "memory");
@@ -224,68 +227,65 @@ template <int GROUPS> struct Worker {
         return {sums[group][odd], sums[group][2 + odd]};
     }
 
-    __device__ __forceinline__ void work_plain() {
+    // Starts the loads that the task's end needs.
+    __device__ __forceinline__ void begin_task() {
         const ProductPart &part = product.parts[task.part];
-        float2 bias = bias_pair(part, output);
-        multiply(part.matrix);
+        output = task.tile * TILE_OUTPUTS + lane / 4 * 2;
+        constants = product.kind == PRODUCT_PLAIN ? bias_pair(part, output) : float2{1, 1};
+        bool adds = product.kind == PRODUCT_ADD && task.records && task.slice == 0;
+        if (adds && product.staging.weight) constants = __ldg((const float2 *)(product.staging.weight + output));
         for_each_row<GROUPS>(lane, [&](int group, int odd, int row) {
-            if (task.records && row < product.row_count)
-                store_plain(part, row, output, values(group, odd), row_scales()[row], bias);
+            held[group][odd] = {};
+            if (row >= product.row_count) return;
+            if (adds && !product.replaces)
+                held[group][odd] = __ldcg((const float2 *)(part.output + row * part.matrix.outputs + output));
+            if (product.factors) held[group][odd] = factor_pair(product, row, output);
         });
     }
 
-    __device__ __forceinline__ void work_gated() {
-        uint32_t gates[GROUPS][2] = {};
-#pragma unroll 1
-        for (int pass = 0; pass < 2; pass++) {
-            bool multiplies = pass < product.part_count;
-            if (multiplies) multiply(product.parts[pass].matrix);
-            for_each_row<GROUPS>(lane, [&](int group, int odd, int row) {
-                if (!task.records || row >= product.row_count) return;
-                uint32_t &gate = gates[group][odd];
-                if (pass == 0)
-                    gate = gate_pair(product.activation, values(group, odd), row_scales()[row]);
-                else
-                    *(uint32_t *)operand_address(product.gated, row, output) =
-                        multiplies ? gated_pair(gate, values(group, odd), row_scales()[row])
-                                   : gated_pair(gate, factor_pair(product, row, output), 1);
-            });
-        }
+    __device__ __forceinline__ void end_plain() {
+        for_each_row<GROUPS>(lane, [&](int group, int odd, int row) {
+            if (task.records && row < product.row_count)
+                store_plain(product.parts[task.part], row, output, values(group, odd), row_scales()[row], constants);
+        });
+    }
+
+    __device__ __forceinline__ void end_gated() {
+        for_each_row<GROUPS>(lane, [&](int group, int odd, int row) {
+            if (!task.records || row >= product.row_count) return;
+            float2 gate = held[group][odd], factor = values(group, odd);
+            float scale = row_scales()[row];
+            if (product.factors) gate = factor, factor = held[group][odd];
+            *(uint32_t *)operand_address(product.gated, row, output) =
+                gated_pair(gate_pair(product.activation, gate, scale), factor, product.factors ? 1 : scale);
+        });
     }
 
     // The first of a tile's workers adds up its slices.
-    __device__ __forceinline__ void work_add() {
-        const ProductPart &part = product.parts[0];
-        bool adds = task.records && task.slice == 0;
-        float2 residuals[GROUPS][2] = {}, weight = {1, 1};
-        if (adds && product.staging.weight) weight = __ldg((const float2 *)(product.staging.weight + output));
-        for_each_row<GROUPS>(lane, [&](int group, int odd, int row) {
-            if (adds && row < product.row_count && !product.replaces)
-                residuals[group][odd] = __ldcg((const float2 *)(part.output + row * part.matrix.outputs + output));
-        });
-        multiply(part.matrix);
+    __device__ __forceinline__ void end_add() {
         auto shares = (float2(*)[GROUPS][2][32])(shared + FEW_HEADER_BYTES + plan.stages * plan.stage_bytes) + index;
         for_each_row<GROUPS>(lane, [&](int group, int odd, int) { shares[0][group][odd][lane] = values(group, odd); });
         meet_other_workers();
         for_each_row<GROUPS>(lane, [&](int group, int odd, int row) {
-            if (!adds) return;
-            float2 x = residuals[group][odd];
+            if (!task.records || task.slice != 0) return;
+            float2 x = held[group][odd];
 #pragma unroll
             for (int slice = 0; slice < SLICES_MAX; slice++) {
                 if (slice >= product.slice_count) break;
                 float2 share = shares[slice][group][odd][lane];
                 x = {add_to_residual(x.x, share.x), add_to_residual(x.y, share.y)};
             }
-            store_residual(product, row, output, x, weight);
+            store_residual(product, row, output, x, constants);
         });
         if (plan.item_count > gridDim.x) meet_other_workers();
     }
 
-    template <ProductKind KIND> __device__ __forceinline__ void run() {
+    // All kinds share one call of multiply, which holds the code of every packing.
+    __device__ __forceinline__ void run() {
         task = task_of(product, plan, blockIdx.x, index);
         wait_for_earlier_kernels();
         let_next_kernel_start();
-        if constexpr (KIND != PRODUCT_ADD) {
+        if (product.kind != PRODUCT_ADD) {
             for (int row = index; row < product.row_count; row += plan.workers) {
                 float scale = staged_row_scale(product.staging, row, lane);
                 if (lane == 0) row_scales()[row] = scale;
@@ -294,13 +294,19 @@ template <int GROUPS> struct Worker {
         }
 #pragma unroll 1
         for (int item = blockIdx.x;;) {
-            output = task.tile * TILE_OUTPUTS + lane / 4 * 2;
-            if constexpr (KIND == PRODUCT_PLAIN)
-                work_plain();
-            else if constexpr (KIND == PRODUCT_GATED)
-                work_gated();
+            begin_task();
+#pragma unroll 1
+            for (int pass = 0;;) {
+                multiply(product.parts[task.part + pass].matrix);
+                if (++pass == pass_count(&product)) break;
+                for_each_row<GROUPS>(lane, [&](int group, int odd, int) { held[group][odd] = values(group, odd); });
+            }
+            if (product.kind == PRODUCT_PLAIN)
+                end_plain();
+            else if (product.kind == PRODUCT_GATED)
+                end_gated();
             else
-                work_add();
+                end_add();
             if ((item += gridDim.x) >= plan.item_count) break;
             task = task_of(product, plan, item, index);
         }
@@ -308,7 +314,7 @@ template <int GROUPS> struct Worker {
 };
 
 // Half of a multiprocessor's registers stay free for the kernels before and after.
-template <int GROUPS, ProductKind KIND>
+template <int GROUPS>
 __global__ void __launch_bounds__((FEW_WORKERS_MAX + FEW_FETCHERS) * 32, GROUPS == 1 ? 2 : 1)
     few_kernel(const __grid_constant__ Product product, const __grid_constant__ FewPlan plan) {
     extern __shared__ __align__(128) uint8_t shared[];
@@ -316,23 +322,19 @@ __global__ void __launch_bounds__((FEW_WORKERS_MAX + FEW_FETCHERS) * 32, GROUPS 
     if (threadIdx.x == 0) ring.create(FEW_FETCHERS * 32, plan.workers);
     __syncthreads();
     int warp = warp_index(), lane = threadIdx.x % 32;
+    uint32_t first_stage = ring.barriers + FEW_HEADER_BYTES;
     if (warp < plan.workers)
-        Worker<GROUPS>{product, plan, shared, ring, warp, lane}.template run<KIND>();
+        Worker<GROUPS>{product, plan, shared, ring, warp, lane}.run();
+    else if (product.kind == PRODUCT_ADD)
+        Fetcher<GROUPS, true>{product, plan, first_stage, warp - plan.workers, lane}.run(ring);
     else
-        Fetcher<GROUPS, KIND>{product, plan, ring.barriers + FEW_HEADER_BYTES, warp - plan.workers, lane}.run(ring);
-}
-
-template <int GROUPS> cudaError_t launch_groups(const Launch *launch, const Product &product, const FewPlan &plan) {
-    Grid grid = {(unsigned)plan.block_count, (plan.workers + FEW_FETCHERS) * 32U, (size_t)plan.shared_bytes};
-    switch (product.kind) {
-    case PRODUCT_PLAIN: return launch_kernel<few_kernel<GROUPS, PRODUCT_PLAIN>>(launch, grid, product, plan);
-    case PRODUCT_GATED: return launch_kernel<few_kernel<GROUPS, PRODUCT_GATED>>(launch, grid, product, plan);
-    default: return launch_kernel<few_kernel<GROUPS, PRODUCT_ADD>>(launch, grid, product, plan);
-    }
+        Fetcher<GROUPS, false>{product, plan, first_stage, warp - plan.workers, lane}.run(ring);
 }
 
 } // namespace
 
 LAUNCHER product_few(const Launch *launch, const Product *product, const FewPlan *plan) {
-    return (product->row_count <= 8 ? launch_groups<1> : launch_groups<2>)(launch, *product, *plan);
+    Grid grid = {(unsigned)plan->block_count, (plan->workers + FEW_FETCHERS) * 32U, (size_t)plan->shared_bytes};
+    return product->row_count <= 8 ? launch_kernel<few_kernel<1>>(launch, grid, *product, *plan)
+                                   : launch_kernel<few_kernel<2>>(launch, grid, *product, *plan);
 }
