@@ -3,10 +3,7 @@
 #include "base/file.h"
 
 #include <inttypes.h>
-#include <stdalign.h>
 #include <stdlib.h>
-
-enum { FLOAT_CHUNK = 32 * WEIGHT_BLOCK_MAX }; // weights that tensor_read_floats holds on the stack
 
 static size_t scale_bytes(WeightLayout layout, size_t count) {
     return count / (size_t)layout.block * float_format_size(layout.floats);
@@ -109,8 +106,18 @@ static bool read_weights(const Tensor *tensor, size_t first, size_t count, const
            (!layout.has_offset || read_bytes(&tensor->offsets, skip, rows->offsets, size, error));
 }
 
-static float row_factor(const Tensor *tensor, int64_t row) {
-    return tensor->factors ? tensor->factors[row / tensor->factor_rows] : 1;
+size_t tensor_read_chunk(const Tensor *tensor, size_t first, size_t end, TensorChunk *chunk, Error *error) {
+    size_t count = MIN(end - first, TENSOR_CHUNK_WEIGHTS / (tensor->type == WEIGHT_F32 ? 2U : 1U));
+    chunk->rows = (TensorRows){.floats = chunk->stored,
+                               .codes = chunk->codes,
+                               .scales = chunk->scales,
+                               .offsets = chunk->offsets,
+                               .subscales = chunk->subscales,
+                               .suboffsets = chunk->suboffsets,
+                               .entries = chunk->entries,
+                               .signs = chunk->signs,
+                               .staging = chunk->stored};
+    return read_weights(tensor, first, count, &chunk->rows, error) ? count : 0;
 }
 
 static bool check_rows(const Tensor *tensor, int64_t first_row, int64_t row_count, int64_t capacity, Error *error) {
@@ -122,7 +129,7 @@ static bool check_rows(const Tensor *tensor, int64_t first_row, int64_t row_coun
 bool tensor_read_rows(const Tensor *tensor, int64_t first_row, int64_t row_count, TensorRows *rows, Error *error) {
     if (!check_rows(tensor, first_row, row_count, rows->row_capacity, error)) return false;
     for (int64_t row = 0; rows->factors && row < row_count; row++)
-        rows->factors[row] = row_factor(tensor, first_row + row);
+        rows->factors[row] = tensor_row_factor(tensor, first_row + row);
     return read_weights(tensor, (size_t)(first_row * tensor->columns), (size_t)(row_count * tensor->columns), rows,
                         error);
 }
@@ -148,21 +155,14 @@ static void dequantize(WeightLayout layout, const TensorRows *rows, size_t count
     }
 }
 
-static bool read_float_chunk(const Tensor *tensor, size_t first, size_t count, float *out, Error *error) {
-    enum { GROUPS = FLOAT_CHUNK / WEIGHT_GROUP_MIN };
-    uint16_t stored[FLOAT_CHUNK], entries[FLOAT_CHUNK / 4];
-    alignas(float) char scales[GROUPS * sizeof(float)], offsets[GROUPS * sizeof(float)];
-    uint8_t codes[FLOAT_CHUNK], suboffsets[GROUPS], signs[FLOAT_CHUNK / 8];
-    int8_t subscales[GROUPS];
-    TensorRows rows = {0, stored, codes, scales, offsets, subscales, suboffsets, entries, signs, NULL, stored};
-    if (!read_weights(tensor, first, count, &rows, error)) return false;
-    if (tensor->layout.code_bits)
-        dequantize(tensor->layout, &rows, count, out);
-    else if (tensor->layout.floats == FLOAT_BF16)
-        for (size_t i = 0; i < count; i++) out[i] = float_from_bf16(stored[i]);
+static void widen_chunk(WeightLayout layout, const TensorRows *rows, size_t count, float *restrict out) {
+    const uint16_t *halves = rows->floats;
+    if (layout.code_bits)
+        dequantize(layout, rows, count, out);
+    else if (layout.floats == FLOAT_BF16)
+        for (size_t i = 0; i < count; i++) out[i] = float_from_bf16(halves[i]);
     else
-        for (size_t i = 0; i < count; i++) out[i] = float_from_f16(stored[i]);
-    return true;
+        for (size_t i = 0; i < count; i++) out[i] = float_from_f16(halves[i]);
 }
 
 bool tensor_read_floats(const Tensor *tensor, int64_t first_row, int64_t row_count, float *out, Error *error) {
@@ -170,10 +170,14 @@ bool tensor_read_floats(const Tensor *tensor, int64_t first_row, int64_t row_cou
     size_t first = (size_t)(first_row * tensor->columns), count = (size_t)(row_count * tensor->columns);
     if (tensor->type == WEIGHT_F32)
         return read_bytes(&tensor->data, first * sizeof *out, out, count * sizeof *out, error);
-    for (size_t done = 0; done < count; done += FLOAT_CHUNK)
-        if (!read_float_chunk(tensor, first + done, MIN(count - done, FLOAT_CHUNK), out + done, error)) return false;
+    TensorChunk chunk;
+    for (size_t done = 0, taken; done < count; done += taken) {
+        taken = tensor_read_chunk(tensor, first + done, first + count, &chunk, error);
+        if (!taken) return false;
+        widen_chunk(tensor->layout, &chunk.rows, taken, out + done);
+    }
     for (int64_t row = 0; tensor->factors && row < row_count; row++) {
-        float factor = row_factor(tensor, first_row + row);
+        float factor = tensor_row_factor(tensor, first_row + row);
         for (int64_t column = 0; column < tensor->columns; column++) *out++ *= factor;
     }
     return true;

@@ -58,5 +58,25 @@ void tensor_rows_destroy(TensorRows *rows);
 // Safe from several threads, each with its own TensorRows.
 bool tensor_read_rows(const Tensor *tensor, int64_t first_row, int64_t row_count, TensorRows *rows, Error *error);
 
+enum { TENSOR_CHUNK_WEIGHTS = 128 * WEIGHT_BLOCK_MAX };
+
+// Room for a run of weights of any layout, small enough for a stack.
+typedef struct {
+    TensorRows rows; // the run as one row, without factors
+    uint32_t stored[TENSOR_CHUNK_WEIGHTS / 2], scales[TENSOR_CHUNK_WEIGHTS / 32], offsets[TENSOR_CHUNK_WEIGHTS / 32];
+    uint16_t entries[TENSOR_CHUNK_WEIGHTS / 4];
+    uint8_t codes[TENSOR_CHUNK_WEIGHTS], signs[TENSOR_CHUNK_WEIGHTS / 8];
+    int8_t subscales[TENSOR_CHUNK_WEIGHTS / WEIGHT_GROUP_MIN];
+    uint8_t suboffsets[TENSOR_CHUNK_WEIGHTS / WEIGHT_GROUP_MIN];
+} TensorChunk;
+
+// Reads as many of the weights from `first` to `end` as fit, counting through the rows. Both lie between stored
+// blocks. Returns how many, or 0 with an error.
+size_t tensor_read_chunk(const Tensor *tensor, size_t first, size_t end, TensorChunk *chunk, Error *error);
+
+static inline float tensor_row_factor(const Tensor *tensor, int64_t row) {
+    return tensor->factors ? tensor->factors[row / tensor->factor_rows] : 1;
+}
+
 // The weights' values, as [row][column]. Allocates nothing.
 bool tensor_read_floats(const Tensor *tensor, int64_t first_row, int64_t row_count, float *out, Error *error);

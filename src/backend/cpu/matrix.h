@@ -1,4 +1,4 @@
-// Repacking a stored tensor into panels, and reading rows back from them.
+// Repacking a stored tensor into panels.
 #pragma once
 
 #include "backend/cpu/packing.h"
@@ -6,6 +6,10 @@
 #include "backend/cpu/region.h"
 #include "formats/tensor.h"
 
-Matrix *matrix_repack(const Tensor *tensor, int panel_outputs, Region *region, Pool *pool, Error *error);
+// Fills in all but `panels`, which takes panel_count * panel_bytes.
+bool matrix_describe(const Tensor *tensor, int panel_outputs, Matrix *matrix, Error *error);
 
-void matrix_read_row(const Matrix *matrix, int row, float *values);
+// Writes every byte of these panels, on this thread and without allocating. It reads only their rows of the tensor.
+bool matrix_pack(const Matrix *matrix, const Tensor *tensor, int first_panel, int end_panel, Error *error);
+
+Matrix *matrix_repack(const Tensor *tensor, int panel_outputs, Region *region, Pool *pool, Error *error);

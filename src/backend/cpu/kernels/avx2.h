@@ -99,6 +99,36 @@ ALWAYS_INLINE void ints_store_bytes(uint8_t *bytes, Ints ints) {
     _mm_storeu_si64(bytes, _mm_packs_epi16(halves, halves));
 }
 
+ALWAYS_INLINE Ints ints_load_bytes(const uint8_t *bytes) {
+    return (Ints)_mm256_cvtepu8_epi32(_mm_loadu_si64(bytes));
+}
+
+ALWAYS_INLINE Ints ints_load_halves(const uint8_t *halves) {
+    return (Ints)_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)halves));
+}
+
+ALWAYS_INLINE Vec vec_load_quarters(const uint8_t *bytes) {
+    __m128i halves = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadu_si64(bytes)), 7);
+    return _mm256_cvtph_ps(halves & _mm_set1_epi16((short)0xbf80));
+}
+
+ALWAYS_INLINE Ints ints_look_up(const uint32_t *table, Ints indexes) {
+#ifdef NO_GATHER
+    uint32_t at[LANES];
+    __asm__("vmovdqu %1, %0" : "=m"(at) : "x"(indexes));
+#define PICK(i) _mm256_castps_si256(_mm256_broadcast_ss((const float *)table + at[i]))
+#define TWO(i) _mm256_blend_epi32(PICK(i), PICK(i + 1), 0xaa)
+#define FOUR(i) _mm256_blend_epi32(TWO(i), TWO(i + 2), 0xcc)
+    return (Ints)_mm256_blend_epi32(FOUR(0), FOUR(4), 0xf0);
+#else
+    return (Ints)_mm256_i32gather_epi32((const int *)table, (__m256i)indexes, 4);
+#endif
+}
+
+ALWAYS_INLINE Ints bytes_look_up(const uint8_t table[16], Ints bytes) {
+    return (Ints)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)), (__m256i)bytes);
+}
+
 ALWAYS_INLINE Ints pairs_load(const uint8_t *bytes) {
     return (Ints)_mm256_cvtepi8_epi16(_mm_loadu_si128((const void *)bytes));
 }
@@ -110,7 +140,7 @@ ALWAYS_INLINE Ints pairs_dot(Ints total, Ints a, Ints b) {
 // A dot is a pair of 16-bit sums, each of which takes two products a step. One step of 8-bit codes fits only because
 // their operand bounds the sum of neighbouring activations.
 ALWAYS_INLINE int dot_capacity(WeightLayout layout) {
-    return layout.code_bits < 8 ? 128 >> layout.code_bits : 1;
+    return (bounds_neighbours(layout) ? 256 : 128) >> layout.code_bits;
 }
 
 // Keeps a sum in its place in the program. Compilers otherwise put off the additions, and spill the products.

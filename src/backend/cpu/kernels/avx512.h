@@ -83,6 +83,27 @@ ALWAYS_INLINE void ints_store_bytes(uint8_t *bytes, Ints ints) {
     _mm_storeu_si128((void *)bytes, _mm512_cvtepi32_epi8((__m512i)ints));
 }
 
+ALWAYS_INLINE Ints ints_load_bytes(const uint8_t *bytes) {
+    return (Ints)_mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)bytes));
+}
+
+ALWAYS_INLINE Ints ints_load_halves(const uint8_t *halves) {
+    return (Ints)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)halves));
+}
+
+ALWAYS_INLINE Vec vec_load_quarters(const uint8_t *bytes) {
+    __m256i halves = _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128((const void *)bytes)), 7);
+    return _mm512_cvtph_ps(halves & _mm256_set1_epi16((short)0xbf80));
+}
+
+ALWAYS_INLINE Ints ints_look_up(const uint32_t *table, Ints indexes) {
+    return (Ints)_mm512_i32gather_epi32((__m512i)indexes, table, 4);
+}
+
+ALWAYS_INLINE Ints bytes_look_up(const uint8_t table[16], Ints bytes) {
+    return (Ints)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), (__m512i)bytes);
+}
+
 ALWAYS_INLINE Ints pairs_load(const uint8_t *bytes) {
     return (Ints)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const void *)bytes));
 }

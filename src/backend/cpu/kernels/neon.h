@@ -84,6 +84,33 @@ ALWAYS_INLINE void ints_store_bytes(uint8_t *bytes, Ints ints) {
     memcpy(bytes, &twice, LANES);
 }
 
+ALWAYS_INLINE uint8x8_t load_four_bytes(const uint8_t *bytes) {
+    uint32_t four;
+    memcpy(&four, bytes, sizeof four);
+    return vcreate_u8(four);
+}
+
+ALWAYS_INLINE Ints ints_load_bytes(const uint8_t *bytes) {
+    return vmovl_u16(vget_low_u16(vmovl_u8(load_four_bytes(bytes))));
+}
+
+ALWAYS_INLINE Ints ints_load_halves(const uint8_t *halves) {
+    return vmovl_u16((uint16x4_t)vld1_u8(halves));
+}
+
+ALWAYS_INLINE Vec vec_load_quarters(const uint8_t *bytes) {
+    uint16x4_t halves = (uint16x4_t)vget_low_s16(vshll_n_s8((int8x8_t)load_four_bytes(bytes), 7));
+    return vcvt_f32_f16(vreinterpret_f16_u16(halves & 0xbf80));
+}
+
+ALWAYS_INLINE Ints ints_look_up(const uint32_t *table, Ints indexes) {
+    return (Ints){table[indexes[0]], table[indexes[1]], table[indexes[2]], table[indexes[3]]};
+}
+
+ALWAYS_INLINE Ints bytes_look_up(const uint8_t table[16], Ints bytes) {
+    return (Ints)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)bytes);
+}
+
 ALWAYS_INLINE Ints pairs_load(const uint8_t *bytes) {
     return (Ints)vmovl_s8((int8x8_t)vld1_u8(bytes));
 }

@@ -18,14 +18,14 @@ void KERNEL(add_scaled)(float *total, const float *values, float scale, int coun
     for (; i < count; i++) total[i] = fmaf(values[i], scale, total[i]);
 }
 
-// The magnitude that becomes code 127. For 8-bit weights it covers the sum of each two neighbours too, so that their
+// The magnitude that becomes code 127. For wide weights it covers the sum of each two neighbours too, so that their
 // two products fit in 16 bits together, which is what AVX2 multiplies fastest.
 ALWAYS_INLINE float block_range(WeightLayout layout, const float *values) {
     Ints range = ints_all(0);
     for (int i = 0; i < layout.block; i += LANES) {
         Vec x = vec_load(values + i);
         range = ints_max(range, vec_magnitude_bits(x));
-        if (layout.code_bits == 8) range = ints_max(range, vec_magnitude_bits(x + vec_load_partners(values, i)));
+        if (bounds_neighbours(layout)) range = ints_max(range, vec_magnitude_bits(x + vec_load_partners(values, i)));
     }
     return float_from_bits(ints_greatest(range));
 }
@@ -41,8 +41,8 @@ ALWAYS_INLINE int32_t quantize_group(const float *values, int count, float facto
     return (int32_t)ints_sum(sum);
 }
 
-ALWAYS_INLINE void quantize_block(WeightLayout layout, const float *values, uint8_t *record) {
-    float range = block_range(layout, values), scale = range * (1.F / 127);
+ALWAYS_INLINE void quantize_block(WeightLayout layout, float unit, const float *values, uint8_t *record) {
+    float range = block_range(layout, values), scale = range * (1.F / 127) * unit;
     uint8_t *sums = record + layout.block + sizeof scale;
     // Too small to invert, or not finite; then the scale carries that on to the outputs.
     bool is_degenerate = !(range > 0x1p-100F && range < INFINITY);
@@ -69,8 +69,9 @@ void KERNEL(make_operand)(const Matrix *matrix, const float *values, int row, ui
     ptrdiff_t record_bytes = operand_record_bytes(layout), stride = TILE_ROWS * record_bytes;
     uint8_t *record = operand + (row - row % TILE_ROWS) * operand_row_bytes(matrix) + row % TILE_ROWS * record_bytes;
     const float *end = values + matrix->columns;
-    if (layout.code_bits)
-        for (; values < end; values += layout.block, record += stride) quantize_block(layout, values, record);
+    float unit = matrix->lookup ? matrix->lookup->unit : 1;
+    if (is_integer(layout))
+        for (; values < end; values += layout.block, record += stride) quantize_block(layout, unit, values, record);
     else
         for (; values < end; values++, record += stride) memcpy(record, values, sizeof *values);
 }

@@ -10,7 +10,7 @@
 
 enum {
     LANES = 1,
-    TILE_ROWS = 4,      // that a product multiplies at once
+    TILE_ROWS = 2,      // that a product multiplies at once
     ATTEND_STRIPS = 1,  // that attention multiplies at once
     SIGNED_DOTS = false // whether dot_step reads the weights' codes as signed
 };
@@ -89,6 +89,31 @@ ALWAYS_INLINE void vec_store_f16(uint16_t *halves, Vec vec) {
 // Of lanes between -127 and 127.
 ALWAYS_INLINE void ints_store_bytes(uint8_t *bytes, Ints ints) {
     *bytes = (uint8_t)ints;
+}
+
+// Each lane gets one unsigned byte, or half.
+ALWAYS_INLINE Ints ints_load_bytes(const uint8_t *bytes) {
+    return *bytes;
+}
+
+ALWAYS_INLINE Ints ints_load_halves(const uint8_t *halves) {
+    return halves[0] | (uint32_t)halves[1] << 8;
+}
+
+// E4M3 codes, divided by 256: they are the top bits of such f16.
+ALWAYS_INLINE Vec vec_load_quarters(const uint8_t *bytes) {
+    return float_from_f16((uint16_t)((int8_t)*bytes * 128 & 0xbf80));
+}
+
+ALWAYS_INLINE Ints ints_look_up(const uint32_t *table, Ints indexes) {
+    return table[indexes];
+}
+
+// Each byte, which is under 16, becomes the table's.
+ALWAYS_INLINE Ints bytes_look_up(const uint8_t table[16], Ints bytes) {
+    Ints found = 0;
+    for (int shift = 0; shift < 32; shift += 8) found |= (uint32_t)table[bytes >> shift & 15] << shift;
+    return found;
 }
 
 // Widens two signed bytes a lane to a pair of signed 16-bit halves.
