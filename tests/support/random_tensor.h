@@ -6,6 +6,7 @@
 #include "support/random.h"
 
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 // The 8-bit formats round to a nearby value, and drop the sign.
@@ -86,6 +87,30 @@ static inline Tensor random_tensor_with_layout(Random *random, WeightType type, 
 
 static inline Tensor random_tensor(Random *random, WeightType type, int64_t rows, int64_t columns, float deviation) {
     return random_tensor_with_layout(random, type, weight_type_layout(type), rows, columns, deviation);
+}
+
+typedef struct {
+    WeightType type;
+    WeightLayout layout;
+    char name[32];
+} WeightKind;
+
+// Every type, and then every width, group and format of scales that MLX affine has.
+enum { WEIGHT_KIND_COUNT = WEIGHT_TYPE_COUNT + 6 * 3 * 3 };
+
+static inline WeightKind weight_kind(int index) {
+    static const int widths[] = {2, 3, 4, 5, 6, 8};
+    int mlx = index - WEIGHT_TYPE_COUNT;
+    WeightKind kind = {.type = mlx < 0 ? (WeightType)index : WEIGHT_MLX_AFFINE};
+    if (mlx < 0) {
+        kind.layout = weight_type_layout(kind.type);
+        snprintf(kind.name, sizeof kind.name, "%s", weight_type_name(kind.type));
+    } else {
+        kind.layout = weight_mlx_layout(widths[mlx / 9], 32 << mlx / 3 % 3, (FloatFormat)(mlx % 3));
+        snprintf(kind.name, sizeof kind.name, "MLX %d/%d %s", kind.layout.code_bits, kind.layout.group,
+                 weight_type_name((WeightType)(mlx % 3)));
+    }
+    return kind;
 }
 
 static inline void random_tensor_free(Tensor *tensor) {

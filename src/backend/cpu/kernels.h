@@ -87,6 +87,7 @@ typedef struct {
     void (*gate_by_silu)(float *values, const float *gates, int count);
     void (*add_scaled)(float *total, const float *values, float scale, int count); // of any count
 
+    void (*read_row)(const Matrix *matrix, int row, float *values);
     void (*make_operand)(const Matrix *matrix, const float *values, int row, uint8_t *operand);
     // `first_row` is a multiple of tile_rows.
     void (*multiply)(const Product *product, int panel, int first_row, int row_count);

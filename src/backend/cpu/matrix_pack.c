@@ -12,7 +12,7 @@ typedef struct {
     RecordMap map;
 } Run;
 
-#define EACH_BLOCK(run, block, record) \
+#define EACH_BLOCK(run, block, record)                                                                                 \
     for (ptrdiff_t block = (run).first; block < (run).end; block++, (record) += (run).map.size)
 
 // Stores the low `size` bytes of a value in its output's place in plane number `plane`.
@@ -98,7 +98,8 @@ static void pack_codes(Run run, WeightLayout layout) {
 static void pack_float_codes(Run run, WeightLayout layout) {
     uint8_t *planes = run.records + run.map.codes;
     const uint8_t *codes = run.from->codes + run.first * layout.block;
-    EACH_BLOCK(run, block, planes) for (int column = 0; column < layout.block; column++) put(run, planes, column, *codes++, 1);
+    EACH_BLOCK(run, block, planes)
+    for (int column = 0; column < layout.block; column++) put(run, planes, column, *codes++, 1);
 }
 
 // `spare` is what the word holds besides even signs.
@@ -118,7 +119,8 @@ ALWAYS_INLINE uint32_t sign_word(GridShape grid, const uint8_t *signs, uint32_t 
 ALWAYS_INLINE void pack_grid_unit(Run run, GridShape grid, uint8_t *record, ptrdiff_t unit, ptrdiff_t from) {
     const uint16_t *entries = run.from->entries + from * grid.entries;
     const uint8_t *signs = run.from->signs + from * 4;
-    uint32_t lows[2] = {0}, tops = 0, subscale = units_hold_subscales(grid) ? (uint32_t)run.from->subscales[from] / 2 : 0;
+    uint32_t lows[2] = {0}, tops = 0,
+             subscale = units_hold_subscales(grid) ? (uint32_t)run.from->subscales[from] / 2 : 0;
 #pragma GCC unroll 8
     for (int i = 0; i < grid.entries; i++) {
         uint32_t entry = entries[i];
@@ -137,7 +139,8 @@ ALWAYS_INLINE void pack_grid_units(Run run, Codebook codebook) {
     enum { UNITS = WEIGHT_BLOCK_MAX / UNIT_COLUMNS };
     uint8_t *record = run.records;
     EACH_BLOCK(run, block, record)
-    for (ptrdiff_t unit = 0; unit < UNITS; unit++) pack_grid_unit(run, grid_shape(codebook), record, unit, block * UNITS + unit);
+    for (ptrdiff_t unit = 0; unit < UNITS; unit++)
+        pack_grid_unit(run, grid_shape(codebook), record, unit, block * UNITS + unit);
 }
 
 static void pack_grid(Run run, Codebook codebook) {

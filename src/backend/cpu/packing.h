@@ -31,48 +31,48 @@ enum { STEP_COLUMNS = 4, UNIT_STEPS = 8, UNIT_COLUMNS = STEP_COLUMNS * UNIT_STEP
 // The layouts that have kernels: a name, whose kernels it runs, and the fields of WeightLayout. Each kernel takes long
 // to compile, so layouts share them where they can. The three columns are for up to half a tile of rows, for a whole
 // tile, and for a whole tile of widened records. Affine layouts take scales of any format.
-#define EACH_LAYOUT(X) \
-    X(f32, f32, f32, none, .floats = FLOAT_F32) \
-    X(f16, f16, f16, f32, .floats = FLOAT_F16) \
-    X(bf16, bf16, bf16, f32, .floats = FLOAT_BF16) \
-    X(mxfp8, mxfp8, none, f32, .code_bits = 8, ONE_LEVEL(32, E8M0), .codebook = CODEBOOK_E4M3) \
-    X(centred2, centred2, none, centred2, .code_bits = 2, .code_zero = 1, ONE_LEVEL(64, F16)) \
-    X(centred4, centred4, centred4, centred4, LEVELS(4), ONE_LEVEL(32, F16)) \
-    X(centred5, centred5, centred5, centred5, LEVELS(5), ONE_LEVEL(32, F16)) \
-    X(centred8, centred8, centred8, none, LEVELS(8), ONE_LEVEL(32, F16)) \
-    X(nested2, nested2, none, nested2, .code_bits = 2, TWO_LEVELS(16, 4), .has_offset = true) \
-    X(nested3, nested3, none, nested3, LEVELS(3), TWO_LEVELS(16, 6)) \
-    X(nested4, nested4, nested4, nested4, .code_bits = 4, TWO_LEVELS(32, 6), .has_offset = true) \
-    X(nested5, nested5, nested5, nested5, .code_bits = 5, TWO_LEVELS(32, 6), .has_offset = true) \
-    X(nested6, nested6, nested6, nested6, LEVELS(6), TWO_LEVELS(16, 8)) \
-    X(affine2_32, affine2_32, none, affine4_32, AFFINE(2, 32)) \
-    X(affine2_64, affine2_32, none, affine4_64, AFFINE(2, 64)) \
-    X(affine2_128, affine2_32, none, affine4_128, AFFINE(2, 128)) \
-    X(affine3_32, affine3_32, none, affine4_32, AFFINE(3, 32)) \
-    X(affine3_64, affine3_32, none, affine4_64, AFFINE(3, 64)) \
-    X(affine3_128, affine3_32, none, affine4_128, AFFINE(3, 128)) \
-    X(affine4_32, affine4_32, affine4_32, affine4_32, AFFINE(4, 32)) \
-    X(affine4_64, affine4_64, affine4_64, affine4_64, AFFINE(4, 64)) \
-    X(affine4_128, affine4_128, affine4_128, affine4_128, AFFINE(4, 128)) \
-    X(affine5_32, affine5_32, none, affine5_32, AFFINE(5, 32)) \
-    X(affine5_64, affine5_32, none, affine5_64, AFFINE(5, 64)) \
-    X(affine5_128, affine5_32, none, affine5_128, AFFINE(5, 128)) \
-    X(affine6_32, affine6_32, none, affine6_32, AFFINE(6, 32)) \
-    X(affine6_64, affine6_32, none, affine6_64, AFFINE(6, 64)) \
-    X(affine6_128, affine6_32, none, affine6_128, AFFINE(6, 128)) \
-    X(affine8_32, affine8_32, affine8_32, none, AFFINE(8, 32)) \
-    X(affine8_64, affine8_64, affine8_64, none, AFFINE(8, 64)) \
-    X(affine8_128, affine8_128, affine8_128, none, AFFINE(8, 128)) \
-    X(mxfp4, mxfp4, none, centred5, LEVELS(5), ONE_LEVEL(32, E8M0), .codebook = CODEBOOK_E2M1) \
-    X(nvfp4, nvfp4, none, nvfp4, LEVELS(5), ONE_LEVEL(16, E4M3), .codebook = CODEBOOK_E2M1) \
-    X(iq4_nl, iq4_nl, none, iq4_nl, LEVELS(8), ONE_LEVEL(32, F16), .codebook = CODEBOOK_IQ4) \
-    X(iq4_xs, iq4_xs, none, iq4_xs, LEVELS(8), TWO_LEVELS(32, 6), .codebook = CODEBOOK_IQ4) \
-    X(iq3_s, iq3_s, none, iq3_s, LEVELS(5), TWO_LEVELS(32, 4), .codebook = CODEBOOK_IQ3_S) \
-    X(iq3_xxs, iq3_xxs, none, iq2_xxs, LEVELS(7), TWO_LEVELS(32, 4), .codebook = CODEBOOK_IQ3_XXS) \
-    X(iq2_s, iq2_s, none, iq2_s, LEVELS(7), TWO_LEVELS(16, 4), .codebook = CODEBOOK_IQ2_S) \
-    X(iq2_xs, iq2_xs, none, iq2_s, LEVELS(7), TWO_LEVELS(16, 4), .codebook = CODEBOOK_IQ2_XS) \
-    X(iq2_xxs, iq2_xxs, none, iq2_xxs, LEVELS(7), TWO_LEVELS(32, 4), .codebook = CODEBOOK_IQ2_XXS) \
-    X(iq1_m, iq1_m, none, iq1_m, LEVELS(5), TWO_LEVELS(16, 3), .codebook = CODEBOOK_IQ1_M) \
+#define EACH_LAYOUT(X)                                                                                                 \
+    X(f32, f32, f32, none, .floats = FLOAT_F32)                                                                        \
+    X(f16, f16, f16, f32, .floats = FLOAT_F16)                                                                         \
+    X(bf16, bf16, bf16, f32, .floats = FLOAT_BF16)                                                                     \
+    X(mxfp8, mxfp8, none, f32, .code_bits = 8, ONE_LEVEL(32, E8M0), .codebook = CODEBOOK_E4M3)                         \
+    X(centred2, centred2, none, centred2, .code_bits = 2, .code_zero = 1, ONE_LEVEL(64, F16))                          \
+    X(centred4, centred4, centred4, centred4, LEVELS(4), ONE_LEVEL(32, F16))                                           \
+    X(centred5, centred5, centred5, centred5, LEVELS(5), ONE_LEVEL(32, F16))                                           \
+    X(centred8, centred8, centred8, none, LEVELS(8), ONE_LEVEL(32, F16))                                               \
+    X(nested2, nested2, none, nested2, .code_bits = 2, TWO_LEVELS(16, 4), .has_offset = true)                          \
+    X(nested3, nested3, none, nested3, LEVELS(3), TWO_LEVELS(16, 6))                                                   \
+    X(nested4, nested4, nested4, nested4, .code_bits = 4, TWO_LEVELS(32, 6), .has_offset = true)                       \
+    X(nested5, nested5, nested5, nested5, .code_bits = 5, TWO_LEVELS(32, 6), .has_offset = true)                       \
+    X(nested6, nested6, nested6, nested6, LEVELS(6), TWO_LEVELS(16, 8))                                                \
+    X(affine2_32, affine2_32, none, affine4_32, AFFINE(2, 32))                                                         \
+    X(affine2_64, affine2_32, none, affine4_64, AFFINE(2, 64))                                                         \
+    X(affine2_128, affine2_32, none, affine4_128, AFFINE(2, 128))                                                      \
+    X(affine3_32, affine3_32, none, affine4_32, AFFINE(3, 32))                                                         \
+    X(affine3_64, affine3_32, none, affine4_64, AFFINE(3, 64))                                                         \
+    X(affine3_128, affine3_32, none, affine4_128, AFFINE(3, 128))                                                      \
+    X(affine4_32, affine4_32, affine4_32, affine4_32, AFFINE(4, 32))                                                   \
+    X(affine4_64, affine4_64, affine4_64, affine4_64, AFFINE(4, 64))                                                   \
+    X(affine4_128, affine4_128, affine4_128, affine4_128, AFFINE(4, 128))                                              \
+    X(affine5_32, affine5_32, none, affine5_32, AFFINE(5, 32))                                                         \
+    X(affine5_64, affine5_32, none, affine5_64, AFFINE(5, 64))                                                         \
+    X(affine5_128, affine5_32, none, affine5_128, AFFINE(5, 128))                                                      \
+    X(affine6_32, affine6_32, none, affine6_32, AFFINE(6, 32))                                                         \
+    X(affine6_64, affine6_32, none, affine6_64, AFFINE(6, 64))                                                         \
+    X(affine6_128, affine6_32, none, affine6_128, AFFINE(6, 128))                                                      \
+    X(affine8_32, affine8_32, affine8_32, none, AFFINE(8, 32))                                                         \
+    X(affine8_64, affine8_64, affine8_64, none, AFFINE(8, 64))                                                         \
+    X(affine8_128, affine8_128, affine8_128, none, AFFINE(8, 128))                                                     \
+    X(mxfp4, mxfp4, none, centred5, LEVELS(5), ONE_LEVEL(32, E8M0), .codebook = CODEBOOK_E2M1)                         \
+    X(nvfp4, nvfp4, none, nvfp4, LEVELS(5), ONE_LEVEL(16, E4M3), .codebook = CODEBOOK_E2M1)                            \
+    X(iq4_nl, iq4_nl, none, iq4_nl, LEVELS(8), ONE_LEVEL(32, F16), .codebook = CODEBOOK_IQ4)                           \
+    X(iq4_xs, iq4_xs, none, iq4_xs, LEVELS(8), TWO_LEVELS(32, 6), .codebook = CODEBOOK_IQ4)                            \
+    X(iq3_s, iq3_s, none, iq3_s, LEVELS(5), TWO_LEVELS(32, 4), .codebook = CODEBOOK_IQ3_S)                             \
+    X(iq3_xxs, iq3_xxs, none, iq2_xxs, LEVELS(7), TWO_LEVELS(32, 4), .codebook = CODEBOOK_IQ3_XXS)                     \
+    X(iq2_s, iq2_s, none, iq2_s, LEVELS(7), TWO_LEVELS(16, 4), .codebook = CODEBOOK_IQ2_S)                             \
+    X(iq2_xs, iq2_xs, none, iq2_s, LEVELS(7), TWO_LEVELS(16, 4), .codebook = CODEBOOK_IQ2_XS)                          \
+    X(iq2_xxs, iq2_xxs, none, iq2_xxs, LEVELS(7), TWO_LEVELS(32, 4), .codebook = CODEBOOK_IQ2_XXS)                     \
+    X(iq1_m, iq1_m, none, iq1_m, LEVELS(5), TWO_LEVELS(16, 3), .codebook = CODEBOOK_IQ1_M)                             \
     X(iq1_s, iq1_s, none, iq3_s, LEVELS(5), TWO_LEVELS(32, 3), .codebook = CODEBOOK_IQ1_S)
 
 // A codebook in the form that kernels look it up in.
@@ -127,8 +127,8 @@ ALWAYS_INLINE int stored_bits(WeightLayout layout) {
 // How a unit stores a grid's entries and signs.
 //
 // Bit 8i + k of a word of signs is that of column 8k + i, and bit 8i + 4 + k that of column 8k + 4 + i. Where each
-// eight columns' signs are even, the word is w ^ (w turned left by 4) of the stored w, whose lowest nibble is then free.
-// That holds the entries' ninth bits if they have any, and otherwise the subscale.
+// eight columns' signs are even, the word is w ^ (w turned left by 4) of the stored w, whose lowest nibble is then
+// free. That holds the entries' ninth bits if they have any, and otherwise the subscale.
 //
 // Signs of whole entries are in the tops: above each entry's bits, or one above them all, and then the subscale.
 typedef struct {

@@ -1,7 +1,6 @@
 // The operations on matrices. Each makes its operands, in parallel over rows, and then multiplies, in parallel over
 // panels.
 #include "backend/cpu/context.h"
-#include "backend/cpu/matrix.h"
 
 // Products that read the same rows.
 typedef struct {
@@ -139,7 +138,8 @@ static void embed_rows(void *context, __attribute__((unused)) int thread, int be
     const Embedding *embedding = context;
     for (int row = begin; row < end; row++) {
         SpanRow at = locate_row(embedding->pass, row);
-        matrix_read_row(embedding->table, at.span->tokens[at.index], row_at(embedding->residual, row));
+        embedding->pass->cpu->kernels->read_row(embedding->table, at.span->tokens[at.index],
+                                                row_at(embedding->residual, row));
         clear_padding(embedding->residual, row);
     }
 }

@@ -1,5 +1,6 @@
 // Prints the digests of every exercise, for comparison between machines.
 #include "exercise.h"
+#include "layout_digest.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -19,5 +20,10 @@ int main(int argc, char **argv) {
                        digests.of[stage]);
         }
     }
+    Error error;
+    const Kernels *kernels = kernels_choose(argv[1], &error);
+    for (int i = 0; kernels && i < WEIGHT_KIND_COUNT; i++)
+        for (int batch = 1; batch <= 42; batch *= batch + 1)
+            printf("%s, batch %d: %016" PRIx64 "\n", weight_kind(i).name, batch, layout_digest(i, kernels, batch));
     return 0;
 }

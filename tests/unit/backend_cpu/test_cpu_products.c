@@ -1,7 +1,7 @@
 // Repacking and the product kernels, for every layout, against the tensor's plain values.
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/matrix.h"
-#include "exercise.h"
+#include "layout_digest.h"
 #include "support/random_tensor.h"
 #include "support/testing.h"
 
@@ -20,26 +20,40 @@ typedef struct {
 
 static float weights[OUTPUTS][COLUMNS], inputs[ROWS][COLUMNS], outputs[ROWS][OUTPUTS];
 
-// With `extreme`, every code is the greatest.
-static Tensor make_tensor(Random *random, const Exercise *exercise, bool extreme) {
-    WeightLayout layout = exercise_layout(exercise);
-    Tensor tensor = random_tensor_with_layout(random, exercise->type, layout, OUTPUTS, COLUMNS, 1);
+static const char *const sets[] = {"scalar", "avx2", "avx512", "neon"};
+
+// The byte that makes every code the greatest, or every entry of a grid its last.
+static int extreme_byte(WeightKind kind) {
+    if (kind.layout.codebook == CODEBOOK_E2M1) return 0x77;
+    return kind.type == WEIGHT_Q8_0 ? 0x7f : 0xff;
+}
+
+static Tensor make_tensor(Random *random, WeightKind kind, bool extreme) {
+    static const float factors[] = {2, -0.375F};
+    WeightLayout layout = kind.layout;
+    Tensor tensor = random_tensor_with_layout(random, kind.type, layout, OUTPUTS, COLUMNS, 1);
+    tensor.factors = weight_has_factors(layout) ? factors : NULL;
+    tensor.factor_rows = OUTPUTS / 2;
     if (extreme && layout.code_bits) {
         uint8_t *bytes = (uint8_t *)tensor.data.memory;
-        memset(bytes, exercise->type == WEIGHT_Q8_0 ? 0x7f : 0xff, tensor.stored_bytes);
-        for (int i = 0; i < OUTPUTS * COLUMNS / layout.block; i++) store_random_scale(random, &tensor, bytes, i, 1);
+        memset(bytes, extreme_byte(kind), tensor.stored_bytes);
+        if (kind.type == WEIGHT_IQ3_S || kind.type == WEIGHT_IQ3_XXS) // their signs, which make codes small
+            for (size_t at = 0, size = tensor.stored_bytes / (OUTPUTS * COLUMNS / 256); at < tensor.stored_bytes;
+                 at += size)
+                memset(bytes + at + 74, 0, 24);
+        for (int i = 0; i < OUTPUTS * COLUMNS / layout.block; i++) store_random_scale(random, &tensor, bytes, i, 0.02F);
     }
     return tensor;
 }
 
 static void for_each_subject(bool extreme, void (*check)(const Subject *subject)) {
-    static const char *const sets[] = {"scalar", "avx2", "avx512", "neon"};
     Error error;
     Random random = {1};
-    Pool *pool = pool_create(2, &error);
+    Pool *pool = pool_create(1, &error);
     assert_ok(pool, error);
-    for (const Exercise *exercise = exercises; !exercise->query_heads; exercise++) {
-        Tensor tensor = make_tensor(&random, exercise, extreme);
+    for (int i = 0; i < WEIGHT_KIND_COUNT; i++) {
+        WeightKind kind = weight_kind(i);
+        Tensor tensor = make_tensor(&random, kind, extreme);
         assert_ok(tensor_read_floats(&tensor, 0, OUTPUTS, *weights, &error), error);
         for (size_t set = 0; set < COUNT_OF(sets); set++) {
             const Kernels *kernels = kernels_choose(sets[set], &error);
@@ -47,7 +61,7 @@ static void for_each_subject(bool extreme, void (*check)(const Subject *subject)
             Region region = {0};
             const Matrix *matrix = matrix_repack(&tensor, kernels->panel_outputs, &region, pool, &error);
             assert_ok(matrix, error);
-            check(&(Subject){exercise->name, kernels, &tensor, matrix, &region});
+            check(&(Subject){kind.name, kernels, &tensor, matrix, &region});
             region_free(&region);
         }
         random_tensor_free(&tensor);
@@ -84,11 +98,13 @@ static void check_outputs(const Subject *subject, double tolerance) {
 }
 
 static void check_rows(const Subject *subject) {
-    assert_true(subject->region->used <= subject->tensor->stored_bytes * 1.03);
+    assert_true(subject->region->used <= subject->tensor->stored_bytes * 1.01);
     for (int row = 0; row < OUTPUTS; row++) {
         float values[COLUMNS];
-        matrix_read_row(subject->matrix, row, values);
-        for (int k = 0; k < COLUMNS; k++) assert_true(values[k] == weights[row][k]);
+        subject->kernels->read_row(subject->matrix, row, values);
+        for (int k = 0; k < COLUMNS; k++)
+            if (values[k] != weights[row][k])
+                fail_msg("%s on %s: row %d, column %d", subject->name, subject->kernels->name, row, k);
     }
 }
 
@@ -97,7 +113,7 @@ TEST(repacking_keeps_every_value_and_nearly_the_size) {
 }
 
 static void check_rounded(const Subject *subject) {
-    check_outputs(subject, subject->matrix->layout.code_bits ? 0.04 : 1e-5);
+    check_outputs(subject, is_integer(subject->matrix->layout) ? 0.04 : 1e-5);
 }
 
 TEST(products_are_close_to_the_plain_sums) {
@@ -115,7 +131,7 @@ static void check_unrounded(const Subject *subject) {
 TEST(only_the_operand_is_rounded) {
     Random random = {3};
     for (int row = 0; row < ROWS; row++)
-        for (int k = 0; k < COLUMNS; k++) inputs[row][k] = k % 32 < 2 ? 127 * (k % 2) : random_below(&random, 127) - 63;
+        for (int k = 0; k < COLUMNS; k++) inputs[row][k] = k % 16 < 2 ? 127 * (k % 2) : random_below(&random, 127) - 63;
     for_each_subject(false, check_unrounded);
 }
 
@@ -145,6 +161,29 @@ TEST(what_is_not_finite_stays_so_and_in_its_own_row) {
     for_each_subject(false, check_degenerate);
 }
 
+TEST(every_set_and_batch_gives_the_same_bits) {
+    static const int batches[] = {1, 2, 4, 5, 10, LAYOUT_ROWS};
+    Error error;
+    for (int i = 0; i < WEIGHT_KIND_COUNT; i++) {
+        uint64_t expected = layout_digest(i, kernels_choose("scalar", &error), LAYOUT_ROWS);
+        for (size_t set = 0; set < COUNT_OF(sets); set++) {
+            const Kernels *kernels = kernels_choose(sets[set], &error);
+            for (size_t b = 0; kernels && b < (set ? COUNT_OF(batches) : 1); b++)
+                if (layout_digest(i, kernels, batches[b]) != expected)
+                    fail_msg("%s differs on %s in batches of %d", weight_kind(i).name, sets[set], batches[b]);
+        }
+    }
+}
+
+// Stored caches are keyed by the arithmetic id. If the kernels change this digest, change the id in cpu.c too.
+TEST(the_arithmetic_id_names_these_bits) {
+    Error error;
+    uint64_t all = 0;
+    for (int i = 0; i < WEIGHT_KIND_COUNT; i++)
+        all = mix64(all + layout_digest(i, kernels_choose(NULL, &error), LAYOUT_ROWS));
+    assert_int_equal(all, 0x4eecc1d205fbe708);
+}
+
 TEST(a_tensor_that_cannot_be_repacked_is_named) {
     Error error;
     Region region = {0};
@@ -172,6 +211,8 @@ int main(void) {
         cmocka_unit_test(only_the_operand_is_rounded),
         cmocka_unit_test(the_greatest_codes_and_activations_do_not_overflow),
         cmocka_unit_test(what_is_not_finite_stays_so_and_in_its_own_row),
+        cmocka_unit_test(every_set_and_batch_gives_the_same_bits),
+        cmocka_unit_test(the_arithmetic_id_names_these_bits),
         cmocka_unit_test(a_tensor_that_cannot_be_repacked_is_named),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -59,12 +59,7 @@ static void check_type(WeightType type, WeightLayout layout) {
 }
 
 TEST(plain_rows_and_floats_agree_for_every_type) {
-    for (WeightType type = 0; type < WEIGHT_TYPE_COUNT; type++) check_type(type, weight_type_layout(type));
-    static const int widths[] = {2, 3, 4, 5, 6, 8};
-    for (size_t i = 0; i < COUNT_OF(widths); i++)
-        for (int group = 32; group <= 128; group *= 2)
-            for (FloatFormat floats = FLOAT_F32; floats <= FLOAT_BF16; floats++)
-                check_type(WEIGHT_MLX_AFFINE, weight_mlx_layout(widths[i], group, floats));
+    for (int i = 0; i < WEIGHT_KIND_COUNT; i++) check_type(weight_kind(i).type, weight_kind(i).layout);
 }
 
 TEST(a_q5_0_block_has_its_known_values) {

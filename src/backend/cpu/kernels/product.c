@@ -26,27 +26,28 @@ ALWAYS_INLINE WeightLayout completed(WeightLayout layout, const Matrix *matrix) 
 }
 
 #define MAY_BE_UNUSED __attribute__((unused))
-#define DEFINE_KERNELS(name, few, whole, wide, ...) \
-    static const WeightLayout name = {__VA_ARGS__}; \
-    MAY_BE_UNUSED static inline void name##_one_row(Tile *tile) { \
-        WeightLayout layout = completed(name, tile->matrix); \
-        multiply_tile(layout, layout, 1, tile->stream_count, lookahead_bytes(name), tile); \
-    } \
-    MAY_BE_UNUSED static inline void name##_half_tile(Tile *tile) { \
-        WeightLayout layout = completed(name, tile->matrix); \
-        multiply_tile(layout, layout, TILE_ROWS / 2, tile->stream_count, lookahead_bytes(name), tile); \
-    } \
-    MAY_BE_UNUSED static inline void name##_whole_tile(Tile *tile) { \
-        WeightLayout layout = completed(name, tile->matrix); \
-        multiply_tile(layout, layout, TILE_ROWS, 1, lookahead_bytes(name), tile); \
-    } \
-    MAY_BE_UNUSED static inline void name##_wide_tile(Tile *tile) { \
-        multiply_tile(name, widened(name), TILE_ROWS, 1, lookahead_bytes(name) / 2, tile); \
-    } \
-    MAY_BE_UNUSED static inline void name##_widen(const Matrix *matrix, const uint8_t *records, int count, uint8_t *to) { \
-        widen_records(completed(name, matrix), matrix->lookup, records, count, to); \
+#define DEFINE_KERNELS(name, few, whole, wide, ...)                                                                    \
+    static const WeightLayout name = {__VA_ARGS__};                                                                    \
+    MAY_BE_UNUSED static inline void name##_one_row(Tile *tile) {                                                      \
+        WeightLayout layout = completed(name, tile->matrix);                                                           \
+        multiply_tile(layout, layout, 1, tile->stream_count, lookahead_bytes(name), tile);                             \
+    }                                                                                                                  \
+    MAY_BE_UNUSED static inline void name##_half_tile(Tile *tile) {                                                    \
+        WeightLayout layout = completed(name, tile->matrix);                                                           \
+        multiply_tile(layout, layout, TILE_ROWS / 2, tile->stream_count, lookahead_bytes(name), tile);                 \
+    }                                                                                                                  \
+    MAY_BE_UNUSED static inline void name##_whole_tile(Tile *tile) {                                                   \
+        WeightLayout layout = completed(name, tile->matrix);                                                           \
+        multiply_tile(layout, layout, TILE_ROWS, 1, lookahead_bytes(name), tile);                                      \
+    }                                                                                                                  \
+    MAY_BE_UNUSED static inline void name##_wide_tile(Tile *tile) {                                                    \
+        multiply_tile(name, widened(name), TILE_ROWS, 1, lookahead_bytes(name) / 2, tile);                             \
+    }                                                                                                                  \
+    MAY_BE_UNUSED static inline void name##_widen(const Matrix *matrix, const uint8_t *records, int count,             \
+                                                  uint8_t *to) {                                                       \
+        widen_records(completed(name, matrix), matrix->lookup, records, count, to);                                    \
     }
-#define LIST_KERNELS(name, few, whole, wide, ...) \
+#define LIST_KERNELS(name, few, whole, wide, ...)                                                                      \
     {few##_one_row, TILE_ROWS > 2 ? few##_half_tile : few##_one_row, whole##_whole_tile, wide##_wide_tile, few##_widen},
 #define none_whole_tile NULL
 #define none_wide_tile NULL
@@ -169,9 +170,11 @@ static void read_wide_integers(const Matrix *matrix, const uint8_t *wide, ptrdif
         float scale = ((const float *)wide)[lane] * unit;
         float offset = layout.has_offset ? ((const float *)(wide + map.offsets))[lane] : 0;
         if (layout.subscale_bits) scale *= wide_subfactor(wide + map.subfactors, group, lane);
-        if (layout.subscale_bits && layout.has_offset) offset *= wide_subfactor(wide + map.subfactors, groups + group, lane);
+        if (layout.subscale_bits && layout.has_offset)
+            offset *= wide_subfactor(wide + map.subfactors, groups + group, lane);
         for (ptrdiff_t column = group * layout.group; column < (group + 1) * layout.group; column++) {
-            uint8_t code = wide[map.codes + (column / STEP_COLUMNS * PANEL + lane) * STEP_COLUMNS + column % STEP_COLUMNS];
+            uint8_t code =
+                wide[map.codes + (column / STEP_COLUMNS * PANEL + lane) * STEP_COLUMNS + column % STEP_COLUMNS];
             values[column] = scale * (float)(code - layout.code_zero) + offset;
         }
     }

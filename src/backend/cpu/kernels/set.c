@@ -8,6 +8,7 @@ const Kernels KERNEL(kernels) = {
     .normalize = KERNEL(normalize),
     .gate_by_silu = KERNEL(gate_by_silu),
     .add_scaled = KERNEL(add_scaled),
+    .read_row = KERNEL(read_row),
     .make_operand = KERNEL(make_operand),
     .multiply = KERNEL(multiply),
     .multiply_streams = KERNEL(multiply_streams),

@@ -7,6 +7,7 @@ void KERNEL(normalize)(const float *input, const float *weight, float epsilon, i
 void KERNEL(gate_by_silu)(float *values, const float *gates, int count);
 void KERNEL(add_scaled)(float *total, const float *values, float scale, int count);
 
+void KERNEL(read_row)(const Matrix *matrix, int row, float *values);
 void KERNEL(make_operand)(const Matrix *matrix, const float *values, int row, uint8_t *operand);
 void KERNEL(multiply)(const Product *product, int panel, int first_row, int row_count);
 void KERNEL(multiply_streams)(const Product *product, int first, int stride, int row_count);

@@ -109,7 +109,8 @@ ALWAYS_INLINE void finish_block(WeightLayout layout, FloatFormat format, int row
     if (layout.has_offset && layout.subscale_bits) weigh_group_sums(layout, rows, block, true, offset_totals);
     Vec scales[PANEL_VECTORS], offsets[PANEL_VECTORS];
     EACH_VECTOR(v) {
-        scales[v] = layout.has_offset ? vec_load_floats(format, block.record, v * LANES) : load_scales(format, block.record, v);
+        scales[v] =
+            layout.has_offset ? vec_load_floats(format, block.record, v * LANES) : load_scales(format, block.record, v);
         if (layout.has_offset) offsets[v] = vec_load_floats(format, block.record + block.map.offsets, v * LANES);
     }
     EACH_SUM(rows, r, v) {
@@ -135,7 +136,9 @@ ALWAYS_INLINE void multiply_integers(WeightLayout layout, WeightLayout stored, i
     const ptrdiff_t apart = tile->stream_bytes, units = block_units(layout);
     Lookahead ahead = tile->ahead;
     float *sums = tile->sums;
-#define BLOCK(s) ((Block){record + (s) * apart, operand, is_wide ? record + first.map.subfactors : subfactors[s], first.map, first.row_bytes})
+#define BLOCK(s)                                                                                                       \
+    ((Block){record + (s) * apart, operand, is_wide ? record + first.map.subfactors : subfactors[s], first.map,        \
+             first.row_bytes})
     for (int left = tile->columns; left > 0; left -= layout.block) {
         TileInts totals[STREAMS_MAX];
         if (layout.subscale_bits) {
@@ -190,10 +193,9 @@ ALWAYS_INLINE void multiply_floats(WeightLayout stored, int rows, int streams, T
         const uint8_t *record = tile->records + column / block_columns(stored) * record_map(stored, PANEL).size;
         EACH_STREAM(s) {
             ptrdiff_t apart = s * tile->stream_bytes;
-            add_float_columns(stored, rows, record + apart,
-                              tile->operand + column * TILE_ROWS * operand_record_bytes(stored), count,
-                              (Lookahead){tile->ahead.address + apart, tile->ahead.stride},
-                              tile->sums + s * TILE_ROWS * PANEL);
+            add_float_columns(
+                stored, rows, record + apart, tile->operand + column * TILE_ROWS * operand_record_bytes(stored), count,
+                (Lookahead){tile->ahead.address + apart, tile->ahead.stride}, tile->sums + s * TILE_ROWS * PANEL);
         }
         tile->ahead.address += count * tile->ahead.stride;
     }

@@ -63,7 +63,8 @@ ALWAYS_INLINE Ints load_tops(GridShape grid, const uint8_t *tops, ptrdiff_t unit
 }
 
 // The bits of one pair of subfactors, each in its half of the lanes.
-ALWAYS_INLINE Ints load_subfactor_bits(WeightLayout layout, RecordMap map, const uint8_t *record, int pair, ptrdiff_t v) {
+ALWAYS_INLINE Ints load_subfactor_bits(WeightLayout layout, RecordMap map, const uint8_t *record, int pair,
+                                       ptrdiff_t v) {
     const uint32_t halves = 0x00010001;
     GridShape grid = grid_shape(layout.codebook);
     int bits = layout.subscale_bits, word = pair * bits / 16, shift = pair * bits % 16, unit = 2 * pair;
@@ -72,11 +73,13 @@ ALWAYS_INLINE Ints load_subfactor_bits(WeightLayout layout, RecordMap map, const
         return both >> (GROUP_SIGN_BIT + 1) & 7 * halves;
     }
     if (units_hold_subscales(grid))
-        return (load_plane(record + map.signs, unit, v) & 15) | (load_plane(record + map.signs, unit + 1, v) & 15) << 16;
+        return (load_plane(record + map.signs, unit, v) & 15) | (load_plane(record + map.signs, unit + 1, v) & 15)
+                                                                    << 16;
     Ints found = ints_all(0);
     UNROLLED for (int done = 0; done < bits; done += 16 - shift, shift = 0, word++) {
         const uint8_t *plane = record + map.subfactors + (ptrdiff_t)word * PLANE_BYTES;
-        Ints words = plane + PLANE_BYTES > record + map.signs ? pairs_load(plane + v * LANES * 2) : load_plane(plane, 0, v);
+        Ints words =
+            plane + PLANE_BYTES > record + map.signs ? pairs_load(plane + v * LANES * 2) : load_plane(plane, 0, v);
         found |= moved(words, shift, done) & (((1U << MIN(bits - done, 16 - shift)) - 1) << done) * halves;
     }
     return found;
@@ -110,7 +113,8 @@ ALWAYS_INLINE Unit unit_at(WeightLayout layout, RecordMap map, const uint8_t *re
     if (has_sign_words(grid)) unit.signs = unit.tops = load_plane(record + map.signs, index, v);
     if (grid.signs == SIGNS_EVEN) unit.signs ^= unit.signs << 4 | unit.signs >> 28;
     if (top_bytes(grid)) unit.tops = load_tops(grid, record + map.tops, index, v);
-    if (grid.signs == SIGNS_PER_GROUP) unit.signs = moved(unit.tops, GROUP_SIGN_BIT, ENTRY_SIGN_BIT) & 1U << ENTRY_SIGN_BIT;
+    if (grid.signs == SIGNS_PER_GROUP)
+        unit.signs = moved(unit.tops, GROUP_SIGN_BIT, ENTRY_SIGN_BIT) & 1U << ENTRY_SIGN_BIT;
     return unit;
 }
 

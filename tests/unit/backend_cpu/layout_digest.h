@@ -1,0 +1,57 @@
+// A digest of one kind of weights' rows and products, which must not depend on the instruction set or on the batch.
+#pragma once
+
+#include "backend/cpu/kernels.h"
+#include "backend/cpu/matrix.h"
+#include "support/random_tensor.h"
+
+enum { LAYOUT_OUTPUTS = 37, LAYOUT_COLUMNS = 1280, LAYOUT_ROWS = 35 };
+
+static inline uint64_t mix_floats(uint64_t digest, const float *values, int count) {
+    for (int i = 0; i < count; i++) digest = mix64(digest + float_bits(values[i]));
+    return digest;
+}
+
+static inline void multiply_batch(const Kernels *kernels, const Product *product, int rows) {
+    int panels = product->matrix->panel_count, items = CEIL_DIV(panels, STREAMS_MAX);
+    if (rows <= kernels->tile_rows / 2)
+        for (int item = 0; item < items; item++) kernels->multiply_streams(product, item, items, rows);
+    else
+        for (int panel = 0; panel < panels; panel++) kernels->multiply(product, panel, 0, rows);
+}
+
+// Multiplies the rows `batch` at a time.
+static inline uint64_t layout_digest(int kind_index, const Kernels *kernels, int batch) {
+    enum { STRIDE = ROUND_UP(LAYOUT_OUTPUTS, PANEL_OUTPUTS_MAX) };
+    static const float factors[] = {0.7F, -3};
+    static _Alignas(64) uint8_t panels[STRIDE * LAYOUT_COLUMNS * 4], operand[(LAYOUT_ROWS + 8) * LAYOUT_COLUMNS * 4];
+    static float values[LAYOUT_COLUMNS], outputs[LAYOUT_ROWS][STRIDE];
+    WeightKind kind = weight_kind(kind_index);
+    Random random = {(uint64_t)kind_index};
+    Tensor tensor = random_tensor_with_layout(&random, kind.type, kind.layout, LAYOUT_OUTPUTS, LAYOUT_COLUMNS, 1);
+    tensor.factors = weight_has_factors(kind.layout) ? factors : NULL;
+    tensor.factor_rows = 20;
+    Error error;
+    Matrix matrix;
+    if (!matrix_describe(&tensor, kernels->panel_outputs, &matrix, &error)) abort();
+    matrix.panels = memset(panels, batch, sizeof panels); // packing must leave nothing of this
+    if (!matrix_pack(&matrix, &tensor, 0, matrix.panel_count, &error)) abort();
+    random_tensor_free(&tensor);
+
+    for (int first = 0; first < LAYOUT_ROWS; first += batch) {
+        int rows = MIN(batch, LAYOUT_ROWS - first);
+        for (int row = 0; row < rows; row++) {
+            for (int k = 0; k < LAYOUT_COLUMNS; k++) values[k] = random_signed(&random);
+            kernels->make_operand(&matrix, values, row, operand);
+        }
+        Product product = {.matrix = &matrix, .operand = operand, .output = outputs[first], .output_stride = STRIDE};
+        multiply_batch(kernels, &product, rows);
+    }
+    kernels->read_row(&matrix, LAYOUT_OUTPUTS - 1, values);
+    uint64_t digest = mix_floats(0, values, LAYOUT_COLUMNS);
+    for (int row = 0; row < LAYOUT_ROWS; row++) {
+        digest = mix_floats(digest, outputs[row], LAYOUT_OUTPUTS);
+        if (LAYOUT_OUTPUTS % kernels->panel_outputs && outputs[row][LAYOUT_OUTPUTS] != 0) abort();
+    }
+    return digest;
+}
