@@ -3,6 +3,7 @@
 #include "backend/cuda/attention.h"
 #include "backend/cuda/copy_rate.h"
 #include "backend/cuda/delta_rule.h"
+#include "backend/cuda/expert_load.h"
 #include "backend/cuda/runner.h"
 #include "backend/cuda/slabs.h"
 #include "backend/cuda/turn.h"
@@ -54,6 +55,11 @@ static Rows *rows_create(Backend *backend, RowsRole role, int width, Error *erro
     return program_add_rows(&((CudaBackend *)backend)->program, role, width, error);
 }
 
+static Experts *experts_create(Backend *backend, const ExpertWeights *weights, Error *error) {
+    CudaBackend *cuda = enter(backend, error);
+    return cuda ? experts_load(&cuda->weights, weights, &cuda->program.experts.layers, error) : NULL;
+}
+
 static void size_slabs(Slabs *slabs, const Workload *workload, KvType kv_type) {
     slabs->drafter_sizes[SLAB_PAGE] = attention_page_bytes(workload, kv_type, ATTENTION_DRAFTER);
     slabs->drafter_sizes[SLAB_STATE] = (size_t)workload->drafter.ring_width * RING_POSITIONS * sizeof(float);
@@ -78,6 +84,7 @@ static bool run(Backend *backend, const Step *step, Error *error) {
     if (!cuda) return false;
     turn_begin(cuda->device.index);
     bool ok = runner_run(&cuda->runner, step, error);
+    if (!ok) expert_stream_settle(&cuda->program.experts);
     turn_end(cuda->device.index);
     return ok;
 }
@@ -141,16 +148,23 @@ static bool transfers_wait(Backend *backend, Error *error) {
 static BackendMemory memory(const Backend *backend) {
     const CudaBackend *cuda = (const CudaBackend *)backend;
     return (BackendMemory){.weights = cuda->weights.bytes,
+                           .expert_cache = cuda->program.experts.cache_bytes,
                            .scratch = cuda->program.bytes + cuda->runner.table_capacity,
                            .slabs = cuda->slabs.bytes,
-                           .host = (size_t)cuda->program.workload.max_rows * cuda->program.host_row_bytes,
+                           .host = (size_t)cuda->program.workload.max_rows * cuda->program.host_row_bytes +
+                                   expert_stream_host_bytes(&cuda->program.experts),
                            .available = device_available_bytes(&cuda->device)};
+}
+
+static ExpertTraffic expert_traffic(const Backend *backend) {
+    return expert_stream_traffic(&((const CudaBackend *)backend)->program.experts);
 }
 
 static void destroy(Backend *backend) {
     CudaBackend *cuda = enter_to_free(backend);
     slabs_close(&cuda->slabs);
     runner_destroy(&cuda->runner);
+    expert_stream_close(&cuda->program.experts);
     weights_release_uploaders(&cuda->weights);
     device_close(&cuda->device);
     free(cuda);
@@ -160,6 +174,7 @@ static const BackendTable table = {
     .matrix_create = matrix_create,
     .vector_create = vector_create,
     .rows_create = rows_create,
+    .experts_create = experts_create,
     .prepare = prepare,
     .run = run,
     .redraw = redraw,
@@ -174,6 +189,7 @@ static const BackendTable table = {
     .slab_load = slab_load,
     .transfers_wait = transfers_wait,
     .memory = memory,
+    .expert_traffic = expert_traffic,
     .destroy = destroy,
 };
 
@@ -199,7 +215,7 @@ Backend *cuda_backend_open(int device_index, const BackendOptions *options, Erro
     Device *device = &cuda->device;
     int threads = options->threads > 0 ? options->threads : host_core_count();
     cuda->weights = (Weights){.device = device, .thread_count = MIN(threads, UPLOAD_THREADS_MAX)};
-    cuda->program.device = device;
+    cuda->program.device = cuda->program.experts.device = device;
     cuda->program.kv_type = options->kv_type;
     if (!device_open(device, device_index, portable, error) || !slabs_open(&cuda->slabs, device, error)) {
         destroy(&cuda->base);

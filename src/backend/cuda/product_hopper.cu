@@ -1,35 +1,13 @@
 // The engine for many rows on Hopper: wgmma, with inputs that a fifth warpgroup has the copy engine bring in.
 // A warpgroup unpacks, multiplies and waits in turn; the other three keep the tensor cores busy meanwhile.
 #include "backend/cuda/product_many.cuh"
+#include "backend/cuda/product_wgmma.cuh"
 
 namespace {
 
 constexpr int STAGES = 12, THREADS = (ITEM_WARPS + 4) * 32;
-constexpr int SWIZZLE_BYTES = 8 * OPERAND_LINE_BYTES; // the swizzle repeats after this, and slots are aligned to it
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-
-#define SUMS_1(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
-#define SUMS_4(i) SUMS_1(i), SUMS_1(i + 1), SUMS_1(i + 2), SUMS_1(i + 3)
-#define FACTORS "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "l"(inputs)
-#define FIRST_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
-#define FIRST_32 FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define FIRST_48 FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
-#define FIRST_64 FIRST_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define WGMMA(rows, sum_list, factor_list)                                                                             \
-    "wgmma.mma_async.sync.aligned.m64n" #rows "k16.f32.f16.f16 {" sum_list "}, " factor_list ", 1, 1, 1, 0;"
-
-template <int GROUPS>
-__device__ __forceinline__ void start_step(float (&sums)[GROUPS][4], const uint32_t (&weights)[4], uint64_t inputs) {
-    if constexpr (GROUPS == 4)
-        asm volatile(WGMMA(32, FIRST_16, "{%16, %17, %18, %19}, %20") : SUMS_4(0) : FACTORS);
-    else if constexpr (GROUPS == 8)
-        asm volatile(WGMMA(64, FIRST_32, "{%32, %33, %34, %35}, %36") : SUMS_4(0), SUMS_4(4) : FACTORS);
-    else
-        asm volatile(WGMMA(128, FIRST_64, "{%64, %65, %66, %67}, %68")
-                     : SUMS_4(0), SUMS_4(4), SUMS_4(8), SUMS_4(12)
-                     : FACTORS);
-}
 
 template <int ROWS> struct Engine {
     static constexpr int STAGE_BYTES = ROWS * OPERAND_LINE_BYTES;
@@ -53,19 +31,11 @@ template <int ROWS> struct Engine {
 
     template <typename Work>
     __device__ __forceinline__ void multiply(uint32_t (&fragments)[4][4], float (&sums)[ROWS / 8][4], Work meanwhile) {
-        // A matrix descriptor, in units of 16 bytes: 128-byte swizzle, the stride between groups of 8 rows, the start.
-        constexpr uint64_t SHAPE = 1ULL << 62 | (uint64_t)(SWIZZLE_BYTES / 16) << 32 | 1 << 16;
-        uint32_t start = (slots + ring.stage * STAGE_BYTES) / 16 & 0x3fff;
-#pragma unroll
-        for (int i = 0; i < 16; i++) asm volatile("" : "+r"(fragments[i / 4][i % 4])); // unpacked before the fence
+        uint32_t lines = slots + ring.stage * STAGE_BYTES;
+        settle_fragments(fragments);
         meanwhile();
         ring.await_data();
-        asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-#pragma unroll
-        for (int step = 0; step < 4; step++) start_step(sums, fragments[step], SHAPE | (start + 2 * step));
-        asm volatile("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;" ::: "memory");
-#pragma unroll
-        for (int group = 0; group < ROWS / 8; group++) asm volatile("" : SUMS_1(group)); // read only after the wait
+        multiply_quarter<ROWS / 8>(sums, fragments, lines);
         ring.release();
     }
 };

@@ -4,12 +4,14 @@
 #include "backend/backend.h"
 #include "backend/cuda/attention.h"
 #include "backend/cuda/device.h"
+#include "backend/cuda/mixture.h"
 #include "backend/cuda/product.h"
 
 typedef enum {
     DO_EMBED,
     DO_PRODUCT,
     DO_SUM,
+    DO_MIX_EXPERTS,
     DO_ATTEND,
     DO_DELTA_RULE,
     DO_DRAW,
@@ -28,6 +30,7 @@ typedef struct Instruction {
         const Matrix *table;
         Product product; // also of DO_DRAW; complete but for its row count, its turns and the logits
         const RowSum *sum;
+        MixtureCall mixture;
         const Attention *attention;
         const DeltaRule *rule;
         RowCopy copy;
@@ -55,7 +58,8 @@ typedef struct {
     void *logits;        // f32 [draw][vocabulary]
     void *turns;
     void *attention_scratch[ATTENTION_KINDS];
-    void *delta_scratch, *draw_scratch;
+    void *delta_scratch, *draw_scratch, *mixture_scratch;
+    ExpertStream experts;
     size_t host_row_bytes; // of the widest rows that go to or from the host
     size_t bytes;          // on the device
 } Program;

@@ -67,6 +67,16 @@ static cudaError_t launch_sum(const Launch *launch, const Instruction *instructi
                           *staged && next->action == DO_DRAW);
 }
 
+static cudaError_t launch_mixture(const Program *program, const Instruction *instruction, const StepShape *shape,
+                                  bool *staged) {
+    const Mixture *mixture = instruction->mixture.mixture;
+    MixtureJob job = mixture_job(mixture, instruction->residual, shape->row_count, program->mixture_scratch);
+    *staged = !mixture->output && mixture_few_fits(&program->device->launch, &job) &&
+              stages_for_next(program, instruction, shape);
+    if (*staged) job.staging = instruction->next->product.staging;
+    return mixture_launch(&program->experts, &instruction->mixture, &job);
+}
+
 static cudaError_t launch_draw(const Program *program, const Instruction *instruction, const DeviceStep *step,
                                bool *staged) {
     if (step->shape.draw_count == 0) return cudaSuccess;
@@ -88,6 +98,7 @@ static cudaError_t launch_instruction(const Program *program, const Instruction 
     case DO_EMBED: return embed_tokens(launch, step, instruction->table, instruction->residual);
     case DO_PRODUCT: return launch_product(program, instruction, step, staged);
     case DO_SUM: return launch_sum(launch, instruction, step, staged);
+    case DO_MIX_EXPERTS: return launch_mixture(program, instruction, &step->shape, staged);
     case DO_ATTEND:
         return attention_launch(launch, step, workload, program->kv_type, instruction->attention,
                                 program->attention_scratch[attention_kind(instruction->attention)]);

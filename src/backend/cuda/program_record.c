@@ -16,7 +16,8 @@ typedef struct {
     Recording *recording;
     Instruction **end;
     // The most that any operation needs.
-    size_t logit_bytes, turn_bytes, attention_bytes[ATTENTION_KINDS], delta_bytes, draw_bytes;
+    size_t logit_bytes, turn_bytes, attention_bytes[ATTENTION_KINDS], delta_bytes, draw_bytes, mixture_bytes;
+    StreamTurn *last_turn; // of this pass
     Error *error;
     bool ok;
 } Recorder;
@@ -148,6 +149,19 @@ static void record_sum(Pass *pass, const RowSum *sum) {
     append(pass, &(Instruction){.action = DO_SUM, .residual = sum->output, .sum = sum});
 }
 
+static void record_mix_experts(Pass *pass, Rows *residual, const Mixture *mixture) {
+    Recorder *recorder = (Recorder *)pass;
+    Program *program = recorder->program;
+    Instruction **appended = recorder->end;
+    recorder->ok = recorder->ok && mixture_check(mixture, residual, recorder->error);
+    append(pass, &(Instruction){.action = DO_MIX_EXPERTS, .residual = residual, .mixture = {.mixture = mixture}});
+    if (!recorder->ok) return;
+    recorder->mixture_bytes = MAX(recorder->mixture_bytes, mixture_scratch_bytes(mixture, program->workload.max_rows));
+    if (!mixture->experts->streams) return;
+    expert_stream_add_turn(&program->experts, mixture, recorder->last_turn, &(*appended)->mixture.turn);
+    recorder->last_turn = &(*appended)->mixture.turn;
+}
+
 static void record_attend(Pass *pass, const Attention *attention) {
     Recorder *recorder = (Recorder *)pass;
     recorder->ok = recorder->ok && attention_check(&recorder->program->workload, attention, recorder->error);
@@ -209,6 +223,7 @@ static const Operations operations = {
     .project_add = record_project_add,
     .project_set = record_project_set,
     .sum = record_sum,
+    .mix_experts = record_mix_experts,
     .attend = record_attend,
     .delta_rule = record_delta_rule,
     .draw = record_draw,
@@ -222,6 +237,7 @@ static const Operations operations = {
 static void record_pass(Recorder *recorder, Recording *recording, Forward *forward, const void *model) {
     recorder->recording = recording;
     recorder->end = &recording->instructions;
+    recorder->last_turn = NULL;
     if (recorder->ok && forward) forward(model, &recorder->pass);
 }
 
@@ -237,5 +253,7 @@ bool program_record(Program *program, const Workload *workload, Error *error) {
         program->attention_scratch[i] = allocate(&recorder, recorder.attention_bytes[i]);
     program->delta_scratch = allocate(&recorder, recorder.delta_bytes);
     program->draw_scratch = allocate(&recorder, recorder.draw_bytes);
-    return recorder.ok;
+    program->mixture_scratch = allocate(&recorder, recorder.mixture_bytes);
+    return recorder.ok &&
+           expert_stream_prepare(&program->experts, workload->expert_cache_bytes, &program->bytes, error);
 }

@@ -13,6 +13,8 @@ enum {
     TABLE_ALIGNMENT = 16,
 };
 
+_Static_assert((int)GRAPH_ROWS_MAX < PREFETCH_ROWS_LEAST, "a graph cannot prefetch experts");
+
 typedef struct Graph Graph;
 
 // Lays out the tables. With no `host`, it only measures them.

@@ -1,0 +1,78 @@
+// The engine for grouped experts on any GPU, and adding up each row's results.
+#include "backend/cuda/mixture_grouped.cuh"
+
+namespace {
+
+constexpr int ROWS = 64, STAGES = 8, ADDING_THREADS = 256;
+using Shared = GroupedShared<ROWS, STAGES>;
+
+struct Engine {
+    uint32_t slots;
+    Ring ring;
+    int rows;
+
+    template <typename Work>
+    __device__ __forceinline__ void multiply(uint32_t (&fragments)[4][4], float (&sums)[ROWS / 8][4], Work meanwhile) {
+        constexpr int TOGETHER = 4; // groups of 8 rows
+        meanwhile();
+        ring.await_data();
+        uint32_t lines = slots + ring.stage * Shared::STAGE_BYTES;
+        uint32_t offset = input_fragment_offset(threadIdx.x % 8, threadIdx.x % 32);
+#pragma unroll
+        for (int first = 0; first < ROWS / 8; first += TOGETHER) {
+            if (first > 0 && first * 8 >= rows) break;
+#pragma unroll
+            for (int half = 0; half < 2; half++)
+#pragma unroll
+                for (int group = first; group < first + TOGETHER; group++)
+                    multiply_two_steps(sums[group], fragments + 2 * half,
+                                       lines + (offset ^ half * 64) + group * 8 * OPERAND_LINE_BYTES);
+        }
+        ring.release();
+    }
+};
+
+__global__ void __launch_bounds__(GROUPED_THREADS, 1)
+    portable_experts_kernel(const __grid_constant__ MixtureJob job, bool is_down) {
+    Shared &shared = start_grouped<Shared>();
+    int warp = warp_index();
+    if (warp >= ITEM_WARPS)
+        Gatherer<ROWS, STAGES>{job, is_down, shared}.run();
+    else
+        work_through_tickets<Engine>(job, is_down, shared, warp);
+}
+
+// A thread takes eight columns of a row.
+__global__ void __launch_bounds__(ADDING_THREADS) add_results_kernel(const __grid_constant__ MixtureJob job) {
+    let_next_kernel_start();
+    wait_for_earlier_kernels();
+    size_t row = blockIdx.x;
+    int column = (blockIdx.y * ADDING_THREADS + threadIdx.x) * 8;
+    if (column >= job.width) return;
+    float4 *output = (float4 *)(job.output + row * job.width + column), before[2] = {};
+    if (job.output == job.input) before[0] = __ldcg(output), before[1] = __ldcg(output + 1);
+    float2 sums[4] = {};
+#pragma unroll 3
+    for (size_t entry = row * job.slots; entry < (row + 1) * job.slots; entry++) {
+        float weight = __ldcg(&job.scratch.choices[entry].weight);
+        uint4 four = __ldcg((const uint4 *)(job.scratch.results + entry * job.width + column));
+        uint32_t results[4] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+        for (int i = 0; i < 4; i++) sums[i] = add_result(sums[i], weight, results[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+        float2 low = mixture_output({before[i].x, before[i].y}, sums[2 * i]);
+        float2 high = mixture_output({before[i].z, before[i].w}, sums[2 * i + 1]);
+        output[i] = {low.x, low.y, high.x, high.y};
+    }
+}
+
+} // namespace
+
+LAUNCHER mixture_grouped(const Launch *launch, const MixtureJob *job) {
+    cudaError_t status = launch->hopper ? grouped_experts_hopper(launch, *job)
+                                        : launch_grouped<portable_experts_kernel, Shared>(launch, *job);
+    Grid grid = {dim3(job->row_count, CEIL_DIV(job->width, 8 * ADDING_THREADS)), ADDING_THREADS};
+    return status ? status : launch_kernel<add_results_kernel>(launch, grid, *job);
+}
