@@ -28,6 +28,7 @@ typedef struct {
 typedef struct {
     const CpuPass *pass;
     const Attention *attention;
+    KvType kv_type;
     int group;
     Band *bands;
     int band_count, item_count;
@@ -56,18 +57,26 @@ static int count_segments(const Attention *attention, int first_page, int end_pa
     return count;
 }
 
-size_t cpu_page_bytes(const Workload *workload) {
-    return sizeof(uint16_t) * workload->attention_layers * workload->kv_heads * page_head_halves(workload->head_size);
+static KvType kv_type_of(const Cpu *cpu, const Attention *attention) {
+    return attention->window || attention->is_drafters ? KV_F16 : cpu->kv_type;
+}
+
+static size_t page_head_bytes(KvType type, int head_size) {
+    return kv_vector_bytes(type, head_size) * 2 * PAGE_TOKENS;
+}
+
+size_t cpu_page_bytes(const Cpu *cpu) {
+    const Workload *workload = &cpu->workload;
+    return page_head_bytes(cpu->kv_type, workload->head_size) * workload->attention_layers * workload->kv_heads;
 }
 
 size_t cpu_drafter_page_bytes(const Workload *workload) {
-    return sizeof(uint16_t) * workload->drafter.attention_layers * workload->drafter.kv_heads *
-           page_head_halves(workload->drafter.head_size);
+    return page_head_bytes(KV_F16, workload->drafter.head_size) * workload->drafter.attention_layers *
+           workload->drafter.kv_heads;
 }
 
 size_t cpu_window_page_bytes(const Workload *workload) {
-    return sizeof(uint16_t) * workload->window.layers * workload->window.kv_heads *
-           page_head_halves(workload->window.head_size);
+    return page_head_bytes(KV_F16, workload->window.head_size) * workload->window.layers * workload->window.kv_heads;
 }
 
 static size_t bands_bytes(const Cpu *cpu) {
@@ -80,15 +89,23 @@ Needs cpu_attention_needs(const Cpu *cpu, const Attention *attention) {
                                             : cpu->workload.max_positions;
     int segments = count_segments(attention, 0, CEIL_DIV(seen, PAGE_TOKENS)) + uses_window_pages(attention);
     size_t deepest_row = (size_t)segments * (size_t)attention->query_heads * partial;
-    return (Needs){.shared = bands_bytes(cpu) + MAX(deepest_row, PARTIALS_BYTES), .private = partial * 2 * QUERIES_MAX};
+    size_t decoded = kv_type_of(cpu, attention) == KV_F16 ? 0 : page_head_bytes(KV_F16, attention->head_size);
+    return (Needs){.shared = bands_bytes(cpu) + MAX(deepest_row, PARTIALS_BYTES),
+                   .private = partial * 2 * QUERIES_MAX + decoded};
 }
 
-static uint16_t *page_head(const Plan *plan, const Span *span, int page, int kv_head) {
+// A thread's scratch holds two sets of partials, and then this.
+static uint16_t *decoded_page(const Plan *plan, int thread) {
+    Partial *partials = private_scratch(plan->pass->cpu, thread);
+    return (uint16_t *)partial_at(partials, plan->attention->head_size, (ptrdiff_t)2 * QUERIES_MAX);
+}
+
+static void *page_head(const Plan *plan, const Span *span, int page, int kv_head) {
     const Attention *attention = plan->attention;
-    size_t part = attention->is_drafters ? cpu_page_bytes(&plan->pass->cpu->workload) : 0;
-    ptrdiff_t index = (ptrdiff_t)attention->layer * attention->kv_heads + kv_head;
+    size_t part = attention->is_drafters ? cpu_page_bytes(plan->pass->cpu) : 0;
+    size_t index = (size_t)attention->layer * attention->kv_heads + kv_head;
     const Slab *slab = (uses_window_pages(attention) ? span->window_pages : span->pages)[page];
-    return (uint16_t *)((char *)slab->bytes + part) + index * page_head_halves(attention->head_size);
+    return (char *)slab->bytes + part + index * page_head_bytes(plan->kv_type, attention->head_size);
 }
 
 // The row at `position` sees the positions from this one, up to visible_end.
@@ -127,26 +144,42 @@ static void norm_and_rotate(const Plan *plan, Norm norm, const Rotation *rotatio
     }
 }
 
+// The first row from this one on that shares no word of a page with the row before it.
+static int next_separate_row(const Plan *plan, int row) {
+    for (; plan->kv_type != KV_F16 && row < plan->pass->step->row_count; row++) {
+        SpanRow at = locate_row(plan->pass, row);
+        if (at.index == 0 || (at.span->first_position + at.index) % CODED_TOKENS_TOGETHER == 0) break;
+    }
+    return row;
+}
+
 // Makes the rows' queries ready in place, and stores their keys and values.
 static void store_rows(void *context, __attribute__((unused)) int thread, int begin, int end) {
     const Plan *plan = context;
     const Attention *attention = plan->attention;
     const Cpu *cpu = plan->pass->cpu;
-    for (int row = begin; row < end; row++) {
+    end = next_separate_row(plan, end);
+    for (int row = next_separate_row(plan, begin); row < end; row++) {
         SpanRow at = locate_row(plan->pass, row);
         int position = at.span->first_position + at.index;
         Rotation rotation;
         find_rotation(&attention->rope, at.span->rotations ? at.span->rotations[at.index] : position, &rotation);
-        for (int head = 0; !attention->only_stores && head < attention->query_heads; head++)
-            norm_and_rotate(plan, attention->query_norm, &rotation, query_head(attention, row, head));
+        for (int head = 0; !attention->only_stores && head < attention->query_heads; head++) {
+            float *query = query_head(attention, row, head);
+            norm_and_rotate(plan, attention->query_norm, &rotation, query);
+            if (plan->kv_type != KV_F16) cpu->kernels->turn(query, attention->head_size, false);
+        }
         for (int head = 0; attention->keys && head < attention->kv_heads; head++) {
             ptrdiff_t first = (ptrdiff_t)head * attention->head_size;
             float key[HEAD_SIZE_MAX], *value = row_at(attention->values, row) + first; // the rows may be the same
             memcpy(key, row_at(attention->keys, row) + first, (size_t)attention->head_size * sizeof *key);
             norm_and_rotate(plan, attention->key_norm, &rotation, key);
             apply_norm(cpu, attention->value_norm, value, attention->head_size, value);
-            cpu->kernels->store_token(key, value, attention->head_size, position % PAGE_TOKENS,
-                                      page_head(plan, at.span, position / PAGE_TOKENS, head));
+            void *page = page_head(plan, at.span, position / PAGE_TOKENS, head);
+            if (plan->kv_type == KV_F16)
+                cpu->kernels->store_token(key, value, attention->head_size, position % PAGE_TOKENS, page);
+            else
+                cpu->kernels->code_token(plan->kv_type, key, value, attention->head_size, position % PAGE_TOKENS, page);
         }
     }
 }
@@ -156,7 +189,8 @@ static void clear_partials(Partial *partials, int count, int head_size) {
     for (int i = 0; i < count; i++) partial_at(partials, head_size, i)->greatest = -INFINITY;
 }
 
-static void attend_segment(const Plan *plan, const Band *band, int kv_head, int start, Partial *partials) {
+static void attend_segment(const Plan *plan, const Band *band, int kv_head, int start, Partial *partials, int thread) {
+    const Kernels *kernels = plan->pass->cpu->kernels;
     const Attention *attention = plan->attention;
     Queries queries = {.head_size = attention->head_size, .scale = attention->scale};
     for (int row = 0; row < band->row_count; row++) {
@@ -168,9 +202,13 @@ static void attend_segment(const Plan *plan, const Band *band, int kv_head, int 
     }
     clear_partials(partials, queries.count, attention->head_size);
     for (int page = MAX(start, band->first_page); page < MIN(segment_end(attention, start), band->end_page); page++) {
-        const uint16_t *next = page_head(plan, band->span, MIN(page + 1, band->end_page - 1), kv_head);
-        plan->pass->cpu->kernels->attend_page(&queries, page_head(plan, band->span, page, kv_head), page * PAGE_TOKENS,
-                                              next, partials);
+        const void *head = page_head(plan, band->span, page, kv_head);
+        const void *next = page_head(plan, band->span, MIN(page + 1, band->end_page - 1), kv_head);
+        if (plan->kv_type != KV_F16) {
+            kernels->decode_page(plan->kv_type, head, next, attention->head_size, decoded_page(plan, thread));
+            head = next = decoded_page(plan, thread);
+        }
+        kernels->attend_page(&queries, head, page * PAGE_TOKENS, next, partials);
     }
 }
 
@@ -187,7 +225,9 @@ static void write_outputs(const Plan *plan, const Band *band, int kv_head, Parti
     for (int i = 0; i < band->row_count * plan->group; i++) {
         int row = band->first_row + i / plan->group, head = kv_head * plan->group + i % plan->group;
         const float *gates = attention->gated ? query_head(attention, row, head) + head_size : NULL;
-        plan->pass->cpu->kernels->finish_partial(partial_at(totals, head_size, i), gates, head_size,
+        Partial *total = partial_at(totals, head_size, i);
+        if (plan->kv_type != KV_F16) plan->pass->cpu->kernels->turn_back(total->values, head_size);
+        plan->pass->cpu->kernels->finish_partial(total, gates, head_size,
                                                  row_at(attention->output, row) + (ptrdiff_t)head * head_size);
     }
 }
@@ -198,15 +238,16 @@ static Partial *band_part(const Plan *plan, const Band *band, int kv_head, int p
 }
 
 // Merges a band's segments, after attending to each unless that was shared out.
-static void finish_band(const Plan *plan, const Band *band, int kv_head, Partial *scratch) {
+static void finish_band(const Plan *plan, const Band *band, int kv_head, int thread) {
     const Attention *attention = plan->attention;
-    Partial *totals = scratch, *parts = partial_at(scratch, attention->head_size, QUERIES_MAX);
+    Partial *totals = private_scratch(plan->pass->cpu, thread),
+            *parts = partial_at(totals, attention->head_size, QUERIES_MAX);
     for (int page = segment_start(attention, band->first_page), part = 0; page < band->end_page;
          page = segment_end(attention, page), part++) {
         if (band->partials)
             parts = band_part(plan, band, kv_head, part);
         else
-            attend_segment(plan, band, kv_head, page, part ? parts : totals);
+            attend_segment(plan, band, kv_head, page, part ? parts : totals, thread);
         if (part)
             merge_segment(plan, band, parts, totals);
         else if (band->partials)
@@ -225,12 +266,12 @@ static void attend_items(void *context, int thread, int begin, int end) {
         int kv_head = (item - band->first_item) % attention->kv_heads;
         int part = (item - band->first_item) / attention->kv_heads;
         if (!band->partials) {
-            finish_band(plan, band, kv_head, private_scratch(plan->pass->cpu, thread));
+            finish_band(plan, band, kv_head, thread);
             continue;
         }
         int page = segment_start(attention, band->first_page);
         for (int i = 0; i < part; i++) page = segment_end(attention, page);
-        attend_segment(plan, band, kv_head, page, band_part(plan, band, kv_head, part));
+        attend_segment(plan, band, kv_head, page, band_part(plan, band, kv_head, part), thread);
     }
 }
 
@@ -238,8 +279,7 @@ static void merge_items(void *context, int thread, int begin, int end) {
     const Plan *plan = context;
     for (int item = begin; item < end; item++) {
         const Band *band = &plan->bands[item / plan->attention->kv_heads];
-        if (band->partials)
-            finish_band(plan, band, item % plan->attention->kv_heads, private_scratch(plan->pass->cpu, thread));
+        if (band->partials) finish_band(plan, band, item % plan->attention->kv_heads, thread);
     }
 }
 
@@ -282,6 +322,7 @@ void cpu_attend(Pass *pass, const Attention *attention) {
     Plan plan = {
         .pass = own,
         .attention = attention,
+        .kv_type = kv_type_of(own->cpu, attention),
         .group = attention->query_heads / attention->kv_heads,
         .bands = (Band *)own->cpu->shared,
     };

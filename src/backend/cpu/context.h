@@ -5,6 +5,7 @@
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/pool.h"
 #include "backend/cpu/region.h"
+#include "backend/cpu/stored_expert.h"
 
 #include <string.h>
 
@@ -34,16 +35,24 @@ typedef struct {
     size_t private; // to each thread
 } Needs;
 
+typedef struct Stream Stream;
+
 typedef struct {
     Backend backend;
     const Kernels *kernels;
     Pool *pool;
     int thread_count;
+    KvType kv_type;
     size_t memory_limit, slab_bytes;
 
     Region weights, activations;
     Region sparse; // scratch of which most steps touch little
     Rows *newest_rows;
+
+    // Of the experts that stream.
+    const Experts *newest_streamed;
+    ExpertFiles expert_files;
+    Stream *stream;
 
     Workload workload;
     Needs needs;
@@ -159,7 +168,7 @@ Needs cpu_host_call_needs(const Cpu *cpu, const HostCall *call);
 // attention.c
 void cpu_attend(Pass *pass, const Attention *attention);
 Needs cpu_attention_needs(const Cpu *cpu, const Attention *attention);
-size_t cpu_page_bytes(const Workload *workload); // without the drafter's part
+size_t cpu_page_bytes(const Cpu *cpu); // without the drafter's part
 size_t cpu_drafter_page_bytes(const Workload *workload);
 size_t cpu_window_page_bytes(const Workload *workload);
 

@@ -1,7 +1,7 @@
 #include "backend/cpu/cpu.h"
 
-#include "backend/cpu/experts.h"
 #include "backend/cpu/matrix.h"
+#include "backend/cpu/stream.h"
 #include "base/host.h"
 
 #include <stdio.h>
@@ -100,7 +100,7 @@ static size_t slab_bytes(const Backend *backend, SlabKind kind) {
     const Workload *workload = &((const Cpu *)backend)->workload;
     if (kind == SLAB_JOURNAL) return cpu_journal_bytes(workload);
     if (kind == SLAB_WINDOW) return cpu_window_page_bytes(workload);
-    return (kind == SLAB_PAGE ? cpu_page_bytes(workload) : cpu_state_bytes(workload)) +
+    return (kind == SLAB_PAGE ? cpu_page_bytes((const Cpu *)backend) : cpu_state_bytes(workload)) +
            slab_drafter_bytes(backend, kind);
 }
 
@@ -156,15 +156,24 @@ static BackendMemory memory(const Backend *backend) {
     const Cpu *cpu = (const Cpu *)backend;
     BackendMemory use = {
         .weights = cpu->weights.used,
+        .expert_cache = cpu->stream ? stream_bytes(cpu->stream) : 0,
         .scratch = cpu->activations.used + cpu->sparse.used,
         .slabs = cpu->slab_bytes,
     };
-    use.available = cpu->memory_limit - MIN(use.weights + use.scratch + use.slabs, cpu->memory_limit);
+    use.available =
+        cpu->memory_limit - MIN(use.weights + use.expert_cache + use.scratch + use.slabs, cpu->memory_limit);
     return use;
+}
+
+static ExpertTraffic expert_traffic(const Backend *backend) {
+    const Stream *stream = ((const Cpu *)backend)->stream;
+    return stream ? stream_traffic(stream) : (ExpertTraffic){0};
 }
 
 static void destroy(Backend *backend) {
     Cpu *cpu = (Cpu *)backend;
+    stream_destroy(cpu->stream);
+    expert_files_close(&cpu->expert_files);
     pool_destroy(cpu->pool);
     region_free(&cpu->weights);
     region_free(&cpu->activations);
@@ -191,6 +200,7 @@ static const BackendTable table = {
     .slab_load = slab_load,
     .transfers_wait = transfers_wait,
     .memory = memory,
+    .expert_traffic = expert_traffic,
     .destroy = destroy,
 };
 
@@ -203,13 +213,16 @@ Backend *cpu_backend_open(const BackendOptions *options, Error *error) {
     Cpu *cpu = malloc(sizeof *cpu);
     if (!cpu) return FAIL_NULL(error, STATUS_NO_MEMORY, "out of memory");
     *cpu = (Cpu){
-        .backend = {.table = &table, .arithmetic_id = ARITHMETIC_ID, .preferred_rows = PRODUCT_ROWS_MAX},
+        .backend = {.table = &table, .preferred_rows = PRODUCT_ROWS_MAX},
         .kernels = kernels,
         .thread_count = options->threads ? options->threads : host_core_count(),
+        .kv_type = options->kv_type,
         .memory_limit = host_memory_bytes(),
         .weights = {.huge = true},
         .activations = {.huge = true},
     };
+    snprintf(cpu->backend.arithmetic_id, sizeof cpu->backend.arithmetic_id,
+             cpu->kv_type == KV_F16 ? ARITHMETIC_ID : ARITHMETIC_ID "-%s", kv_type_name(cpu->kv_type));
     snprintf(cpu->backend.description, sizeof cpu->backend.description, "CPU, %s, %d thread%s", kernels->title,
              cpu->thread_count, cpu->thread_count == 1 ? "" : "s");
     cpu->pool = pool_create(cpu->thread_count, error);

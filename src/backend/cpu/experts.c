@@ -6,9 +6,6 @@
 
 #include <stdlib.h>
 
-// Each expert sees only its share of a chunk's rows, but is read whole.
-enum { PREFERRED_ROWS = 512 };
-
 // Most routers were trained in bf16. Kept so, they give the same scores from half the bytes.
 static const Matrix *create_router(Cpu *cpu, const float *values, int outputs, int width, Error *error) {
     size_t count = (size_t)outputs * (size_t)width, exact = 0;
@@ -47,6 +44,18 @@ static bool check_experts(const ExpertWeights *weights, Error *error) {
     return true;
 }
 
+static bool leave_in_files(Cpu *cpu, const ExpertWeights *weights, Experts *experts, Error *error) {
+    experts->stored =
+        stored_experts_create(weights, cpu->kernels->panel_outputs, &cpu->expert_files, &cpu->weights, error);
+    if (!experts->stored) return false;
+    const ExpertShape *shape = experts->stored->shape;
+    *experts->each = (Expert){&shape->matrices[0].matrix, &shape->matrices[1].matrix, &shape->matrices[2].matrix};
+    experts->older = cpu->newest_streamed;
+    experts->layer = experts->older ? experts->older->layer + 1 : 0;
+    cpu->newest_streamed = experts;
+    return true;
+}
+
 static bool load_experts(Cpu *cpu, const ExpertWeights *weights, Expert *each, Error *error) {
     Backend *backend = &cpu->backend;
     for (int i = 0; i < weights->count; i++) {
@@ -61,11 +70,12 @@ static bool load_experts(Cpu *cpu, const ExpertWeights *weights, Expert *each, E
 Experts *cpu_experts_create(Cpu *cpu, const ExpertWeights *weights, Error *error) {
     if (!check_experts(weights, error)) return NULL;
     Experts *experts = region_alloc(&cpu->weights, sizeof *experts, error);
-    Expert *each = region_alloc(&cpu->weights, (size_t)weights->count * sizeof *each, error);
-    if (!experts || !each || !load_experts(cpu, weights, each, error)) return NULL;
+    Expert *each = region_alloc(&cpu->weights, (size_t)(weights->streams ? 1 : weights->count) * sizeof *each, error);
+    if (!experts || !each) return NULL;
     *experts = (Experts){.count = weights->count, .has_shared_gate = weights->has_shared_gate, .each = each};
+    if (!(weights->streams ? leave_in_files(cpu, weights, experts, error) : load_experts(cpu, weights, each, error)))
+        return NULL;
     experts->router =
         create_router(cpu, weights->router, weights->count + weights->has_shared_gate, each->gate->columns, error);
-    cpu->backend.preferred_rows = MAX(cpu->backend.preferred_rows, PREFERRED_ROWS);
     return experts->router ? experts : NULL;
 }

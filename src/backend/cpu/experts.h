@@ -11,7 +11,13 @@ struct Experts {
     int count;
     bool has_shared_gate;
     const Matrix *router; // the shared expert's gate is its last output
-    Expert *each;
+    Expert *each;         // if they stream, only one, with their shapes and no weights
+
+    // Of those that stream.
+    const StoredExpert *stored; // [count]
+    int layer;
+    const Experts *older;
+    const Mixture *next; // that streams in the same forward pass, or NULL
 };
 
 Experts *cpu_experts_create(Cpu *cpu, const ExpertWeights *weights, Error *error);
@@ -27,3 +33,6 @@ Needs cpu_routing_needs(const Cpu *cpu, const Mixture *mixture);
 
 // Fills `routes` for each row of the step, and counts in `chosen_by` the rows that chose each of EXPERTS_MAX experts.
 void cpu_route(Pass *pass, const Rows *residual, const Mixture *mixture, Rows *scores, Route *routes, int *chosen_by);
+
+// Lists the experts that any of the routes choose, by their total weight. Returns how many.
+int cpu_rank_experts(const Route *routes, int row_count, const Mixture *mixture, int *ids);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/cpu/packing.h"
+#include "backend/kv_codec.h"
 #include "backend/operations.h"
 #include "base/error.h"
 
@@ -30,9 +31,10 @@ typedef struct {
 
 // In a page, one KV head of one layer is its keys, f16 [token / STRIP][dimension][token % STRIP], and then its values,
 // f16 [dimension / STRIP][token][dimension % STRIP].
-static inline ptrdiff_t page_head_halves(int head_size) {
-    return (ptrdiff_t)2 * PAGE_TOKENS * head_size;
-}
+//
+// In a lossy form their codes lie in the same order, but a 32-bit word holds one lane of 4 or 8 strips. So this many
+// tokens share the words of their values. Then come the keys' scales, f16 [token], and the values'.
+enum { CODED_TOKENS_TOGETHER = 8 };
 
 // The query heads that share a KV head, over consecutive rows.
 typedef struct {
@@ -100,6 +102,13 @@ typedef struct {
                         Partial *partials);
     void (*merge_partial)(Partial *total, const Partial *part, int head_size);
     void (*finish_partial)(const Partial *total, const float *gates, int head_size, float *output); // gates may be NULL
+
+    void (*turn)(float *head, int head_size, bool is_value);
+    void (*turn_back)(float *values, int head_size);
+    // Turns the key and the value in place.
+    void (*code_token)(KvType type, float *key, float *value, int head_size, int token, void *page_head);
+    // Writes what attend_page reads, and meanwhile fetches `next`.
+    void (*decode_page)(KvType type, const void *page_head, const void *next, int head_size, uint16_t *halves);
 
     void (*convolve)(const Convolution *convolution);
     void (*recur)(const Recurrence *recurrence);

@@ -1,6 +1,6 @@
 // A mixture of experts. Each choice of an expert by a row gets a seat, and an expert's seats lie together, so that it
 // is read once for them all. A row's results are summed only at the end, so the experts may run in any order.
-#include "backend/cpu/experts.h"
+#include "backend/cpu/stream.h"
 
 // An expert and its seats.
 typedef struct {
@@ -10,11 +10,11 @@ typedef struct {
 
 // Lies in the shared scratch.
 typedef struct {
-    Rows scores;          // [row]
-    Route *routes;        // [row]
-    int *seats;           // [row][chosen]; the shared expert's follow all those, in row order
-    int *seat_rows;       // [seat]
-    Rows hidden, results; // [seat]
+    Rows scores;             // [row]
+    Route *routes, *guesses; // [row]
+    int *seats;              // [row][chosen]; the shared expert's follow all those, in row order
+    int *seat_rows;          // [seat]
+    Rows hidden, results;    // [seat]
     Group *groups;
     ProductTask *tasks; // [group]
     size_t bytes;
@@ -48,6 +48,7 @@ static Scratch lay_out(const Cpu *cpu, const Mixture *mixture, int row_count) {
     Scratch scratch = {0};
     scratch.scores = carve_rows(cpu, &scratch, rows, EXPERTS_MAX + 1);
     scratch.routes = carve(cpu, &scratch, rows * sizeof(Route));
+    scratch.guesses = carve(cpu, &scratch, rows * sizeof(Route));
     scratch.seats = carve(cpu, &scratch, seats * sizeof(int));
     scratch.seat_rows = carve(cpu, &scratch, seats * sizeof(int));
     scratch.hidden = carve_rows(cpu, &scratch, seats, MAX(experts->each->gate->outputs, shared ? shared->outputs : 0));
@@ -156,6 +157,29 @@ static void run_groups(Mixing *mixing) {
     mixing->group_count = 0;
 }
 
+// The stream between layers changes slowly, so the next router is likely to choose much as it would from this one.
+static void guess_next_layer(Pass *pass, Mixing *mixing) {
+    const Mixture *next = mixing->mixture->experts->next;
+    int chosen_by[EXPERTS_MAX], ids[EXPERTS_MAX];
+    cpu_route(pass, mixing->residual, next, &mixing->scratch.scores, mixing->scratch.guesses, chosen_by);
+    int count = cpu_rank_experts(mixing->scratch.guesses, mixing->pass->step->row_count, next, ids);
+    stream_guess(mixing->pass->cpu->stream, next->experts, ids, count);
+}
+
+// Runs those that have arrived, while the others are read.
+static bool run_streamed(Pass *pass, Mixing *mixing, const int *chosen_by, const int *first_seats) {
+    Stream *stream = mixing->pass->cpu->stream;
+    stream_want(stream, mixing->mixture->experts, chosen_by, mixing->pass->step->row_count);
+    if (mixing->mixture->experts->next) guess_next_layer(pass, mixing);
+    for (Arrivals arrivals; stream_take(stream, mixing->group_count == 0, &arrivals, mixing->pass->error);) {
+        for (int i = 0; i < arrivals.count; i++)
+            add_group(mixing, arrivals.experts[i], first_seats[arrivals.ids[i]], chosen_by[arrivals.ids[i]]);
+        if (mixing->group_count == 0) return true;
+        run_groups(mixing);
+    }
+    return false;
+}
+
 static void sum_results(void *context, int thread, int begin, int end) {
     const Mixing *mixing = context;
     const Mixture *mixture = mixing->mixture;
@@ -184,8 +208,12 @@ void cpu_mix_experts(Pass *pass, Rows *residual, const Mixture *mixture) {
     cpu_route(pass, residual, mixture, &mixing.scratch.scores, mixing.scratch.routes, chosen_by);
     give_seats(&mixing, chosen_by, first_seats);
     if (mixture->shared.gate) add_group(&mixing, shared_expert(mixture), rows * mixture->chosen, rows);
-    for (int i = 0; i < mixture->experts->count; i++)
-        if (chosen_by[i]) add_group(&mixing, mixture->experts->each[i], first_seats[i], chosen_by[i]);
-    run_groups(&mixing);
-    pool_run(own->cpu->pool, rows, sum_results, &mixing);
+    if (!mixture->experts->stored) {
+        for (int i = 0; i < mixture->experts->count; i++)
+            if (chosen_by[i]) add_group(&mixing, mixture->experts->each[i], first_seats[i], chosen_by[i]);
+        run_groups(&mixing);
+    } else if (!run_streamed(pass, &mixing, chosen_by, first_seats)) {
+        abandon_step(own);
+    }
+    pool_run(own->cpu->pool, own->step->row_count, sum_results, &mixing);
 }

@@ -1,9 +1,10 @@
 // Runs the forward pass once without computing, to check it and to learn what memory it needs.
-#include "backend/cpu/experts.h"
+#include "backend/cpu/stream.h"
 
 typedef struct {
     Pass pass;
     Cpu *cpu;
+    Experts *last_streamed;
     bool failed;
     Error *error;
 } Survey;
@@ -85,6 +86,10 @@ static void survey_mix_experts(Pass *pass, Rows *residual, const Mixture *mixtur
     Survey *survey = (Survey *)pass;
     survey->failed = survey->failed || !check_mixture(mixture, residual->width, survey->error);
     if (!survey->failed) need(survey, cpu_mixture_needs(survey->cpu, mixture));
+    if (!mixture->experts->stored) return;
+    Experts *last = survey->last_streamed;
+    if (last && last != mixture->experts && last->router->columns == residual->width) last->next = mixture;
+    survey->last_streamed = (Experts *)mixture->experts; // the back end's own
 }
 
 static void survey_call_host(Pass *pass, const HostCall *call) {
@@ -190,6 +195,9 @@ bool cpu_prepare(Cpu *cpu, const Workload *workload, Error *error) {
     cpu->workload = *workload;
     Survey survey = {.pass = {&operations}, .cpu = cpu, .error = error};
     workload->forward(workload->model, &survey.pass);
+    survey.last_streamed = NULL;
     if (workload->drafter.forward) workload->drafter.forward(workload->drafter.model, &survey.pass);
-    return !survey.failed && allocate_scratch(cpu, error);
+    if (survey.failed || !allocate_scratch(cpu, error)) return false;
+    if (cpu->newest_streamed) cpu->stream = stream_create(cpu->newest_streamed, workload->expert_cache_bytes, error);
+    return cpu->stream || !cpu->newest_streamed;
 }

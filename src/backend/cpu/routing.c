@@ -56,3 +56,13 @@ void cpu_route(Pass *pass, const Rows *residual, const Mixture *mixture, Rows *s
     for (int row = 0; row < ((const CpuPass *)pass)->step->row_count; row++)
         for (int i = 0; i < mixture->chosen; i++) chosen_by[routes[row].experts[i]]++;
 }
+
+int cpu_rank_experts(const Route *routes, int row_count, const Mixture *mixture, int *ids) {
+    float totals[EXPERTS_MAX] = {0};
+    int count = 0;
+    for (int row = 0; row < row_count; row++)
+        for (int i = 0; i < mixture->chosen; i++) totals[routes[row].experts[i]] += fabsf(routes[row].weights[i]);
+    for (int expert = 0; expert < mixture->experts->count; expert++) count += totals[expert] > 0;
+    if (count) choose(totals, mixture->experts->count, count, ids);
+    return count;
+}

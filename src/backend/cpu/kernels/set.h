@@ -18,6 +18,11 @@ void KERNEL(attend_page)(const Queries *queries, const uint16_t *page_head, int 
 void KERNEL(merge_partial)(Partial *total, const Partial *part, int head_size);
 void KERNEL(finish_partial)(const Partial *total, const float *gates, int head_size, float *output);
 
+void KERNEL(turn)(float *head, int head_size, bool is_value);
+void KERNEL(turn_back)(float *values, int head_size);
+void KERNEL(code_token)(KvType type, float *key, float *value, int head_size, int token, void *page_head);
+void KERNEL(decode_page)(KvType type, const void *page_head, const void *next, int head_size, uint16_t *halves);
+
 void KERNEL(convolve)(const Convolution *convolution);
 void KERNEL(recur)(const Recurrence *recurrence);
 
