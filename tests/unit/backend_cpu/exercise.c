@@ -7,7 +7,7 @@
 #include <math.h>
 #include <stdio.h>
 
-enum { VOCABULARY = 101, FFN = 256, LENGTH_MAX = 600, DRAWS = 18 };
+enum { VOCABULARY = 101, FFN = 256, LENGTH_MAX = 600, DRAWS = 18, EXERCISE_EXPERTS_MAX = 37 };
 
 const Exercise exercises[] = {
     {.name = "F32", .type = WEIGHT_F32, .hidden = 37, .length = 270},
@@ -33,11 +33,18 @@ const Exercise exercises[] = {
     {"attention window", WEIGHT_F32, .hidden = 8, .length = 400, 2, 1, 16, .window = 70},
     {"delta 1/1", WEIGHT_F32, .hidden = 8, .length = 70, .key_heads = 1, .value_heads = 1},
     {"delta 2/4", WEIGHT_F32, .hidden = 8, .length = 20, .key_heads = 2, .value_heads = 4},
+    {"Gemma", WEIGHT_Q4_0, .hidden = 96, .length = 330, 2, 1, 32, .window = 100, .is_gemma = true},
+    {"experts 3 of 9", WEIGHT_Q4_K, .hidden = 256, .length = 21, .experts = 9, .chosen = 3},
+    {"Gemma's experts 2 of 37", WEIGHT_F16, .hidden = 37, .length = 30, .experts = 37, .chosen = 2, .is_gemma = true},
+    {"q8 3/1 x 16", WEIGHT_F32, .hidden = 8, .length = 300, 3, 1, 16, .kv_type = KV_Q8},
+    {"q8 2/2 x 96", WEIGHT_F32, .hidden = 8, .length = 30, 2, 2, 96, .kv_type = KV_Q8},
+    {"turbo4 3/1 x 16", WEIGHT_F32, .hidden = 8, .length = 300, 3, 1, 16, .kv_type = KV_TURBO4},
+    {"turbo4 4/2 x 256", WEIGHT_F32, .hidden = 8, .length = 20, 4, 2, 256, .kv_type = KV_TURBO4},
 };
 const int exercise_count = COUNT_OF(exercises);
 
-const char *const stage_names[STAGE_COUNT] = {"embed",         "project",     "attend", "delta_rule",
-                                              "project_gated", "project_add", "draw"};
+const char *const stage_names[STAGE_COUNT] = {"embed",       "project", "attend", "delta_rule", "project_gated",
+                                              "project_add", "draw",    "sum",    "mix_experts"};
 
 typedef struct {
     const Exercise *exercise;
@@ -51,6 +58,8 @@ typedef struct {
     DeltaRule rule;
     GatedProjection gated;
     const Matrix *down;
+    RowSum sum;
+    Mixture mixture;
     Head head;
 
     const Span *span; // of the step in progress
@@ -69,11 +78,14 @@ WeightLayout exercise_layout(const Exercise *exercise) {
                              exercise->mlx_group == 32 ? FLOAT_F16 : FLOAT_BF16);
 }
 
-static const Matrix *make_matrix(Network *network, WeightType type, int outputs, int columns) {
+static Tensor make_tensor(Network *network, WeightType type, int outputs, int columns) {
     WeightLayout layout =
         type == network->exercise->type ? exercise_layout(network->exercise) : weight_type_layout(type);
-    Tensor tensor =
-        random_tensor_with_layout(&network->random, type, layout, outputs, columns, 1 / sqrtf((float)columns));
+    return random_tensor_with_layout(&network->random, type, layout, outputs, columns, 1 / sqrtf((float)columns));
+}
+
+static const Matrix *make_matrix(Network *network, WeightType type, int outputs, int columns) {
+    Tensor tensor = make_tensor(network, type, outputs, columns);
     const Matrix *matrix = network->backend->table->matrix_create(network->backend, &tensor, &network->error);
     random_tensor_free(&tensor);
     require(network, matrix);
@@ -140,6 +152,52 @@ static void add_delta_rule(Network *network) {
     rule->output = make_rows(network, ROWS_OPERAND, e->value_heads * DELTA_HEAD_SIZE);
 }
 
+static void add_mixture(Network *network) {
+    const Exercise *e = network->exercise;
+    Tensor tensors[3][EXERCISE_EXPERTS_MAX];
+    int inner = e->hidden % 32 ? 20 : FFN;
+    for (int i = 0; i < e->experts; i++) {
+        tensors[0][i] = make_tensor(network, e->type, inner, e->hidden);
+        tensors[1][i] = make_tensor(network, e->hidden % 32 ? e->type : WEIGHT_Q5_0, inner, e->hidden);
+        tensors[2][i] = make_tensor(network, e->type, e->hidden, inner);
+    }
+    Tensor router = make_tensor(network, WEIGHT_F32, e->experts + 1, e->hidden);
+    ExpertWeights weights = {e->experts, tensors[0],         tensors[1],
+                             tensors[2], router.data.memory, .has_shared_gate = !e->is_gemma};
+    Mixture *mixture = &network->mixture;
+    *mixture = (Mixture){network->backend->table->experts_create(network->backend, &weights, &network->error),
+                         network->head.norm, make_norm(network, e->hidden), .chosen = e->chosen};
+    require(network, mixture->experts);
+    random_tensor_free(&router);
+    for (int i = 0; i < 3 * e->experts; i++) random_tensor_free(&tensors[i % 3][i / 3]);
+    mixture->activation = network->gated.activation;
+    mixture->renormalizes = e->is_gemma;
+    if (e->is_gemma) {
+        mixture->expert_scales = make_vector(network, e->experts, 1);
+    } else {
+        mixture->shared.gate = network->gated.gate;
+        mixture->shared.up = network->gated.up;
+        mixture->shared.down = network->down;
+    }
+}
+
+// The product down sets rows of its own, which the sum adds to the residual ones.
+static void make_gemma(Network *network) {
+    const Exercise *e = network->exercise;
+    network->head.cap = 2;
+    network->gated.activation = ACTIVATION_GELU_TANH;
+    network->sum =
+        (RowSum){{{network->residual, .scale = 0.7F},
+                  {make_rows(network, ROWS_RESIDUAL, e->hidden), make_norm(network, e->hidden), .scale = 1.3F}},
+                 network->residual};
+    if (!e->query_heads) return;
+    network->attention.values = network->attention.keys;
+    network->attention.value_norm = make_norm(network, e->head_size);
+    network->gated.up = NULL;
+    network->gated.factors = add_part(network, e->type, FFN + 5);
+    network->gated.first_factor = 5;
+}
+
 static void build(Network *network) {
     const Exercise *e = network->exercise;
     network->residual = make_rows(network, ROWS_RESIDUAL, e->hidden);
@@ -158,6 +216,8 @@ static void build(Network *network) {
     network->gated.up = make_matrix(network, e->hidden % 32 ? e->type : WEIGHT_Q8_0, FFN, e->hidden);
     network->gated.output = make_rows(network, ROWS_OPERAND, FFN);
     network->down = make_matrix(network, e->type, e->hidden, FFN);
+    if (e->is_gemma) make_gemma(network);
+    if (e->experts) add_mixture(network);
 }
 
 // A sum over positions, so that it does not matter how they fall into steps.
@@ -196,8 +256,17 @@ static void forward(const void *model, Pass *pass) {
     }
     run->project_gated(pass, network->residual, &network->gated);
     digest_rows(network, STAGE_PROJECT_GATED, network->gated.output);
-    run->project_add(pass, network->gated.output, network->down, network->residual);
-    digest_rows(network, STAGE_PROJECT_ADD, network->residual);
+    if (network->sum.output) {
+        run->project_set(pass, network->gated.output, network->down, (Rows *)network->sum.terms[1].input);
+        run->sum(pass, &network->sum);
+    } else {
+        run->project_add(pass, network->gated.output, network->down, network->residual);
+    }
+    digest_rows(network, network->sum.output ? STAGE_SUM : STAGE_PROJECT_ADD, network->residual);
+    if (network->mixture.experts) {
+        run->mix_experts(pass, network->residual, &network->mixture);
+        digest_rows(network, STAGE_MIX_EXPERTS, network->residual);
+    }
     run->draw(pass, network->residual, &network->head);
 }
 
@@ -220,13 +289,15 @@ static Draw draw_at(int position) {
 
 // The last DRAWS positions draw.
 static void run_step(Network *network, Span span) {
-    int32_t tokens[LENGTH_MAX];
+    int32_t tokens[LENGTH_MAX], rotations[LENGTH_MAX];
     Draw draws[DRAWS];
     Drawn drawn[DRAWS] = {0};
     int end = span.first_position + span.row_count;
     for (int i = 0; i < span.row_count; i++)
         tokens[i] = (int32_t)(mix64((uint64_t)span.first_position + i) % VOCABULARY);
+    for (int i = 0; i < span.row_count; i++) rotations[i] = 3 * (span.first_position + i);
     span.tokens = tokens;
+    span.rotations = network->exercise->is_gemma ? rotations : NULL;
     span.draw_count = MIN(span.row_count, MAX(end + DRAWS - network->exercise->length, 0));
     for (int i = 0; i < span.draw_count; i++) draws[i] = draw_at(end - span.draw_count + i);
     Step step = {.spans = &span,
@@ -254,7 +325,9 @@ static Slab *make_slab(Network *network, SlabKind kind) {
 Digests exercise_run(const Exercise *exercise, const BackendOptions *options, int chunk) {
     Digests digests = {0};
     Network network = {.exercise = exercise, .digests = &digests};
-    Backend *backend = network.backend = cpu_backend_open(options, &network.error);
+    BackendOptions own = *options;
+    own.kv_type = exercise->kv_type;
+    Backend *backend = network.backend = cpu_backend_open(&own, &network.error);
     require(&network, backend);
     build(&network);
     Workload workload = {

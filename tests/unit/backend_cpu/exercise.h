@@ -12,6 +12,8 @@ typedef enum {
     STAGE_PROJECT_GATED,
     STAGE_PROJECT_ADD,
     STAGE_DRAW,
+    STAGE_SUM,
+    STAGE_MIX_EXPERTS,
     STAGE_COUNT,
 } Stage;
 
@@ -23,6 +25,9 @@ typedef struct {
     int query_heads, kv_heads, head_size; // no attention if 0
     int key_heads, value_heads;           // no delta rule if 0
     int window;
+    KvType kv_type;
+    int experts, chosen; // no mixture if 0
+    bool is_gemma;       // GELU, factors, sums, capped logits, normed values that are the keys, and rotations apart
 } Exercise;
 
 typedef struct {

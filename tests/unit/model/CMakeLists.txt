@@ -9,3 +9,6 @@ target_link_libraries(step_bench PRIVATE model_test_support)
 
 add_executable(write_synthetic write_synthetic.c)
 target_link_libraries(write_synthetic PRIVATE model_test_support)
+
+add_executable(stream_bench stream_bench.c)
+target_link_libraries(stream_bench PRIVATE model_test_support)
