@@ -26,6 +26,7 @@ struct Engine {
     bool is_woken, is_stopping;
     Error failure; // set once the device is lost
     CacheUsage usage;
+    ExpertTraffic expert_traffic;
     double usage_time;
 };
 
@@ -113,8 +114,12 @@ static void publish_usage(Engine *engine) {
     double now = clock_seconds();
     if (engine->scheduler.job_count && now - engine->usage_time < USAGE_PERIOD_SECONDS) return;
     CacheUsage usage = cache_usage(engine->scheduler.cache);
+    const Backend *backend = engine->scheduler.backend;
+    ExpertTraffic traffic =
+        backend->table->expert_traffic ? backend->table->expert_traffic(backend) : (ExpertTraffic){0};
     pthread_mutex_lock(&engine->lock);
     engine->usage = usage;
+    engine->expert_traffic = traffic;
     engine->usage_time = now;
     pthread_mutex_unlock(&engine->lock);
 }
@@ -228,6 +233,13 @@ CacheUsage engine_cache_usage(Engine *engine) {
     CacheUsage usage = engine->usage;
     pthread_mutex_unlock(&engine->lock);
     return usage;
+}
+
+ExpertTraffic engine_expert_traffic(Engine *engine) {
+    pthread_mutex_lock(&engine->lock);
+    ExpertTraffic traffic = engine->expert_traffic;
+    pthread_mutex_unlock(&engine->lock);
+    return traffic;
 }
 
 bool engine_healthy(Engine *engine, Error *error) {

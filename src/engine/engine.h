@@ -133,7 +133,8 @@ JobId engine_submit(Engine *engine, const JobRequest *request, Error *error);
 // The job ends within a step, unless it has ended already.
 void engine_cancel(Engine *engine, JobId id);
 
-CacheUsage engine_cache_usage(Engine *engine); // up to a second old
+CacheUsage engine_cache_usage(Engine *engine);       // up to a second old
+ExpertTraffic engine_expert_traffic(Engine *engine); // likewise
 
 // False, with the cause, once the device is lost. Every job then fails.
 bool engine_healthy(Engine *engine, Error *error);

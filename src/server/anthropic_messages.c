@@ -167,7 +167,7 @@ static void end(ApiCall *call, const Reply *reply) {
     put_stop(call, reply);
     json_end_object(&call->json);
     put_usage(call);
-    api_put_cache(call);
+    api_put_explanation(call);
     api_end_event(call);
     begin_event(call, "message_stop", NULL);
     api_end_event(call);
@@ -182,7 +182,7 @@ static void whole(ApiCall *call, const Reply *reply) {
     blocks_end(call, &BLOCK_WRITER);
     api_begin_answer(call);
     put_message_members(call, reply);
-    api_put_cache(call);
+    api_put_explanation(call);
     api_end_answer(call);
 }
 

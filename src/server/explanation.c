@@ -3,6 +3,7 @@
 #include "base/log.h"
 
 #include <stdatomic.h>
+#include <stdio.h>
 
 enum { QUOTED_TOKENS = 12 }; // on each side of a change
 
@@ -20,7 +21,7 @@ static bool is_listed_message(PromptPart part) {
     return (part.kind == PART_SYSTEM || part.kind == PART_MESSAGE) && part.source_index != SOURCE_ELSEWHERE;
 }
 
-void api_put_cache(ApiCall *call) {
+static void put_cache(ApiCall *call) {
     const CacheReport *report = &generation_reply(call->generation)->job.cache;
     PromptPart part = changed_part(&call->prompt, report);
     JsonWriter *json = &call->json;
@@ -36,6 +37,21 @@ void api_put_cache(ApiCall *call) {
     else if (part.kind == PART_TOOL)
         json_put_string(json, "tool", part.tool);
     json_end_object(json);
+}
+
+static void put_lossy(ApiCall *call) {
+    KvType kv_type = engine_info(call->model->engine)->kv_type;
+    if (kv_type == KV_F16) return;
+    char name[32];
+    snprintf(name, sizeof name, "kv-type=%s", kv_type_name(kv_type));
+    json_begin_array(&call->json, "lossy");
+    json_put_text(&call->json, NULL, name);
+    json_end_array(&call->json);
+}
+
+void api_put_explanation(ApiCall *call) {
+    put_cache(call);
+    put_lossy(call);
 }
 
 static const char *reason_in_words(CacheReason reason) {

@@ -3,8 +3,8 @@
 
 #include "server/api.h"
 
-// Writes the member "cache" into the open object. From GENERATION_START on.
-void api_put_cache(ApiCall *call);
+// Writes the member "cache" into the open object, and "lossy" if the reply is not exact. From GENERATION_START on.
+void api_put_explanation(ApiCall *call);
 
 void explain_start(ApiCall *call); // at GENERATION_START
 void explain_end(ApiCall *call);   // at GENERATION_END

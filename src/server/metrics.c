@@ -174,6 +174,17 @@ static void put_memory(Page *page) {
     }
 }
 
+static void put_expert_traffic(Page *page) {
+    begin_family(page, "hearth_expert_bytes_total", "counter", "Streamed experts that were used, missed and read.");
+    FOR_EACH_MODEL(page, model) {
+        if (!(*model)->chat) continue;
+        ExpertTraffic traffic = engine_expert_traffic((*model)->chat->engine);
+        put_sample(page, "", *model, "kind", "used", (double)traffic.used_bytes);
+        put_sample(page, "", *model, "kind", "missed", (double)traffic.missed_bytes);
+        put_sample(page, "", *model, "kind", "read", (double)traffic.read_bytes);
+    }
+}
+
 static void put_disk(Page *page, StoreStats stats) {
     put_figure(page, "hearth_disk_used_bytes", "gauge", "The size of the disk cache.", stats.used_bytes);
     put_figure(page, "hearth_disk_cap_bytes", "gauge", "The cap on the disk cache.", stats.cap_bytes);
@@ -200,5 +211,6 @@ void handle_metrics(ApiCall *call) {
                   TALLY(total));
     put_router_gauges(&page);
     put_memory(&page);
+    put_expert_traffic(&page);
     if (dispatcher->pool->store) put_disk(&page, store_stats(dispatcher->pool->store));
 }

@@ -49,6 +49,7 @@ void put_plan(JsonWriter *json, const MemoryPlan *plan) {
     put_size(json, "disk_queue", plan->staging);
     put_size(json, "ram_cache", plan->ram_cache);
     put_size(json, "reply_log", plan->reply_log);
+    put_size(json, "token_bytes", plan->sizes.page_bytes / PAGE_TOKENS);
     json_put_integer(json, "longest_context", plan->longest_context);
     put_placement(json, plan);
     json_end_object(json);

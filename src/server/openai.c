@@ -136,7 +136,7 @@ static void end_stream(ApiCall *call, const JobResult *job) {
         put_usage(&call->json, job);
     }
     put_timings(&call->json, job);
-    api_put_cache(call);
+    api_put_explanation(call);
     api_end_event(call);
     buffer_append_text(&call->out, "data: [DONE]\n\n");
 }
@@ -154,7 +154,7 @@ void completion_end_choice(ApiCall *call, const Reply *reply) {
     } else {
         put_usage(json, &reply->job);
         put_timings(json, &reply->job);
-        api_put_cache(call);
+        api_put_explanation(call);
         api_end_answer(call);
     }
 }

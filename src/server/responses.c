@@ -88,7 +88,7 @@ static void put_response_members(ApiCall *call, const char *status, const Reply 
         put_usage(json, ended);
     else
         json_put_null(json, "usage");
-    if (ended && call->generation) api_put_cache(call);
+    if (ended && call->generation) api_put_explanation(call);
     put_settings(call);
 }
 
