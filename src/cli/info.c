@@ -50,6 +50,7 @@ static void describe_for_people(Buffer *out, const Description *description) {
         buffer_printf(out, "windows     %d layers of %d tokens; %d KV heads of %d; %s a token\n", info->window.layers,
                       info->window.size, info->window.kv_heads, info->window.head_size,
                       SIZE_TEXT(info->window.bytes_per_token));
+    if (info->shared_kv_layers) buffer_printf(out, "shared KV   %d more layers store none\n", info->shared_kv_layers);
     if (info->experts.layers)
         buffer_printf(out, "experts     %d layers; %d of %d chosen; %s\n", info->experts.layers, info->experts.chosen,
                       info->experts.count, SIZE_TEXT(info->experts.bytes));
@@ -82,6 +83,8 @@ static void describe_as_json(Buffer *out, const Description *description) {
         {"head_size", info->head_size},
         {"window_layers", info->window.layers},
         {"window", info->window.size},
+        {"window_bytes_per_token", (int64_t)info->window.bytes_per_token},
+        {"shared_kv_layers", info->shared_kv_layers},
         {"experts", info->experts.count},
         {"chosen_experts", info->experts.chosen},
         {"expert_bytes", (int64_t)info->experts.bytes},

@@ -72,6 +72,13 @@ def run_hearth(
         )
 
 
+def synthetic_model(shape: str, folder: Path) -> Path:
+    """Random weights in a shape of tests/unit/model/synthetic_shapes.c, with Kindling's tokenizer."""
+    path = folder / f"{shape}.gguf"
+    subprocess.run([BINARY.parent / "tests/write_synthetic", shape, KINDLING_GGUF, path], check=True)
+    return path
+
+
 def user(text: str) -> Json:
     return {"role": "user", "content": text}
 

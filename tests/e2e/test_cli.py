@@ -9,7 +9,16 @@ import subprocess
 import sys
 
 import pytest
-from harness import BINARY, KINDLING_GGUF, KINDLING_MLX, TIMEOUT, backend_flags, private_environment, run_hearth
+from harness import (
+    BINARY,
+    KINDLING_GGUF,
+    KINDLING_MLX,
+    TIMEOUT,
+    backend_flags,
+    private_environment,
+    run_hearth,
+    synthetic_model,
+)
 
 COUNT = "Kindling, count from 3 to 7."
 RUN = ["run", KINDLING_GGUF, *backend_flags(), "--temperature", "0"]
@@ -50,6 +59,14 @@ def test_info(model, main_type):
     assert sum(info["type_bytes"].values()) == info["weight_bytes"]
     text = run_hearth("info", model).stdout
     assert main_type in text and "4 query and 2 KV heads of 256; 4.0 KiB a token" in text
+
+
+def test_info_on_windows_and_experts(tmp_path):
+    model = synthetic_model("small-gemma-shared", tmp_path)
+    info = json.loads(run_hearth("info", model, "--json").stdout)
+    assert (info["attention_layers"], info["window_layers"], info["shared_kv_layers"], info["window"]) == (1, 2, 3, 40)
+    assert "3 more layers store none" in run_hearth("info", model).stdout
+    assert "4 layers; 4 of 16 chosen" in run_hearth("info", synthetic_model("small-moe", tmp_path)).stdout
 
 
 @pytest.mark.parametrize("verb", ["info", "run"])

@@ -2,11 +2,10 @@
 
 import functools
 import random
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import BINARY, KINDLING_BF16, KINDLING_GGUF, KINDLING_MLX, Server
+from harness import KINDLING_BF16, KINDLING_GGUF, KINDLING_MLX, Server, synthetic_model
 
 SENTENCE = "the build reads each file once and then writes a short report about what has changed since"
 WORDS = SENTENCE.split()
@@ -55,8 +54,7 @@ def completed(server, prompt, **fields):
 @pytest.mark.parametrize("shape", ["small-moe", "small-gemma", "small-gemma-shared", "small-gemma-moe"])
 def test_experts_and_windows_keep_their_bits_in_a_batch_and_from_the_cache(tmp_path, shape):
     """The windows are of 40 to 100 tokens. Prompts repeat themselves, so that there are drafts to check."""
-    model = tmp_path / "model.gguf"
-    subprocess.run([BINARY.parent / "tests/write_synthetic", shape, KINDLING_GGUF, model], check=True)
+    model = synthetic_model(shape, tmp_path)
     generator = random.Random(0)
     text = generator.choices(range(4000), k=150) * 3
     prompts = [text[:3], text[7:40], text[1:130], text, [*text[:300], 5, 6]]

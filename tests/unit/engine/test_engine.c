@@ -12,6 +12,21 @@ enum { VOCABULARY = 24, PROMPT_MAX = 900, REQUESTS = 14, TURNS = 2 };
 
 static const SyntheticShape hybrid = {"hybrid", "qwen35", 4, 32, 32, VOCABULARY, 1, 1, 64, 16, 1, 1, .tied_head = true};
 static const SyntheticShape dense = {"dense", "llama", 2, 32, 32, VOCABULARY, 2, 1, 64, 64, 0, 0, .tied_head = true};
+static const SyntheticShape mixture = {"moe", "qwen35moe", 4,  32, 0, VOCABULARY,        1,
+                                       1,     64,          16, 1,  1, .tied_head = true, .experts = {8, 2, 32}};
+// A window that is not whole pages, shared KV, per-layer embeddings and experts, all at once.
+static const SyntheticShape gemma = {"gemma",
+                                     "gemma4",
+                                     4,
+                                     32,
+                                     32,
+                                     VOCABULARY,
+                                     2,
+                                     1,
+                                     64,
+                                     64,
+                                     .experts = {4, 2, 32},
+                                     .gemma = {2, 70, 2, 64, 2, 32, .keys_are_values = true}};
 static const SyntheticDrafter dflash2 = {
     {"", "dflash", 1, 32, 32, VOCABULARY, 2, 1, 64, 64, 0, 0, .tied_head = false}, 8, 100, 32, 2};
 
@@ -93,12 +108,13 @@ static Store *open_store(const char *name) {
     return store;
 }
 
-// Leaves room for little more than so many states and pages.
+// Leaves room for little more than so many states and pages, and the window pages of one request.
 static void tighten_memory(const char *model, EngineOptions *options, size_t states, size_t pages) {
     Engine *engine = rig_engine(model, *options);
     MemoryPlan plan = engine_info(engine)->plan;
     engine_stop(engine);
-    size_t wanted = states * plan.sizes.state_bytes + pages * plan.sizes.page_bytes;
+    size_t wanted = states * plan.sizes.state_bytes + pages * plan.sizes.page_bytes +
+                    MIN(pages, (size_t)plan.sizes.window_pages) * plan.sizes.window_bytes;
     ModelSizes sizes = plan.sizes;
     size_t *limit = sizes.on_device ? &options->memory.device_bytes : &options->memory.host_bytes;
     *limit = sizes.on_device ? part_fixed_bytes(&sizes.parts[0]) : plan.process.runtime;
@@ -157,6 +173,8 @@ static void check_mixed_runs(const char *model, const char *const *drafters, int
         store_close(store);
         free(cases);
     }
+    print_message("%d drafts accepted, %d resumed from disk, %d cancelled\n", seen.accepted, seen.from_disk,
+                  seen.cancelled);
     assert_true(seen.accepted > 20 && seen.from_disk > 0 && seen.resumed > 0 && seen.cancelled > 0);
 }
 
@@ -168,6 +186,16 @@ TEST(mixed_runs_of_a_hybrid_keep_their_bits) {
 TEST(mixed_runs_without_state_keep_their_bits) {
     Path model = path_of("dense.gguf"), dflash = path_of("dflash2-dense.gguf");
     check_mixed_runs(model.text, (const char *[]){"auto", dflash.text}, 2);
+}
+
+TEST(mixed_runs_with_experts_keep_their_bits) {
+    Path model = path_of("moe.gguf"), dflash = path_of("dflash2.gguf");
+    check_mixed_runs(model.text, (const char *[]){"auto", dflash.text, "lookup", "mtp"}, 4);
+}
+
+TEST(mixed_runs_with_windows_keep_their_bits) {
+    Path model = path_of("gemma.gguf"), dflash = path_of("dflash2.gguf");
+    check_mixed_runs(model.text, (const char *[]){"auto", dflash.text, "lookup"}, 3);
 }
 
 static Run long_run(int32_t *prompt, int count, uint64_t seed, int max_tokens) {
@@ -191,11 +219,12 @@ static void watch_width(const Step *step) {
 }
 
 // Short prompts all get in, and then outgrow the memory together.
-TEST(suspended_requests_go_on_with_their_bits) {
+static void check_suspension(const char *model_name) {
     enum { COUNT = 8, PROMPT = 8 };
     static Run expected[COUNT], runs[COUNT];
     int32_t prompts[COUNT][PROMPT];
-    Path model = path_of("hybrid.gguf");
+    Path model = path_of(model_name);
+    widest_step = last_width = narrowings = 0;
     Engine *engine = rig_engine(model.text, (EngineOptions){.draft.source = "none", .no_cache = true});
     for (int i = 0; i < COUNT; i++) {
         runs[i] = long_run(prompts[i], PROMPT, (uint64_t)i, REPLY_MAX - PROMPT);
@@ -216,6 +245,12 @@ TEST(suspended_requests_go_on_with_their_bits) {
     store_close(options.store);
     for (int i = 0; i < COUNT; i++) assert_same_reply(&runs[i], &expected[i]);
     assert_true(widest_step > 1 && narrowings > 0); // some left the batch long before any could end
+}
+
+TEST(suspended_requests_go_on_with_their_bits) {
+    check_suspension("hybrid.gguf");
+    check_suspension("moe.gguf");
+    check_suspension("gemma.gguf");
 }
 
 static atomic_bool are_all_submitted;
@@ -366,10 +401,23 @@ TEST(a_non_finite_logit_is_never_cached) {
     fail_each(&steps_until_not_finite, "not-finite");
 }
 
+static void write_model(const char *name, const SyntheticShape *shape) {
+    Path path = path_of(name);
+    synthetic_write(path.text, shape, WEIGHT_Q8_0, false);
+}
+
+static void write_drafter(const char *name, const SyntheticShape *model, const SyntheticDrafter *drafter,
+                          WeightType type) {
+    Path path = path_of(name);
+    synthetic_write_drafter(path.text, model, drafter, type, false);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(mixed_runs_of_a_hybrid_keep_their_bits),
         cmocka_unit_test(mixed_runs_without_state_keep_their_bits),
+        cmocka_unit_test(mixed_runs_with_experts_keep_their_bits),
+        cmocka_unit_test(mixed_runs_with_windows_keep_their_bits),
         cmocka_unit_test(suspended_requests_go_on_with_their_bits),
         cmocka_unit_test(streams_run_together_at_a_chunk_of_one),
         cmocka_unit_test(a_resumed_request_accepts_as_many_drafts_as_a_cold_one),
@@ -381,13 +429,14 @@ int main(void) {
     };
     log_set_level(LOG_ERROR);
     folder = temporary_create();
-    Path paths[] = {path_of("hybrid.gguf"), path_of("mtp-hybrid.gguf"), path_of("dflash2.gguf"), path_of("dense.gguf"),
-                    path_of("dflash2-dense.gguf")};
-    synthetic_write(paths[0].text, &hybrid, WEIGHT_Q8_0, false);
-    synthetic_write_drafter(paths[1].text, &hybrid, &(SyntheticDrafter){.stack = hybrid}, WEIGHT_Q8_0, false);
-    synthetic_write_drafter(paths[2].text, &hybrid, &dflash2, WEIGHT_F16, false);
-    synthetic_write(paths[3].text, &dense, WEIGHT_Q8_0, false);
-    synthetic_write_drafter(paths[4].text, &dense, &dflash2, WEIGHT_F16, false);
+    write_model("hybrid.gguf", &hybrid);
+    write_drafter("mtp-hybrid.gguf", &hybrid, &(SyntheticDrafter){.stack = hybrid}, WEIGHT_Q8_0);
+    write_drafter("dflash2.gguf", &hybrid, &dflash2, WEIGHT_F16); // fits every model of four layers here
+    write_model("dense.gguf", &dense);
+    write_drafter("dflash2-dense.gguf", &dense, &dflash2, WEIGHT_F16);
+    write_model("moe.gguf", &mixture);
+    write_drafter("mtp-moe.gguf", &mixture, &(SyntheticDrafter){.stack = mixture}, WEIGHT_Q8_0);
+    write_model("gemma.gguf", &gemma);
     int failures = cmocka_run_group_tests(tests, NULL, NULL);
     temporary_destroy(&folder);
     return failures;

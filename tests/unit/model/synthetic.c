@@ -304,7 +304,7 @@ static void add_tensors(Writer *writer) {
     bool is_loud = lets_tokens_dominate(writer) && !shape->tied_head;
     writer->layer = -1;
     add_typed_matrix(writer, "token_embd.weight", shape->tied_head ? head_type : writer->type, shape->vocabulary,
-                     shape->hidden, is_loud ? (float)shape->layers * sqrtf((float)shape->hidden) : 1);
+                     shape->hidden, is_loud ? 32 * (float)shape->layers * sqrtf((float)shape->hidden) : 1);
     if (!shape->tied_head) add_typed_matrix(writer, "output.weight", head_type, shape->vocabulary, shape->hidden, 1);
     add_norm(writer, "output_norm.weight", shape->hidden);
     if (is(writer, "gemma4")) add_gemma_trunk(writer);
