@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Checks and benchmarks this machine's GPU with a finished build; `make check-gpu` builds and then runs this.
 #
-# usage: tools/gpu_check.sh [STAGE...]       stages: unit e2e sanitizer exact bench (default: all)
+# usage: tools/gpu_check.sh [STAGE...]       stages: unit e2e split sanitizer exact bench (default: all)
 #
 # BUILD is the build folder, and PYTHON has the packages of tests/requirements/gpu.txt. SHAPE (0.8B, 4B, 9B or 27B) is
 # the model of random weights that `exact` and `bench` use, and DEPTHS lists the depths that `bench` times.
@@ -60,6 +60,20 @@ stage_e2e() {
     with_each_kernel_set "$python" -m pytest -q tests/e2e
 }
 
+# Half of the layers on the CPU, and then all the experts.
+stage_split() {
+    local words settings name status=0
+    for words in HEARTH_TEST_DEVICE=cuda=1,cpu=1 "HEARTH_TEST_DEVICE=cuda,cpu HEARTH_TEST_CPU_EXPERTS=1"; do
+        read -ra settings <<<"$words"
+        for name in test_forward test_drafting test_engine; do
+            quietly env "${settings[@]}" "$tests/$name" || status=1
+        done
+        quietly env "${settings[@]}" "$python" -m pytest -q tests/e2e/test_exactness.py tests/e2e/test_cache.py ||
+            status=1
+    done
+    return "$status"
+}
+
 stage_sanitizer() {
     local kernels status=0 sanitize=(compute-sanitizer --error-exitcode 1)
     quietly "${sanitize[@]}" "$tests/test_cuda_products" || status=1
@@ -86,7 +100,7 @@ stage_bench() {
 }
 
 stages=("$@")
-[[ $# -gt 0 ]] || stages=(unit e2e sanitizer exact bench)
+[[ $# -gt 0 ]] || stages=(unit e2e split sanitizer exact bench)
 summary=()
 failed=0
 for stage in "${stages[@]}"; do

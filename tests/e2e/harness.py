@@ -1,6 +1,7 @@
 """Runs the hearth binary for tests.
 
-HEARTH_BINARY (default build/hearth), HEARTH_TEST_DEVICE (default cpu) and HEARTH_TEST_KERNELS choose what is tested.
+HEARTH_BINARY (default build/hearth), HEARTH_TEST_DEVICE (default cpu), HEARTH_TEST_KERNELS and HEARTH_TEST_CPU_EXPERTS
+choose what is tested.
 """
 
 import json
@@ -22,6 +23,7 @@ KINDLING_GGUF = ROOT / "tests/models/kindling/kindling-Q4_K_M.gguf"
 KINDLING_MLX = ROOT / "tests/models/kindling/mlx-4bit"
 KINDLING_BF16 = ROOT.parent / "shared/kindling/bf16"  # too large for the repository, so it may be absent
 DEVICE = os.environ.get("HEARTH_TEST_DEVICE", "cpu")
+ON_GPU = not DEVICE.startswith("cpu")
 TIMEOUT = 300  # seconds; only a hang reaches it, even under sanitizers
 
 Json = dict[str, Any]
@@ -44,6 +46,8 @@ BASH = {
 def backend_flags(*flags: object) -> list[str]:
     """The flags that choose the back end under test, but for those that `flags` sets itself."""
     chosen = {"--device": DEVICE, "--kernels": os.environ.get("HEARTH_TEST_KERNELS", "")}
+    if "HEARTH_TEST_CPU_EXPERTS" in os.environ:
+        chosen["--cpu-experts"] = "512"
     return [word for flag, value in chosen.items() if value and flag not in flags for word in (flag, value)]
 
 

@@ -14,9 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import pytest
-from harness import DEVICE, KINDLING_GGUF, KINDLING_MLX, TIMEOUT, Server, run_hearth, sse_events
+from harness import DEVICE, KINDLING_GGUF, KINDLING_MLX, ON_GPU, TIMEOUT, Server, run_hearth, sse_events
 
-FAST_TIER = "ram" if DEVICE == "cpu" else "device"
+FAST_TIER = "device" if ON_GPU else "ram"
 PAGE, SNAPSHOT = 1, 2
 SAMPLED = {"temperature": 1, "seed": 5, "max_tokens": 6, "ignore_eos": True, "logprobs": 10}
 
@@ -153,7 +153,7 @@ def push_out(ask, server):
         server.complete(tokens(500, seed), max_tokens=1)
 
 
-@pytest.mark.skipif(DEVICE == "cpu", reason="only a device has a RAM tier below it")
+@pytest.mark.skipif(not ON_GPU, reason="only a device has a RAM tier below it")
 def test_a_full_device_spills_to_ram(ask, tmp_path):
     with tight_server(tmp_path, "--device-memory", "--cache-disk", 0, "--draft", "none") as server:
         push_out(ask, server)

@@ -19,6 +19,7 @@ static const SyntheticShape shapes[] = {
      .gemma = {6, 1024, 16, 256, .keys_are_values = true}},
 
     {"small-moe", "qwen35moe", 4, 256, 0, 515, 2, 1, 256, 64, 1, 2, .experts = {16, 4, 256}},
+    {"many-experts", "qwen35moe", 4, 256, 0, 515, 2, 1, 256, 64, 1, 2, .experts = {256, 4, 512}},
     {"small-qwen3-moe", "qwen3moe", 2, 128, 0, 300, 4, 2, 64, 64, .experts = {12, 3, 96}},
     {"small-gemma", "gemma4", 4, 256, 256, 515, 4, 1, 512, 512, .tied_head = true,
      .gemma = {2, 100, 2, 256, .keys_are_values = true}},

@@ -1,0 +1,126 @@
+"""Models that are spread over several devices, or are larger than their memory."""
+
+import json
+import random
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from harness import BINARY, DEVICE, KINDLING_GGUF, ON_GPU, Server, run_hearth, synthetic_model
+
+FIRST = re.split("[=,]", DEVICE)[0]
+MIB = 1 << 20
+TEXT = random.Random(0).choices(range(300, 4000), k=120) * 3
+PROMPTS = [TEXT[:3], TEXT[1:130], TEXT]
+
+
+def completed(server, prompt):
+    reply = server.complete(prompt, logprobs=5, temperature=1, seed=len(prompt), max_tokens=12, ignore_eos=True)
+    return reply["choices"][0]["logprobs"], reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def replies(server):
+    with ThreadPoolExecutor(len(PROMPTS)) as pool:
+        return [reply for reply, _ in pool.map(lambda prompt: completed(server, prompt), PROMPTS)]
+
+
+def plan_of(server):
+    return server.get("/memory").json()["models"][0]["plan"]
+
+
+def described(model, *flags):
+    return json.loads(run_hearth("info", model, "--json", "--device", FIRST, *flags).stdout)
+
+
+@pytest.mark.parametrize(
+    ("shape", "flags", "words"),
+    [
+        (None, ["--device", f"{FIRST}=5,cpu=3"], "layers 0-2 on cpu; layers 3-7 on"),
+        ("small-moe", ["--device", f"{FIRST},cpu", "--cpu-experts", 3], "the experts of layers 0-2 on cpu"),
+    ],
+    ids=["layers", "experts"],
+)
+def test_a_split_model_keeps_its_bits_and_its_own_cache(tmp_path, shape, flags, words):
+    model = synthetic_model(shape, tmp_path) if shape else KINDLING_GGUF
+    with Server(model, *flags, "--draft", "none", "--prefill-chunk", 37, "--threads", 1, "--no-cache") as server:
+        expected = [completed(server, prompt)[0] for prompt in PROMPTS]
+        assert words in plan_of(server)["placement"]
+        assert words in server.log
+    with Server(model, *flags, "--draft-width", 3, home=tmp_path) as server:
+        assert replies(server) == expected
+    with Server(model, *flags, home=tmp_path) as server:
+        assert completed(server, TEXT) == (expected[-1], len(TEXT) - 1)
+    with Server(model, "--device", FIRST, home=tmp_path) as server:
+        whole, cached = completed(server, TEXT)
+        assert cached == 0
+        assert ON_GPU or whole == expected[-1]
+
+
+def test_a_mixture_runs_in_half_its_size_with_the_same_bits(tmp_path):
+    model = synthetic_model("many-experts", tmp_path)
+    half = model.stat().st_size // 2
+    with Server(model, "--device", "cpu", "--no-cache") as server:
+        expected = replies(server)
+        assert plan_of(server)["streamed_expert_layers"] == 0
+    with Server(model, "--device", "cpu", "--memory", half) as server:
+        assert replies(server) == expected
+        assert "stream from disk" in plan_of(server)["placement"]
+        peak = int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1]) * 1024
+    assert peak <= half or re.search(rb"__[at]san_init", BINARY.read_bytes())  # a sanitizer has memory of its own
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+def test_experts_that_a_gpu_has_no_room_for_stream_to_it_with_the_same_bits(tmp_path):
+    model = synthetic_model("many-experts", tmp_path)
+    whole = described(model)["plan"]
+    limit = whole["scratch"] + whole["weights"] * 3 // 4
+    with Server(model, "--device", FIRST, "--no-cache") as server:
+        expected = replies(server)
+    with Server(model, "--device", FIRST, "--device-memory", limit, "--context", "2k") as server:
+        assert replies(server) == expected
+        plan = plan_of(server)
+    assert "stream from RAM" in plan["placement"]
+    assert plan["weights"] + plan["expert_cache"] + plan["scratch"] + plan["cache"] <= limit
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+def test_the_cpu_takes_the_layers_that_a_gpu_has_no_room_for(tmp_path):
+    model = synthetic_model("0.8B", tmp_path)
+    flags = ("--prefill-chunk", 256, "--context", "2k")
+    whole = described(model, *flags)["plan"]
+    limit = whole["scratch"] + whole["weights"] * 7 // 8
+    with Server(model, "--device", "auto", "--device-memory", limit, *flags) as server:
+        assert len(completed(server, TEXT)[0]["token_ids"]) == 12
+        gpu, *_, last = plan_of(server)["parts"]
+    assert 0 < gpu["layers"] < 24
+    assert last["first_layer"] == 0
+    assert gpu["weights"] + gpu["scratch"] + gpu["cache"] <= limit
+
+
+def test_an_mtp_layer_that_there_is_no_room_for_is_dropped_unless_it_was_asked_for():
+    def fits(size, draft):
+        return described(KINDLING_GGUF, "--device", "cpu", "--memory", size, "--draft", draft)["fits"]
+
+    too_small, enough = 32 * MIB, 128 * MIB
+    while enough - too_small > MIB // 4:
+        middle = (too_small + enough) // 2
+        too_small, enough = (too_small, middle) if fits(middle, "lookup") else (middle, enough)
+    assert not fits(enough, "mtp")
+    with Server(KINDLING_GGUF, "--device", "cpu", "--memory", enough) as server:
+        assert plan_of(server)["drafter"] == 0
+        assert "no room for the MTP layer" in server.log
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--device", "cpu,cuda"], "the CPU comes after the GPUs"),
+        (["--device", "cpu", "--gpu-layers", 3], "--gpu-layers needs a GPU"),
+        (["--device", "cpu=1,cpu=1", "--memory", "40M"], "Raise --memory"),
+    ],
+)
+def test_a_placement_that_cannot_be_had_is_refused(flags, words):
+    result = run_hearth("serve", KINDLING_GGUF, "--port", 0, *flags)
+    assert result.returncode != 0
+    assert words in result.stderr

@@ -1,0 +1,264 @@
+// The placement policy, on made-up models and machines.
+#include "engine/place.h"
+#include "support/random.h"
+#include "support/testing.h"
+
+enum { USEFUL = 32768 };
+
+// Like a 27B hybrid at 4 bits: 15.5 GiB, 64 KiB a token and a state of 144 MiB.
+static ModelInfo dense_model(void) {
+    ModelInfo info = {.vocabulary = 248320,
+                      .hidden_size = 5120,
+                      .context = 262144,
+                      .layers = 64,
+                      .last_cut = 63,
+                      .attention_layers = 16,
+                      .delta_layers = 48,
+                      .weight_bytes = 1536 * MIB + 64 * (224 * MIB),
+                      .kv_bytes_per_token = 64 * KIB,
+                      .state_bytes = 48 * (3 * MIB)};
+    for (int i = 0; i < info.layers; i++)
+        info.each_layer[i] = (LayerInfo){224 * MIB, 0, 0, true, i % 4 == 3 ? SLAB_PAGE : SLAB_STATE};
+    return info;
+}
+
+// Like a 35B-A3B: 18.4 GiB, of which 16.9 are experts.
+static ModelInfo mixture_model(void) {
+    ModelInfo info = {.vocabulary = 248320,
+                      .hidden_size = 2048,
+                      .context = 262144,
+                      .layers = 40,
+                      .last_cut = 39,
+                      .attention_layers = 10,
+                      .delta_layers = 30,
+                      .experts = {40, 256, 8, 40 * (432 * MIB), 1728 * KIB, false},
+                      .weight_bytes = 680 * MIB + 40 * (454 * MIB),
+                      .kv_bytes_per_token = 20 * KIB,
+                      .state_bytes = 30 * (2 * MIB)};
+    for (int i = 0; i < info.layers; i++)
+        info.each_layer[i] = (LayerInfo){454 * MIB, 436 * MIB, 432 * MIB, true, i % 4 == 3 ? SLAB_PAGE : SLAB_STATE};
+    return info;
+}
+
+// `gpu_mib` has the free memory of each GPU in the list.
+static PlaceProblem problem_on(const ModelInfo *info, const char *list, const size_t *gpu_mib, size_t host_gib) {
+    PlaceProblem problem = {.info = info, .limits.host_bytes = host_gib * GIB, .has_disk = true};
+    Error error;
+    assert_ok(devices_parse(list, &problem.devices, &error), error);
+    for (DeviceFacts *device = problem.devices.items; device->is_device; device++)
+        device->available = device->available_at_start = *gpu_mib++ * MIB;
+    for (Pace pace = 0; pace < PACE_COUNT; pace++)
+        problem.steps[pace] = (ModelLimits){.max_rows = pace == PACE_CPU ? 256 : 1024, .max_draws = 8};
+    return problem;
+}
+
+static MemoryPlan expect_plan(const PlaceProblem *problem, const char *expected) {
+    Arrangement found = place_model(problem);
+    Buffer text = {0};
+    place_describe(&text, &found.sizes);
+    assert_string_equal(buffer_str(&text).data, expected);
+    buffer_free(&text);
+    MemoryPlan plan;
+    Error error;
+    assert_ok(plan_memory(&found.sizes, true, problem->limits, MAX(problem->context, 1), &plan, &error), error);
+    assert_int_equal(plan.longest_context, found.longest_context);
+    return plan;
+}
+
+static void expect_refusal(const PlaceProblem *problem, const char *place, const char *flag) {
+    Arrangement found = place_model(problem);
+    assert_int_equal(found.longest_context, 0);
+    MemoryPlan plan;
+    Error error;
+    assert_false(plan_memory(&found.sizes, true, problem->limits, MAX(problem->context, 256), &plan, &error));
+    assert_contains(error.message, place);
+    assert_contains(error.message, flag);
+}
+
+TEST(a_model_that_fits_one_gpu_stays_there) {
+    ModelInfo info = dense_model();
+    PlaceProblem problem = problem_on(&info, "cuda:0,cuda:1,cpu", (size_t[]){24000, 24000}, 32);
+    assert_true(expect_plan(&problem, "all layers on cuda:0").longest_context >= USEFUL);
+    problem.context = 200000;
+    expect_plan(&problem, "layers 0-18 on cuda:1; layers 19-63 on cuda:0");
+}
+
+TEST(gpus_are_filled_evenly_before_the_cpu_gets_anything) {
+    ModelInfo info = dense_model();
+    PlaceProblem problem = problem_on(&info, "cuda:0,cuda:1,cpu", (size_t[]){16000, 16000}, 32);
+    assert_true(expect_plan(&problem, "layers 0-29 on cuda:1; layers 30-63 on cuda:0").longest_context >= 4 * USEFUL);
+    problem = problem_on(&info, "cuda:0,cuda:1,cpu", (size_t[]){8000, 8000}, 32);
+    expect_plan(&problem, "layers 0-17 on cpu; layers 18-43 on cuda:1; layers 44-63 on cuda:0");
+}
+
+TEST(the_cpu_takes_what_leaves_room_for_a_useful_context) {
+    ModelInfo info = dense_model();
+    PlaceProblem problem = problem_on(&info, "cuda,cpu", (size_t[]){12000}, 32);
+    assert_true(expect_plan(&problem, "layers 0-30 on cpu; layers 31-63 on cuda:0").longest_context >= USEFUL);
+    assert_int_equal(place_model(&problem).pace, PACE_CPU);
+    problem.context = 2048;
+    expect_plan(&problem, "layers 0-24 on cpu; layers 25-63 on cuda:0");
+    problem = problem_on(&info, "cuda,cpu", (size_t[]){2000}, 32);
+    expect_plan(&problem, "all layers on cpu");
+}
+
+TEST(small_changes_in_free_memory_move_no_layer) {
+    ModelInfo info = dense_model();
+    int changes = 0, before = -1;
+    for (size_t free_mib = 10000; free_mib < 12000; free_mib += 10) {
+        PlaceProblem problem = problem_on(&info, "cuda,cpu", &free_mib, 32);
+        int now = place_model(&problem).sizes.placement.first_layers[0];
+        changes += before >= 0 && now != before;
+        before = now;
+        problem.devices.items[0].available /= 2; // another model has come
+        problem.limits.share = 0.5;
+        assert_int_equal(place_model(&problem).sizes.placement.first_layers[0], now);
+    }
+    assert_in_range(changes, 1, 4);
+}
+
+TEST(flags_override_the_choice) {
+    ModelInfo info = dense_model();
+    PlaceProblem problem = problem_on(&info, "cuda:0=3,cuda:1=4,cpu=1", (size_t[]){80000, 80000}, 32);
+    expect_plan(&problem, "layers 0-7 on cpu; layers 8-39 on cuda:1; layers 40-63 on cuda:0");
+    problem = problem_on(&info, "cuda,cpu", (size_t[]){80000}, 32);
+    problem.options.gpu_layers = 10;
+    expect_plan(&problem, "layers 0-53 on cpu; layers 54-63 on cuda:0");
+    problem.options.gpu_layers = 99;
+    expect_plan(&problem, "all layers on cuda:0");
+
+    info.last_cut = 20;
+    problem.options.gpu_layers = 10;
+    expect_plan(&problem, "layers 0-19 on cpu; layers 20-63 on cuda:0");
+    problem = problem_on(&info, "cuda,cpu", (size_t[]){12000}, 32);
+    expect_plan(&problem, "all layers on cpu");
+}
+
+TEST(experts_stream_from_ram_or_else_move_to_the_cpu) {
+    ModelInfo info = mixture_model();
+    PlaceProblem problem = problem_on(&info, "cuda,cpu", (size_t[]){12000}, 32);
+    MemoryPlan plan = expect_plan(&problem, "all layers on cuda:0; the experts of layers 0-39 stream from RAM");
+    assert_true(plan.sizes.expert_cache > 7 * GIB && plan.sizes.for_devices > info.experts.bytes);
+    assert_true(plan.longest_context >= USEFUL);
+    problem.limits.host_bytes = 16 * GIB;
+    expect_plan(&problem, "all layers on cuda:0; the experts of layers 0-32 stream from RAM");
+    problem.options.experts = EXPERTS_CPU;
+    expect_plan(&problem, "all layers on cuda:0; the experts of layers 0-21 on cpu");
+    problem.options.cpu_experts = 30;
+    expect_plan(&problem, "all layers on cuda:0; the experts of layers 0-29 on cpu");
+    problem.options = (PlaceOptions){0};
+    problem.limits.host_bytes = 6 * GIB;
+    expect_plan(&problem,
+                "all layers on cuda:0; the experts of layers 0-21 on cpu; the experts of layers 0-21 stream from disk");
+}
+
+TEST(experts_stream_from_disk_on_the_cpu) {
+    ModelInfo info = mixture_model();
+    PlaceProblem problem = problem_on(&info, "cpu", NULL, 9);
+    MemoryPlan plan = expect_plan(&problem, "all layers on cpu; the experts of layers 0-39 stream from disk");
+    assert_true(plan.sizes.expert_cache > 5 * GIB && plan.longest_context >= USEFUL);
+    info.experts.are_converted = true;
+    expect_refusal(&problem, "weights 18840", "--memory");
+    problem.limits.host_bytes = 32 * GIB;
+    expect_plan(&problem, "all layers on cpu");
+}
+
+TEST(a_model_that_fits_nowhere_is_refused_with_the_flag_to_change) {
+    ModelInfo info = dense_model();
+    PlaceProblem problem = problem_on(&info, "cuda,cpu", (size_t[]){8000}, 6);
+    expect_refusal(&problem, "on the host", "Raise --memory");
+    problem = problem_on(&info, "cuda", (size_t[]){8000}, 64);
+    expect_refusal(&problem, "on cuda:0 (weights 15872,", "--device auto");
+    problem = problem_on(&info, "cuda,cpu", (size_t[]){8000}, 64);
+    problem.options.gpu_layers = 60;
+    expect_refusal(&problem, "on cuda:0", "--gpu-layers");
+}
+
+TEST(a_window_takes_the_same_memory_at_any_depth) {
+    ModelSizes sizes = {.page_bytes = MIB, .window_bytes = 10 * MIB, .window_pages = 20};
+    assert_int_equal(sizes_of_sequence(&sizes, 64000) - sizes_of_sequence(&sizes, 32000), 500 * MIB);
+    for (int context = PAGE_TOKENS; context < 40 * PAGE_TOKENS; context += PAGE_TOKENS) {
+        size_t bytes = sizes_of_sequence(&sizes, context);
+        assert_int_equal(sizes_longest_context(&sizes, bytes), context);
+        assert_int_equal(sizes_longest_context(&sizes, bytes - 1), context - PAGE_TOKENS);
+    }
+}
+
+TEST(any_plan_that_fits_stays_inside_every_limit) {
+    static const char *const lists[] = {"cpu",           "cuda",         "cuda,cpu",
+                                        "cuda:0,cuda:1", "cuda=2,cpu=1", "cuda:0,cuda:1,cuda:2,cpu"};
+    const ModelInfo models[] = {dense_model(), mixture_model()};
+    Random random = {1};
+    int fitted = 0;
+    for (int i = 0; i < 300; i++) {
+        size_t gpus[3];
+        for (size_t j = 0; j < COUNT_OF(gpus); j++) gpus[j] = (size_t)random_below(&random, 20000);
+        PlaceProblem problem = problem_on(&models[i % 2], lists[random_below(&random, COUNT_OF(lists))], gpus,
+                                          1 + (size_t)random_below(&random, 30));
+        problem.options.experts = (ExpertChoice)random_below(&random, 3);
+        problem.context = random_below(&random, 2) * random_below(&random, 100000);
+        Arrangement found = place_model(&problem);
+        MemoryPlan plan;
+        Error error;
+        if (!found.longest_context) continue;
+        fitted++;
+        const ModelSizes *sizes = &found.sizes;
+        assert_ok(plan_memory(sizes, true, problem.limits, MAX(problem.context, 256), &plan, &error), error);
+        size_t host = plan.process.runtime + plan.process.requests + sizes->tokenizer + sizes->for_devices +
+                      plan.cache_index + plan.staging + plan.reply_log + plan.ram_cache;
+        for (int part = 0; part < sizes->part_count; part++) {
+            const PartSizes *own = &sizes->parts[part];
+            size_t bytes = part_fixed_bytes(own) + plan_part_slabs(&plan, part);
+            assert_true(own->weights > 0);
+            if (own->device.is_device)
+                assert_true(bytes + 512 * MIB <= own->device.available_at_start);
+            else
+                host += bytes;
+        }
+        assert_true(host <= problem.limits.host_bytes);
+        assert_int_equal(sizes->placement.first_layers[sizes->part_count - 1], 0);
+        assert_int_equal(sizes->weights +
+                             (size_t)sizes->placement.streamed_layers * problem.info->each_layer[0].expert_bytes,
+                         problem.info->weight_bytes);
+    }
+    assert_in_range(fitted, 100, 290);
+}
+
+TEST(a_bad_list_of_devices_is_refused) {
+    static const char *const lists[] = {"",
+                                        "gpu",
+                                        "cuda:",
+                                        "cuda:-1",
+                                        "cpu:0",
+                                        "cuda,",
+                                        "cpu,cuda",
+                                        "cuda=1,cpu",
+                                        "cuda=0,cpu=1",
+                                        "cuda=,cpu=",
+                                        "cuda=1x",
+                                        "cuda:99999",
+                                        "cpu,cpu,cpu,cpu,cpu,cpu,cpu,cpu,cpu,cpu"};
+    for (size_t i = 0; i < COUNT_OF(lists); i++) {
+        Devices devices;
+        Error error;
+        assert_false(devices_parse(lists[i], &devices, &error));
+        assert_contains(error.message, "--device");
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_model_that_fits_one_gpu_stays_there),
+        cmocka_unit_test(gpus_are_filled_evenly_before_the_cpu_gets_anything),
+        cmocka_unit_test(the_cpu_takes_what_leaves_room_for_a_useful_context),
+        cmocka_unit_test(small_changes_in_free_memory_move_no_layer),
+        cmocka_unit_test(flags_override_the_choice),
+        cmocka_unit_test(experts_stream_from_ram_or_else_move_to_the_cpu),
+        cmocka_unit_test(experts_stream_from_disk_on_the_cpu),
+        cmocka_unit_test(a_model_that_fits_nowhere_is_refused_with_the_flag_to_change),
+        cmocka_unit_test(a_window_takes_the_same_memory_at_any_depth),
+        cmocka_unit_test(any_plan_that_fits_stays_inside_every_limit),
+        cmocka_unit_test(a_bad_list_of_devices_is_refused),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
