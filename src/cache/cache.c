@@ -109,6 +109,10 @@ double cache_due_time(const Cache *cache) {
     return tiers->transferring.first || can_start ? 0 : cache->next_write_time;
 }
 
+const Error *cache_device_loss(const Cache *cache) {
+    return cache->tiers.device_loss.status == STATUS_OK ? NULL : &cache->tiers.device_loss;
+}
+
 static bool is_worth_flushing(const Entry *entry, bool with_rungs) {
     if (entry->kind == RECORD_PAGE || !entry_in_memory(entry) || entry_is_obsolete(entry)) return false;
     return with_rungs ? !entry->on_disk : entry->kind == RECORD_SNAPSHOT && entry->role != SNAPSHOT_RUNG;

@@ -38,6 +38,9 @@ void cache_destroy(Cache *cache); // after every lease; takes NULL
 void cache_advance(Cache *cache, double now);
 double cache_due_time(const Cache *cache);
 
+// NULL unless one of the cache's own moves has found the device lost.
+const Error *cache_device_loss(const Cache *cache);
+
 // Writes all that is worth keeping, and waits for it.
 void cache_flush(Cache *cache);
 

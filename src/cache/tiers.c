@@ -29,9 +29,19 @@ size_t tiers_entry_bytes(const Tiers *tiers, const Entry *entry) {
     return bytes;
 }
 
+// Most moves have no request to report to, so a lost device is kept for the engine. Returns `ok`.
+static bool checked(Tiers *tiers, bool ok, const Error *error) {
+    if (!ok && error->status == STATUS_DEVICE_LOST) tiers->device_loss = *error;
+    return ok;
+}
+
+static bool wait_for_transfers(Tiers *tiers, Error *error) {
+    return checked(tiers, tiers->backend->table->transfers_wait(tiers->backend, error), error);
+}
+
 Slab *tiers_create_slab(Tiers *tiers, int part, Error *error) {
     Slab *slab = tiers->backend->table->slab_create(tiers->backend, (SlabKind)part, error);
-    if (slab) tiers->slab_bytes += tiers->part_bytes[part];
+    if (checked(tiers, slab, error)) tiers->slab_bytes += tiers->part_bytes[part];
     return slab;
 }
 
@@ -119,7 +129,7 @@ static bool create_host(Tiers *tiers, Entry *entry, bool is_staged, Error *error
     for (int part = 0; part < PART_COUNT; part++) {
         if (!tiers_has_part(tiers, entry, part) || entry->host[part]) continue;
         entry->host[part] = tiers->backend->table->host_create(tiers->backend, tiers->part_bytes[part], error);
-        if (entry->host[part]) continue;
+        if (checked(tiers, entry->host[part], error)) continue;
         *host_account(tiers, entry) -= tiers_entry_bytes(tiers, entry);
         release_host(tiers, entry);
         return false;
@@ -140,11 +150,11 @@ static bool start_transfers(Tiers *tiers, Entry *entry, bool to_host, Error *err
     Backend *backend = tiers->backend;
     for (int part = 0; part < PART_COUNT; part++) {
         if (!entry->slabs[part]) continue;
-        if (to_host ? backend->table->slab_save(backend, entry->slabs[part], entry->host[part], error)
-                    : backend->table->slab_load(backend, entry->slabs[part], entry->host[part], error))
-            continue;
+        bool ok = to_host ? backend->table->slab_save(backend, entry->slabs[part], entry->host[part], error)
+                          : backend->table->slab_load(backend, entry->slabs[part], entry->host[part], error);
+        if (checked(tiers, ok, error)) continue;
         Error ignored;
-        backend->table->transfers_wait(backend, &ignored); // for the parts before this one
+        wait_for_transfers(tiers, &ignored); // for the parts before this one
         return false;
     }
     return true;
@@ -272,7 +282,7 @@ static void submit(Tiers *tiers, Entry *entry, bool is_write) {
 static bool finish_transfers(Tiers *tiers) {
     if (!tiers->transferring.first) return false;
     Error error;
-    bool ok = tiers->backend->table->transfers_wait(tiers->backend, &error);
+    bool ok = wait_for_transfers(tiers, &error);
     if (!ok) log_warning("cache: a copy between the device and the host failed: %s", error.message);
     for (Entry *entry; (entry = pop(&tiers->transferring));) {
         if (entry->activity == ENTRY_SAVING) {
@@ -297,7 +307,7 @@ bool tiers_copy_to_ram(Tiers *tiers, Entry *entry) {
     finish_transfers(tiers);
     Error error;
     if (create_host(tiers, entry, false, &error) && start_transfers(tiers, entry, true, &error) &&
-        tiers->backend->table->transfers_wait(tiers->backend, &error))
+        wait_for_transfers(tiers, &error))
         return true;
     log_warning("cache: cannot move to RAM: %s", error.message);
     tiers_drop_host(tiers, entry);

@@ -31,7 +31,8 @@ typedef struct {
     size_t spare_bytes;
 
     EntryList queued, transferring;
-    double now; // in the units of Entry.last_used
+    double now;        // in the units of Entry.last_used
+    Error device_loss; // set once a call to the back end has said so
 } Tiers;
 
 size_t tiers_entry_bytes(const Tiers *tiers, const Entry *entry);

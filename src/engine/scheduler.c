@@ -126,6 +126,14 @@ static void observe_times(Scheduler *scheduler, const Demand *demands, const Ste
                         speculation->draft_seconds);
 }
 
+// With no step to meet it, the loss would go unnoticed until the next request. Returns whether it is news.
+static bool notice_device_loss(Scheduler *scheduler) {
+    const Error *loss = cache_device_loss(scheduler->cache);
+    if (!loss || scheduler->failure.status != STATUS_OK) return false;
+    scheduler->failure = *loss;
+    return true;
+}
+
 Tick scheduler_tick(Scheduler *scheduler) {
     uint64_t released_before = scheduler->released_leases;
     admission_advance(scheduler);
@@ -142,7 +150,9 @@ Tick scheduler_tick(Scheduler *scheduler) {
     for (int i = 0; i < scheduler->job_count; i++)
         if (demands[i].granted && scheduler->jobs[i]->is_ready)
             add_span(&batch, scheduler->jobs[i], demands[i].granted);
-    if (batch.step.span_count == 0) return scheduler->released_leases == released_before ? TICK_WAITING : TICK_WORKED;
+    if (batch.step.span_count == 0)
+        return notice_device_loss(scheduler) || scheduler->released_leases != released_before ? TICK_WORKED
+                                                                                              : TICK_WAITING;
 
     Error error;
     double step_start = clock_seconds();

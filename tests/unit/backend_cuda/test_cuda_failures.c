@@ -105,6 +105,9 @@ TEST(a_fault_is_a_lost_device) {
     Sequence sequence = rig_sequence(&rig, 1, 1);
     assert_int_equal(run_one_row(&rig, 0, NULL, sequence.state).status, STATUS_DEVICE_LOST);
     assert_int_equal(run_one_row(&rig, 0, sequence.pages[0], sequence.state).status, STATUS_DEVICE_LOST);
+    Error error;
+    assert_false(rig.backend->table->transfers_wait(rig.backend, &error));
+    assert_int_equal(error.status, STATUS_DEVICE_LOST);
     rig_sequence_free(&rig, &sequence);
     rig_close(&rig);
 }

@@ -4,6 +4,7 @@
 #include "support/testing.h"
 
 atomic_int allocations_until_failure, steps_until_failure, steps_until_not_finite, live_slabs;
+atomic_bool transfers_lose_device;
 void (*on_step)(const Step *step);
 
 static bool is_due(atomic_int *countdown) {
@@ -57,6 +58,11 @@ static void *watched_host_create(Backend *backend, size_t size, Error *error) {
     return real->host_create(backend, size, error);
 }
 
+static bool watched_transfers_wait(Backend *backend, Error *error) {
+    return real->transfers_wait(backend, error) &&
+           (!transfers_lose_device || FAIL(error, STATUS_DEVICE_LOST, "planted loss"));
+}
+
 Backend *__wrap_backend_open(const BackendOptions *options, Error *error) {
     static BackendTable watched;
     Backend *backend = __real_backend_open(options, error);
@@ -67,6 +73,7 @@ Backend *__wrap_backend_open(const BackendOptions *options, Error *error) {
         watched.run = watched_run;
         watched.slab_create = watched_slab_create;
         watched.slab_destroy = watched_slab_destroy;
+        watched.transfers_wait = watched_transfers_wait;
         watched.host_create = watched_host_create;
     }
     backend->table = &watched;

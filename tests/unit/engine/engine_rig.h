@@ -32,5 +32,7 @@ void run_alone(Engine *engine, Run *run);
 extern atomic_int allocations_until_failure; // of the heap, slabs and host buffers
 extern atomic_int steps_until_failure, steps_until_not_finite;
 
+extern atomic_bool transfers_lose_device;
+
 extern atomic_int live_slabs;
 extern void (*on_step)(const Step *step); // before it runs
