@@ -71,7 +71,8 @@ static void make_case(Case *test, const Case *earlier, Random *random) {
     request->stop_token_count = random_below(random, 3) == 0;
     request->sampling =
         (Sampling){.top_p = 1, .repeat_penalty = 1, .repeat_window = 16, .seed = random_bits(random), .biases = &bias};
-    if (random_below(random, 2)) request->sampling.temperature = 0.7F;
+    // At the higher one the noise decides, so that even a random drafter is right.
+    if (random_below(random, 2)) request->sampling.temperature = request->sampling.seed % 2 ? 0.7F : 20;
     if (random_below(random, 3) == 0) request->sampling.top_k = 5;
     if (random_below(random, 4) == 0) request->sampling.repeat_penalty = 1.2F;
     if (random_below(random, 4) == 0) request->sampling.frequency_penalty = 0.05F;
@@ -161,7 +162,8 @@ static void check_mixed_runs(const char *model, const char *const *drafters, int
         for (int start = 0; start < drafter_count; start++) {
             EngineOptions options = {
                 .draft.source = drafters[start], .store = store, .parallel = 2 + random_below(&random, 7)};
-            options.draft.width = random_below(&random, 3) ? 1 + random_below(&random, TENTATIVE_ROWS_MAX) : 0;
+            bool adapts = start < drafter_count - 1 && random_below(&random, 3) == 0; // and may then draft nothing
+            options.draft.width = adapts ? 0 : 1 + random_below(&random, TENTATIVE_ROWS_MAX);
             options.prefill_chunk = 20 + random_below(&random, 200);
             options.backend.threads = 1 + random_below(&random, 2);
             if ((start + seed) % 2 == 0) tighten_memory(model, &options, 3, (PROMPT_MAX + 4 * REPLY_MAX) / PAGE_TOKENS);

@@ -248,9 +248,9 @@ static void add_experts(Writer *writer) {
     add_matrix(writer, "ffn_down_shexp.weight", hidden, width);
 }
 
-// Left alone, random layers pull all tokens one way, and the routers with them.
+// Left alone, the many random layers of a published shape pull all tokens one way, and the routers with them.
 static bool lets_tokens_dominate(const Writer *writer) {
-    return writer->share_bytes && writer->shape->experts.count;
+    return writer->shape->experts.count >= 128;
 }
 
 static void add_gemma_layer(Writer *writer) {
