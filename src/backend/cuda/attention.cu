@@ -7,6 +7,8 @@ extern "C" {
 #include "backend/cuda/attention_codes.cuh"
 #include "backend/cuda/attention_softmax.cuh"
 
+#include <numeric>
+
 namespace {
 
 constexpr int GROUP_MAX = 64, HEAD_SIZE_MAX = 512;
@@ -50,30 +52,48 @@ __device__ __forceinline__ Turn turn_of(const Inputs &inputs, const float *weigh
             (second ? sine : -sine) * inputs.magnitude * (weight ? weight[partner] : 1), partner};
 }
 
-constexpr int PREPARE_WARPS = 4;
+constexpr int PREPARE_WARPS = 4, SHARED_SINES_ROWS = 256;
 
-// A warp norms and rotates one head of one row, and stores it among the queries or in a page.
 template <int CHUNKS>
-__global__ void __launch_bounds__(32 * PREPARE_WARPS) prepare_kernel(DeviceStep step, AttentionJob job, Inputs inputs) {
+__device__ __forceinline__ void norm_and_rotate(HeadShare<CHUNKS> &result, const float *x,
+                                                const Turn (&turns)[CHUNKS][2], const HeadInput &input) {
+    float squares = 0;
+#pragma unroll
+    for (int chunk = 0; chunk < CHUNKS; chunk++) {
+        float2 own = ((const float2 *)x)[chunk * 32 + threadIdx.x % 32];
+        squares = fmaf(own.x, own.x, fmaf(own.y, own.y, squares));
+        result[chunk][0] = fmaf(turns[chunk][0].own, own.x, turns[chunk][0].other * x[turns[chunk][0].partner]);
+        result[chunk][1] = fmaf(turns[chunk][1].own, own.y, turns[chunk][1].other * x[turns[chunk][1].partner]);
+    }
+    float scale = input.norm_weight ? inverse_root(sum_over_warp(squares) / (CHUNKS * LINE_VALUES) + input.epsilon) : 1;
+#pragma unroll
+    for (float (&two)[2] : result) two[0] *= scale, two[1] *= scale;
+}
+
+template <int CHUNKS>
+__device__ __forceinline__ void store_halves(const HeadShare<CHUNKS> &x, char *tile, size_t chunk_bytes, int line) {
+#pragma unroll
+    for (int chunk = 0; chunk < CHUNKS; chunk++)
+        *(__half2 *)(tile + chunk * chunk_bytes + swizzled_offset(line, threadIdx.x % 32 * 4)) =
+            __floats2half2_rn(x[chunk][0], x[chunk][1]);
+}
+
+// A warp norms and rotates `warp_heads` heads of one row, and stores them among the queries or in a page. That count
+// divides the KV heads.
+template <int CHUNKS>
+__global__ void __launch_bounds__(32 * PREPARE_WARPS)
+    prepare_kernel(DeviceStep step, AttentionJob job, Inputs inputs, int warp_heads) {
     let_next_kernel_start();
-    int row = blockIdx.y, lane = threadIdx.x % 32, head = blockIdx.x * PREPARE_WARPS + threadIdx.x / 32;
+    int row = blockIdx.y, lane = threadIdx.x % 32, head = (blockIdx.x * PREPARE_WARPS + threadIdx.x / 32) * warp_heads;
     DeviceRow place = step.rows[row];
     int query_heads = job.kv_heads * job.group, position = place.position;
     if (head >= query_heads + (inputs.keys.rows ? 2 * job.kv_heads : 0)) return;
 
     bool is_query = head < query_heads, is_value = head >= query_heads + job.kv_heads;
     HeadInput input = is_query ? inputs.queries : is_value ? inputs.values : inputs.keys;
-    char *tile;
-    int line;
-    if (is_query) {
-        tile = job.queries + (size_t)(head / job.group) * CHUNKS * job.query_lines * LINE_BYTES;
-        line = __ldcg(&job.rows[row].query_line) + head % job.group;
-    } else {
-        head -= query_heads + is_value * job.kv_heads;
-        tile = (char *)*page_entry(step.spans[place.span], job.in_window_pages, position) + job.layer_offset +
-               (2 * head + is_value) * job.tile_bytes;
-        line = position % PAGE_TOKENS;
-    }
+    char *page = is_query ? nullptr : (char *)*page_entry(step.spans[place.span], job.in_window_pages, position);
+    int first_line = is_query ? __ldcg(&job.rows[row].query_line) : position % PAGE_TOKENS;
+    if (!is_query) head -= query_heads + is_value * job.kv_heads;
     Turn turns[CHUNKS][2];
 #pragma unroll
     for (int i = 0; i < 2 * CHUNKS; i++)
@@ -81,37 +101,99 @@ __global__ void __launch_bounds__(32 * PREPARE_WARPS) prepare_kernel(DeviceStep 
                                       position + place.rotation_offset, i / 2 * LINE_VALUES + 2 * lane + i % 2);
 
     wait_for_earlier_kernels();
-    const float *x = input.rows + (size_t)row * input.row_width + head * input.head_stride;
-    float turned[CHUNKS][2], squares = 0;
-#pragma unroll
-    for (int chunk = 0; chunk < CHUNKS; chunk++) {
-        float2 own = ((const float2 *)x)[chunk * 32 + lane];
-        squares = fmaf(own.x, own.x, fmaf(own.y, own.y, squares));
-        turned[chunk][0] = fmaf(turns[chunk][0].own, own.x, turns[chunk][0].other * x[turns[chunk][0].partner]);
-        turned[chunk][1] = fmaf(turns[chunk][1].own, own.y, turns[chunk][1].other * x[turns[chunk][1].partner]);
-    }
-    float scale = input.norm_weight ? inverse_root(sum_over_warp(squares) / (CHUNKS * LINE_VALUES) + input.epsilon) : 1;
-#pragma unroll
-    for (float (&two)[2] : turned) two[0] *= scale, two[1] *= scale;
-    if (job.kv_type != KV_F16) turn_head(turned, is_value);
-    if (job.kv_type != KV_F16 && !is_query) return store_codes(turned, job.kv_type, tile, line);
-
-    size_t chunk_bytes = is_query ? (size_t)job.query_lines * LINE_BYTES : PAGE_CHUNK_BYTES;
-#pragma unroll
-    for (int chunk = 0; chunk < CHUNKS; chunk++)
-        *(__half2 *)(tile + chunk * chunk_bytes + swizzled_offset(line, 4 * lane)) =
-            __floats2half2_rn(turned[chunk][0], turned[chunk][1]);
-    if (is_query && lane == 0) job.merged_segments[head / job.group * job.query_lines + line] = 0;
     if (is_query && row == 0 && head == 0 && lane == 0) *job.lists[SPLIT].tickets = *job.lists[CHAINED].tickets = 0;
+#pragma unroll 1
+    for (int end = head + warp_heads; head < end; head++) {
+        HeadShare<CHUNKS> x;
+        norm_and_rotate(x, input.rows + (size_t)row * input.row_width + head * input.head_stride, turns, input);
+        if (job.kv_type != KV_F16) turn_head(x, is_value);
+        if (is_query) {
+            size_t kv_head = head / job.group, chunk_bytes = (size_t)job.query_lines * LINE_BYTES;
+            int line = first_line + head % job.group;
+            store_halves(x, job.queries + kv_head * CHUNKS * chunk_bytes, chunk_bytes, line);
+            if (lane == 0) job.merged_segments[kv_head * job.query_lines + line] = 0;
+            continue;
+        }
+        char *tile = page + job.layer_offset + (2 * head + is_value) * job.tile_bytes;
+        if (job.kv_type == KV_F16)
+            store_halves(x, tile, PAGE_CHUNK_BYTES, first_line);
+        else
+            store_codes(x, job.kv_type, tile, first_line);
+    }
 }
 
-template <int COUNT> struct alignas(4 * COUNT) Floats {
-    float at[COUNT];
+// What the segments have left for one head of one row.
+struct Segments {
+    const Weighting *weightings;
+    const float *sums; // from the thread's first column
+    int count, stride; // in lines
+    int head_size;
 };
 
-// Merges a row's sums in order, divides by the weights' total and applies the gate. A thread takes WIDTH columns, and
-// has BATCH segments in flight.
-template <int WIDTH, int BATCH>
+// Merges four columns in order, and returns the weights' total.
+__device__ __forceinline__ float merge_columns(const Segments &segments, float (&totals)[4]) {
+    constexpr int BATCH = 4; // in flight
+    Weighting merged = {NO_REFERENCE, 0};
+    for (int first = 0; first < segments.count; first += BATCH) {
+        Weighting weightings[BATCH];
+        float4 sums[BATCH];
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) {
+            bool present = first + i < segments.count;
+            size_t line = (size_t)(first + i) * segments.stride;
+            weightings[i] = present ? segments.weightings[line] : Weighting{NO_REFERENCE, 0};
+            sums[i] = present ? *(const float4 *)(segments.sums + line * segments.head_size) : float4{};
+        }
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) {
+            Merge merge(merged, weightings[i]);
+            totals[0] = merge.apply(totals[0], sums[i].x), totals[1] = merge.apply(totals[1], sums[i].y);
+            totals[2] = merge.apply(totals[2], sums[i].z), totals[3] = merge.apply(totals[3], sums[i].w);
+        }
+    }
+    return merged.total;
+}
+
+// Each lane has a segment. Advances `reference` past them all, and returns it as it stood before the lane's own.
+__device__ __forceinline__ float reference_before(float &reference, float own) {
+    float before = reference;
+    while (unsigned movers = __ballot_sync(ALL_LANES, own > reference + REFERENCE_SLACK)) {
+        unsigned mover = __ffs(movers) - 1;
+        reference = __shfl_sync(ALL_LANES, own, mover);
+        if (threadIdx.x % 32 > mover) before = reference;
+    }
+    return before;
+}
+
+// The same for one column, with less delay. The warp is within one head, and each lane finds one segment's factors.
+__device__ __forceinline__ float merge_columns(const Segments &segments, float (&totals)[1]) {
+    float reference = NO_REFERENCE, weight = 0;
+    const float *next = segments.sums;
+    for (int first = 0, lane = threadIdx.x % 32; first < segments.count; first += 32) {
+        int left = segments.count - first;
+        Weighting own = {NO_REFERENCE, 0};
+        if (lane < left) own = segments.weightings[(size_t)(first + lane) * segments.stride];
+        float sums[32];
+#pragma unroll
+        for (int i = 0; i < 32; i++, next += segments.stride * segments.head_size) {
+            if (i % 8 == 0 && i >= left) break;
+            sums[i] = i < left ? *next : 0;
+        }
+        Weighting before = {reference_before(reference, own.reference), 0};
+        Merge factors(before, own);
+#pragma unroll
+        for (int i = 0; i < 32; i++) {
+            if (i % 8 == 0 && i >= left) break;
+            Merge merge(__shfl_sync(ALL_LANES, factors.earlier, i), __shfl_sync(ALL_LANES, factors.later, i));
+            weight = merge.apply(weight, __shfl_sync(ALL_LANES, own.total, i));
+            totals[0] = merge.apply(totals[0], sums[i]);
+        }
+    }
+    return weight;
+}
+
+// Merges a row's sums, divides by the weights' total and applies the gate. A thread takes WIDTH columns.
+template <int WIDTH>
 __global__ void __launch_bounds__(HEAD_SIZE_MAX / WIDTH)
     finish_kernel(AttentionJob job, const float *gates, Rows output) {
     extern __shared__ float block_columns[];
@@ -121,38 +203,20 @@ __global__ void __launch_bounds__(HEAD_SIZE_MAX / WIDTH)
     if (index >= output.width) return;
     RowPlan plan = load_planned(job.rows + row);
     size_t line = (size_t)(head / job.group) * job.sum_lines + plan.sum_line + head % job.group;
-    const Weighting *weightings = job.weightings + line;
-    const float *sums = job.sums + line * job.head_size + index % job.head_size;
+    Segments segments = {job.weightings + line, job.sums + line * job.head_size + index % job.head_size, plan.sum_count,
+                         plan.sum_stride, job.head_size};
 
     wait_for_earlier_kernels();
     float gate[WIDTH], total[WIDTH] = {};
 #pragma unroll
     for (int i = 0; i < WIDTH; i++)
         gate[i] = gates ? gates[2 * ((size_t)row * output.width + head * job.head_size) + column + sum_column(i)] : 0;
-    Weighting merged = {NO_REFERENCE, 0};
-    for (int first = 0; first < plan.sum_count; first += BATCH) {
-        Weighting weighting[BATCH];
-        Floats<WIDTH> sum[BATCH];
-#pragma unroll
-        for (int i = 0; i < BATCH; i++) {
-            bool present = first + i < plan.sum_count;
-            size_t offset = (size_t)(first + i) * plan.sum_stride;
-            weighting[i] = present ? weightings[offset] : Weighting{NO_REFERENCE, 0};
-            sum[i] = present ? *(const Floats<WIDTH> *)(sums + offset * job.head_size) : Floats<WIDTH>{};
-        }
-#pragma unroll
-        for (int i = 0; i < BATCH; i++) {
-            if (i % 8 == 0 && first + i >= plan.sum_count) break;
-            Merge merge(merged, weighting[i]);
-#pragma unroll
-            for (int j = 0; j < WIDTH; j++) total[j] = merge.apply(total[j], sum[i].at[j]);
-        }
-    }
+    float weight = merge_columns(segments, total);
     int places[WIDTH];
 #pragma unroll
     for (int i = 0; i < WIDTH; i++) {
         // Adding zero drops the sign of a zero, the only trace that merging an empty segment leaves.
-        total[i] = fmaf(total[i], inverse(merged.total), 0);
+        total[i] = fmaf(total[i], inverse(weight), 0);
         places[i] = sum_column(threadIdx.x * WIDTH + i);
     }
     if (job.kv_type != KV_F16) turn_back(total, places, job.head_size, block_columns);
@@ -259,13 +323,15 @@ cudaError_t launch_prepare(const Launch *launch, const DeviceStep &step, const A
                      rope.pair_count,
                      rope.adjacent_pairs,
                      rope.magnitude};
-    int heads = (job.group + (attention->keys ? 2 : 0)) * job.kv_heads;
-    Grid grid = {dim3(CEIL_DIV(heads, PREPARE_WARPS), step.shape.row_count), 32 * PREPARE_WARPS};
+    // With many rows the sines cost more than the bytes, so a warp uses them for several heads.
+    int warp_heads = step.shape.row_count < SHARED_SINES_ROWS ? 1 : std::gcd(job.kv_heads, 4);
+    int warps = (job.group + (attention->keys ? 2 : 0)) * job.kv_heads / warp_heads;
+    Grid grid = {dim3(CEIL_DIV(warps, PREPARE_WARPS), step.shape.row_count), 32 * PREPARE_WARPS};
     switch (job.head_size) {
-    case 64: return launch_kernel<prepare_kernel<1>>(launch, grid, step, job, inputs);
-    case 128: return launch_kernel<prepare_kernel<2>>(launch, grid, step, job, inputs);
-    case 256: return launch_kernel<prepare_kernel<4>>(launch, grid, step, job, inputs);
-    default: return launch_kernel<prepare_kernel<8>>(launch, grid, step, job, inputs);
+    case 64: return launch_kernel<prepare_kernel<1>>(launch, grid, step, job, inputs, warp_heads);
+    case 128: return launch_kernel<prepare_kernel<2>>(launch, grid, step, job, inputs, warp_heads);
+    case 256: return launch_kernel<prepare_kernel<4>>(launch, grid, step, job, inputs, warp_heads);
+    default: return launch_kernel<prepare_kernel<8>>(launch, grid, step, job, inputs, warp_heads);
     }
 }
 
@@ -276,8 +342,8 @@ cudaError_t launch_finish(const Launch *launch, int rows, const AttentionJob &jo
     unsigned columns = !few ? HEAD_SIZE_MAX : turns_back ? job.head_size : 64; // of a block
     Grid grid = {dim3(CEIL_DIV(output.width, columns), rows), few ? columns : columns / 4,
                  turns_back ? columns * sizeof(float) : 0};
-    return few ? launch_kernel<finish_kernel<1, 32>>(launch, grid, job, gates, output)
-               : launch_kernel<finish_kernel<4, 4>>(launch, grid, job, gates, output);
+    return few ? launch_kernel<finish_kernel<1>>(launch, grid, job, gates, output)
+               : launch_kernel<finish_kernel<4>>(launch, grid, job, gates, output);
 }
 
 } // namespace

@@ -1,25 +1,24 @@
 // Attention's items with wgmma. One warp takes items and feeds a ring of key and value tiles by bulk copies; each of
 // one or two warpgroups takes 64 queries. A head of size 512 is too wide for one, so two take a half each of the same
-// queries, with tiles of their own, and add up their scores. Lossy tiles arrive as codes, which three more warps
-// expand in place.
+// queries, with tiles of their own, and add up their scores. Lossy tiles arrive as codes, which one more
+// warpgroup expands in place.
 #include "backend/cuda/attention_codes.cuh"
 #include "backend/cuda/attention_softmax.cuh"
 #include "backend/cuda/attention_wgmma.cuh"
 
 namespace {
 
-constexpr int EXPANDERS = 3;
-
-template <int HEAD_SIZE, Mode MODE> struct Shape {
+template <int HEAD_SIZE, Mode MODE, bool LOSSY> struct Shape {
     static constexpr bool CHAINS = MODE == CHAINED;
+    static constexpr int EXPANDERS = LOSSY ? 4 : 0; // warps
     // A head has one part or two, and a tile has the chunks of a part.
     static constexpr int PARTS = HEAD_SIZE > 256 ? 2 : 1;
     static constexpr int CHUNKS = HEAD_SIZE / PARTS / LINE_VALUES, TILE_BYTES = CHUNKS * PAGE_CHUNK_BYTES;
     static constexpr int QUERIES = hopper_tile_queries(MODE, HEAD_SIZE);
     static constexpr int PART_WARPS = QUERIES / 16, WARPS = PARTS * PART_WARPS;
-    static constexpr bool MOVES_REGISTERS = WARPS > 4; // which takes a whole warpgroup to give them up
-    static constexpr int THREADS_MAX = 32 * (WARPS + 1 + EXPANDERS);
-    static_assert(THREADS_MAX % 128 == 0);
+    static constexpr bool MOVES_REGISTERS = WARPS + EXPANDERS > 4; // which only whole warpgroups can
+    static constexpr int CONSUMER_REGISTERS = WARPS + EXPANDERS > 8 ? 216 : 232;
+    static constexpr int THREADS = 32 * (WARPS + EXPANDERS) + (MOVES_REGISTERS ? 128 : 32);
     static constexpr int SLOTS = PARTS > 1 ? 4 : MIN(224 * (int)KIB / TILE_BYTES - QUERIES / 64, 12);
 
     struct Shared {
@@ -29,10 +28,11 @@ template <int HEAD_SIZE, Mode MODE> struct Shape {
         Barrier slot_filled[SLOTS], slot_free[SLOTS], item_ready, queries_free;
         Item items[2]; // by the item's parity; no queries means the end
         int heads[2];
-        // Only lossy tiles need the rest.
-        Barrier codes_arrived[SLOTS];
-        int slot_keys[SLOTS]; // none means the end
-        alignas(16) __half scales[SLOTS][PAGE_TOKENS];
+        struct alignas(16) {
+            __half scales[PAGE_TOKENS];
+            Barrier arrived;
+            int key_count; // none means the end
+        } codes[LOSSY ? SLOTS : 1];
     };
     static_assert(sizeof(Shared) <= 227 * KIB);
 };
@@ -57,53 +57,47 @@ template <int SLOTS> struct RingPlace {
 // share of all the keys would end last, so the others give way to it by keeping to this many.
 constexpr int GIVING_WAY_BYTES = 64 * KIB;
 
-// The part of a tile that one warp expands, in rounds of a unit for each lane. Its codes lie at the end of its own
-// room, so that what the warp writes never overtakes what it has yet to read.
+// Each expander has a share of a tile, and takes it in rounds of a unit for each lane. The codes lie at the end of the
+// share's room, so that what the warp writes never overtakes what it has yet to read.
 template <typename S, typename C> struct Share {
-    static constexpr int ROUNDS = S::CHUNKS * C::CHUNK_UNITS / 32, ROUND_BYTES = 32 * UNIT_BYTES;
-    int first, end; // rounds
-
-    __device__ __forceinline__ Share(int expander)
-        : first(ROUNDS * expander / EXPANDERS), end(ROUNDS * (expander + 1) / EXPANDERS) {
-    }
-
-    __device__ __forceinline__ int code_bytes() const {
-        return (end - first) * ROUND_BYTES;
-    }
-
-    __device__ __forceinline__ int codes_offset() const {
-        return end * ROUND_BYTES * C::PIECES - code_bytes();
-    }
+    static constexpr int BYTES = S::TILE_BYTES / S::EXPANDERS, CODE_BYTES = BYTES / C::PIECES;
+    static constexpr int UNITS = CODE_BYTES / UNIT_BYTES, ROUNDS = UNITS / 32;
 };
 
 template <typename S, typename C>
-__device__ __forceinline__ void expand_tiles(typename S::Shared &shared, int expander) {
-    Share<S, C> share(expander);
+__device__ __forceinline__ void expand_share(char *room, const __half *scales, int first_line, int key_count) {
+    using Own = Share<S, C>;
+    constexpr int AHEAD = MIN(Own::ROUNDS, 3), ROUND_LINES = 32 / C::GROUP_UNITS * SWIZZLE_LINES;
     unsigned lane = threadIdx.x % 32;
-    for (RingPlace<S::SLOTS> place;; place.advance()) {
-        shared.codes_arrived[place.slot].wait(place.lap);
-        int key_count = shared.slot_keys[place.slot];
-        if (key_count == 0) return;
-        char *tile = shared.slots[place.slot];
-        const uint4 *from = (const uint4 *)(tile + share.codes_offset()) + lane;
-        auto scale_of_round = [&](int round) {
-            int line = C::template line_of<PAGE_TOKENS>(32 * round + lane);
-            return line < key_count ? shared.scales[place.slot][line] : __half{};
-        };
-        uint4 next_codes = *from;
-        __half next_scale = scale_of_round(share.first);
-#pragma unroll 1
-        for (int round = share.first; round < share.end; round++) {
-            uint4 codes = next_codes;
-            __half scale = next_scale;
+    uint4 codes[Own::ROUNDS];
+    __half own_scales[Own::ROUNDS];
+#pragma unroll
+    for (int round = 0; round < Own::ROUNDS + AHEAD; round++) {
+        if (int ready = round - AHEAD; ready >= 0) {
             __syncwarp();
-            if (round + 1 < share.end) next_codes = *(from += 32);
-            next_scale = scale_of_round(round + 1);
-            C::expand(tile + round * share.ROUND_BYTES * C::PIECES, lane, codes, scale);
+            C::expand(room + ready * Own::BYTES / Own::ROUNDS, lane, codes[ready], own_scales[ready]);
         }
+        if (round >= Own::ROUNDS) continue;
+        int line = first_line + round * ROUND_LINES;
+        codes[round] = ((const uint4 *)(room + Own::BYTES - Own::CODE_BYTES))[32 * round + lane];
+        own_scales[round] = line < key_count ? scales[line] : __half{};
+    }
+}
+
+// Run by each expander.
+template <typename S, typename C>
+__device__ __forceinline__ void expand_tiles(typename S::Shared &shared, int expander) {
+    int first_line = C::template line_of<PAGE_TOKENS>(expander * Share<S, C>::UNITS + threadIdx.x % 32);
+    for (RingPlace<S::SLOTS> place;; place.advance()) {
+        auto &codes = shared.codes[place.slot];
+        codes.arrived.wait(place.lap);
+        int key_count = __shfl_sync(ALL_LANES, codes.key_count, 0);
+        if (key_count == 0) return;
+        expand_share<S, C>(shared.slots[place.slot] + expander * Share<S, C>::BYTES, codes.scales, first_line,
+                           key_count);
         asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
         __syncwarp();
-        if (lane == 0) shared.slot_filled[place.slot].arrive();
+        if (threadIdx.x % 32 == 0) shared.slot_filled[place.slot].arrive();
     }
 }
 
@@ -123,26 +117,32 @@ template <typename S> struct Feeder {
     }
 
     template <typename C> __device__ __forceinline__ void feed_codes(const char *head, int part, int key_count) {
-        constexpr int BYTES = S::TILE_BYTES / C::PIECES;
+        using Own = Share<S, C>;
+        constexpr int BYTES = S::EXPANDERS * Own::CODE_BYTES;
         unsigned slot = take_slot();
         if (lane != 0) return;
-        Barrier &arrived = shared.codes_arrived[slot];
-        shared.slot_keys[slot] = key_count;
-        arrived.arrive_expecting(BYTES + SCALES_BYTES);
+        auto &codes = shared.codes[slot];
+        codes.key_count = key_count;
+        codes.arrived.arrive_expecting(BYTES + SCALES_BYTES);
+        codes.arrived.copy(codes.scales, head + S::PARTS * BYTES, SCALES_BYTES);
 #pragma unroll
-        for (int expander = 0; expander < EXPANDERS; expander++) {
-            Share<S, C> share(expander);
-            arrived.copy(shared.slots[slot] + share.codes_offset(),
-                         head + part * BYTES + share.first * share.ROUND_BYTES, share.code_bytes());
-        }
-        arrived.copy(shared.scales[slot], head + S::PARTS * BYTES, SCALES_BYTES);
+        for (int i = 0; i < S::EXPANDERS; i++)
+            codes.arrived.copy(shared.slots[slot] + (i + 1) * Own::BYTES - Own::CODE_BYTES,
+                               head + part * BYTES + i * Own::CODE_BYTES, Own::CODE_BYTES);
+    }
+
+    // The ring holds too few bytes of codes to hide the memory's latency.
+    __device__ __forceinline__ void prefetch_codes(uintptr_t page, int head) const {
+        asm volatile(
+            "cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(page + job.layer_offset + 2 * head * job.tile_bytes),
+            "r"(2 * job.tile_bytes));
     }
 
     __device__ __forceinline__ void dismiss_expanders() {
         unsigned slot = take_slot();
         if (lane != 0) return;
-        shared.slot_keys[slot] = 0;
-        shared.codes_arrived[slot].arrive();
+        shared.codes[slot].key_count = 0;
+        shared.codes[slot].arrived.arrive();
     }
 
     // Lines from `key_count` on become zeros: they may hold NaN, which a weight of zero would not cancel.
@@ -193,8 +193,10 @@ template <typename S> struct Feeder {
             const char *from = (const char *)__shfl_sync(ALL_LANES, own_page, page) + job.layer_offset +
                                (2 * head + is_values) * job.tile_bytes;
             int key_count = item.key_count - page * PAGE_TOKENS;
+            if (S::EXPANDERS && !S::CHAINS && !is_values && lane == page + 2 && lane < pages)
+                prefetch_codes(own_page, head);
             for (int part = 0; part < S::PARTS; part++) {
-                if (job.kv_type != KV_F16) {
+                if constexpr (S::EXPANDERS > 0) {
                     with_codes(job.kv_type, [&](auto codes) { feed_codes<decltype(codes)>(from, part, key_count); });
                     continue;
                 }
@@ -223,7 +225,7 @@ template <typename S> struct Feeder {
             ticket = S::CHAINS ? take_ticket(list) : tickets <= gridDim.x ? tickets : gridDim.x + take_ticket(list);
         }
         feed_queries({}, 0);
-        if (job.kv_type != KV_F16) dismiss_expanders();
+        if (S::EXPANDERS) dismiss_expanders();
     }
 };
 
@@ -266,8 +268,14 @@ template <typename S> struct Consumer {
         pin(weights);
         products_begin();
 #pragma unroll
-        for (int key = 0; key < PAGE_TOKENS; key += 16)
-            start_sums(sums, weights + key / 4, values + key * LINE_BYTES / 16);
+        for (int key = 0; key < PAGE_TOKENS; key += 16) {
+            // An instruction must fit in the registers that the kernel starts with.
+            constexpr int CHUNKS = MIN(S::CHUNKS, S::THREADS > 384 ? 2 : 4), SUMS = CHUNKS * LINE_VALUES / 2;
+#pragma unroll
+            for (int i = 0; i < S::CHUNKS / CHUNKS; i++)
+                start_sums((float (&)[SUMS])sums[i * SUMS], weights + key / 4,
+                           values + (i * CHUNKS * PAGE_CHUNK_BYTES + key * LINE_BYTES) / 16);
+        }
         products_commit();
     }
 
@@ -369,21 +377,19 @@ template <typename S> struct Consumer {
 
 #endif
 
-template <int HEAD_SIZE, Mode MODE>
-__global__ void __launch_bounds__((Shape<HEAD_SIZE, MODE>::THREADS_MAX), 1)
-    items_kernel(const __grid_constant__ AttentionJob job) {
+template <typename S>
+__global__ void __launch_bounds__(S::THREADS, 1) items_kernel(const __grid_constant__ AttentionJob job) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    using S = Shape<HEAD_SIZE, MODE>;
+    constexpr Mode MODE = S::CHAINS ? CHAINED : SPLIT;
     extern __shared__ __align__(1024) char hopper_shared[];
     auto &shared = *(typename S::Shared *)hopper_shared;
     let_next_kernel_start();
     WorkTotals totals = load_planned(job.lists[MODE].totals);
     if (blockIdx.x > 0 && blockIdx.x >= totals.items * job.kv_heads) return;
 
-    bool expands = job.kv_type != KV_F16;
     if (threadIdx.x == 0) {
-        for (int slot = 0; expands && slot < S::SLOTS; slot++) shared.codes_arrived[slot].init(1);
-        for (Barrier &barrier : shared.slot_filled) barrier.init(expands ? EXPANDERS : 1);
+        for (auto &codes : shared.codes) codes.arrived.init(1);
+        for (Barrier &barrier : shared.slot_filled) barrier.init(MAX(S::EXPANDERS, 1));
         for (Barrier &barrier : shared.slot_free) barrier.init(S::PART_WARPS);
         shared.item_ready.init(1);
         shared.queries_free.init(32 * S::WARPS); // every thread reads the items
@@ -392,26 +398,27 @@ __global__ void __launch_bounds__((Shape<HEAD_SIZE, MODE>::THREADS_MAX), 1)
     __syncthreads();
     if (threadIdx.x >= 32 * S::WARPS) {
         if (S::MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-        int expander = warp_index() - S::WARPS - 1;
-        if (expander < 0)
-            Feeder<S>{job, shared}.run(job.lists[MODE], totals);
-        else if (expands)
-            with_codes(job.kv_type, [&](auto codes) { expand_tiles<S, decltype(codes)>(shared, expander); });
+        int helper = warp_index() - S::WARPS;
+        if (helper == S::EXPANDERS) Feeder<S>{job, shared}.run(job.lists[MODE], totals);
+        if constexpr (S::EXPANDERS > 0) {
+            if (helper < S::EXPANDERS)
+                with_codes(job.kv_type, [&](auto codes) { expand_tiles<S, decltype(codes)>(shared, helper); });
+        }
     } else {
-        if (S::MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+        if (S::MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(S::CONSUMER_REGISTERS));
         Consumer<S>{job, shared}.run();
     }
 #endif
 }
 
+template <typename S> cudaError_t launch_shape(const Launch *launch, const AttentionJob &job) {
+    Grid grid = {(unsigned)launch->multiprocessors, S::THREADS, sizeof(typename S::Shared)};
+    return launch_kernel<items_kernel<S>>(launch, grid, job);
+}
+
 template <int HEAD_SIZE, Mode MODE> cudaError_t launch_items(const Launch *launch, const AttentionJob &job) {
-    using S = Shape<HEAD_SIZE, MODE>;
-    using Shared = typename S::Shared;
-    bool expands = job.kv_type != KV_F16;
-    Grid grid = {(unsigned)launch->multiprocessors,
-                 expands || S::MOVES_REGISTERS ? S::THREADS_MAX : 32U * (S::WARPS + 1),
-                 expands ? sizeof(Shared) : offsetof(Shared, codes_arrived)};
-    return launch_kernel<items_kernel<HEAD_SIZE, MODE>>(launch, grid, job);
+    return job.kv_type == KV_F16 ? launch_shape<Shape<HEAD_SIZE, MODE, false>>(launch, job)
+                                 : launch_shape<Shape<HEAD_SIZE, MODE, true>>(launch, job);
 }
 
 template <Mode MODE> cudaError_t launch_mode(const Launch *launch, const AttentionJob &job) {

@@ -27,6 +27,9 @@ __device__ __forceinline__ float merge_add(float a, float b) {
 struct Merge {
     float earlier, later; // factors
 
+    __device__ __forceinline__ Merge(float earlier, float later) : earlier(earlier), later(later) {
+    }
+
     // Advances `merged` past one more segment.
     __device__ __forceinline__ Merge(Weighting &merged, Weighting segment) {
         float reference = segment.reference > merged.reference + REFERENCE_SLACK ? segment.reference : merged.reference;
