@@ -3,8 +3,9 @@
 #
 # usage: tools/gpu_check.sh [STAGE...]       stages: unit e2e split sanitizer exact bench (default: all)
 #
-# BUILD is the build folder, and PYTHON has the packages of tests/requirements/gpu.txt. SHAPE (0.8B, 4B, 9B or 27B) is
-# the model of random weights that `exact` and `bench` use, and DEPTHS lists the depths that `bench` times.
+# BUILD is the build folder, and PYTHON has the packages of tests/requirements/gpu.txt. SHAPE (27B, gemma-31B or another
+# of step_bench's) is the model of random weights that `exact` and `bench` use, and DEPTHS lists the depths that `bench`
+# times. `exact` also runs a Gemma with shared KV.
 # shellcheck disable=SC2317 # stages are called by name
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
@@ -75,11 +76,14 @@ stage_split() {
 }
 
 stage_sanitizer() {
-    local kernels status=0 sanitize=(compute-sanitizer --error-exitcode 1)
+    local kernels model status=0 sanitize=(compute-sanitizer --error-exitcode 1)
     quietly "${sanitize[@]}" "$tests/test_cuda_products" || status=1
+    quietly "${sanitize[@]}" "$tests/test_cuda_attention" 700 || status=1
     for kernels in "${kernel_sets[@]}"; do
-        quietly "${sanitize[@]}" "$tests/step_bench" tests/models/kindling/kindling-Q4_K_M.gguf device=cuda \
-            "kernels=$kernels" chunk=256 exact:600 || status=1
+        for model in tests/models/kindling/kindling-Q4_K_M.gguf small-gemma small-gemma-shared; do
+            quietly "${sanitize[@]}" "$tests/step_bench" "$model" device=cuda "kernels=$kernels" chunk=256 exact:600 ||
+                status=1
+        done
     done
     return "$status"
 }
@@ -88,6 +92,7 @@ stage_exact() {
     local kernels
     for kernels in "${kernel_sets[@]}"; do
         "$tests/step_bench" "$shape" device=cuda "kernels=$kernels" exact:32768 || return
+        "$tests/step_bench" gemma-E2B device=cuda "kernels=$kernels" exact:32768 || return
     done
 }
 
