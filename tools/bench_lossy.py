@@ -78,7 +78,7 @@ def measure_divergence(arguments: argparse.Namespace) -> None:
     for option in ["", *arguments.options]:
         with hearth(arguments.hearth, arguments.model, *shlex.split(option)) as server:
             found = predictions(server, arguments)
-            token_bytes = server.call("/v1/models/status")["models"][0]["plan"]["token_bytes"]
+            token_bytes = server.call("/status")["models"][0]["plan"]["token_bytes"]
         exact = exact or found
         mean = sum(map(divergence, exact, found)) / len(found)
         same = sum(next(iter(a)) == next(iter(b)) for a, b in zip(exact, found, strict=True))
@@ -98,9 +98,9 @@ def main() -> None:
     parser.add_argument("options", nargs="*", metavar="OPTION", default=["--kv-type q8", "--kv-type turbo4"])
     parser.add_argument("--hearth", default=str(ROOT / "build/hearth"))
     parser.add_argument("--model", help="for the divergence, such as SmolLM2's folder; without it, only the recall")
-    parser.add_argument("--passages", type=int, default=4, help="of prose and code by turns")
+    parser.add_argument("--passages", type=int, default=2, help="of prose and code by turns")
     parser.add_argument("--length", type=int, default=2048, help="of a passage, for the divergence")
-    parser.add_argument("--positions", type=int, default=128, help="that are compared, at a passage's end")
+    parser.add_argument("--positions", type=int, default=256, help="that are compared, at a passage's end")
     parser.add_argument("--depth", type=int, default=32768, help="of the recall; 0 leaves it out")
     arguments = parser.parse_args()
     if arguments.model:
