@@ -11,10 +11,8 @@ struct Engine {
     Ring ring;
     int rows;
 
-    template <typename Work>
-    __device__ __forceinline__ void multiply(uint32_t (&fragments)[4][4], float (&sums)[ROWS / 8][4], Work meanwhile) {
-        constexpr int TOGETHER = 4; // groups of 8 rows
-        meanwhile();
+    __device__ __forceinline__ void multiply(uint32_t (&fragments)[4][4], float (&sums)[ROWS / 8][4]) {
+        constexpr int TOGETHER = 2; // groups of 8 rows
         ring.await_data();
         uint32_t lines = slots + ring.stage * Shared::STAGE_BYTES;
         uint32_t offset = input_fragment_offset(threadIdx.x % 8, threadIdx.x % 32);
@@ -28,7 +26,6 @@ struct Engine {
                     multiply_two_steps(sums[group], fragments + 2 * half,
                                        lines + (offset ^ half * 64) + group * 8 * OPERAND_LINE_BYTES);
         }
-        ring.release();
     }
 };
 

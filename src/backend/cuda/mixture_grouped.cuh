@@ -9,6 +9,7 @@
 #include "backend/cuda/mixture.cuh"
 #include "backend/cuda/product_many.cuh"
 #include "backend/cuda/product_wgmma.cuh"
+#include "backend/cuda/unpack_any.cuh"
 
 constexpr int GATHERERS = 128, GROUPED_THREADS = ITEM_WARPS * 32 + GATHERERS;
 constexpr int BAND_TILES = ITEM_WARPS, TICKETS_AHEAD = 3;
@@ -87,11 +88,11 @@ template <int ROWS, int STAGES> struct Gatherer {
     }
 
     __device__ __forceinline__ void prefetch_weights(int is_shared, int band_index, ptrdiff_t shift) const {
-        constexpr int RECORDS = 3;
         Band band = band_of(job, is_down, is_shared, band_index, lane / BAND_TILES);
         const uint8_t *tile =
             band.matrix.tiles + shift + (band.first_tile + lane % BAND_TILES) * band.matrix.tile_bytes;
-        if (lane % BAND_TILES < band.tiles) prefetch_to_l2(tile, min(band.records, RECORDS) * band.matrix.record_bytes);
+        if (lane % BAND_TILES < band.tiles)
+            prefetch_to_l2(tile, min(band.records, TileReader::RECORDS_AHEAD) * band.matrix.record_bytes);
     }
 
     __device__ __forceinline__ void describe(int number, Ticket<ROWS> &ticket) const {
@@ -193,11 +194,13 @@ __device__ __forceinline__ void store_members(const MixtureJob &job, bool is_dow
     }
 }
 
-// The engine has the ring of stages, the count of rows, and multiply(fragments, sums, meanwhile) for each quarter.
+// The engine has the ring of stages, the count of rows, and multiply(fragments, sums) for each quarter.
 template <typename Engine, int ROWS, int STAGES>
 __device__ __forceinline__ void work_through_tickets(const MixtureJob &job, bool is_down,
                                                      const GroupedShared<ROWS, STAGES> &shared, int warp) {
-    Engine engine = {shared_offset(shared.stages), shared.stage_ring()};
+    // Through shuffles, so that the compiler keeps the addresses and does not work them out for each quarter.
+    Engine engine = {__shfl_sync(~0U, shared_offset(shared.stages), 0),
+                     {__shfl_sync(~0U, shared.stage_ring().barriers, 0), STAGES}};
     int lane = threadIdx.x % 32;
 #pragma unroll 1
     for (Ring tickets = shared.ticket_ring();; tickets.release()) {
@@ -220,9 +223,14 @@ __device__ __forceinline__ void work_through_tickets(const MixtureJob &job, bool
             Matrix matrix = shifted(band.matrix, ticket.shift);
             float2 scales = __ldcg((const float2 *)(matrix.output_scales + output));
             float sums[ROWS / 8][4] = {};
-            Item item = {};
-            item.records = band.records;
-            multiply_tile(engine, matrix, tile, item, lane, sums);
+            TileReader reader = {matrix.tiles + tile * matrix.tile_bytes, matrix.packing, matrix.record_bytes,
+                                 4 * band.records, (unsigned)lane};
+#pragma unroll 1
+            for (reader.start(); reader.quarter < reader.quarters; engine.ring.release()) {
+                uint32_t fragments[4][4];
+                reader.read(fragments);
+                engine.multiply(fragments, sums);
+            }
             if (warp < band.tiles) store_members(job, is_down, pass, ticket, engine.rows, output, scales, sums);
         }
     }

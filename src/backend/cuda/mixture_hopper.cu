@@ -3,7 +3,7 @@
 
 namespace {
 
-constexpr int ROWS = 128, STAGES = 12;
+constexpr int ROWS = 96, STAGES = 12;
 using Shared = GroupedShared<ROWS, STAGES>;
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -13,17 +13,16 @@ struct Engine {
     Ring ring;
     int rows;
 
-    template <typename Work>
-    __device__ __forceinline__ void multiply(uint32_t (&fragments)[4][4], float (&sums)[ROWS / 8][4], Work meanwhile) {
+    __device__ __forceinline__ void multiply(uint32_t (&fragments)[4][4], float (&sums)[ROWS / 8][4]) {
         uint32_t lines = slots + ring.stage * Shared::STAGE_BYTES;
         settle_fragments(fragments);
-        meanwhile();
         ring.await_data();
-        if (rows <= 64)
-            rows <= 32 ? multiply_quarter<4>(sums, fragments, lines) : multiply_quarter<8>(sums, fragments, lines);
+        if (rows > 64)
+            rows > 80 ? multiply_quarter<12>(sums, fragments, lines) : multiply_quarter<10>(sums, fragments, lines);
+        else if (rows > 32)
+            rows > 48 ? multiply_quarter<8>(sums, fragments, lines) : multiply_quarter<6>(sums, fragments, lines);
         else
-            rows <= 96 ? multiply_quarter<12>(sums, fragments, lines) : multiply_quarter<16>(sums, fragments, lines);
-        ring.release();
+            rows > 16 ? multiply_quarter<4>(sums, fragments, lines) : multiply_quarter<2>(sums, fragments, lines);
     }
 };
 
