@@ -12,8 +12,10 @@ static const char usage[] =
     "            gemma-E2B, gemma-E4B, gemma-26B-A4B, gemma-31B, or a small one of synthetic_shapes.c\n"
     "  SETTING   type (Q4_K, Q8_0, BF16, ..., mixed), device, kernels, threads, chunk, seconds (a timing's least)\n"
     "            draft (a path; with a shape also mtp or dflash2), save-draft (where to keep such a synthetic one)\n"
+    "            cache (MiB; all experts stream through that much)\n"
     "  TASK      prefill:TOKENS[@DEPTH]  decode:STREAMS[@DEPTH]  rows:ROWS[@DEPTH] (of one sequence, all drawn)\n"
     "            round:ROWS[@DEPTH] (the drafter's steps, then the model's check)\n"
+    "            stream:ROWS (steps of new tokens, with what the experts' cache missed and read)\n"
     "            exact:TOKENS (two chunk sizes, batched and alone, prefilled and decoded)\n";
 
 enum { POSITIONS_MAX = 262144, TAIL = RIG_DRAWS_MAX };
@@ -64,6 +66,28 @@ static double time_rounds(const Bench *bench, int streams, int rows, bool is_pre
     }
     for (int i = 0; i < streams; i++) rig_sequence_free(&bench->rig, &sequences[i]);
     return best;
+}
+
+// The first half of the time only warms the cache.
+static void time_streaming(const Bench *bench, const char *task, int rows) {
+    const Backend *backend = bench->rig.backend;
+    Sequence sequence = rig_sequence(&bench->rig, 0, rows);
+    for (int half = 0; half < 2; half++) {
+        ExpertTraffic before = backend->table->expert_traffic(backend);
+        double start = clock_seconds(), seconds, steps = 0;
+        do {
+            sequence.seed++, sequence.position = 0, steps++;
+            prefill(bench, &sequence, rows);
+        } while ((seconds = clock_seconds() - start) < bench->seconds);
+        ExpertTraffic after = backend->table->expert_traffic(backend);
+        double missed = (double)(after.missed_bytes - before.missed_bytes);
+        if (half)
+            printf("%-20s %10.3f ms %10.1f tokens/s; missed %.0f%%, %.1f GB/s; read %.0f MiB a step\n", task,
+                   seconds / steps * 1e3, steps * rows / seconds,
+                   100 * missed / (double)(after.used_bytes - before.used_bytes), missed / seconds / 1e9,
+                   (double)(after.read_bytes - before.read_bytes) / steps / MIB);
+    }
+    rig_sequence_free(&bench->rig, &sequence);
 }
 
 static void run_drafter(const Rig *rig, Sequence *sequence, int rows) {
@@ -133,10 +157,16 @@ static bool run_task(const Bench *bench, const char *task) {
     Str name = {task, strcspn(task, ":")};
     bool is_prefill = str_is(name, "prefill"), is_decode = str_is(name, "decode");
     if (str_is(name, "exact") && count >= TAIL && count <= POSITIONS_MAX) return is_exact(bench, count);
-    bool known = is_prefill || ((is_decode || str_is(name, "rows") || str_is(name, "round")) && count <= RIG_DRAWS_MAX);
+    bool is_stream = str_is(name, "stream") && bench->rig.backend->table->expert_traffic;
+    bool known = is_prefill || is_stream ||
+                 ((is_decode || str_is(name, "rows") || str_is(name, "round")) && count <= RIG_DRAWS_MAX);
     if (!known || count < 1 || depth < 0 || count > POSITIONS_MAX - depth) {
         fprintf(stderr, "cannot run %s\n%s", task, usage);
         return false;
+    }
+    if (is_stream) {
+        time_streaming(bench, task, count);
+        return true;
     }
     if (str_is(name, "round")) {
         time_draft_rounds(bench, task, count, depth);
@@ -184,7 +214,11 @@ static Rig open_model(char **arguments, Backend *backend, int chunk) {
         if (drafter) drafter = write_drafter(setting(arguments, "save-draft", drafter_path), shape, drafter, type);
     }
     double start = clock_seconds();
-    Rig rig = rig_open_with_drafter(file_exists(path) ? path : model, drafter, backend, chunk, POSITIONS_MAX);
+    const char *cache = setting(arguments, "cache", NULL);
+    Placement streamed = {.streamed_layers = INT32_MAX,
+                          .expert_cache_bytes = cache ? strtoul(cache, NULL, 10) * MIB : 0};
+    Rig rig = rig_open_placed(file_exists(path) ? path : model, drafter, backend, cache ? &streamed : NULL, chunk,
+                              POSITIONS_MAX);
     BackendMemory memory = backend->table->memory(backend);
     printf("%s on %s: loaded in %.2f s; stored %zu MiB, weights %zu MiB, scratch %zu MiB\n", model,
            backend->description, clock_seconds() - start, model_info(rig.model)->weight_bytes / MIB,
