@@ -50,7 +50,7 @@ bool bandwidth_measure(const BackendOptions *options, size_t host_bytes, double 
     if (!backend) return false;
     bool is_device = backend->is_device, ok = true;
 #ifdef HEARTH_CUDA
-    if (is_device) ok = cuda_backend_bandwidth(backend, bandwidth, error);
+    if (is_device) ok = cuda_backend_bandwidth(backend->part_count ? backend->parts[0] : backend, bandwidth, error);
 #endif
     backend->table->destroy(backend);
     return is_device ? ok : measure_host(options->threads, MIN(host_bytes, BANDWIDTH_BYTES), bandwidth, error);

@@ -5,18 +5,28 @@
 // Less than this stays in the processor's caches, or is dwarfed by a step's fixed costs.
 #define JUDGED_BYTES_MIN (256.0 * MIB)
 
+static size_t token_bytes(const EngineInfo *engine, int depth) {
+    const ModelInfo *info = &engine->model;
+    if (!place_is_whole(&engine->plan.sizes)) return 0;
+    size_t bytes = info->weight_bytes + info->state_bytes + (size_t)depth * info->kv_bytes_per_token +
+                   (size_t)MIN(depth, info->window.size) * info->window.bytes_per_token;
+    if (info->experts.layers)
+        bytes -=
+            info->experts.bytes / (size_t)info->experts.count * (size_t)(info->experts.count - info->experts.chosen);
+    return bytes;
+}
+
 static bool measure_at(const ChatModel *model, int depth, DepthSpeed *speed, Error *error) {
     Probe probe = {.is_timed = true};
     bool ok = probe_add_text(&probe, model, 0, depth, error) && probes_run(model, &probe, 1, error);
     probes_free(&probe, 1);
     if (!ok) return false;
-    const ModelInfo *info = &engine_info(model->engine)->model;
     const JobResult *result = &probe.result;
     *speed = (DepthSpeed){
         .depth = result->prompt_tokens,
         .prefill_rate = result->prompt_tokens / result->prefill_seconds,
         .decode_rate = (result->reply_tokens - 1) / result->decode_seconds,
-        .token_bytes = (double)(info->weight_bytes + info->state_bytes + depth * info->kv_bytes_per_token),
+        .token_bytes = (double)token_bytes(engine_info(model->engine), depth),
     };
     return true;
 }
@@ -55,7 +65,8 @@ void speed_judge(Report *report, const Speeds *speeds, double bandwidth, bool on
         const DepthSpeed *speed = &speeds->at[i];
         char check[32], judgement[64] = "too small a model to judge";
         snprintf(check, sizeof check, "speed at %d", speed->depth);
-        double limit = bandwidth / speed->token_bytes, share = speed->decode_rate / limit;
+        if (speed->token_bytes == 0) snprintf(judgement, sizeof judgement, "a spread model is not judged");
+        double limit = bandwidth / MAX(speed->token_bytes, 1), share = speed->decode_rate / limit;
         bool is_judged = speed->token_bytes >= JUDGED_BYTES_MIN, is_slow = is_judged && share < SLOW_SHARE;
         if (is_judged) snprintf(judgement, sizeof judgement, "%.0f%% of the limit of %.1f", share * 100, limit);
         report_check(report, is_slow ? VERDICT_WARNING : VERDICT_OK, check, "prefill %.0f, decode %.1f tokens/s; %s",

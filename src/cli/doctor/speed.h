@@ -8,7 +8,7 @@
 typedef struct {
     int depth;
     double prefill_rate, decode_rate; // tokens a second
-    double token_bytes;               // that decoding a token reads
+    double token_bytes;               // that decoding a token reads; 0 if they are not all in one memory
 } DepthSpeed;
 
 typedef struct {
