@@ -20,6 +20,7 @@ typedef struct {
     int delta_layers, delta_key_heads, delta_value_heads;
     int max_rows, max_spans, max_draws; // of one step
     int max_positions;
+    int weighed_heads; // the query heads of a layer, if steps may ask for key weights; else 0
     Forward *forward;
     const void *model;
     size_t expert_cache_bytes; // for all the experts that stream, on each part that has any
@@ -97,7 +98,7 @@ typedef struct {
 
     BackendMemory (*memory)(const Backend *backend);
     ExpertTraffic (*expert_traffic)(const Backend *backend); // may be NULL
-    void (*destroy)(Backend *backend); // after every slab
+    void (*destroy)(Backend *backend);                       // after every slab
 } BackendTable;
 
 // A back end's own type begins with this one.

@@ -9,6 +9,7 @@ enum {
     TOP_TOKENS_MAX = 20,
     TENTATIVE_ROWS_MAX = 15,
     RING_POSITIONS = 32, // a ring keeps position p in slot p % RING_POSITIONS, so old and new tentative rows never meet
+    KEY_WEIGHT_REACH = 6,
     MARKS_MAX = 6,
     MARK_ROWS_MIN = RING_POSITIONS,
 };
@@ -105,4 +106,8 @@ typedef struct {
     Drawn *drawn;      // receives one result a draw
     int draw_count;
     bool is_draft; // runs the drafter's forward pass, which leaves the model's own KV and state alone
+    // NULL, or in a step of one row with f16 KV, where to put a weight for each position up to the row's. Each head's
+    // softmax is averaged over KEY_WEIGHT_REACH keys on either side, and this is the greatest over all heads of the
+    // layers without a window. Only for a workload that weighs keys, on a back end without parts.
+    float *key_weights;
 } Step;

@@ -183,6 +183,7 @@ static bool submit(Generation *self, const Prompt *prompt, Error *error) {
                           .wants_logprobs = options->wants_logprobs,
                           .top_count = options->top_count,
                           .no_draft = options->no_draft,
+                          .no_sparse_prefill = options->no_sparse_prefill,
                           .listener = {.context = self,
                                        .on_start = on_start,
                                        .on_prefill = on_prefill,

@@ -26,6 +26,7 @@ typedef struct {
     bool wants_logprobs;
     int top_count;
     bool no_draft;
+    bool no_sparse_prefill;
     int thinking_budget; // tokens of reasoning, after which the thought is closed for the model; -1 for no limit
     Answer answer;
     const Tool *deferred_tools; // the conversation's

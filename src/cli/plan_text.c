@@ -9,6 +9,7 @@ static void append_part(Buffer *out, const MemoryPlan *plan, int index) {
     const PartSizes *part = &plan->sizes.parts[index];
     buffer_printf(out, "weights %s, ", SIZE_TEXT(part->weights));
     if (index == 0) buffer_printf(out, "drafter %s, ", SIZE_TEXT(part->drafter));
+    if (part->scorer) buffer_printf(out, "scorer %s, ", SIZE_TEXT(part->scorer));
     if (part->expert_cache) buffer_printf(out, "cache of experts %s, ", SIZE_TEXT(part->expert_cache));
     buffer_printf(out, "scratch %s, cache %s", SIZE_TEXT(part->scratch), SIZE_TEXT(plan_part_slabs(plan, index)));
 }

@@ -63,6 +63,7 @@ static void print_stats(const JobResult *job) {
     fprintf(stderr, "[prompt: %d tokens, %d cached, %.1f a second; reply: %d tokens, %.1f a second]\n",
             job->prompt_tokens, job->cached_tokens, job->prefill_seconds > 0 ? computed / job->prefill_seconds : 0,
             job->reply_tokens, job->decode_seconds > 0 ? (job->reply_tokens - 1) / job->decode_seconds : 0);
+    if (job->dropped_tokens) fprintf(stderr, "[sparse prefill left out %d tokens]\n", job->dropped_tokens);
 }
 
 static bool keep_reply(Chat *chat, const Reply *reply, Error *error) {

@@ -22,14 +22,16 @@ static void wait_for_memory(const Scheduler *scheduler, Job *job) {
 }
 
 static int common_tokens(const Job *a, const Job *b, int limit) {
+    const int32_t *own = job_lease_request(a).tokens, *other = job_lease_request(b).tokens;
     int common = 0;
-    while (common < MIN(limit, b->result.prompt_tokens) && a->tokens[common] == b->tokens[common]) common++;
+    while (common < MIN(limit, b->result.prompt_tokens - b->thinning.dropped) && own[common] == other[common]) common++;
     return common;
 }
 
 // Looks for a job that is about to compute a long part of this one's prompt, and has it leave a snapshot there.
 static bool find_leader(const Scheduler *scheduler, Job *job) {
-    int limit = job->reply_opener > 0 ? MIN(job->reply_opener, job->token_count - 1) : job->token_count - 1;
+    LeaseRequest own = job_lease_request(job);
+    int limit = own.reply_opener > 0 ? MIN(own.reply_opener, own.token_count - 1) : own.token_count - 1;
     job->shared_until = lease_position(job->lease) + SHARED_TOKENS_MIN - 1;
     for (int i = 0; i < scheduler->job_count; i++) {
         Job *other = scheduler->jobs[i];
@@ -46,6 +48,7 @@ static bool find_leader(const Scheduler *scheduler, Job *job) {
 
 // False if the job waits for memory, which younger ones must then leave to it.
 static bool begin_lease(Scheduler *scheduler, Job *job) {
+    if (!sparse_admit(&scheduler->sparse, scheduler->cache, job)) return true;
     if (job->leader && lease_position(job->leader->lease) < job->shared_until) return true;
     job->leader = NULL;
     bool is_alone = !others_hold_memory(scheduler, job);
@@ -53,7 +56,7 @@ static bool begin_lease(Scheduler *scheduler, Job *job) {
 
     Error error;
     job->load_time = clock_seconds();
-    LeaseRequest request = {job->tokens, job->token_count, job->token_limit, job->system_end, job->reply_opener};
+    LeaseRequest request = job_lease_request(job);
     job->lease = lease_begin(scheduler->cache, &request, &error);
     if (!job->lease) {
         job_fail(job, &error);

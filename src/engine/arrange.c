@@ -66,8 +66,13 @@ static void place(const EngineOptions *options, bool has_disk, const EngineInfo 
                             .limits = options->memory,
                             .has_disk = has_disk,
                             .context = options->context};
-    for (Pace pace = 0; pace < PACE_COUNT; pace++)
+    const ScorerSource *scorer = &loading->scorer;
+    for (Pace pace = 0; pace < PACE_COUNT; pace++) {
         problem.steps[pace] = step_limits(info, options, has_drafts, &problem.devices, pace);
+        if (scorer->checkpoint)
+            problem.steps[pace].scorer_bytes =
+                sizes_estimate_scorer(&scorer->info, problem.devices.items, scorer->context);
+    }
     loading->arrangement = place_model(&problem);
     loading->limits = problem.steps[loading->arrangement.pace];
     loading->limits.placement = loading->arrangement.sizes.placement;
@@ -91,6 +96,9 @@ bool arrange(const Checkpoint *checkpoint, const EngineOptions *options, bool ha
     *loading = (Loading){0};
     if (!draft_setup_open(drafts, checkpoint, &options->draft, &info->model, error) ||
         !choose_limits(info, options, error) || !find_devices(options, false, &loading->devices, error))
+        return false;
+    if (options->sparse.scorer &&
+        !scorer_source_open(&loading->scorer, options->sparse.scorer, &info->model, info->context, error))
         return false;
     bool has_drafts = draft_setup_has_drafts(drafts);
     place(options, has_disk, info, &info->model, has_drafts, loading);

@@ -3,14 +3,17 @@
 #pragma once
 
 #include "engine/draft_setup.h"
+#include "engine/scorer.h"
 
 typedef struct {
     Devices devices; // all that were on offer
     Arrangement arrangement;
     ModelLimits limits;
     bool dropped_drafter;
+    ScorerSource scorer;
 } Loading;
 
-// Fills the model and the limits in `info`. Whether or not it succeeds, `drafts` is to be closed.
+// Fills the model and the limits in `info`. Whether or not it succeeds, `drafts` and the scorer's source are to be
+// closed.
 bool arrange(const Checkpoint *checkpoint, const EngineOptions *options, bool has_disk, EngineInfo *info,
              DraftSetup *drafts, Loading *loading, Error *error);

@@ -46,16 +46,26 @@ static bool use_mtp(DraftSetup *setup, const Checkpoint *model, ModelInfo *info,
     return info->has_mtp ? use_drafter(setup, model, NULL, info, error) : use_mtp_beside(setup, model, info, error);
 }
 
+typedef struct {
+    const char *role;
+    int last_tenth;
+} Download;
+
 static void log_download(void *context, const char *file_name, uint64_t done_bytes, uint64_t total_bytes) {
-    int *last_tenth = context, tenth = total_bytes ? (int)(10 * done_bytes / total_bytes) : 0;
-    if (tenth != *last_tenth) log_info("downloading the drafter's %s: %d%%", file_name, 10 * tenth);
-    *last_tenth = tenth;
+    Download *download = context;
+    int tenth = total_bytes ? (int)(10 * done_bytes / total_bytes) : 0;
+    if (tenth != download->last_tenth) log_info("downloading the %s's %s: %d%%", download->role, file_name, 10 * tenth);
+    download->last_tenth = tenth;
+}
+
+const char *draft_setup_resolve(Arena *arena, const char *name, const char *role, Error *error) {
+    return hub_resolve(arena, name, &(HubOptions){.on_progress = log_download, .context = &(Download){role, -1}},
+                       error);
 }
 
 static bool use_named(DraftSetup *setup, const Checkpoint *model, const char *name, ModelInfo *info, Error *error) {
     Arena arena = {0};
-    const char *path =
-        hub_resolve(&arena, name, &(HubOptions){.on_progress = log_download, .context = &(int){-1}}, error);
+    const char *path = draft_setup_resolve(&arena, name, "drafter", error);
     if (!path) error_prefix(error, "--draft is auto, none, lookup, mtp or a model");
     bool ok = path && use_drafter(setup, model, path, info, error);
     arena_free(&arena);

@@ -15,6 +15,9 @@ bool draft_setup_open(DraftSetup *setup, const Checkpoint *model, const DraftOpt
                       Error *error);
 void draft_setup_close(DraftSetup *setup);
 
+// The path of a model that serves another as its `role`, after any download.
+const char *draft_setup_resolve(Arena *arena, const char *name, const char *role, Error *error);
+
 static inline const DrafterSource *draft_setup_source(const DraftSetup *setup) {
     return setup->source.checkpoint ? &setup->source : NULL;
 }

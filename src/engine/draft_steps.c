@@ -19,6 +19,7 @@ static Span draft_span(const DraftRequest *request, int first_row, int row_count
         .first_position = request->span.first_position + first_row,
         .pages = request->span.pages,
         .window_pages = request->span.window_pages,
+        .rotations = request->span.rotations ? request->span.rotations + first_row : NULL,
         .state = request->span.state,
         .draw_count = draw_count,
     };
@@ -88,7 +89,7 @@ static void select_drafts(const Speculation *speculation, Job *job, const Draw *
         if (draws[i].features)
             model_rescore_drafts(speculation->model, job->tokens[position - 1], draws[i].features, drawn[i].top,
                                  draws[i].top_count);
-        job->tokens[position] = pick(&job->draw, position, drawn[i].top, draws[i].top_count);
+        job->tokens[position] = pick(&job->draw, position - job->thinning.dropped, drawn[i].top, draws[i].top_count);
     }
 }
 

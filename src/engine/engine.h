@@ -14,9 +14,16 @@ typedef struct {
 } DraftOptions;
 
 typedef struct {
+    const char *scorer; // a model as hub_resolve takes it; NULL for exact prefill
+    int threshold;      // new tokens, over which a prompt is thinned; 0 for the default
+    float share;        // of its chunks, that are kept; 0 for the default
+} SparseOptions;
+
+typedef struct {
     BackendOptions backend;
     PlaceOptions place;
     DraftOptions draft;
+    SparseOptions sparse;
     int context;       // 0 for the model's own
     int prefill_chunk; // rows in a step; 0 for the back end's choice
     int parallel;      // jobs that run at once; 0 for the default
@@ -55,7 +62,8 @@ typedef struct {
     JobEnd end;
     Error error; // of JOB_FAILED
     int prompt_tokens;
-    int cached_tokens; // of the prompt, that were not computed
+    int cached_tokens;  // of the prompt, that were not computed
+    int dropped_tokens; // of the prompt, that a sparse prefill left out, now or in an earlier turn
     CacheReport cache;
     int reply_tokens; // with the stop token
     int draft_tokens, accepted_draft_tokens;
@@ -88,6 +96,7 @@ typedef struct {
     bool wants_logprobs;
     int top_count;
     bool no_draft;
+    bool no_sparse_prefill;
     // It runs only while there is no other job, and gives way within a step. It is cancelled by the next such job, and
     // by one whose prompt goes on from its own.
     bool is_background;

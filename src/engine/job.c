@@ -25,6 +25,7 @@ static bool check_request(const JobRequest *request, const EngineInfo *info, Err
 void job_free(Job *job) {
     edits_free(&job->edits);
     repeats_free(&job->repeats);
+    thinning_free(&job->thinning);
     free(job->tokens);
     free(job->stop_tokens);
     free(job);
@@ -42,6 +43,7 @@ Job *job_create(const JobRequest *request, const EngineInfo *info, Error *error)
     job->token_limit = prompt_count + (request->max_tokens < 0 ? room : MIN(request->max_tokens, room));
     job->stop_token_count = request->stop_token_count;
     job->wants_drafts = !request->no_draft;
+    job->sparsity = request->no_sparse_prefill ? SPARSITY_SETTLED : SPARSITY_UNDECIDED;
     job->system_end = request->system_end;
     job->reply_opener = request->reply_opener;
     job->result.cache.reason = CACHE_COLD;
@@ -67,12 +69,24 @@ Job *job_create(const JobRequest *request, const EngineInfo *info, Error *error)
     return job;
 }
 
+LeaseRequest job_lease_request(const Job *job) {
+    const Thinning *thinning = &job->thinning;
+    return (LeaseRequest){.tokens = thinning->dropped ? thinning->keys : job->tokens,
+                          .token_count = job->token_count - thinning->dropped,
+                          .token_limit = job->token_limit - thinning->dropped,
+                          .system_end = thinning_hint(thinning, job->system_end),
+                          .reply_opener = thinning_hint(thinning, job->reply_opener)};
+}
+
 void job_start(Job *job) {
     job->is_ready = true;
     if (job->has_started) return; // it was suspended
     job->has_started = true;
     job->start_time = clock_seconds();
     job->result.cache = lease_report(job->lease);
+    job->result.cache.matched = thinning_position(&job->thinning, job->result.cache.matched);
+    job->result.cache.resumed = thinning_position(&job->thinning, job->result.cache.resumed);
+    job->result.dropped_tokens = job->thinning.dropped;
     job->result.cached_tokens = job->result.cache.resumed;
     job->result.load_seconds = job->start_time - job->load_time;
     if (job->listener.on_start) job->listener.on_start(job->listener.context, &job->result.cache);
@@ -90,8 +104,8 @@ void job_fail(Job *job, const Error *error) {
 
 void job_finish(Job *job) {
     double now = clock_seconds(), start = job->has_started ? job->start_time : now;
-    job->result.queue_seconds = start - job->submit_time - job->result.load_seconds;
-    job->result.prefill_seconds = (job->result.reply_tokens ? job->first_token_time : now) - start;
+    job->result.queue_seconds = start - job->submit_time - job->result.load_seconds - job->score_seconds;
+    job->result.prefill_seconds = (job->result.reply_tokens ? job->first_token_time : now) - start + job->score_seconds;
     job->listener.on_end(job->listener.context, &job->result);
     job_free(job);
 }
@@ -122,6 +136,7 @@ static bool append_token(Job *job, int32_t token, Error *error) {
     if (token == DRAWN_NOTHING_ALLOWED)
         return FAIL(error, STATUS_INVALID, "the request's biases and constraints allow no token");
     job->tokens[job->token_count++] = token;
+    thinning_extend(&job->thinning, job->tokens, job->token_count);
     return edits_add_reply_token(&job->edits, job->tokens, job->token_count) || FAIL_NO_MEMORY(error);
 }
 

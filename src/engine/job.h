@@ -5,6 +5,9 @@
 #include "engine/draft_policy.h"
 #include "engine/edits.h"
 #include "engine/repeats.h"
+#include "engine/thinning.h"
+
+typedef enum { SPARSITY_UNDECIDED, SPARSITY_WAITING, SPARSITY_SETTLED } Sparsity; // waiting is for the scorer
 
 typedef struct Job {
     struct Job *next; // in the queue
@@ -21,6 +24,9 @@ typedef struct Job {
     Draw draw; // what every draw of the job has in common
 
     int system_end, reply_opener;
+    Sparsity sparsity;
+    Thinning thinning; // a lease's positions count only the tokens that it keeps
+    double score_seconds;
 
     // The scheduler's. A job has no lease while it waits for memory or for another's prefill.
     Lease *lease;
@@ -47,6 +53,7 @@ Job *job_create(const JobRequest *request, const EngineInfo *info, Error *error)
 void job_free(Job *job);
 void job_finish(Job *job); // tells the listener the result, and frees the job
 
+LeaseRequest job_lease_request(const Job *job);
 void job_start(Job *job); // its lease is ready
 void job_end(Job *job, JobEnd end);
 void job_fail(Job *job, const Error *error);
@@ -56,7 +63,7 @@ Draw job_next_draw(Job *job);
 void job_take_token(Job *job, const Drawn *drawn); // may end the job
 
 static inline int job_pending_rows(const Job *job) {
-    return job->token_count - lease_position(job->lease) - job->lag;
+    return job->token_count - job->thinning.dropped - lease_position(job->lease) - job->lag;
 }
 
 // Whether it has ended, and needs no further step.

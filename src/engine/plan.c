@@ -55,7 +55,7 @@ static Demand demand_on(const ModelSizes *sizes, const DeviceFacts *device, size
     Demand demand = {.device = device, .limit = limit};
     for (const PartSizes *part = sizes->parts; part < sizes->parts + sizes->part_count; part++) {
         if (device ? strcmp(part->device.name, device->name) != 0 : part->device.is_device) continue;
-        demand.weights += part->weights + part->drafter + part->expert_cache;
+        demand.weights += part->weights + part->drafter + part->scorer + part->expert_cache;
         demand.rest += part->scratch;
         demand.slab_share = fmin(demand.slab_share + part_slab_share(sizes, part), 1);
     }

@@ -6,6 +6,7 @@
 #include "engine/batch.h"
 
 void scheduler_release(Scheduler *scheduler, Job *job, LeaseEnd end) {
+    sparse_release(&scheduler->sparse, job);
     if (!job->lease) return;
     lease_end(job->lease, job->is_tainted ? LEASE_TAINTED : end);
     job->lease = NULL;
@@ -23,7 +24,10 @@ void scheduler_fail(Scheduler *scheduler, Job *job, const Error *error) {
     if (!job->has_ended) job_fail(job, error);
 }
 
-static Demand demand_of(const Job *job) {
+// The scorer's rows are rationed as a prefill's are.
+static Demand demand_of(const Scheduler *scheduler, const Job *job) {
+    if (job == scheduler->sparse.job)
+        return (Demand){.remaining = job->token_count, .ready = scorer_ready_rows(scheduler->sparse.scorer)};
     if (!job->is_ready) return (Demand){0};
     int rows = job_pending_rows(job);
     return (Demand){job->result.reply_tokens > 0 && rows == 1, rows, MIN(rows, lease_row_limit(job->lease)), 0};
@@ -62,10 +66,23 @@ static void add_drafts(Scheduler *scheduler, const Demand *demands) {
     for (int i = 0; i < count; i++) decoding[i]->draft_count = 0;
 }
 
+// Returns whether the scorer had rows.
+static bool run_scorer(Scheduler *scheduler, const Demand *demands) {
+    for (int i = 0; i < scheduler->job_count; i++) {
+        Job *job = scheduler->jobs[i];
+        if (job != scheduler->sparse.job || !demands[i].granted) continue;
+        Error error;
+        if (!sparse_step(&scheduler->sparse, demands[i].granted, &error)) scheduler_fail(scheduler, job, &error);
+        return true;
+    }
+    return false;
+}
+
 static void add_span(Batch *batch, Job *job, int rows) {
     Span span;
     Error error;
     if (!reserve_span(job, rows, &span, &error)) return; // it has its room already
+    thinning_place(&job->thinning, job->tokens, &span);
     if (!span.lag && !span.tentative_count) lease_mark(job->lease, &span);
     if (rows == job_pending_rows(job) && job->token_count < job->token_limit && !job->has_ended)
         span.draw_count = 1 + job->draft_count;
@@ -111,7 +128,9 @@ static void commit(Scheduler *scheduler, Batch *batch) {
         if (job_pending_rows(job) == 0)
             job_end(job, JOB_LENGTH);
         else if (job->listener.on_prefill && !was_decoding)
-            job->listener.on_prefill(job->listener.context, lease_position(job->lease), job->result.prompt_tokens);
+            job->listener.on_prefill(job->listener.context,
+                                     thinning_position(&job->thinning, lease_position(job->lease)),
+                                     job->result.prompt_tokens);
     }
 }
 
@@ -139,17 +158,19 @@ Tick scheduler_tick(Scheduler *scheduler) {
     admission_advance(scheduler);
 
     Demand demands[ENGINE_PARALLEL_MAX];
-    for (int i = 0; i < scheduler->job_count; i++) demands[i] = demand_of(scheduler->jobs[i]);
+    for (int i = 0; i < scheduler->job_count; i++) demands[i] = demand_of(scheduler, scheduler->jobs[i]);
     planner_plan(&scheduler->planner, demands, scheduler->job_count);
     for (int i = 0; i < scheduler->job_count; i++)
         if (demands[i].granted) make_room(scheduler, scheduler->jobs[i], demands[i].granted);
     double start = clock_seconds();
+    bool has_scored = run_scorer(scheduler, demands);
     add_drafts(scheduler, demands);
     Batch batch;
     batch_begin(&batch);
     for (int i = 0; i < scheduler->job_count; i++)
         if (demands[i].granted && scheduler->jobs[i]->is_ready)
             add_span(&batch, scheduler->jobs[i], demands[i].granted);
+    if (batch.step.span_count == 0 && has_scored) return TICK_WORKED;
     if (batch.step.span_count == 0)
         return notice_device_loss(scheduler) || scheduler->released_leases != released_before ? TICK_WORKED
                                                                                               : TICK_WAITING;
@@ -159,6 +180,7 @@ Tick scheduler_tick(Scheduler *scheduler) {
     if (scheduler->backend->table->run(scheduler->backend, &batch.step, &error)) {
         double end = clock_seconds();
         observe_times(scheduler, demands, &batch.step, end - start, end - step_start);
+        if (has_scored && !scheduler->sparse.job) scheduler->planner.row_seconds = 0; // the model's rows cost far more
         commit(scheduler, &batch);
     } else {
         for (int i = 0; i < batch.step.span_count; i++) scheduler_fail(scheduler, batch.jobs[i], &error);

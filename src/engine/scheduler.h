@@ -2,6 +2,7 @@
 #pragma once
 
 #include "engine/planner.h"
+#include "engine/sparse.h"
 #include "engine/speculation.h"
 
 typedef struct {
@@ -10,6 +11,7 @@ typedef struct {
     Cache *cache;
     Planner planner;
     Speculation speculation;
+    Sparse sparse;
     Job *jobs[ENGINE_PARALLEL_MAX]; // oldest first
     int job_count;
     uint64_t released_leases;

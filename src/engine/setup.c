@@ -8,7 +8,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { READER_THREADS = 6 };
+enum { READER_THREADS = 6, SPARSE_THRESHOLD = 8192 };
+
+#define SPARSE_SHARE 0.2F
 
 bool engine_estimate(const Checkpoint *checkpoint, const EngineOptions *options, bool has_disk, ModelInfo *info,
                      ModelSizes *sizes, Error *error) {
@@ -19,6 +21,7 @@ bool engine_estimate(const Checkpoint *checkpoint, const EngineOptions *options,
     *info = described.model;
     if (ok) *sizes = loading.arrangement.sizes;
     draft_setup_close(&drafts);
+    scorer_source_close(&loading.scorer);
     return ok;
 }
 
@@ -87,6 +90,21 @@ static void take_free_memory(ModelSizes *sizes, const Devices *devices) {
             if (strcmp(device->name, part->device.name) == 0) part->device.available = device->available;
 }
 
+// It lives on the model's first device.
+static bool load_scorer(Sparse *sparse, const EngineOptions *options, const Loading *loading, PartSizes *part,
+                        Error *error) {
+    if (!loading->scorer.checkpoint) return true;
+    BackendOptions own =
+        devices_options(&options->backend, &loading->devices, part->device.is_device ? 0 : loading->devices.count - 1);
+    own.device = part->device.name;
+    sparse->threshold = options->sparse.threshold ? options->sparse.threshold : SPARSE_THRESHOLD;
+    sparse->share = options->sparse.share > 0 ? options->sparse.share : SPARSE_SHARE;
+    sparse->scorer =
+        scorer_load(&loading->scorer, &own, MIN(part->device.preferred_rows, loading->limits.max_rows), error);
+    if (sparse->scorer) part->scorer = sizes_measure_scorer(scorer_backend(sparse->scorer));
+    return sparse->scorer != NULL;
+}
+
 static bool load_model(Scheduler *scheduler, EngineInfo *info, const Checkpoint *checkpoint,
                        const EngineOptions *options, const DraftSetup *drafts, const Loading *loading, Error *error) {
     bool has_disk = options->store && !options->no_cache;
@@ -94,6 +112,7 @@ static bool load_model(Scheduler *scheduler, EngineInfo *info, const Checkpoint 
     ModelSizes sizes = loading->arrangement.sizes;
     take_free_memory(&sizes, &loading->devices);
     if (!plan_may_fit(&sizes, has_disk, options->memory, least_context, error)) return false;
+    if (loading->scorer.checkpoint && !scorer_source_check(&loading->scorer, checkpoint, error)) return false;
     if (loading->dropped_drafter) log_warning("drafting by lookup alone: there is no room for the MTP layer");
     Backend *backend = scheduler->backend = open_backend(&options->backend, loading, error);
     if (!backend) return false;
@@ -102,7 +121,7 @@ static bool load_model(Scheduler *scheduler, EngineInfo *info, const Checkpoint 
     ModelLimits limits = loading->limits;
     limits.loaded_bytes = options->loaded_bytes;
     scheduler->model = model_load(checkpoint, draft_setup_source(drafts), backend, &limits, error);
-    if (!scheduler->model) return false;
+    if (!scheduler->model || !load_scorer(&scheduler->sparse, options, loading, sizes.parts, error)) return false;
     sizes = sizes_measure(&sizes, &info->model, backend);
     if (!plan_memory(&sizes, has_disk, options->memory, least_context, &info->plan, error)) return false;
     info->context = MIN(info->context, info->plan.longest_context);
@@ -136,10 +155,12 @@ bool setup_load(Scheduler *scheduler, EngineInfo *info, const Checkpoint *checkp
               load_model(scheduler, info, checkpoint, options, &drafts, &loading, error) &&
               create_cache(scheduler, info, checkpoint, &drafts, cache, error);
     draft_setup_close(&drafts);
+    scorer_source_close(&loading.scorer);
     return ok;
 }
 
 void setup_free(Scheduler *scheduler) {
+    sparse_free(&scheduler->sparse);
     cache_destroy(scheduler->cache);
     if (scheduler->backend) scheduler->backend->table->destroy(scheduler->backend);
     model_destroy(scheduler->model);

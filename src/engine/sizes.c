@@ -79,6 +79,7 @@ ModelSizes sizes_estimate(const ModelInfo *info, const Devices *devices, const M
         .part_count = devices->count,
         .parts[0] = {.weights = info->weight_bytes,
                      .drafter = drafter_bytes(info, on_device),
+                     .scorer = limits->scorer_bytes,
                      .slab_bytes[SLAB_PAGE] = info->drafter.kv_bytes_per_token * PAGE_TOKENS},
         .on_device = on_device,
         .tokenizer =
@@ -103,6 +104,17 @@ ModelSizes sizes_estimate(const ModelInfo *info, const Devices *devices, const M
     if (used_parts > 1) sizes.for_devices += PASSING_FLOATS_PER_HIDDEN * column_bytes;
     add_up(&sizes);
     return sizes;
+}
+
+size_t sizes_estimate_scorer(const ModelInfo *info, const DeviceFacts *device, int context) {
+    const ModelLimits limits = {.max_rows = device->preferred_rows, .max_draws = 1};
+    ModelSizes sizes = sizes_estimate(info, &(Devices){.count = 1, .items = {*device}}, &limits);
+    return part_fixed_bytes(sizes.parts) + sizes_of_sequence(&sizes, context);
+}
+
+size_t sizes_measure_scorer(const Backend *backend) {
+    BackendMemory used = backend->table->memory(backend);
+    return used.weights + used.scratch + used.slabs + (backend->is_device ? 0 : HUGE_PAGE_SLACK);
 }
 
 static void measure_part(PartSizes *part, const ModelInfo *info, const Backend *backend, bool has_drafter) {

@@ -7,6 +7,7 @@
 typedef struct {
     DeviceFacts device; // `available` is as if this model were not loaded
     size_t weights, drafter, expert_cache, scratch;
+    size_t scorer;                   // all of it, with its own KV; only on the first part
     size_t slab_bytes[SLAB_JOURNAL]; // its part of each kind that the cache keeps
 } PartSizes;
 
@@ -35,11 +36,15 @@ typedef struct {
 ModelSizes sizes_estimate(const ModelInfo *info, const Devices *devices, const ModelLimits *limits);
 ModelSizes sizes_measure(const ModelSizes *estimate, const ModelInfo *info, const Backend *backend); // once prepared
 
+// All that a scorer takes on its one device.
+size_t sizes_estimate_scorer(const ModelInfo *info, const DeviceFacts *device, int context);
+size_t sizes_measure_scorer(const Backend *backend);
+
 size_t sizes_of_sequence(const ModelSizes *sizes, int context); // its slabs, with those that it needs to resume
 int sizes_longest_context(const ModelSizes *sizes, size_t slab_bytes);
 
 static inline size_t part_fixed_bytes(const PartSizes *part) {
-    return part->weights + part->drafter + part->expert_cache + part->scratch;
+    return part->weights + part->drafter + part->scorer + part->expert_cache + part->scratch;
 }
 
 // The most of the slabs' bytes, from 0 to 1, that can lie on a part, whatever their kinds.

@@ -110,6 +110,7 @@ static bool prepare(const Model *model, Backend *backend, const ModelLimits *lim
         .max_spans = limits->max_spans,
         .max_draws = limits->max_draws,
         .max_positions = limits->max_positions,
+        .weighed_heads = limits->weighs_keys ? info->query_heads : 0,
         .forward = model->config.family->forward,
         .model = model->trunk,
         .expert_cache_bytes = limits->placement.expert_cache_bytes,

@@ -62,6 +62,8 @@ typedef struct {
     int max_positions;
     _Atomic size_t *loaded_bytes; // counts the stored bytes of the weights as they load; may be NULL
     Placement placement;
+    size_t scorer_bytes; // that placing it must leave free on its first device
+    bool weighs_keys;    // steps may ask for key weights
 } ModelLimits;
 
 // Loads the weights and prepares the back end, whose steps then run this model. Keeps nothing of the checkpoints.

@@ -41,11 +41,13 @@ static void put_cache(ApiCall *call) {
 
 static void put_lossy(ApiCall *call) {
     KvType kv_type = engine_info(call->model->engine)->kv_type;
-    if (kv_type == KV_F16) return;
+    bool is_sparse = generation_reply(call->generation)->job.dropped_tokens > 0;
+    if (kv_type == KV_F16 && !is_sparse) return;
     char name[32];
     snprintf(name, sizeof name, "kv-type=%s", kv_type_name(kv_type));
     json_begin_array(&call->json, "lossy");
-    json_put_text(&call->json, NULL, name);
+    if (kv_type != KV_F16) json_put_text(&call->json, NULL, name);
+    if (is_sparse) json_put_text(&call->json, NULL, "sparse-prefill");
     json_end_array(&call->json);
 }
 
@@ -138,6 +140,7 @@ void explain_end(ApiCall *call) {
                   job->prompt_tokens, job->cached_tokens, job->reply_tokens ? "first token after" : "no token in",
                   job->queue_seconds + job->load_seconds + job->prefill_seconds, job->queue_seconds, job->load_seconds,
                   job->prefill_seconds);
+    if (job->dropped_tokens) buffer_printf(&line, "%d left out by sparse prefill, ", job->dropped_tokens);
     log_info("%s%d reply tokens in %.2f s, %s", buffer_str(&line).data, job->reply_tokens, job->decode_seconds,
              endings[reply->finish]);
     buffer_free(&line);

@@ -148,6 +148,7 @@ static void put_model_memory(Page *page, const PoolModel *model) {
         size_t bytes;
     } parts[] = {{"weights", plan->sizes.weights},
                  {"drafter", plan->sizes.drafter},
+                 {"scorer", plan->sizes.parts->scorer},
                  {"expert_cache", plan->sizes.expert_cache},
                  {"for_devices", plan->sizes.for_devices},
                  {"scratch", plan->sizes.scratch},

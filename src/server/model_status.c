@@ -26,6 +26,7 @@ static void put_placement(JsonWriter *json, const MemoryPlan *plan) {
         put_size(json, "limit", plan->part_limits[i]);
         put_size(json, "weights", part->weights);
         put_size(json, "drafter", part->drafter);
+        put_size(json, "scorer", part->scorer);
         put_size(json, "expert_cache", part->expert_cache);
         put_size(json, "scratch", part->scratch);
         put_size(json, "cache", plan_part_slabs(plan, i));
@@ -40,6 +41,7 @@ void put_plan(JsonWriter *json, const MemoryPlan *plan) {
     json_put_bool(json, "on_device", plan->sizes.on_device);
     put_size(json, "weights", plan->sizes.weights);
     put_size(json, "drafter", plan->sizes.drafter);
+    put_size(json, "scorer", plan->sizes.parts->scorer);
     put_size(json, "expert_cache", plan->sizes.expert_cache);
     put_size(json, "scratch", plan->sizes.scratch);
     put_size(json, "for_devices", plan->sizes.for_devices);

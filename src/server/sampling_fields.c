@@ -67,6 +67,7 @@ void read_sampling(ApiCall *call) {
     if (seed != -1) sampling->seed = (uint64_t)seed;
     call->options.ignore_eos = field_bool(fields, body, "ignore_eos", false);
     call->options.no_draft = !field_bool(fields, body, "draft", true);
+    call->options.no_sparse_prefill = !field_bool(fields, body, "sparse_prefill", true);
     read_thinking_budget(call, body, "thinking_budget_tokens");
     read_thinking_budget(call, body, "reasoning_budget_tokens");
     read_thinking_budget(call, body, "thinking_token_budget");

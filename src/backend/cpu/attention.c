@@ -332,4 +332,5 @@ void cpu_attend(Pass *pass, const Attention *attention) {
         plan_span(&plan, &own->step->spans[i], own->cpu->span_first_rows[i]);
     pool_run_singly(pool, plan.item_count, attend_items, &plan);
     if (plan.partials_bytes) pool_run_singly(pool, plan.band_count * attention->kv_heads, merge_items, &plan);
+    if (own->step->key_weights && !attention->window) cpu_weigh_keys(own, attention);
 }

@@ -172,6 +172,10 @@ size_t cpu_page_bytes(const Cpu *cpu); // without the drafter's part
 size_t cpu_drafter_page_bytes(const Workload *workload);
 size_t cpu_window_page_bytes(const Workload *workload);
 
+// key_weights.c
+void cpu_weigh_keys(const CpuPass *pass, const Attention *attention);
+Needs cpu_key_weights_needs(const Cpu *cpu);
+
 // delta.c
 void cpu_delta_rule(Pass *pass, const DeltaRule *rule);
 Needs cpu_delta_needs(const Cpu *cpu, const DeltaRule *rule);

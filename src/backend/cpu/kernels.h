@@ -100,6 +100,8 @@ typedef struct {
     // Adds a page to each query's partial, and meanwhile fetches `next`.
     void (*attend_page)(const Queries *queries, const uint16_t *page_head, int page_position, const uint16_t *next,
                         Partial *partials);
+    // scores[token of the page] = scale * query . key
+    void (*score_page)(const float *query, float scale, const uint16_t *page_head, int head_size, float *scores);
     void (*merge_partial)(Partial *total, const Partial *part, int head_size);
     void (*finish_partial)(const Partial *total, const float *gates, int head_size, float *output); // gates may be NULL
 

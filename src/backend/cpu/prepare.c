@@ -116,6 +116,7 @@ static void survey_attend(Pass *pass, const Attention *attention) {
     Survey *survey = (Survey *)pass;
     survey->failed = survey->failed || !check_attention(attention, survey->error);
     if (!survey->failed) need(survey, cpu_attention_needs(survey->cpu, attention));
+    need(survey, cpu_key_weights_needs(survey->cpu));
 }
 
 static void survey_delta_rule(Pass *pass, const DeltaRule *rule) {

@@ -402,5 +402,7 @@ cudaError_t attention_launch(const Launch *launch, const DeviceStep *step, const
     if (!status) status = launch_prepare(launch, *step, job, attention);
     if (!status && step->shape.shortest_span <= longest_split) status = launch_items(launch, job, SPLIT);
     if (!status && step->shape.row_count > ALWAYS_SPLIT_ROWS) status = launch_items(launch, job, CHAINED);
-    return status ? status : launch_finish(launch, step->shape.row_count, job, attention);
+    if (!status) status = launch_finish(launch, step->shape.row_count, job, attention);
+    if (status || !step->shape.weighed_keys || attention->window) return status;
+    return attention_weigh_keys(launch, *step, job, attention->layer == 0 && attention->keys);
 }

@@ -117,6 +117,8 @@ template <typename T> __device__ __forceinline__ T load_planned(const T *from) {
 cudaError_t attention_plan_launch(const Launch *launch, const DeviceStep &step, const Attention *attention,
                                   const AttentionJob &job, int longest_split);
 
+cudaError_t attention_weigh_keys(const Launch *launch, const DeviceStep &step, const AttentionJob &job, bool is_first);
+
 constexpr int TILE_QUERIES_MAX = 128;
 constexpr int hopper_tile_queries(Mode mode, int head_size) {
     return mode == SPLIT || head_size > 256 ? 64 : TILE_QUERIES_MAX;

@@ -53,6 +53,7 @@ typedef struct {
     int longest_span, shortest_span; // in rows
     int is_draft;
     int uses_journal; // some span has a lag or tentative rows
+    int weighed_keys; // 0 unless the step asks for key weights
 } StepShape;
 
 // Passed to kernels by value. The tables are on the device before the step's first kernel starts.
@@ -60,8 +61,9 @@ typedef struct {
     StepShape shape;
     const DeviceRow *rows;
     const DeviceSpan *spans;
-    const Draw *draws; // `edits` and `allowed` are device addresses; the host sees to `raw_logits` and `features`
-    Drawn *drawn;      // mapped host memory: write each field once, and do not read it
+    const Draw *draws;  // `edits` and `allowed` are device addresses; the host sees to `raw_logits` and `features`
+    Drawn *drawn;       // mapped host memory: write each field once, and do not read it
+    float *key_weights; // [1 + query heads][weighed_keys]: the result, and then scratch
 } DeviceStep;
 
 typedef struct {

@@ -57,6 +57,7 @@ typedef struct {
     size_t ring_offset;  // in a state
     void *logits;        // f32 [draw][vocabulary]
     void *turns;
+    void *key_weights; // as in DeviceStep
     void *attention_scratch[ATTENTION_KINDS];
     void *delta_scratch, *draw_scratch, *mixture_scratch;
     ExpertStream experts;

@@ -248,6 +248,9 @@ bool program_record(Program *program, const Workload *workload, Error *error) {
     record_pass(&recorder, &program->passes[0], workload->forward, workload->model);
     record_pass(&recorder, &program->passes[1], workload->drafter.forward, workload->drafter.model);
     program->logits = allocate(&recorder, recorder.logit_bytes);
+    if (workload->weighed_heads)
+        program->key_weights = allocate(&recorder, (size_t)(1 + workload->weighed_heads) *
+                                                       (size_t)workload->max_positions * sizeof(float));
     program->turns = allocate(&recorder, recorder.turn_bytes);
     for (int i = 0; i < ATTENTION_KINDS; i++)
         program->attention_scratch[i] = allocate(&recorder, recorder.attention_bytes[i]);

@@ -102,7 +102,7 @@ static void write_spans(TableWriter *writer, const Step *step, int window, const
 
 // The tables that kernels are pointed at come first, so that their addresses depend on the shape alone.
 static DeviceStep write_step(const Runner *runner, TableWriter *writer, const Step *step, StepShape shape) {
-    DeviceStep tables = {.shape = shape, .drawn = runner->drawn};
+    DeviceStep tables = {.shape = shape, .drawn = runner->drawn, .key_weights = runner->program->key_weights};
     tables.rows = reserve_table(writer, (size_t)shape.row_count * sizeof(DeviceRow));
     tables.spans = reserve_table(writer, (size_t)shape.span_count * sizeof(DeviceSpan));
     tables.draws = reserve_table(writer, (size_t)shape.draw_count * sizeof(Draw));
@@ -206,6 +206,9 @@ static bool measure_step(const Program *program, const Step *step, StepShape *sh
         shape->longest_span = MAX(shape->longest_span, span->row_count);
         shape->shortest_span = MIN(shape->shortest_span, span->row_count);
     }
+    if (step->key_weights && (shape->row_count != 1 || !program->key_weights))
+        return FAIL(error, STATUS_INVALID, "key weights need a step of one row, and a workload that weighs keys");
+    if (step->key_weights) shape->weighed_keys = step->spans->first_position + 1;
     if (shape->row_count >= 1 && shape->row_count <= workload->max_rows && shape->span_count <= workload->max_spans &&
         shape->draw_count <= workload->max_draws && shape->draw_count == step->draw_count)
         return true;
@@ -319,7 +322,8 @@ static bool call_host(const Runner *runner, const HostCall *call, int row_count,
 
 static bool launch_step(Runner *runner, const DeviceStep *step, Error *error) {
     const Program *program = runner->program;
-    Graph *graph = step->shape.row_count <= GRAPH_ROWS_MAX ? find_graph(runner, step->shape) : NULL;
+    Graph *graph =
+        step->shape.row_count <= GRAPH_ROWS_MAX && !step->shape.weighed_keys ? find_graph(runner, step->shape) : NULL;
     const Instruction *next = program->passes[step->shape.is_draft].instructions;
     for (int section = 0; next; section++, next = next->next) {
         if (next->action != DO_CALL_HOST) {
@@ -341,6 +345,8 @@ bool runner_run(Runner *runner, const Step *step, Error *error) {
     if (!measure_step(program, step, &shape, error) || !send_tables(runner, step, shape, &tables, error)) return false;
     if (!launch_step(runner, &tables, error)) return false;
     cudaError_t status = fetch_features(runner, step);
+    if (step->key_weights && status == cudaSuccess)
+        status = fetch(program, step->key_weights, program->key_weights, (size_t)shape.weighed_keys);
     for (int i = 0; i < step->draw_count && status == cudaSuccess; i++) status = fetch_logits(program, step, i);
     if (!finish(program, status, error)) return false;
 

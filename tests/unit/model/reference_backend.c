@@ -39,6 +39,7 @@ typedef struct {
     Pass base;
     Row rows[REFERENCE_ROWS_MAX + 1];
     int row_count;
+    float *key_weights;
     bool failed;
     Error *error;
 } ReferencePass;
@@ -260,6 +261,25 @@ static void attend_head(const Row *row, const Attention *attention, int head) {
     for (int i = 0; i < size; i++) out[i] *= (attention->gated ? sigmoid(query[size + i]) : 1) / total;
 }
 
+static void weigh_keys(const Row *row, const Attention *attention, float *greatest) {
+    int size = attention->head_size, count = row->position + 1;
+    if (attention->layer == 0 && attention->keys) memset(greatest, 0, (size_t)count * sizeof *greatest);
+    for (int head = 0; head < attention->query_heads; head++) {
+        const double *query = at(attention->queries, row) + (size_t)head * size * (attention->gated ? 2 : 1);
+        double total = 0, *sums = calloc((size_t)count, sizeof *sums);
+        if (!sums) abort();
+        for (int p = 0; p < count; p++) {
+            const double *key = key_and_value(row, attention, p, head / (attention->query_heads / attention->kv_heads));
+            double weight = exp(dot(query, key, size) * attention->scale);
+            total += weight;
+            for (int near = 0; near < count; near++) sums[near] += abs(near - p) <= KEY_WEIGHT_REACH ? weight : 0;
+        }
+        for (int p = 0; p < count; p++)
+            greatest[p] = fmaxf(greatest[p], (float)(sums[p] / total / (2 * KEY_WEIGHT_REACH + 1)));
+        free(sums);
+    }
+}
+
 static void attend(Pass *pass, const Attention *attention) {
     FOR_EACH_ROW (pass)
         for (int head = 0; attention->keys && head < attention->kv_heads; head++)
@@ -267,6 +287,8 @@ static void attend(Pass *pass, const Attention *attention) {
     FOR_EACH_ROW (pass)
         for (int head = 0; !attention->only_stores && head < attention->query_heads; head++)
             attend_head(row, attention, head);
+    const ReferencePass *own = (const ReferencePass *)pass;
+    if (own->key_weights && !attention->window) weigh_keys(own->rows, attention, own->key_weights);
 }
 
 static size_t channel_count(const Workload *workload) {
@@ -407,7 +429,8 @@ static bool run(Backend *backend, const Step *step, Error *error) {
     };
     const Workload *workload = &((Reference *)backend)->workload;
     if (step->row_count > REFERENCE_ROWS_MAX) return FAIL(error, STATUS_TOO_LARGE, "too many rows");
-    ReferencePass pass = {.base.operations = &operations, .row_count = step->row_count, .error = error};
+    ReferencePass pass = {
+        .base.operations = &operations, .row_count = step->row_count, .key_weights = step->key_weights, .error = error};
     const Draw *next_draw = step->draws;
     int index = 0;
     for (const Span *span = step->spans; span < step->spans + step->span_count; span++)

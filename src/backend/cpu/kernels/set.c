@@ -14,6 +14,7 @@ const Kernels KERNEL(kernels) = {
     .multiply_streams = KERNEL(multiply_streams),
     .store_token = KERNEL(store_token),
     .attend_page = KERNEL(attend_page),
+    .score_page = KERNEL(score_page),
     .merge_partial = KERNEL(merge_partial),
     .finish_partial = KERNEL(finish_partial),
     .turn = KERNEL(turn),

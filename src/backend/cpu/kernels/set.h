@@ -15,6 +15,7 @@ void KERNEL(multiply_streams)(const Product *product, int first, int stride, int
 void KERNEL(store_token)(const float *key, const float *value, int head_size, int token, uint16_t *page_head);
 void KERNEL(attend_page)(const Queries *queries, const uint16_t *page_head, int page_position, const uint16_t *next,
                          Partial *partials);
+void KERNEL(score_page)(const float *query, float scale, const uint16_t *page_head, int head_size, float *scores);
 void KERNEL(merge_partial)(Partial *total, const Partial *part, int head_size);
 void KERNEL(finish_partial)(const Partial *total, const float *gates, int head_size, float *output);
 
