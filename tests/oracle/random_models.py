@@ -60,7 +60,10 @@ FAMILIES = {
     "qwen3-yarn": ("Qwen3", {"rope_parameters": {"rope_type": "yarn", "attention_factor": 1.4, **SCALED}}),
     "qwen3": ("Qwen3", {"tie_word_embeddings": True}),
     "qwen3-moe": ("Qwen3Moe", EXPERTS | {"norm_topk_prob": True}),
-    "qwen3-moe-partly": ("Qwen3Moe", EXPERTS | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}),
+    "qwen3-moe-partly": (
+        "Qwen3Moe",
+        EXPERTS | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    ),
     "qwen3.5": ("Qwen3_5Text", HYBRID),
     "qwen3.5-moe": ("Qwen3_5MoeText", HYBRID | EXPERTS | {"shared_expert_intermediate_size": 64}),
     "gemma-E2B": ("Gemma4Text", SMALL_GEMMA | {"num_key_value_heads": 1, "use_double_wide_mlp": True}),

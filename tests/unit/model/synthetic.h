@@ -28,7 +28,8 @@ typedef struct {
 const SyntheticShape *synthetic_shape(const char *name);
 
 // Q4_K gets a Q6_K head, as in published files. With `share_bytes`, matrices of one shape overlap in the file, so that
-// a full-size model is written in seconds, and a token outweighs its context so that routers spread tokens evenly.
+// a full-size model is written in seconds. With 128 experts or more, a token outweighs its context, so that routers
+// spread tokens evenly.
 void synthetic_write(const char *path, const SyntheticShape *shape, WeightType type, bool share_bytes);
 
 // With another file's byte-level tokenizer and chat template, so that it can be served. The others have none.
