@@ -95,6 +95,9 @@ typedef struct {
     bool (*slab_save)(Backend *backend, const Slab *slab, void *host, Error *error);
     bool (*slab_load)(Backend *backend, Slab *slab, const void *host, Error *error);
     bool (*transfers_wait)(Backend *backend, Error *error);
+    // A transfer that returns when it is done, and suits ordinary memory. Other threads may make it, beside the steps,
+    // once transfers_wait has been called since the slab was made or last written.
+    bool (*slab_exchange)(Backend *backend, Slab *slab, void *host, bool to_host, Error *error);
 
     BackendMemory (*memory)(const Backend *backend);
     ExpertTraffic (*expert_traffic)(const Backend *backend); // may be NULL

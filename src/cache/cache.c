@@ -1,10 +1,12 @@
 #include "cache/cache_internal.h"
 #include "cache/eviction.h"
+#include "cache/staging.h"
 
 #include <math.h>
 #include <stdlib.h>
 
 #define IDLE_SECONDS 2.0
+#define LOOK_AHEAD_SECONDS 0.05 // between two rankings of all the entries
 
 _Static_assert(sizeof(Entry) + 3 * sizeof(Entry *) <= CACHE_ENTRY_BYTES, "the plan counts entries at this size");
 
@@ -35,9 +37,10 @@ Cache *cache_create(const CacheOptions *options, Error *error) {
     tiers->drafter = options->drafter;
     for (int part = 0; options->drafter_name && part < PART_WINDOW; part++)
         tiers->drafter_bytes[part] = backend->table->slab_drafter_bytes(backend, (SlabKind)part);
-    if (!tiers->store) return cache;
-    if (options->name) store_name_root(tiers->store, options->root, options->name, backend->arithmetic_id);
-    if (options->drafter_name)
+    if (!tiers->store && !tiers->ram_budget) return cache;
+    if (tiers->store && options->name)
+        store_name_root(tiers->store, options->root, options->name, backend->arithmetic_id);
+    if (tiers->store && options->drafter_name)
         store_name_root(tiers->store, tiers_side_key(tiers, options->root), options->drafter_name,
                         backend->arithmetic_id);
     tiers->disk = disk_queue_create(tiers->store, options->reader_threads, options->wake, options->context, error);
@@ -45,7 +48,7 @@ Cache *cache_create(const CacheOptions *options, Error *error) {
         free(cache);
         return NULL;
     }
-    if (backend->is_device) tiers_pin_staging(tiers);
+    if (tiers->store && backend->is_device) staging_prepare(tiers);
     return cache;
 }
 
@@ -62,6 +65,7 @@ void cache_pin(Cache *cache, Entry *entry) {
 
 void cache_unpin(Cache *cache, Entry *entry) {
     if (--entry->pins) return;
+    cache->tiers.has_changed = true;
     cache->pinned_bytes -= tiers_entry_bytes(&cache->tiers, entry);
     if (entry->is_staged && entry->activity == ENTRY_IDLE) tiers_drop_host(&cache->tiers, entry);
 }
@@ -95,10 +99,19 @@ static void write_due_snapshots(Cache *cache, double time) {
     }
 }
 
+static double look_ahead_time(const Cache *cache) {
+    return eviction_is_near(&cache->tiers) && cache->tiers.has_changed ? cache->last_look_ahead + LOOK_AHEAD_SECONDS
+                                                                       : INFINITY;
+}
+
 void cache_advance(Cache *cache, double now) {
     cache->seconds = now;
     cache->tiers.now = (double)cache->lease_count + now / SECONDS_PER_AGE;
     if (now >= cache->next_write_time) write_due_snapshots(cache, now);
+    if (now >= look_ahead_time(cache)) {
+        cache->last_look_ahead = now;
+        eviction_look_ahead(&cache->tiers);
+    }
     tiers_progress(&cache->tiers, false);
 }
 
@@ -106,7 +119,7 @@ double cache_due_time(const Cache *cache) {
     const Tiers *tiers = &cache->tiers;
     // Queued writes that wait for a buffer go on when a write or read is done, which calls `wake`.
     bool can_start = tiers->queued.first && tiers->staging_bytes == 0;
-    return tiers->transferring.first || can_start ? 0 : cache->next_write_time;
+    return tiers->transferring.first || can_start ? 0 : fmin(cache->next_write_time, look_ahead_time(cache));
 }
 
 const Error *cache_device_loss(const Cache *cache) {
@@ -133,12 +146,11 @@ void cache_flush(Cache *cache) {
 
 CacheUsage cache_usage(const Cache *cache) {
     const Tiers *tiers = &cache->tiers;
-    size_t outside_ram = tiers->staging_bytes + tiers->spare_bytes, staging = MIN(outside_ram, tiers->staging_budget);
     CacheUsage usage = {
         .slab_bytes = tiers->slab_bytes,
         .held_bytes = tiers->slab_bytes,
-        .ram_bytes = tiers->ram_bytes + outside_ram - staging,
-        .staging_bytes = staging,
+        .ram_bytes = tiers->ram_bytes,
+        .staging_bytes = tiers->staging_bytes + tiers->spare_bytes,
     };
     for (size_t i = 0; i < tree_size(&cache->tree); i++) {
         const Entry *entry = tree_entry(&cache->tree, i);

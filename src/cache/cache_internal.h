@@ -14,7 +14,8 @@ struct Cache {
     size_t entry_limit;
     double seconds;
     double next_write_time; // no later than any entry's
-    uint64_t lease_count;   // that have ever started
+    double last_look_ahead;
+    uint64_t lease_count; // that have ever started
     Lease *leases;
     size_t pinned_bytes;
 };

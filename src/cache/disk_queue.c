@@ -54,6 +54,8 @@ static void run_tasks(DiskQueue *queue, TaskList tasks) {
         if (task->side.piece_count) records[with_sides++] = task->side;
     if (tasks.first->is_write)
         store_write(queue->store, records, with_sides, results);
+    else if (tasks.first->work)
+        tasks.first->work(tasks.first->owner);
     else
         results[0] = read_with_side(queue->store, tasks.first);
     pthread_mutex_lock(&queue->lock);

@@ -7,6 +7,7 @@ typedef struct DiskQueue DiskQueue;
 
 typedef struct DiskTask {
     struct DiskTask *next;
+    void (*work)(void *owner); // if set, a reader runs it in place of any reading
     bool is_write;
     Record record;
     Record side;     // the drafter's bytes, if it has pieces. They read as zeros if they are not there

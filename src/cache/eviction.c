@@ -1,9 +1,14 @@
 #include "cache/eviction.h"
 
+#include "cache/ram_tier.h"
+
 #include <stdlib.h>
 
 // Ranking every entry takes a while, so each round frees at least this share of its tier.
 enum { ROUND_SHARE = 64 };
+
+// Looking ahead readies about as much as a long prompt takes, with its ladder.
+enum { AHEAD_PAGES = 256, AHEAD_STATES = 12, AHEAD_WINDOWS = 128 };
 
 typedef struct {
     double score;
@@ -63,43 +68,114 @@ void eviction_write_with_chain(Tiers *tiers, Entry *snapshot) {
     buffer_free(&missing);
 }
 
+static void write_before_leaving(Tiers *tiers, Entry *entry) {
+    if (entry->on_disk || entry_is_obsolete(entry)) return;
+    bool is_resume_point = entry->kind == RECORD_SNAPSHOT && entry->role != SNAPSHOT_RUNG;
+    (is_resume_point ? eviction_write_with_chain : tiers_queue_write)(tiers, entry);
+}
+
 void eviction_drop_from_memory(Tiers *tiers, Entry *entry) {
-    if (!entry->on_disk && !entry_is_obsolete(entry)) {
-        bool is_resume_point = entry->kind == RECORD_SNAPSHOT && entry->role != SNAPSHOT_RUNG;
-        (is_resume_point ? eviction_write_with_chain : tiers_queue_write)(tiers, entry);
-    }
+    write_before_leaving(tiers, entry);
     tiers_wait_until_idle(tiers, entry);
     tiers_drop_slabs(tiers, entry);
     tiers_drop_host(tiers, entry);
 }
 
-// Only entries that are worth less than `score` give way.
-static bool make_ram_room(Tiers *tiers, size_t bytes, double score, const Buffer *ranked, size_t *next) {
+// The RAM tier's entries, of which those before `next` have left it.
+typedef struct {
+    Buffer ranked;
+    size_t next;
+    bool may_wait;
+} RamVictims;
+
+static bool can_leave_ram_at_once(const Tiers *tiers, const Entry *entry) {
+    return entry->activity == ENTRY_IDLE &&
+           (entry_in_slabs(entry) || entry->on_disk || entry->is_refused || entry_is_obsolete(entry) || !tiers->store);
+}
+
+// Only entries that are worth less than `newcomer` give way.
+static bool make_ram_room(Tiers *tiers, Candidate newcomer, RamVictims *victims) {
+    size_t bytes = tiers_entry_bytes(tiers, newcomer.entry);
     if (bytes > tiers->ram_budget) return false;
-    while (tiers->ram_bytes + bytes > tiers->ram_budget) {
-        if (*next == BUFFER_COUNT(ranked, Candidate) || BUFFER_ITEMS(ranked, Candidate)[*next].score > score)
+    for (; tiers->ram_bytes + bytes > tiers->ram_budget; victims->next++) {
+        if (victims->next == BUFFER_COUNT(&victims->ranked, Candidate)) return false;
+        Candidate victim = BUFFER_ITEMS(&victims->ranked, Candidate)[victims->next];
+        if (victim.score > newcomer.score || (!victims->may_wait && !can_leave_ram_at_once(tiers, victim.entry)))
             return false;
-        eviction_drop_from_memory(tiers, BUFFER_ITEMS(ranked, Candidate)[(*next)++].entry);
+        if (victims->may_wait && !entry_in_slabs(victim.entry)) write_before_leaving(tiers, victim.entry);
+        tiers_wait_until_idle(tiers, victim.entry);
+        tiers_drop_host(tiers, victim.entry);
     }
     return true;
 }
 
+static void spill(Tiers *tiers, Candidate victim, RamVictims *ram_victims) {
+    Entry *entry = victim.entry;
+    if (entry_is_obsolete(entry) || is_in_ram_tier(entry) || !make_ram_room(tiers, victim, ram_victims)) return;
+    if (ram_victims->may_wait) tiers_wait_until_idle(tiers, entry); // only now, since making room may queue its write
+    if (entry->activity == ENTRY_IDLE && entry_in_slabs(entry)) ram_start_spill(tiers, entry);
+}
+
+// How many of the first candidates it takes to free `bytes`.
+static size_t count_victims(const Tiers *tiers, const Buffer *ranked, size_t bytes) {
+    size_t count = 0;
+    for (size_t freed = 0; freed < bytes && count < BUFFER_COUNT(ranked, Candidate); count++)
+        freed += tiers_entry_bytes(tiers, BUFFER_ITEMS(ranked, Candidate)[count].entry);
+    return count;
+}
+
 static void evict_slabs(Tiers *tiers, size_t bytes) {
-    size_t target = tiers->slab_bytes - MIN(tiers->slab_bytes, MAX(bytes, tiers->slab_budget / ROUND_SHARE));
-    Buffer ranked = rank(tiers, entry_in_slabs), ranked_in_ram = rank(tiers, is_in_ram_tier);
-    size_t next_in_ram = 0;
-    for (size_t i = 0; i < BUFFER_COUNT(&ranked, Candidate) && tiers->slab_bytes > target; i++) {
-        Candidate victim = BUFFER_ITEMS(&ranked, Candidate)[i];
-        bool has_room = !entry_is_obsolete(victim.entry) && make_ram_room(tiers, tiers_entry_bytes(tiers, victim.entry),
-                                                                          victim.score, &ranked_in_ram, &next_in_ram);
-        tiers_wait_until_idle(tiers, victim.entry); // only now, since making room may have queued its write
-        if (has_room && entry_in_slabs(victim.entry) && tiers_copy_to_ram(tiers, victim.entry))
-            tiers_drop_slabs(tiers, victim.entry);
+    Buffer ranked = rank(tiers, entry_in_slabs);
+    RamVictims ram_victims = {.ranked = rank(tiers, is_in_ram_tier), .may_wait = true};
+    const Candidate *victims = BUFFER_ITEMS(&ranked, Candidate);
+    size_t count = count_victims(tiers, &ranked, MAX(bytes, tiers->slab_budget / ROUND_SHARE));
+    for (size_t i = 0; i < count; i++) spill(tiers, victims[i], &ram_victims);
+    for (size_t i = 0; i < count; i++) {
+        Entry *entry = victims[i].entry;
+        if (entry->activity == ENTRY_SPILLING || entry->activity == ENTRY_LOADING) tiers_wait_until_idle(tiers, entry);
+        if (is_in_ram_tier(entry))
+            tiers_drop_slabs(tiers, entry);
         else
-            eviction_drop_from_memory(tiers, victim.entry);
+            eviction_drop_from_memory(tiers, entry);
     }
     buffer_free(&ranked);
-    buffer_free(&ranked_in_ram);
+    buffer_free(&ram_victims.ranked);
+}
+
+// What a tier lacks of the room that should be ready.
+static size_t shortfall(const Tiers *tiers, size_t used, size_t budget) {
+    size_t ahead = AHEAD_PAGES * tiers->part_bytes[PART_KV] + AHEAD_STATES * tiers->part_bytes[PART_STATE] +
+                   AHEAD_WINDOWS * tiers->part_bytes[PART_WINDOW];
+    return MAX(used + MIN(ahead, budget / 2), budget) - budget;
+}
+
+bool eviction_is_near(const Tiers *tiers) {
+    return tiers->backend->is_device && tiers->disk && shortfall(tiers, tiers->slab_bytes, tiers->slab_budget) > 0;
+}
+
+static void write_ahead(Tiers *tiers, Entry *entry) {
+    if (entry->activity == ENTRY_IDLE && !entry->is_refused) write_before_leaving(tiers, entry);
+}
+
+void eviction_look_ahead(Tiers *tiers) {
+    tiers->has_changed = false;
+    Buffer ranked = rank(tiers, entry_in_slabs);
+    RamVictims ram_victims = {.ranked = rank(tiers, is_in_ram_tier)};
+    size_t count = count_victims(tiers, &ranked, shortfall(tiers, tiers->slab_bytes, tiers->slab_budget));
+    for (size_t i = 0; i < count; i++) {
+        Candidate victim = BUFFER_ITEMS(&ranked, Candidate)[i];
+        if (victim.entry->activity == ENTRY_IDLE) spill(tiers, victim, &ram_victims);
+        if (!is_in_ram_tier(victim.entry)) write_ahead(tiers, victim.entry);
+    }
+    size_t wanted = shortfall(tiers, tiers->ram_bytes, tiers->ram_budget);
+    for (size_t i = ram_victims.next, ready = 0; ready < wanted && i < BUFFER_COUNT(&ram_victims.ranked, Candidate);
+         i++) {
+        Entry *entry = BUFFER_ITEMS(&ram_victims.ranked, Candidate)[i].entry;
+        ready += tiers_entry_bytes(tiers, entry);
+        write_ahead(tiers, entry);
+    }
+    buffer_free(&ranked);
+    buffer_free(&ram_victims.ranked);
 }
 
 bool eviction_make_room(Tiers *tiers, size_t bytes) {

@@ -10,6 +10,11 @@
 // False if what is pinned leaves no room for `bytes` more of slabs. May wait for the disk.
 bool eviction_make_room(Tiers *tiers, size_t bytes);
 
+// On a device, room is made between two steps, and the next tier is too slow for that. So when little is left, what
+// would leave next is copied down a tier meanwhile, and stays where it is until its room is needed.
+bool eviction_is_near(const Tiers *tiers);
+void eviction_look_ahead(Tiers *tiers); // does not wait for the disk
+
 // Evicts to keep within the budget. Fails with STATUS_BUSY if that cannot be done.
 Slab *eviction_create_slab(Tiers *tiers, int part, Error *error);
 

@@ -1,6 +1,8 @@
 #include "cache/tiers.h"
 
 #include "base/log.h"
+#include "cache/ram_tier.h"
+#include "cache/staging.h"
 
 #include <stdlib.h>
 
@@ -29,19 +31,19 @@ size_t tiers_entry_bytes(const Tiers *tiers, const Entry *entry) {
     return bytes;
 }
 
-// Most moves have no request to report to, so a lost device is kept for the engine. Returns `ok`.
-static bool checked(Tiers *tiers, bool ok, const Error *error) {
+bool tiers_check(Tiers *tiers, bool ok, const Error *error) {
     if (!ok && error->status == STATUS_DEVICE_LOST) tiers->device_loss = *error;
     return ok;
 }
 
-static bool wait_for_transfers(Tiers *tiers, Error *error) {
-    return checked(tiers, tiers->backend->table->transfers_wait(tiers->backend, error), error);
+bool tiers_settle(Tiers *tiers, Error *error) {
+    return tiers_check(tiers, tiers->backend->table->transfers_wait(tiers->backend, error), error);
 }
 
 Slab *tiers_create_slab(Tiers *tiers, int part, Error *error) {
     Slab *slab = tiers->backend->table->slab_create(tiers->backend, (SlabKind)part, error);
-    if (checked(tiers, slab, error)) tiers->slab_bytes += tiers->part_bytes[part];
+    tiers->has_changed = true;
+    if (tiers_check(tiers, slab, error)) tiers->slab_bytes += tiers->part_bytes[part];
     return slab;
 }
 
@@ -58,92 +60,8 @@ void tiers_drop_slabs(Tiers *tiers, Entry *entry) {
     }
 }
 
-static void *take_spare(Tiers *tiers, int part) {
-    Buffer *spare = &tiers->spare[part];
-    if (spare->size == 0) return NULL;
-    void *host = BUFFER_ITEMS(spare, void *)[BUFFER_COUNT(spare, void *) - 1];
-    buffer_truncate(spare, spare->size - sizeof host);
-    tiers->spare_bytes -= tiers->part_bytes[part];
-    return host;
-}
-
-static size_t unused_host_bytes(const Tiers *tiers) {
-    return tiers->staging_budget + tiers->ram_budget - tiers->staging_bytes - tiers->ram_bytes;
-}
-
-static void trim_spares(Tiers *tiers, size_t limit) {
-    for (int part = 0; part < PART_COUNT; part++)
-        while (tiers->spare[part].size && tiers->spare_bytes > limit)
-            tiers->backend->table->host_destroy(tiers->backend, take_spare(tiers, part), tiers->part_bytes[part]);
-}
-
-static bool keep_spare(Tiers *tiers, int part, void *host) {
-    if (!host) return false;
-    if (!buffer_reserve(&tiers->spare[part], sizeof host)) {
-        tiers->backend->table->host_destroy(tiers->backend, host, tiers->part_bytes[part]);
-        return false;
-    }
-    buffer_append(&tiers->spare[part], (const void *)&host, sizeof host);
-    tiers->spare_bytes += tiers->part_bytes[part];
-    return true;
-}
-
-static bool add_spare(Tiers *tiers, int part) {
-    size_t bytes = tiers->part_bytes[part];
-    Error ignored; // the write that needs the buffer tries again, and says why
-    return bytes && tiers->spare_bytes + bytes <= tiers->staging_budget &&
-           keep_spare(tiers, part, tiers->backend->table->host_create(tiers->backend, bytes, &ignored));
-}
-
-void tiers_pin_staging(Tiers *tiers) {
-    add_spare(tiers, PART_STATE);
-    while (add_spare(tiers, PART_KV) + add_spare(tiers, PART_WINDOW)) continue;
-}
-
-static void release_host(Tiers *tiers, Entry *entry) {
-    for (int part = 0; part < PART_COUNT; part++) {
-        keep_spare(tiers, part, entry->host[part]);
-        entry->host[part] = NULL;
-    }
-}
-
-static size_t *host_account(Tiers *tiers, const Entry *entry) {
-    return entry->is_staged ? &tiers->staging_bytes : &tiers->ram_bytes;
-}
-
 void tiers_drop_host(Tiers *tiers, Entry *entry) {
-    if (!entry_on_host(entry)) return;
-    *host_account(tiers, entry) -= tiers_entry_bytes(tiers, entry);
-    release_host(tiers, entry);
-}
-
-static bool create_host(Tiers *tiers, Entry *entry, bool is_staged, Error *error) {
-    entry->is_staged = is_staged;
-    for (int part = 0; part < PART_COUNT; part++) {
-        // The RAM tier keeps its buffers, so it takes only those that staging has no room for.
-        bool may_take = is_staged || tiers->staging_bytes + tiers->spare_bytes > tiers->staging_budget;
-        if (may_take && tiers_has_part(tiers, entry, part)) entry->host[part] = take_spare(tiers, part);
-    }
-    *host_account(tiers, entry) += tiers_entry_bytes(tiers, entry);
-    trim_spares(tiers, unused_host_bytes(tiers));
-    for (int part = 0; part < PART_COUNT; part++) {
-        if (!tiers_has_part(tiers, entry, part) || entry->host[part]) continue;
-        entry->host[part] = tiers->backend->table->host_create(tiers->backend, tiers->part_bytes[part], error);
-        if (checked(tiers, entry->host[part], error)) continue;
-        *host_account(tiers, entry) -= tiers_entry_bytes(tiers, entry);
-        release_host(tiers, entry);
-        return false;
-    }
-    return true;
-}
-
-// On a device, waiting for a buffer to come free is better than pinning another, which would hold up a step.
-static bool staging_has_room(const Tiers *tiers, const Entry *entry) {
-    for (int part = 0; tiers->backend->is_device && tiers->staging_bytes && part < PART_COUNT; part++)
-        if (tiers_has_part(tiers, entry, part) && !tiers->spare[part].size &&
-            tiers->staging_bytes + tiers->spare_bytes + tiers->part_bytes[part] > tiers->staging_budget)
-            return false;
-    return tiers->staging_bytes + tiers_entry_bytes(tiers, entry) <= tiers->staging_budget;
+    if (entry_on_host(entry)) (entry->is_staged ? staging_release : ram_release)(tiers, entry);
 }
 
 static bool start_transfers(Tiers *tiers, Entry *entry, bool to_host, Error *error) {
@@ -152,9 +70,9 @@ static bool start_transfers(Tiers *tiers, Entry *entry, bool to_host, Error *err
         if (!entry->slabs[part]) continue;
         bool ok = to_host ? backend->table->slab_save(backend, entry->slabs[part], entry->host[part], error)
                           : backend->table->slab_load(backend, entry->slabs[part], entry->host[part], error);
-        if (checked(tiers, ok, error)) continue;
+        if (tiers_check(tiers, ok, error)) continue;
         Error ignored;
-        wait_for_transfers(tiers, &ignored); // for the parts before this one
+        tiers_settle(tiers, &ignored); // for the parts before this one
         return false;
     }
     return true;
@@ -279,10 +197,20 @@ static void submit(Tiers *tiers, Entry *entry, bool is_write) {
     disk_queue_submit(tiers->disk, task);
 }
 
+void tiers_finish_load(Tiers *tiers, Entry *entry, bool ok) {
+    entry->activity = ENTRY_IDLE;
+    tiers_drop_host(tiers, entry);
+    if (ok) return;
+    tiers_drop_slabs(tiers, entry);
+    entry->on_disk = false;
+    entry->is_distrusted = true;
+    entry->loss = CACHE_DAMAGED;
+}
+
 static bool finish_transfers(Tiers *tiers) {
     if (!tiers->transferring.first) return false;
     Error error;
-    bool ok = wait_for_transfers(tiers, &error);
+    bool ok = tiers_settle(tiers, &error);
     if (!ok) log_warning("cache: a copy between the device and the host failed: %s", error.message);
     for (Entry *entry; (entry = pop(&tiers->transferring));) {
         if (entry->activity == ENTRY_SAVING) {
@@ -290,34 +218,18 @@ static bool finish_transfers(Tiers *tiers) {
                 submit(tiers, entry, true);
             else
                 finish_disk_task(tiers, entry, STORE_FAILED);
-            continue;
+        } else {
+            tiers_finish_load(tiers, entry, ok);
         }
-        entry->activity = ENTRY_IDLE;
-        tiers_drop_host(tiers, entry);
-        if (ok) continue;
-        tiers_drop_slabs(tiers, entry);
-        entry->on_disk = false;
-        entry->is_distrusted = true;
-        entry->loss = CACHE_DAMAGED;
     }
     return true;
 }
 
-bool tiers_copy_to_ram(Tiers *tiers, Entry *entry) {
-    finish_transfers(tiers);
-    Error error;
-    if (create_host(tiers, entry, false, &error) && start_transfers(tiers, entry, true, &error) &&
-        wait_for_transfers(tiers, &error))
-        return true;
-    log_warning("cache: cannot move to RAM: %s", error.message);
-    tiers_drop_host(tiers, entry);
-    return false;
-}
-
 void tiers_queue_write(Tiers *tiers, Entry *entry) {
     entry->write_time = 0;
-    if (entry->activity == ENTRY_LOADING) finish_transfers(tiers);
-    if (!tiers->store || entry_is_written(entry) || entry->activity != ENTRY_IDLE || !entry_in_memory(entry)) return;
+    if (!tiers->store || entry_is_written(entry)) return;
+    if (entry->activity == ENTRY_LOADING || entry->activity == ENTRY_SPILLING) tiers_wait_until_idle(tiers, entry);
+    if (entry->activity != ENTRY_IDLE || !entry_in_memory(entry)) return;
     entry->activity = ENTRY_QUEUED;
     entry->is_refused = false;
     push(&tiers->queued, entry);
@@ -337,7 +249,7 @@ static bool start_writes(Tiers *tiers) {
             end_activity(tiers, entry);
         } else if (entry_on_host(entry)) {
             submit(tiers, entry, true);
-        } else if (create_host(tiers, entry, true, &error) && start_transfers(tiers, entry, true, &error)) {
+        } else if (staging_take(tiers, entry, &error) && start_transfers(tiers, entry, true, &error)) {
             entry->activity = ENTRY_SAVING;
             push(&tiers->transferring, entry);
         } else {
@@ -351,7 +263,7 @@ static bool start_writes(Tiers *tiers) {
 bool tiers_fetch(Tiers *tiers, Entry *entry, Error *error) {
     if (!entry_on_host(entry)) {
         if (!staging_has_room(tiers, entry)) return true;
-        if (!create_host(tiers, entry, true, error)) return false;
+        if (!staging_take(tiers, entry, error)) return false;
         submit(tiers, entry, false);
         return true;
     }
@@ -361,12 +273,13 @@ bool tiers_fetch(Tiers *tiers, Entry *entry, Error *error) {
         entry->slabs[part] = tiers_create_slab(tiers, part, error);
         ok = entry->slabs[part] != NULL;
     }
-    if (!ok || !start_transfers(tiers, entry, false, error)) {
+    if (ok) ok = entry->is_staged ? start_transfers(tiers, entry, false, error) : ram_start_load(tiers, entry, error);
+    if (!ok) {
         tiers_drop_slabs(tiers, entry);
         return false;
     }
     entry->activity = ENTRY_LOADING;
-    push(&tiers->transferring, entry);
+    if (entry->is_staged) push(&tiers->transferring, entry);
     return true;
 }
 
@@ -378,15 +291,24 @@ static bool give_up_reads(Tiers *tiers) {
     return tiers->staging_bytes < before;
 }
 
+static void finish_task(Tiers *tiers, const DiskTask *task) {
+    if (task->work) {
+        ram_finish(tiers, task->owner);
+        return;
+    }
+    tiers->has_changed = true;
+    Entry *entry = task->owner;
+    finish_disk_task(tiers, entry, task->result);
+    entry->lacks_side = task->lacks_side;
+    entry->is_refused |= task->is_write && task->lacks_side;
+}
+
 bool tiers_progress(Tiers *tiers, bool wait) {
     bool moved = finish_transfers(tiers);
     if (!tiers->disk) return moved;
     moved |= start_writes(tiers);
     for (DiskTask *task; (task = disk_queue_take(tiers->disk, wait && !moved)); moved = true) {
-        Entry *entry = task->owner;
-        finish_disk_task(tiers, entry, task->result);
-        entry->lacks_side = task->lacks_side;
-        entry->is_refused |= task->is_write && task->lacks_side;
+        finish_task(tiers, task);
         free(task);
     }
     moved |= start_writes(tiers);
@@ -403,7 +325,7 @@ void tiers_free(Tiers *tiers) {
         tiers_drop_slabs(tiers, tree_entry(tiers->tree, i));
         tiers_drop_host(tiers, tree_entry(tiers->tree, i));
     }
-    trim_spares(tiers, 0);
-    for (int part = 0; part < PART_COUNT; part++) buffer_free(&tiers->spare[part]);
+    while (tiers_progress(tiers, true)) continue; // frees the RAM
+    staging_free(tiers);
     disk_queue_destroy(tiers->disk);
 }

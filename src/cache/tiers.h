@@ -25,12 +25,13 @@ typedef struct {
     Key drafter;                         // records serve with any drafter or none
 
     size_t slab_budget, slab_bytes;
-    size_t ram_budget, ram_bytes;         // host copies of entries that have left their slabs
+    size_t ram_budget, ram_bytes;         // host copies of entries that have left their slabs, or are next to
     size_t staging_budget, staging_bytes; // host copies on their way to or from disk
-    Buffer spare[PART_COUNT];             // host buffers for reuse, because pinning is slow. They fill what those leave
+    Buffer spare[PART_COUNT];             // buffers for reuse, which count toward the staging budget
     size_t spare_bytes;
 
     EntryList queued, transferring;
+    bool has_changed;  // since eviction last looked ahead
     double now;        // in the units of Entry.last_used
     Error device_loss; // set once a call to the back end has said so
 } Tiers;
@@ -43,8 +44,9 @@ static inline bool tiers_need_snapshots(const Tiers *tiers) {
     return tiers->part_bytes[PART_STATE] || tiers->part_bytes[PART_WINDOW];
 }
 
-// Makes the staging buffers now, so that no step waits for them.
-void tiers_pin_staging(Tiers *tiers);
+// Most moves have no request to report to, so a lost device is kept for the engine. Returns `ok`.
+bool tiers_check(Tiers *tiers, bool ok, const Error *error);
+bool tiers_settle(Tiers *tiers, Error *error); // the back end's transfers_wait
 
 // These do not look at the budget.
 Slab *tiers_create_slab(Tiers *tiers, int part, Error *error);
@@ -52,7 +54,6 @@ void tiers_destroy_slab(Tiers *tiers, int part, Slab *slab); // takes NULL
 
 void tiers_drop_slabs(Tiers *tiers, Entry *entry);
 void tiers_drop_host(Tiers *tiers, Entry *entry);
-bool tiers_copy_to_ram(Tiers *tiers, Entry *entry); // waits for the copy
 
 bool tiers_can_resume_from_disk(const Tiers *tiers, const Entry *snapshot); // asks the store
 
@@ -64,6 +65,7 @@ void tiers_queue_write(Tiers *tiers, Entry *entry);  // unless it is written, or
 // Starts the next move of an idle entry towards slabs. From the host that needs room for them; from disk it may have to
 // wait for a buffer, and then does nothing. A record that cannot be read leaves the entry with no content.
 bool tiers_fetch(Tiers *tiers, Entry *entry, Error *error);
+void tiers_finish_load(Tiers *tiers, Entry *entry, bool ok);
 
 // Takes in the moves that are done and starts the queued ones. With `wait`, blocks until one is done.
 // Returns false if nothing was under way.

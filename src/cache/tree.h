@@ -24,11 +24,12 @@ typedef enum {
 
 typedef enum {
     ENTRY_IDLE,
-    ENTRY_QUEUED,  // to be written
-    ENTRY_SAVING,  // from its slabs to the host, to be written
-    ENTRY_WRITING, // from the host to disk
-    ENTRY_READING, // from disk to the host
-    ENTRY_LOADING, // from the host to its slabs
+    ENTRY_QUEUED,   // to be written
+    ENTRY_SAVING,   // from its slabs to the host, to be written
+    ENTRY_WRITING,  // from the host to disk
+    ENTRY_READING,  // from disk to the host
+    ENTRY_SPILLING, // from its slabs to the RAM tier
+    ENTRY_LOADING,  // from the host to its slabs
 } EntryActivity;
 
 typedef struct Entry {

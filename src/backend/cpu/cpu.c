@@ -147,6 +147,10 @@ static bool slab_load(UNUSED Backend *backend, Slab *slab, const void *host, UNU
     return true;
 }
 
+static bool slab_exchange(Backend *backend, Slab *slab, void *host, bool to_host, Error *error) {
+    return to_host ? slab_save(backend, slab, host, error) : slab_load(backend, slab, host, error);
+}
+
 // A transfer is done by the time that its call returns.
 static bool transfers_wait(UNUSED Backend *backend, UNUSED Error *error) {
     return true;
@@ -199,6 +203,7 @@ static const BackendTable table = {
     .slab_save = slab_save,
     .slab_load = slab_load,
     .transfers_wait = transfers_wait,
+    .slab_exchange = slab_exchange,
     .memory = memory,
     .expert_traffic = expert_traffic,
     .destroy = destroy,

@@ -145,6 +145,11 @@ static bool transfers_wait(Backend *backend, Error *error) {
     return cuda && slabs_wait(&cuda->slabs, error);
 }
 
+static bool slab_exchange(Backend *backend, Slab *slab, void *host, bool to_host, Error *error) {
+    CudaBackend *cuda = enter(backend, error);
+    return cuda && slabs_exchange(&cuda->slabs, slab, host, to_host, error);
+}
+
 static BackendMemory memory(const Backend *backend) {
     const CudaBackend *cuda = (const CudaBackend *)backend;
     return (BackendMemory){.weights = cuda->weights.bytes,
@@ -188,6 +193,7 @@ static const BackendTable table = {
     .slab_save = slab_save,
     .slab_load = slab_load,
     .transfers_wait = transfers_wait,
+    .slab_exchange = slab_exchange,
     .memory = memory,
     .expert_traffic = expert_traffic,
     .destroy = destroy,

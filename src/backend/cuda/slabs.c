@@ -55,6 +55,18 @@ bool slabs_load(const Slabs *slabs, Slab *slab, const void *host, Error *error) 
 }
 
 bool slabs_wait(const Slabs *slabs, Error *error) {
-    cudaError_t saved = cudaStreamSynchronize(slabs->saves), loaded = cudaStreamSynchronize(slabs->loads);
-    return device_check(saved == cudaSuccess ? loaded : saved, "transfer a sequence's memory", error);
+    cudaStream_t streams[] = {slabs->device->launch.stream, slabs->saves, slabs->loads};
+    cudaError_t status = cudaSuccess;
+    for (size_t i = 0; i < COUNT_OF(streams); i++) {
+        cudaError_t finished = cudaStreamSynchronize(streams[i]);
+        if (status == cudaSuccess) status = finished;
+    }
+    return device_check(status, "transfer a sequence's memory", error);
+}
+
+bool slabs_exchange(const Slabs *slabs, Slab *slab, void *host, bool to_host, Error *error) {
+    void *to = to_host ? host : slab_address(slab), *from = to_host ? slab_address(slab) : host;
+    cudaError_t status = cudaMemcpyAsync(to, from, size_of(slabs, slab), cudaMemcpyDefault, cudaStreamPerThread);
+    if (status == cudaSuccess) status = cudaStreamSynchronize(cudaStreamPerThread);
+    return device_check(status, "transfer a sequence's memory", error);
 }

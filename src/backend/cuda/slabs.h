@@ -36,3 +36,4 @@ bool slabs_copy(const Slabs *slabs, Slab *to, const Slab *from, Error *error);
 bool slabs_save(const Slabs *slabs, const Slab *slab, void *host, Error *error);
 bool slabs_load(const Slabs *slabs, Slab *slab, const void *host, Error *error);
 bool slabs_wait(const Slabs *slabs, Error *error);
+bool slabs_exchange(const Slabs *slabs, Slab *slab, void *host, bool to_host, Error *error);

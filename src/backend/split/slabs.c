@@ -52,13 +52,16 @@ bool split_slab_copy(Backend *backend, Slab *to, const Slab *from, Error *error)
     return true;
 }
 
-static bool transfer(Backend *backend, const Slab *slab, char *host, bool to_host, Error *error) {
+static bool start_transfer(Backend *part, Slab *slab, void *host, bool to_host, Error *error) {
+    return to_host ? part->table->slab_save(part, slab, host, error) : part->table->slab_load(part, slab, host, error);
+}
+
+static bool transfer(Backend *backend, const Slab *slab, char *host, bool to_host, bool waits, Error *error) {
     for (int i = backend->part_count - 1; i >= 0; i--) {
         const Part *part = &((Split *)backend)->parts[i];
-        const BackendTable *table = part->backend->table;
         Slab *own = slab_on(slab, part);
-        if (own && !(to_host ? table->slab_save(part->backend, own, host, error)
-                             : table->slab_load(part->backend, own, host, error)))
+        if (own &&
+            !(waits ? part->backend->table->slab_exchange : start_transfer)(part->backend, own, host, to_host, error))
             return false;
         host += part->slab_bytes[((const SplitSlab *)slab)->kind];
     }
@@ -66,11 +69,15 @@ static bool transfer(Backend *backend, const Slab *slab, char *host, bool to_hos
 }
 
 bool split_slab_save(Backend *backend, const Slab *slab, void *host, Error *error) {
-    return transfer(backend, slab, host, true, error);
+    return transfer(backend, slab, host, true, false, error);
 }
 
 bool split_slab_load(Backend *backend, Slab *slab, const void *host, Error *error) {
-    return transfer(backend, slab, (void *)host, false, error);
+    return transfer(backend, slab, (void *)host, false, false, error);
+}
+
+bool split_slab_exchange(Backend *backend, Slab *slab, void *host, bool to_host, Error *error) {
+    return transfer(backend, slab, host, to_host, true, error);
 }
 
 // Waits for every part, also after one has failed.

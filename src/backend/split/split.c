@@ -184,6 +184,7 @@ static const BackendTable table = {
     .slab_save = split_slab_save,
     .slab_load = split_slab_load,
     .transfers_wait = split_transfers_wait,
+    .slab_exchange = split_slab_exchange,
     .memory = memory,
     .expert_traffic = expert_traffic,
     .destroy = destroy,

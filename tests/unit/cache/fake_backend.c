@@ -95,6 +95,7 @@ static void copy(Transfer transfer) {
 static bool start(Backend *backend, Transfer transfer, Error *error) {
     assert_int_equal(transfer.slab->loads, 0);
     if (!attempt(backend, error)) return false;
+    fake(backend)->copies++;
     if (!backend->is_device) copy(transfer);
     ++*(transfer.is_save ? &transfer.slab->saves : &transfer.slab->loads);
     buffer_append(&fake(backend)->transfers, &transfer, sizeof transfer);
@@ -121,6 +122,14 @@ static bool transfers_wait(Backend *backend, Error *error) {
     return ok;
 }
 
+static bool slab_exchange(Backend *backend, Slab *slab, void *host, bool to_host, Error *error) {
+    assert_int_equal(slab->saves + slab->loads, 0);
+    if (!attempt(backend, error)) return false;
+    fake(backend)->copies++;
+    copy((Transfer){slab, host, to_host});
+    return true;
+}
+
 FakeBackend fake_backend(bool is_device, size_t page_bytes, size_t state_bytes, uint32_t drafter) {
     static const BackendTable table = {
         .slab_bytes = slab_bytes,
@@ -133,6 +142,7 @@ FakeBackend fake_backend(bool is_device, size_t page_bytes, size_t state_bytes, 
         .slab_save = slab_save,
         .slab_load = slab_load,
         .transfers_wait = transfers_wait,
+        .slab_exchange = slab_exchange,
     };
     return (FakeBackend){.base = {.table = &table, .is_device = is_device},
                          .page_bytes = page_bytes,

@@ -15,7 +15,8 @@ typedef struct {
     int64_t blank_drafter_parts;    // seen in checks; they are allowed, as they only cost speed
     size_t slab_bytes, host_bytes, peak_slab_bytes, peak_host_bytes;
     Buffer transfers;
-    int64_t calls, failing_call; // of those that can fail, from 1
+    _Atomic int64_t copies;              // to or from the host
+    _Atomic int64_t calls, failing_call; // of those that can fail, from 1
 } FakeBackend;
 
 // A page's bytes are a multiple of 4 * PAGE_TOKENS, and a state's of 4.

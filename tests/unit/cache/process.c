@@ -64,10 +64,10 @@ void process_stop(Process *process, bool is_clean) {
     CacheUsage usage = cache_usage(process->cache);
     assert_int_equal(usage.held_bytes, 0);
     assert_int_equal(usage.slab_bytes, backend->slab_bytes);
-    assert_int_equal(usage.ram_bytes + usage.staging_bytes, backend->host_bytes);
+    assert_int_equal(usage.staging_bytes, backend->host_bytes);
     cache_destroy(process->cache);
     assert_true(backend->peak_slab_bytes <= process->options.slab_budget);
-    assert_true(backend->peak_host_bytes <= process->options.ram_budget + process->options.staging_budget);
+    assert_true(backend->peak_host_bytes <= process->options.staging_budget);
     fake_backend_finish(&process->backend);
     if (!process->store) return;
     StoreStats stats = store_stats(process->store);
@@ -152,6 +152,7 @@ static RequestState load(Request *request) {
 RequestState request_step(Request *request) {
     Process *process = request->process;
     cache_advance(process->cache, *process->seconds += STEP_SECONDS);
+    if (process->options.is_device) assert_true(cache_usage(process->cache).ram_bytes <= process->options.ram_budget);
     if (!request->is_loaded) return load(request);
 
     Lease *lease = request->lease;

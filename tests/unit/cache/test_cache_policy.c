@@ -280,6 +280,30 @@ POLICY_TEST(a_device_spills_to_ram_and_then_to_disk) {
     assert_next_turn_hits(bench, TIER_DISK);
 }
 
+// With no time passing, nothing is copied ahead, so any copy is one that the step had to wait for.
+POLICY_TEST(a_full_device_makes_room_without_waiting) {
+    Bench *bench = *state;
+    bench->options.is_device = true;
+    bench->options.slab_budget = bench->options.ram_budget = memory_for(bench, 20000, 20);
+    Process *process = start(bench);
+    for (int i = 0; i < 12; i++) side_request(bench, 6000);
+    process_idle(process, 3);
+    tokens_add(&bench->main, &bench->random, 6000);
+    Error error;
+    Lease *lease =
+        lease_begin(process->cache, &(LeaseRequest){BUFFER_ITEMS(&bench->main, int32_t), 6000, 6001, 0, 0}, &error);
+    assert_int_equal(lease_load(lease, &error), LEASE_READY);
+    CacheUsage before = cache_usage(process->cache);
+    int64_t copies = process->backend.copies, writes = bench->disk->writes;
+    Span span;
+    assert_ok(lease_reserve(lease, 6000, &span, &error), error);
+    lease_mark(lease, &span);
+    assert_true(before.slab_bytes + memory_for(bench, 0, span.mark_count) > bench->options.slab_budget);
+    assert_int_equal(process->backend.copies, copies);
+    assert_int_equal(bench->disk->writes, writes);
+    lease_end(lease, LEASE_STATE_LOST);
+}
+
 static uint64_t count_snapshots_on_disk(const Bench *bench) {
     return disk_count_records(bench->disk) - (uint64_t)bench->disk->pages_written;
 }
@@ -589,6 +613,7 @@ int main(void) {
         WITH_BENCH(side_requests_leave_the_conversation_on_disk),
         WITH_BENCH(an_abandoned_conversation_gives_way),
         WITH_BENCH(a_device_spills_to_ram_and_then_to_disk),
+        WITH_BENCH(a_full_device_makes_room_without_waiting),
         WITH_BENCH(tips_are_written_after_two_idle_seconds),
         WITH_BENCH(a_crash_costs_at_most_8k_tokens),
         WITH_BENCH(a_cancelled_prefill_keeps_its_work),

@@ -1,0 +1,9 @@
+// Memory straight from the system. It is zeroed, and takes no RAM until it is touched.
+#pragma once
+
+#include "base/common.h"
+#include "base/error.h"
+
+// Huge pages make long or strided reads faster, but are touched 2 MiB at a time.
+void *pages_map(size_t size, bool huge, Error *error);
+void pages_unmap(void *pages, size_t size); // takes NULL
