@@ -205,6 +205,7 @@ template <int GROUPS> struct Worker {
         float2 scales = task.records ? __ldg((const float2 *)(matrix.output_scales + output)) : float2{};
         for_each_row<GROUPS>(lane, [&](int group, int odd, int) { sums[group][odd] = sums[group][2 + odd] = 0; });
         with_packing(matrix.packing, [&](auto empty) {
+            lane = fresh_lane();
 #pragma unroll 1
             for (int left = task.records; left > 0; left--) {
                 ring.await_data();
@@ -217,6 +218,7 @@ template <int GROUPS> struct Worker {
             ring.await_data();
             ring.release();
         }
+        lane = fresh_lane();
         for_each_row<GROUPS>(lane, [&](int group, int odd, int) {
             float2 values = pair_values(sums[group], odd, scales);
             sums[group][odd] = values.x, sums[group][2 + odd] = values.y;
@@ -315,7 +317,7 @@ template <int GROUPS> struct Worker {
 
 // Half of a multiprocessor's registers stay free for the kernels before and after.
 template <int GROUPS>
-__global__ void __launch_bounds__((FEW_WORKERS_MAX + FEW_FETCHERS) * 32, GROUPS == 1 ? 2 : 1)
+__global__ void __maxnreg__(GROUPS == 1 ? 64 : 88)
     few_kernel(const __grid_constant__ Product product, const __grid_constant__ FewPlan plan) {
     extern __shared__ __align__(128) uint8_t shared[];
     Ring ring = {shared_offset(shared), plan.stages};

@@ -8,6 +8,7 @@
 #include "backend/cuda/product.cuh"
 
 constexpr int STRIP_TILES = 4, ITEM_STRIPS = 4, ITEM_WARPS = STRIP_TILES * ITEM_STRIPS;
+constexpr int RECORDS_AHEAD = 3; // that L2 is asked for
 
 // The strips are cut into bands, of which the first `wide_bands` have one strip more.
 struct Schedule {
@@ -57,45 +58,102 @@ __device__ __forceinline__ size_t quarter_stride(const Product &product) {
     return (size_t)product.input.capacity * OPERAND_LINE_BYTES;
 }
 
-template <int BYTES> __device__ __forceinline__ void prefetch_record(const uint8_t *record, unsigned lane) {
+__device__ __forceinline__ void prefetch_line(const uint8_t *line) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
+
+template <int BYTES> __device__ __forceinline__ void prefetch_run(const uint8_t *run, unsigned lane) {
 #pragma unroll
     for (int offset = 0; offset < BYTES; offset += 32 * 128)
-        if (offset + lane * 128 < BYTES) asm volatile("prefetch.global.L2 [%0];" ::"l"(record + offset + lane * 128));
+        if (offset + lane * 128 < BYTES) prefetch_line(run + offset + lane * 128);
+}
+
+// A loop for one packing alone, over the fewest quarters that repeat.
+template <typename Weights, typename Engine, int GROUPS>
+__device__ __forceinline__ void multiply_packing(Engine &engine, const uint8_t *run, int records,
+                                                 float (&sums)[GROUPS][4]) {
+    constexpr int BYTES = Weights::RECORD_BYTES, DEPTH = GROUPS <= 8 && BYTES < 8192 ? 2 : 1;
+    constexpr bool FITS_TWICE = GROUPS <= 8 || BYTES < 8192; // in registers, beside the sums
+    constexpr int QUARTERS = MAX(DEPTH, Weights::UNIT_QUARTERS), RUNS = 4 / QUARTERS;
+    unsigned lane = fresh_lane();
+    Weights loaded[DEPTH];
+#pragma unroll
+    for (int q = 0; q < DEPTH; q++) loaded[q].load(run, q, lane);
+    int left = records * RUNS;
+#pragma unroll 1
+    do {
+        if (left > RECORDS_AHEAD * RUNS) prefetch_run<BYTES / RUNS>(run + RECORDS_AHEAD * BYTES, lane);
+#pragma unroll
+        for (int q = 0; q < QUARTERS; q++) {
+            uint32_t fragments[4][4];
+            loaded[q % DEPTH].expand(q, fragments);
+            auto load_next = [&] { loaded[q % DEPTH].load(run, q + DEPTH, lane); };
+            if constexpr (FITS_TWICE) {
+                engine.multiply(fragments, sums, load_next);
+            } else {
+                engine.multiply(fragments, sums, [] {});
+                load_next();
+            }
+        }
+        run += BYTES / RUNS;
+    } while (--left > 0);
+}
+
+template <int BYTES> __device__ __forceinline__ void copy_words(void *to, const void *from) {
+#pragma unroll
+    for (int i = 0; i < BYTES / 4; i++) ((uint32_t *)to)[i] = ((const uint32_t *)from)[i];
+}
+
+// Calls `body` with a number under END, as a type.
+template <int END, typename Body> __device__ __forceinline__ void with_constant(unsigned number, Body body) {
+    if constexpr (END > 1)
+        if (number != END - 1) return with_constant<END - 1>(number, body);
+    body(std::integral_constant<int, END - 1>());
+}
+
+// The other packings share one loop, and so one copy of the engine's code. It branches to unpack each quarter.
+template <typename Engine, int GROUPS>
+__device__ __forceinline__ void multiply_other(Engine &engine, int packing, const uint8_t *unit, int records,
+                                               float (&sums)[GROUPS][4]) {
+    uint32_t loaded[12] = {};
+    with_packing<MOST_USED_PACKINGS>(packing, [&](auto weights) {
+        static_assert(sizeof weights <= sizeof loaded);
+        weights.load(unit, 0, fresh_lane());
+        copy_words<sizeof weights>(loaded, &weights);
+    });
+    unsigned left = 4 * records, lane = fresh_lane();
+#pragma unroll 1
+    do {
+        uint32_t fragments[4][4];
+        with_packing<MOST_USED_PACKINGS>(packing, [&](auto weights) {
+            using Weights = decltype(weights);
+            copy_words<sizeof weights>(&weights, loaded);
+            with_constant<Weights::UNIT_QUARTERS>(-left % Weights::UNIT_QUARTERS, [&](auto constant) {
+                constexpr int q = decltype(constant)::value;
+                weights.expand(q, fragments);
+                if (q + 1 < Weights::UNIT_QUARTERS) return weights.codes.load(unit, q + 1, lane);
+                weights.load(unit, q + 1, lane);
+                if (left > 4 * RECORDS_AHEAD + 1)
+                    prefetch_run<Weights::UNIT_BYTES>(unit + RECORDS_AHEAD * Weights::RECORD_BYTES, lane);
+                unit += Weights::UNIT_BYTES;
+            });
+            copy_words<sizeof weights>(loaded, &weights);
+        });
+        engine.multiply(fragments, sums, [] {});
+    } while (--left > 0);
 }
 
 template <typename Engine, int GROUPS>
 __device__ __forceinline__ void multiply_tile(Engine &engine, const Matrix &matrix, int tile, const Item &item,
                                               unsigned lane, float (&sums)[GROUPS][4]) {
-    constexpr int RECORDS_AHEAD = 3;
     const uint8_t *record = matrix.tiles + tile * matrix.tile_bytes + item.first_record * matrix.record_bytes;
     __builtin_assume(__isGlobal(record));
-    with_packing(matrix.packing, [&](auto empty) {
-        using Weights = decltype(empty);
-        constexpr int BYTES = Weights::RECORD_BYTES, DEPTH = GROUPS <= 8 && BYTES < 8192 ? 2 : 1;
-        constexpr bool FITS_TWICE = GROUPS <= 8 || BYTES < 8192; // in registers, beside the sums
-        Weights loaded[DEPTH];
-#pragma unroll
-        for (int q = 0; q < DEPTH; q++) loaded[q].load(record, q, lane);
-#pragma unroll
-        for (int ahead = 0; ahead < RECORDS_AHEAD; ahead++)
-            if (ahead < item.records) prefetch_record<BYTES>(record + ahead * BYTES, lane);
 #pragma unroll 1
-        for (int left = item.records; left > 0; left--, record += BYTES) {
-            if (left > RECORDS_AHEAD) prefetch_record<BYTES>(record + RECORDS_AHEAD * BYTES, lane);
-#pragma unroll
-            for (int q = 0; q < 4; q++) {
-                uint32_t fragments[4][4];
-                loaded[q % DEPTH].expand(q, fragments);
-                auto load_next = [&] { loaded[q % DEPTH].load(record, q + DEPTH, lane); };
-                if constexpr (FITS_TWICE) {
-                    engine.multiply(fragments, sums, load_next);
-                } else {
-                    engine.multiply(fragments, sums, [] {});
-                    load_next();
-                }
-            }
-        }
-    });
+    for (int offset = lane * 128; offset < min(item.records, RECORDS_AHEAD) * matrix.record_bytes; offset += 32 * 128)
+        prefetch_line(record + offset);
+    if (matrix.packing >= MOST_USED_PACKINGS) return multiply_other(engine, matrix.packing, record, item.records, sums);
+    with_packing<0, MOST_USED_PACKINGS>(
+        matrix.packing, [&](auto empty) { multiply_packing<decltype(empty)>(engine, record, item.records, sums); });
 }
 
 __device__ __forceinline__ void add_pair(float *to, float2 values) {
@@ -187,7 +245,7 @@ __device__ __forceinline__ void store_tile(const Product &product, const Product
 template <int ROWS, typename Engine>
 __device__ __forceinline__ void work_through_items(Engine &engine, const Product &product, const Schedule &schedule,
                                                    int warp) {
-    int lane = threadIdx.x % 32, passes = pass_count(&product);
+    int passes = pass_count(&product);
 #pragma unroll 1
     for (int index = blockIdx.x; index < schedule.item_count; index += gridDim.x) {
         Item item = item_at(product, schedule, index);
@@ -207,8 +265,8 @@ __device__ __forceinline__ void work_through_items(Engine &engine, const Product
             const ProductPart &part = product.parts[part_index + pass];
             int tiles = tile_count(&part.matrix);
             float sums[ROWS / 8][4] = {};
-            multiply_tile(engine, part.matrix, min(tile, tiles - 1), item, lane, sums);
-            if (tile < tiles) store_tile(product, part, item, pass, tile, lane, sums);
+            multiply_tile(engine, part.matrix, min(tile, tiles - 1), item, fresh_lane(), sums);
+            if (tile < tiles) store_tile(product, part, item, pass, tile, fresh_lane(), sums);
         }
     }
 }

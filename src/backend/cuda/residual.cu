@@ -4,34 +4,28 @@
 
 namespace {
 
-constexpr int EMBED_WARPS = 4, STAGE_THREADS = 256;
+constexpr int EMBED_THREADS = RECORD_COLUMNS / QUARTER_COLUMNS * 32, STAGE_THREADS = 256;
 
-// A warp unpacks one record of the token's tile, and four of its lanes hold the token's weights.
+// A warp unpacks one quarter of the token's tile, and four of its lanes hold the token's weights.
 __global__ void embed_kernel(DeviceStep step, Matrix table, Rows residual) {
     let_next_kernel_start();
-    int row = blockIdx.x, record = blockIdx.y * EMBED_WARPS + threadIdx.x / 32, lane = threadIdx.x % 32;
-    int token = step.rows[row].token;
-    wait_for_earlier_kernels();
-    if (record * RECORD_COLUMNS >= table.columns || lane / 4 != token % TILE_OUTPUTS / 2) return;
-    const uint8_t *weights = table.tiles + token / TILE_OUTPUTS * table.tile_bytes + record * table.record_bytes;
+    int row = blockIdx.x, quarter = threadIdx.x / 32, lane = threadIdx.x % 32, token = step.rows[row].token;
+    const uint8_t *record = table.tiles + token / TILE_OUTPUTS * table.tile_bytes + blockIdx.y * table.record_bytes;
     float scale = table.output_scales[token];
-    __half2 pairs[RECORD_COLUMNS / 8];
-    with_packing(table.packing, [&](auto quarter) {
-#pragma unroll
-        for (int i = 0; i < RECORD_COLUMNS / 16; i++) {
-            uint32_t fragment[4];
-            quarter.load(weights, i / 4, lane);
-            quarter.expand(i / 4, i % 4, fragment);
-            pairs[2 * i] = as_halves(token % 2 ? fragment[1] : fragment[0]);
-            pairs[2 * i + 1] = as_halves(token % 2 ? fragment[3] : fragment[2]);
-        }
+    uint32_t fragments[4][4];
+    with_packing(table.packing, [&](auto weights) {
+        weights.load(record, quarter, lane);
+        weights.expand(quarter, fragments);
     });
+    wait_for_earlier_kernels();
+    if (lane / 4 != token % TILE_OUTPUTS / 2) return;
     float *values = (float *)residual.data + (size_t)row * residual.width;
 #pragma unroll
-    for (int i = 0; i < RECORD_COLUMNS / 8; i++) {
-        int column = record * RECORD_COLUMNS + 8 * i + lane % 4 * 2;
+    for (int i = 0; i < QUARTER_COLUMNS / 8; i++) {
+        int column = blockIdx.y * RECORD_COLUMNS + quarter * QUARTER_COLUMNS + 8 * i + lane % 4 * 2;
+        __half2 pair = as_halves(token % 2 ? fragments[i / 2][i % 2 * 2 + 1] : fragments[i / 2][i % 2 * 2]);
         if (column < table.columns)
-            *(float2 *)(values + column) = {__low2float(pairs[i]) * scale, __high2float(pairs[i]) * scale};
+            *(float2 *)(values + column) = {__low2float(pair) * scale, __high2float(pair) * scale};
     }
 }
 
@@ -69,8 +63,8 @@ __global__ void stage_kernel(DeviceStep step, Rows residual, Staging staging, bo
 } // namespace
 
 LAUNCHER embed_tokens(const Launch *launch, const DeviceStep *step, const Matrix *table, const Rows *residual) {
-    dim3 blocks(step->shape.row_count, CEIL_DIV(table->columns, EMBED_WARPS * RECORD_COLUMNS));
-    return launch_kernel<embed_kernel>(launch, {blocks, EMBED_WARPS * 32}, *step, *table, *residual);
+    dim3 blocks(step->shape.row_count, CEIL_DIV(table->columns, RECORD_COLUMNS));
+    return launch_kernel<embed_kernel>(launch, {blocks, EMBED_THREADS}, *step, *table, *residual);
 }
 
 LAUNCHER stage_residual(const Launch *launch, const DeviceStep *step, const Rows *residual, const Staging *staging,

@@ -1,6 +1,7 @@
 // The GPU's products, for every layout: near a reference in double, and the same bits for any number of rows.
 #include "backend/cuda/cuda_backend.h"
 #include "backend/cuda/launch.h"
+#include "layouts.h"
 #include "support/random_tensor.h"
 #include "support/testing.h"
 
@@ -17,7 +18,7 @@ static const int part_outputs[PART_COUNT] = {4, 48, 1100, 77};
 // embed, a feed-forward block, a narrow one whose factors the first has set, a projection, and the head.
 typedef struct {
     Backend *backend;
-    int hidden, wide;
+    int layout, hidden, wide;
     int outputs[MATRIX_COUNT], columns[MATRIX_COUNT];
     float *weights[MATRIX_COUNT], *norm, *bias;
     const Matrix *matrices[MATRIX_COUNT];
@@ -46,20 +47,11 @@ static float *floats(int rows, int columns) {
     return values;
 }
 
-// The first GGUF types, and then six of MLX's layouts.
-enum { LAYOUT_COUNT = WEIGHT_MLX_AFFINE + 6 };
-
-static WeightLayout layout_at(int index) {
-    int mlx = index - WEIGHT_MLX_AFFINE;
-    if (mlx < 0) return weight_type_layout((WeightType)index);
-    return weight_mlx_layout(mlx < 3 ? 4 : 8, 32 << mlx % 3, mlx % 2 ? FLOAT_BF16 : FLOAT_F16);
-}
-
 static void add_matrix(Net *net, Random *random, int index, int layout, int outputs, int columns) {
     if (layout == MIXED) layout = random_below(random, LAYOUT_COUNT);
-    WeightType type = (WeightType)MIN(layout, WEIGHT_MLX_AFFINE);
     float deviation = index == TABLE ? 0.3F : 1 / sqrtf((float)columns);
-    Tensor tensor = random_tensor_with_layout(random, type, layout_at(layout), outputs, columns, deviation);
+    Tensor tensor =
+        random_tensor_with_layout(random, layout_type(layout), layout_at(layout), outputs, columns, deviation);
     Error error;
     net->outputs[index] = outputs;
     net->columns[index] = columns;
@@ -89,7 +81,8 @@ static Rows *add_rows(const Net *net, RowsRole role, int width) {
 static void net_open(Net *net, const char *kernels, int layout, int hidden, int wide) {
     Random random = {(uint64_t)(layout + hidden + wide)};
     Error error;
-    *net = (Net){cuda_backend_open(0, &(BackendOptions){.kernels = kernels}, &error), .hidden = hidden, .wide = wide};
+    *net = (Net){cuda_backend_open(0, &(BackendOptions){.kernels = kernels}, &error), .layout = layout,
+                 .hidden = hidden, .wide = wide};
     assert_ok(net->backend, error);
     add_matrix(net, &random, TABLE, layout, TOKENS, hidden);
     add_matrix(net, &random, GATE, layout, wide, hidden);
@@ -204,7 +197,8 @@ static void check_against_reference(const Net *net, const Results *results, int 
             if (matrix == MATRIX_COUNT - 1) expected += net->bias[i];
             double actual = results->of[matrix][row * net->outputs[matrix] + i];
             if (!(fabs(actual - expected) < 0.01 * (matrix == HEAD ? 1 : size)))
-                fail_msg("matrix %d, row %d, output %d: %g, not %g", matrix, row, i, actual, expected);
+                fail_msg("layout %d, matrix %d, row %d, output %d: %g, not %g", net->layout, matrix, row, i, actual,
+                         expected);
         }
     }
     free(x);
@@ -219,54 +213,60 @@ static void check_same_bits(const Net *net, const Results *all, int first, int c
         for (int i = matrix == HEAD ? (count - draw_count) * outputs : 0; i < count * outputs; i++) {
             float actual = some.of[matrix][i], expected = all->of[matrix][first * outputs + i];
             if (float_bits(actual) != float_bits(expected))
-                fail_msg("%d rows, matrix %d, row %d, output %d: %a, not %a", count, matrix, i / outputs, i % outputs,
-                         actual, expected);
+                fail_msg("layout %d, %d rows, matrix %d, row %d, output %d: %a, not %a", net->layout, count, matrix,
+                         i / outputs, i % outputs, actual, expected);
         }
     }
     results_free(&some);
 }
 
-static void check_net(const char *kernels, int layout, int hidden, int wide) {
+// Both sets of kernels must give the bits that the first gives for all rows at once.
+static void check_net(int layout, int hidden, int wide) {
     static const int counts[] = {1, 1, 1, 2, 7, 8, 9, 16, 17, 32, 33, 64, 64, 65, 129}; // repeats replay a graph
-    Net net;
-    net_open(&net, kernels, layout, hidden, wide);
-    Results all = run_rows(&net, 0, ROWS, ROWS);
-    for (int row = 0; row < ROWS; row += 149) check_against_reference(&net, &all, row);
-    for (int i = 0; i < (int)COUNT_OF(counts); i++) check_same_bits(&net, &all, i, counts[i], counts[i]);
-    check_same_bits(&net, &all, 3, 5, 2);
-    check_same_bits(&net, &all, 3, 40, 3);
+    Results all = {0};
+    for (int portable = 0; portable < 2; portable++) {
+        Net net;
+        net_open(&net, portable ? "portable" : "auto", layout, hidden, wide);
+        if (!portable) all = run_rows(&net, 0, ROWS, ROWS);
+        for (int row = 0; !portable && row < ROWS; row += 149) check_against_reference(&net, &all, row);
+        for (int i = 0; i < (int)COUNT_OF(counts); i++) check_same_bits(&net, &all, i, counts[i], counts[i]);
+        check_same_bits(&net, &all, 3, 5, 2);
+        check_same_bits(&net, &all, 3, 40, 3);
+        net_close(&net);
+    }
     results_free(&all);
-    net_close(&net);
 }
 
-static void every_layout(void **kernels) {
-    for (int layout = 0; layout < LAYOUT_COUNT; layout++) check_net(*kernels, layout, 512, 1280);
+TEST(every_layout) {
+    for (int layout = 0; layout < LAYOUT_COUNT; layout++) check_net(layout, 512, 1280);
 }
 
-static void columns_that_end_inside_a_record(void **kernels) {
-    check_net(*kernels, WEIGHT_BF16, 80, 101);
-    check_net(*kernels, WEIGHT_Q8_0, 576, 960);
-    check_net(*kernels, WEIGHT_Q5_0, 96, 2080);
-    check_net(*kernels, WEIGHT_MLX_AFFINE + 2, 384, 640);
+TEST(columns_that_end_inside_a_record) {
+    check_net(WEIGHT_BF16, 80, 101);
+    check_net(WEIGHT_Q8_0, 576, 960);
+    check_net(WEIGHT_Q5_0, 96, 2080);
+    check_net(WEIGHT_TYPE_COUNT + 5, 384, 640);
+    check_net(WEIGHT_Q2_0, 192, 704);
+    check_net(WEIGHT_MXFP4, 96, 2080);
+    check_net(WEIGHT_IQ4_NL, 2816, 2112);
 }
 
-static void mixed_layouts_and_several_rounds(void **kernels) {
-    check_net(*kernels, MIXED, 256, 256);
-    check_net(*kernels, MIXED, 768, 2816);
-    check_net(*kernels, MIXED, 256, 35072);
-    check_net(*kernels, MIXED, 5120, 2304);
+TEST(mixed_layouts_and_several_rounds) {
+    check_net(MIXED, 256, 256);
+    check_net(MIXED, 768, 2816);
+    check_net(MIXED, 256, 35072);
+    check_net(MIXED, 5376, 2304);
+    check_net(MIXED, 1536, 21504);
 }
 
-int main(void) {
+int main(int argc, char **argv) {
     int count = 0;
     if (cudaGetDeviceCount(&count) != cudaSuccess || count == 0) return puts("skipped: no GPU"), EXIT_SKIPPED;
+    if (argc > 1) cmocka_set_test_filter(argv[1]);
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test_prestate(every_layout, "auto"),
-        cmocka_unit_test_prestate(every_layout, "portable"),
-        cmocka_unit_test_prestate(columns_that_end_inside_a_record, "auto"),
-        cmocka_unit_test_prestate(columns_that_end_inside_a_record, "portable"),
-        cmocka_unit_test_prestate(mixed_layouts_and_several_rounds, "auto"),
-        cmocka_unit_test_prestate(mixed_layouts_and_several_rounds, "portable"),
+        cmocka_unit_test(every_layout),
+        cmocka_unit_test(columns_that_end_inside_a_record),
+        cmocka_unit_test(mixed_layouts_and_several_rounds),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

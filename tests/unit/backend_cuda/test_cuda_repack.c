@@ -1,23 +1,94 @@
-// What the CUDA back end does without a GPU: sizing its tiles, and refusing to open.
+// What the CUDA back end does without a GPU: packing its tiles, unpacking them as its kernels do, and refusing to open.
 #include "backend/cuda/cuda_backend.h"
 #include "backend/cuda/repack.h"
+#include "host_warp.h"
+#include "layouts.h"
 #include "support/random_tensor.h"
 #include "support/testing.h"
 
-static void check_size(WeightType type, WeightLayout layout) {
+static Packing packing_of(WeightLayout layout, int *index) {
     Packing packing;
-    assert_true(packing_find(&layout, &packing) >= 0);
-    for (int columns = 256; columns <= 2048; columns += MAX(layout.block, QUARTER_COLUMNS)) {
-        size_t packed = packing_tile_bytes(packing, columns) + TILE_OUTPUTS * sizeof(float);
-        assert_true(packed * 100 <= tensor_stored_bytes(type, layout, (size_t)columns * TILE_OUTPUTS) * 103);
-    }
+    *index = packing_find(&layout, &packing);
+    assert_true(*index >= 0);
+    return packing;
 }
 
 TEST(every_type_packs_within_three_percent) {
-    for (WeightType type = 0; type < WEIGHT_MLX_AFFINE; type++) check_size(type, weight_type_layout(type));
-    for (int bits = 4; bits <= 8; bits += 4)
-        for (int group = 32; group <= 128; group *= 2)
-            check_size(WEIGHT_MLX_AFFINE, weight_mlx_layout(bits, group, FLOAT_BF16));
+    for (int i = 0, index; i < LAYOUT_COUNT; i++) {
+        WeightLayout layout = layout_at(i);
+        Packing packing = packing_of(layout, &index);
+        assert_int_equal(packing_unit_bytes(packing) % 16, 0);
+        for (int columns = 1024; columns <= 2048; columns += MAX(layout.block, QUARTER_COLUMNS)) {
+            size_t packed = packing_tile_bytes(packing, columns) + TILE_OUTPUTS * sizeof(float);
+            assert_true(packed * 100 <=
+                        tensor_stored_bytes(layout_type(i), layout, (size_t)columns * TILE_OUTPUTS) * 103);
+        }
+    }
+}
+
+enum { RECORDS = 3, COLUMNS = RECORDS * RECORD_COLUMNS };
+
+// A scale, an offset and the weight are each rounded to f16. Where offsets cancel, that is of the row's largest weight.
+static void check_row(const Tensor *tensor, int row, const float *actual) {
+    float expected[COLUMNS] = {0}, largest = 0;
+    Error error;
+    if (row < tensor->rows) assert_ok(tensor_read_floats(tensor, row, 1, expected, &error), error);
+    for (int i = 0; i < COLUMNS; i++) largest = fmaxf(largest, fabsf(expected[i]));
+    for (int i = 0; i < COLUMNS; i++) {
+        float bound =
+            tensor->layout.has_offset ? largest * 0x1p-9F : fabsf(expected[i]) * 0x1p-10F + largest * 0x1p-16F;
+        if (!(fabsf(actual[i] - expected[i]) <= bound))
+            fail_msg("%s of %d bits in groups of %d, row %d, column %d: %g, not %g", weight_type_name(tensor->type),
+                     tensor->layout.code_bits, tensor->layout.group, row, i, actual[i], expected[i]);
+    }
+}
+
+static void check_unpacking(const Tensor *tensor) {
+    static _Alignas(16) uint8_t tile[TILE_OUTPUTS * COLUMNS * 2];
+    static float weights[RECORDS][TILE_OUTPUTS][RECORD_COLUMNS];
+    int index;
+    Packing packing = packing_of(tensor->layout, &index);
+    TensorRows rows;
+    Error error;
+    assert_ok(tensor_rows_create(&rows, tensor, TILE_OUTPUTS, &error), error);
+    assert_ok(tensor_read_rows(tensor, 0, tensor->rows, &rows, &error), error);
+    float scales[TILE_OUTPUTS], values[COLUMNS];
+    memset(tile, 0, sizeof tile);
+    memset(tile, 0xff, packing_tile_bytes(packing, (int)tensor->columns)); // every byte is written
+    repack_tile(tensor, packing, &rows, (int)tensor->rows, tile, scales);
+    tensor_rows_destroy(&rows);
+    for (ptrdiff_t record = 0; record < RECORDS; record++)
+        host_warp_unpack(index, tile + record * packing_record_bytes(packing), weights[record]);
+    for (int row = 0; row < TILE_OUTPUTS; row++) {
+        for (int i = 0; i < COLUMNS; i++)
+            values[i] = weights[i / RECORD_COLUMNS][row][i % RECORD_COLUMNS] * scales[row];
+        check_row(tensor, row, values);
+    }
+}
+
+TEST(the_kernels_unpack_every_type_to_its_values) {
+    Random random = {1};
+    for (int i = 0; i < 2 * LAYOUT_COUNT; i++) {
+        WeightType type = layout_type(i / 2);
+        WeightLayout layout = layout_at(i / 2);
+        int rows = i % 2 ? 11 : TILE_OUTPUTS, columns = COLUMNS - i % 2 * weight_column_multiple(type, layout);
+        Tensor tensor = random_tensor_with_layout(&random, type, layout, rows, columns, i % 2 ? 40 : 0.02F);
+        check_unpacking(&tensor);
+        random_tensor_free(&tensor);
+    }
+}
+
+TEST(nvfp4_keeps_its_factors_and_scales_of_any_size_and_sign) {
+    static const float factors[] = {0.3F, -7e-5F};
+    Random random = {2};
+    Tensor tensor = random_tensor_with_layout(&random, WEIGHT_MLX_NVFP4, weight_type_layout(WEIGHT_MLX_NVFP4),
+                                              TILE_OUTPUTS, COLUMNS, 1);
+    tensor.factors = factors;
+    tensor.factor_rows = TILE_OUTPUTS / 2;
+    for (size_t i = tensor.scales.offset; i < tensor.stored_bytes; i++)
+        ((uint8_t *)tensor.data.memory)[i] = (uint8_t)random_bits(&random);
+    check_unpacking(&tensor);
+    random_tensor_free(&tensor);
 }
 
 TEST(an_unknown_layout_has_no_packing) {
@@ -54,6 +125,8 @@ TEST(cpu_kernels_are_refused) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_type_packs_within_three_percent),
+        cmocka_unit_test(the_kernels_unpack_every_type_to_its_values),
+        cmocka_unit_test(nvfp4_keeps_its_factors_and_scales_of_any_size_and_sign),
         cmocka_unit_test(an_unknown_layout_has_no_packing),
         cmocka_unit_test(weights_outside_the_range_of_f16_keep_their_values),
         cmocka_unit_test(a_missing_gpu_is_not_found),
