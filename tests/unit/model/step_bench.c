@@ -12,7 +12,7 @@ static const char usage[] =
     "            gemma-E2B, gemma-E4B, gemma-26B-A4B, gemma-31B, or a small one of synthetic_shapes.c\n"
     "  SETTING   type (Q4_K, Q8_0, BF16, ..., mixed), device, kernels, threads, chunk, seconds (a timing's least)\n"
     "            draft (a path; with a shape also mtp or dflash2), save-draft (where to keep such a synthetic one)\n"
-    "            cache (MiB; all experts stream through that much)\n"
+    "            cache (MiB; all experts stream through that much), kv (f16, q8, turbo4)\n"
     "  TASK      prefill:TOKENS[@DEPTH]  decode:STREAMS[@DEPTH]  rows:ROWS[@DEPTH] (of one sequence, all drawn)\n"
     "            round:ROWS[@DEPTH] (the drafter's steps, then the model's check)\n"
     "            stream:ROWS (steps of new tokens, with what the experts' cache missed and read)\n"
@@ -230,9 +230,13 @@ static Rig open_model(char **arguments, Backend *backend, int chunk) {
 int main(int argc, char **argv) {
     if (argc < 2 || argv[1][0] == '-') return fputs(usage, stderr), 2;
     setvbuf(stdout, NULL, _IOLBF, 0);
+    KvType kv_type = KV_F16;
+    while (strcmp(kv_type_name(kv_type), setting(argv, "kv", "f16")) != 0)
+        if (kv_type++ == KV_TURBO4) return fputs(usage, stderr), 2;
     Backend *backend = rig_backend((BackendOptions){.device = setting(argv, "device", "auto"),
                                                     .kernels = setting(argv, "kernels", NULL),
-                                                    .threads = (int)strtol(setting(argv, "threads", "0"), NULL, 10)});
+                                                    .threads = (int)strtol(setting(argv, "threads", "0"), NULL, 10),
+                                                    .kv_type = kv_type});
     int chunk = (int)strtol(setting(argv, "chunk", "0"), NULL, 10);
     Bench bench = {.chunk = chunk ? MAX(chunk, TAIL) : backend->preferred_rows,
                    .seconds = strtod(setting(argv, "seconds", "0.5"), NULL)};
