@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measures what lossy options cost: a real model's divergence from its exact self, and Kindling's recall.
+"""Measures what lossy options cost and save: a model's divergence from its exact self, Kindling's recall, and time.
 
 Each OPTION is a string of flags, and gets a row beside the exact one. The text is from Python's standard library.
 """
@@ -9,6 +9,7 @@ import math
 import random
 import shlex
 import sysconfig
+import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -93,6 +94,17 @@ def measure_recall(arguments: argparse.Namespace) -> None:
         print(f"| {option or 'none'} | {right} of {arguments.passages * FACTS} |", flush=True)
 
 
+def measure_prefill(arguments: argparse.Namespace) -> None:
+    print(f"| Flags | Seconds to the first token of {arguments.prefill:,} |\n|---|---|")
+    for option in ["", *arguments.options]:
+        with hearth(arguments.hearth, arguments.model, *shlex.split(option)) as server:
+            server.call("/v1/completions", {"prompt": excerpt(server, 0, 64), "max_tokens": 1})
+            body = {"prompt": excerpt(server, 1, arguments.prefill), "max_tokens": 1}
+            start = time.monotonic()
+            server.call("/v1/completions", body)
+            print(f"| {option or 'none'} | {time.monotonic() - start:.2f} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("options", nargs="*", metavar="OPTION", default=["--kv-type q8", "--kv-type turbo4"])
@@ -102,8 +114,11 @@ def main() -> None:
     parser.add_argument("--length", type=int, default=2048, help="of a passage, for the divergence")
     parser.add_argument("--positions", type=int, default=256, help="that are compared, at a passage's end")
     parser.add_argument("--depth", type=int, default=32768, help="of the recall; 0 leaves it out")
+    parser.add_argument("--prefill", type=int, help="time a prompt of this length, in place of the divergence")
     arguments = parser.parse_args()
-    if arguments.model:
+    if arguments.model and arguments.prefill:
+        measure_prefill(arguments)
+    elif arguments.model:
         measure_divergence(arguments)
     if arguments.depth:
         measure_recall(arguments)

@@ -99,10 +99,10 @@ def test_a_prompt_past_the_scorers_context_is_read_in_pieces(tmp_path):
 def test_others_run_while_the_scorer_reads_and_it_can_be_cancelled(sparse):
     start = len(sparse.log)
     with sparse.send("/v1/completions", {"prompt": list(range(100, 4000)) * 4, "max_tokens": 1}):
-        while not sparse.get("/status").json()["requests"]:
+        while not any(request["prompt_tokens"] for request in sparse.get("/status").json()["requests"]):
             time.sleep(0.01)
         assert sparse.chat("Hi.", max_tokens=1)["usage"]["completion_tokens"] == 1
-    sparse.wait_for_log(r"15600 prompt tokens.*cancelled", start)
+    sparse.wait_for_log(r"15600 prompt tokens \(0 cached\), no token.*cancelled", start)
     assert is_sparse(sparse.chat(question(7), **BRIEF))
 
 
