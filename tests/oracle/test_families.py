@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import itertools
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -20,7 +22,7 @@ from reference_models import convert_to_gguf, position_differences, sampled_logp
 TOLERANCE = 0.05
 PROMPT = np.random.default_rng(0).integers(0, 4000, 300).tolist()
 REPLY_TOKENS = 48
-FLIPS_MAX = 2  # positions at which a router near a tie may choose otherwise
+NEAR_TIE = 0.01  # between two of a router's scores, which have a deviation of 1
 
 MULTIMODAL = ["qwen3.5-moe", "gemma-E4B", "gemma-26B-A4B"]
 IN_GGUF = [name for name in FAMILIES if name != "qwen3-moe-partly"]  # GGUF cannot describe that one
@@ -59,14 +61,35 @@ def reply_of(path):
         return sampled_logprobs(server, PROMPT, REPLY_TOKENS)
 
 
+def compare(reply, model, flipped):
+    """The worst difference at each position, and the routers' near ties as (token, layer).
+
+    At those in `flipped`, the reference takes the runner-up in place of its last expert.
+    """
+    ties, layers = [], itertools.count()
+
+    def route(shares, k, dim):
+        layer, (values, experts) = next(layers), shares.topk(k + 1, dim)
+        for token in torch.nonzero((values[:, k - 1] / values[:, k]).log() < NEAR_TIE).flatten().tolist():
+            ties.append((token, layer))
+            if (token, layer) in flipped:
+                experts[token, k - 1] = experts[token, k]
+        return values[:, :k], experts[:, :k]
+
+    with mock.patch("torch.topk", route):
+        return np.array([found.max() for found in position_differences(reply, model, PROMPT)]), ties
+
+
 def worst_differences(path, model):
-    """At each position of the reply, in rising order."""
-    return np.sort([found.max() for found in position_differences(reply_of(path), model, PROMPT)])
-
-
-def matches(worst, model):
-    has_experts = any("experts" in name for name, _ in model.named_parameters())
-    return np.sum(~(worst < TOLERANCE)) <= FLIPS_MAX * has_experts
+    """Rounding may decide a near tie either way, and later tokens feel it, so the reference may follow suit."""
+    reply, flipped, tried = reply_of(path), set(), (-1, 0)
+    worst, ties = compare(reply, model, flipped)
+    while np.median(worst) < TOLERANCE <= worst.max() and (later := [tie for tie in ties if tie > tried]):
+        tried = min(later)
+        other_worst, other_ties = compare(reply, model, flipped | {tried})
+        if np.sum(other_worst**2) < 0.98 * np.sum(worst**2):
+            worst, ties, flipped = other_worst, other_ties, flipped | {tried}
+    return worst, len(flipped)
 
 
 @pytest.mark.parametrize(("name", "form"), FORMS)
@@ -75,9 +98,9 @@ def test_each_family_matches(request, folder, name, form):
         request.getfixturevalue("converted")
     model = model_of(name)
     assert model(torch.tensor([PROMPT[:32]])).logits.std() > 2
-    worst = worst_differences(folder / (name + form), model)
-    print(f"\n{name}{form} on {DEVICE}: median {np.median(worst):.5f}, largest {worst[-3:].round(5)}")
-    assert matches(worst, model)
+    worst, flips = worst_differences(folder / (name + form), model)
+    print(f"\n{name}{form} on {DEVICE}: median {np.median(worst):.5f}, max {worst.max():.5f}, {flips} flips")
+    assert worst.max() < TOLERANCE
 
 
 def no_rope(model):
@@ -136,6 +159,6 @@ FAULTS = [
 def test_a_fault_in_the_reference_is_caught(folder, name, plant):
     model = copy.deepcopy(model_of(name))
     plant(model)
-    worst = worst_differences(folder / name, model)
-    print(f"\n{name} with {plant.__name__}: {np.sum(worst >= TOLERANCE)} positions fail, by up to {worst[-1]:.3f}")
-    assert not matches(worst, model)
+    worst, _ = worst_differences(folder / name, model)
+    print(f"\n{name} with {plant.__name__}: {np.sum(worst >= TOLERANCE)} positions fail, by up to {worst.max():.3f}")
+    assert worst.max() > 4 * TOLERANCE
