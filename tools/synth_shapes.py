@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from gguf import GGMLQuantizationType as Type
+from synth_types import Type
 
 DELTA_HEAD_SIZE = 128
 
@@ -170,7 +170,11 @@ class Gemma:
         return layer >= self.num_hidden_layers - self.num_kv_shared_layers
 
     def kv_heads(self, layer: int) -> int:
-        return self.num_key_value_heads if self.slides(layer) else self.num_global_key_value_heads or self.num_key_value_heads
+        return (
+            self.num_key_value_heads
+            if self.slides(layer)
+            else self.num_global_key_value_heads or self.num_key_value_heads
+        )
 
     def ffn_size(self, layer: int) -> int:
         return self.intermediate_size * (2 if self.use_double_wide_mlp and self.shares_kv(layer) else 1)
@@ -257,7 +261,17 @@ SHAPES: dict[str, Shape] = {
     "35B-A3B": Qwen(40, 2048, 0, 16, 2, 32, num_experts=256, moe_intermediate_size=512),
     "122B-A10B": Qwen(48, 3072, 0, 32, 2, 64, num_experts=256, moe_intermediate_size=1024),
     "gemma-E2B": Gemma(
-        35, 1536, 6144, 8, 1, 0, 512, 5, num_kv_shared_layers=20, use_double_wide_mlp=True, hidden_size_per_layer_input=256
+        35,
+        1536,
+        6144,
+        8,
+        1,
+        0,
+        512,
+        5,
+        num_kv_shared_layers=20,
+        use_double_wide_mlp=True,
+        hidden_size_per_layer_input=256,
     ),
     "gemma-E4B": Gemma(42, 2560, 10240, 8, 2, 0, 512, num_kv_shared_layers=18, hidden_size_per_layer_input=256),
     "gemma-26B-A4B": Gemma(30, 2816, 2112, 16, 8, 2, num_experts=128, moe_intermediate_size=704),
