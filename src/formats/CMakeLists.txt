@@ -1,7 +1,7 @@
 hearth_library(formats hearth_base)
 
 # Every weight passes through these loops while a model loads.
-set_source_files_properties(gguf_blocks.c weight_type.c tensor.c PROPERTIES COMPILE_OPTIONS -O3)
+set_source_files_properties(gguf_blocks.c quantize.c weight_type.c tensor.c PROPERTIES COMPILE_OPTIONS -O3)
 
 # libcurl is loaded when it is first needed, so only its header is used here.
 find_path(curl_INCLUDE curl/curl.h)

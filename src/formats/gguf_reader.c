@@ -191,22 +191,60 @@ static bool check_part(const Gguf *part, const char *path, int number, int count
                 path, index, total);
 }
 
+static bool check_parts_exist(Arena *arena, ShardName shard, Error *error) {
+    for (int number = 1; number <= shard.count; number++) {
+        const char *path = shard_path(arena, shard, number, ".gguf");
+        if (!path) return FAIL_NO_MEMORY(error);
+        if (!file_exists(path))
+            return FAIL(error, STATUS_NOT_FOUND, "%s: part %d of the model's %d is missing", path, number, shard.count);
+    }
+    return true;
+}
+
+// Parts of different models, or of different splits of one, seldom add up.
+static bool check_tensor_count(const Gguf *part, const char *path, int64_t count, Error *error) {
+    int64_t announced = gguf_integer_or(gguf_find(part, "split.tensors.count"), count);
+    return announced == count ||
+           FAIL(error, STATUS_INVALID,
+                "%s: its split.tensors.count is %" PRId64 " and not %" PRId64 "; the parts do not belong together", path,
+                announced, count);
+}
+
+static bool open_later_parts(TensorTable *table, const Gguf *first, ShardName shard, Error *error) {
+    const GgufValue *tensor_count = gguf_find(first, "split.tensors.count");
+    bool ok = true;
+    for (int number = 2; ok && number <= shard.count; number++) {
+        const char *path = shard_path(&table->arena, shard, number, ".gguf");
+        Gguf *part = open_part(table, path, error);
+        ok = part && check_part(part, path, number, shard.count, error) &&
+             (!tensor_count || check_tensor_count(part, path, gguf_integer_or(tensor_count, 0), error));
+        gguf_close(part);
+    }
+    return ok;
+}
+
+static bool join_factors(TensorTable *table, Error *error) {
+    for (size_t i = 0; i < BUFFER_COUNT(&table->entries, TensorEntry); i++) {
+        Tensor *tensor = &BUFFER_ITEMS(&table->entries, TensorEntry)[i].tensor;
+        const TensorEntry *source = tensor->type == WEIGHT_NVFP4 ? tensor_table_find_beside(table, tensor->name, "scale") : NULL;
+        if (source && !tensor_table_join_factors(table, tensor, source, 1, error)) return false;
+    }
+    return true;
+}
+
 Gguf *gguf_open(TensorTable *table, const char *path, Error *error) {
     ShardName shard;
     if (shard_name_parse(path, ".gguf", &shard) && shard.count > 1) {
+        if (!check_parts_exist(&table->arena, shard, error)) return NULL;
         path = shard_path(&table->arena, shard, 1, ".gguf");
     } else {
         shard.count = 1;
     }
     Gguf *first = open_part(table, path, error);
-    bool ok = first && check_part(first, path, 1, shard.count, error);
-    for (int number = 2; ok && number <= shard.count; number++) {
-        const char *part_path = shard_path(&table->arena, shard, number, ".gguf");
-        Gguf *part = open_part(table, part_path, error);
-        ok = part && check_part(part, part_path, number, shard.count, error);
-        gguf_close(part);
-    }
-    if (ok && tensor_table_sort(table, error)) return first;
+    bool ok = first && check_part(first, path, 1, shard.count, error) && open_later_parts(table, first, shard, error) &&
+              tensor_table_sort(table, error);
+    int64_t count = (int64_t)BUFFER_COUNT(&table->entries, TensorEntry);
+    if (ok && (shard.count == 1 || check_tensor_count(first, path, count, error)) && join_factors(table, error)) return first;
     gguf_close(first);
     return NULL;
 }

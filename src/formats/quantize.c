@@ -1,68 +1,87 @@
 #include "formats/quantize.h"
 
-#include "base/half.h"
-#include "base/parallel.h"
-
-#include <stdlib.h>
-
-enum { CODE_BITS = 4, CODE_MAX = 15, ROWS_AT_ONCE = 16 };
-
-typedef struct {
-    const Tensor *tensor;
-    uint8_t *codes;
-    uint16_t *scales, *offsets;
-} Work;
+#include <string.h>
 
 bool quantize_applies(const Tensor *tensor) {
-    return tensor->layout.code_bits == 0 && tensor->columns % QUANTIZE_GROUP == 0;
+    return tensor->layout.code_bits == 0 && tensor->columns % (QUANTIZE_GROUP / 2) == 0;
 }
 
-static Tensor describe(const Tensor *tensor, const void *bytes) {
-    return tensor_in_memory(tensor->name, WEIGHT_MLX_AFFINE, weight_mlx_layout(CODE_BITS, QUANTIZE_GROUP, FLOAT_F16),
-                            tensor->rows, tensor->columns, bytes);
+Tensor quantize_on_read(const Tensor *tensor, int code_bits) {
+    Tensor quantized = *tensor;
+    quantized.type = WEIGHT_MLX_AFFINE;
+    quantized.layout = weight_mlx_layout(code_bits, QUANTIZE_GROUP / (tensor->columns % QUANTIZE_GROUP ? 2 : 1), FLOAT_F16);
+    quantized.stored_bytes = tensor_stored_bytes(quantized.type, quantized.layout, (size_t)(tensor->rows * tensor->columns));
+    quantized.is_converted = true;
+    quantized.source_floats = tensor->layout.floats;
+    return quantized;
 }
 
-Tensor quantize_describe(const Tensor *tensor) {
-    return describe(tensor, NULL);
+// The floats need not be aligned.
+static void read_group(FloatFormat format, const uint8_t *floats, size_t count, float *weights) {
+    uint16_t halves[QUANTIZE_GROUP];
+    memcpy(format == FLOAT_F32 ? (void *)weights : halves, floats, count * float_format_size(format));
+    for (size_t i = 0; format == FLOAT_BF16 && i < count; i++) weights[i] = float_from_bf16(halves[i]);
+    for (size_t i = 0; format == FLOAT_F16 && i < count; i++) weights[i] = float_from_f16(halves[i]);
 }
 
-static uint8_t code_of(float weight, float offset, float inverse_scale) {
-    float code = (weight - offset) * inverse_scale + 0.5F;
-    return code >= 1 ? (uint8_t)MIN(code, CODE_MAX) : 0; // NaN too
-}
-
-static void quantize_group(const Work *work, size_t group, const float *weights) {
-    float low = weights[0], high = weights[0];
-    for (int i = 1; i < QUANTIZE_GROUP; i++) {
-        low = MIN(low, weights[i]);
-        high = MAX(high, weights[i]);
+// In several parts, so that the compiler can use vectors.
+static void find_extremes(const float *weights, size_t count, float *low, float *high) {
+    enum { PARTS = 8 };
+    float lows[PARTS], highs[PARTS];
+    memcpy(lows, weights, sizeof lows);
+    memcpy(highs, weights, sizeof highs);
+    for (size_t first = PARTS; first < count; first += PARTS) {
+#pragma GCC unroll 1
+        for (size_t i = 0; i < PARTS; i++) {
+            lows[i] = MIN(lows[i], weights[first + i]);
+            highs[i] = MAX(highs[i], weights[first + i]);
+        }
     }
-    work->scales[group] = f16_from_float((high - low) / CODE_MAX);
-    work->offsets[group] = f16_from_float(low);
-    float scale = float_from_f16(work->scales[group]), offset = float_from_f16(work->offsets[group]);
-    float inverse = scale > 0 ? 1 / scale : 0;
-    uint8_t *codes = work->codes + group * QUANTIZE_GROUP / 2;
-    for (size_t i = 0; i < QUANTIZE_GROUP / 2; i++)
-        codes[i] = code_of(weights[2 * i], offset, inverse) |
-                   (uint8_t)(code_of(weights[2 * i + 1], offset, inverse) << CODE_BITS);
+    *low = lows[0];
+    *high = highs[0];
+    for (size_t i = 1; i < PARTS; i++) {
+        *low = MIN(*low, lows[i]);
+        *high = MAX(*high, highs[i]);
+    }
 }
 
-static bool quantize_rows(void *context, size_t index, Error *error) {
-    const Work *work = context;
-    int64_t first = (int64_t)index * ROWS_AT_ONCE, count = MIN(ROWS_AT_ONCE, work->tensor->rows - first);
-    size_t row_groups = (size_t)work->tensor->columns / QUANTIZE_GROUP, groups = (size_t)count * row_groups;
-    float *weights = malloc(groups * QUANTIZE_GROUP * sizeof *weights);
-    bool ok = weights ? tensor_read_floats(work->tensor, first, count, weights, error) : FAIL_NO_MEMORY(error);
-    for (size_t i = 0; ok && i < groups; i++)
-        quantize_group(work, (size_t)first * row_groups + i, weights + i * QUANTIZE_GROUP);
-    free(weights);
-    return ok;
+void quantize_floats(FloatFormat format, const void *floats, size_t count, WeightLayout layout, const WeightArrays *out) {
+    size_t size = (size_t)layout.group;
+    float weights[QUANTIZE_GROUP] = {0}, low, high, code_max = (float)((1 << layout.code_bits) - 1);
+    uint16_t *scales = out->scales, *offsets = out->offsets;
+    for (size_t group = 0; group < count / size; group++) {
+        read_group(format, (const uint8_t *)floats + group * size * float_format_size(format), size, weights);
+        find_extremes(weights, size, &low, &high);
+        scales[group] = f16_from_float((high - low) / code_max);
+        offsets[group] = f16_from_float(low);
+        float scale = float_from_f16(scales[group]), offset = float_from_f16(offsets[group]);
+        float inverse = scale > 0 ? 1 / scale : 0;
+        for (size_t i = 0; i < size; i++) {
+            float code = (weights[i] - offset) * inverse + 0.5F;
+            weights[i] = MAX(code, 0.F); // NaN becomes 0
+        }
+        for (size_t i = 0; i < size; i++) weights[i] = MIN(weights[i], code_max);
+        uint8_t *codes = out->codes + group * size;
+        for (size_t i = 0; i < size; i++) codes[i] = (uint8_t)weights[i];
+    }
 }
 
-bool quantize_tensor(const Tensor *tensor, void *bytes, Tensor *quantized, Error *error) {
-    *quantized = describe(tensor, bytes);
-    uint8_t *start = bytes;
-    Work work = {tensor, start, (void *)(start + quantized->scales.offset),
-                 (void *)(start + quantized->offsets.offset)};
-    return parallel_for((size_t)CEIL_DIV(tensor->rows, ROWS_AT_ONCE), quantize_rows, &work, error);
+bool quantize_store(const Tensor *tensor, void *bytes, Error *error) {
+    Tensor stored = tensor_in_memory("", tensor->type, tensor->layout, tensor->rows, tensor->columns, bytes);
+    uint8_t *codes = bytes, *scales = codes + stored.scales.offset, *offsets = codes + stored.offsets.offset;
+    size_t bits = (size_t)tensor->layout.code_bits, end = (size_t)(tensor->rows * tensor->columns);
+    TensorChunk chunk;
+    for (size_t first = 0, count; first < end; first += count) {
+        count = tensor_read_chunk(tensor, first, end, &chunk, error);
+        if (!count) return false;
+        for (size_t i = 0; i < count; i += 8, codes += bits) {
+            uint64_t run = 0;
+            for (size_t j = 0; j < 8; j++) run |= (uint64_t)chunk.codes[i + j] << bits * j;
+            memcpy(codes, &run, bits);
+        }
+        size_t size = count / (size_t)tensor->layout.group * sizeof(uint16_t);
+        scales = (uint8_t *)memcpy(scales, chunk.scales, size) + size;
+        offsets = (uint8_t *)memcpy(offsets, chunk.offsets, size) + size;
+    }
+    return true;
 }

@@ -9,6 +9,7 @@
 
 // MLX packs its codes into U32 tensors. Until one is joined with its scales, this marks it.
 static const char *const unjoined = "has the type U32, and no MLX scales";
+static const char *const mere_bytes = "has the type U8, which Hearth supports only for MLX's scales";
 
 static bool read_shape(const Json *shape, Tensor *tensor) {
     tensor->rank = (int)json_count(shape);
@@ -36,6 +37,8 @@ static bool describe(Arena *arena, const Json *info, TensorEntry *entry, Error *
 
     if (str_is(dtype, "U32")) { // sized like F32
         entry->problem = unjoined;
+    } else if (str_is(dtype, "U8")) {
+        entry->problem = mere_bytes;
     } else if (!float_type(dtype, &tensor->type)) {
         entry->problem = arena_printf(arena, "has the type %.40s, which Hearth does not support", dtype.data);
         return entry->problem || FAIL_NO_MEMORY(error);
@@ -46,6 +49,7 @@ static bool describe(Arena *arena, const Json *info, TensorEntry *entry, Error *
     }
     if (!read_shape(shape, tensor)) return FAIL(error, STATUS_INVALID, "has an impossible shape");
     tensor->layout = weight_type_layout(tensor->type);
+    if (entry->problem == mere_bytes) tensor->layout.floats = FLOAT_E8M0;
     size_t expected = tensor_stored_bytes(tensor->type, tensor->layout, (size_t)(tensor->rows * tensor->columns));
     if (expected == 0) entry->problem = "is empty";
     return tensor->stored_bytes == expected ||
@@ -95,13 +99,14 @@ static const Json *quantization_of(const Json *config) {
 }
 
 bool safetensors_check_scheme(const Json *config, Error *error) {
-    const Json *quantization = quantization_of(config);
-    Str scheme = json_string_or(json_get(quantization, "mode"), STR("affine"));
-    scheme = json_string_or(json_get(quantization, "quant_method"), scheme);
-    if (str_is(scheme, "affine")) return true;
+    static const char *const modes[] = {"affine", "mxfp4", "nvfp4", "mxfp8"};
+    const Json *quantization = quantization_of(config), *method = json_get(quantization, "quant_method");
+    Str scheme = json_string_or(method, json_string_or(json_get(quantization, "mode"), STR("affine")));
+    for (size_t i = 0; i < (json_is(method, JSON_STRING) ? 1 : COUNT_OF(modes)); i++)
+        if (str_is(scheme, modes[i])) return true;
     return FAIL(error, STATUS_UNSUPPORTED,
                 "the weights are quantized with %.40s, which Hearth does not support; "
-                "use a GGUF, MLX affine or unquantized copy of the model",
+                "use a GGUF, MLX or unquantized copy of the model",
                 scheme.data);
 }
 
@@ -109,69 +114,78 @@ static bool has_groups_of(const Tensor *part, const Tensor *weight, int64_t grou
     return part->rank == weight->rank && part->rows == weight->rows && part->columns == group_count;
 }
 
-// Sets `problem` for a matrix in a form that Hearth cannot read; fails if the three parts do not agree.
-static bool join(Arena *arena, TensorEntry *weight, const TensorEntry *scales, const TensorEntry *biases,
-                 const Json *settings, Error *error) {
+static void become(TensorEntry *weight, WeightType type, WeightLayout layout, TensorEntry *scales, TensorEntry *biases) {
     Tensor *tensor = &weight->tensor;
-    Str mode = json_string_or(json_get(settings, "mode"), STR("affine"));
+    tensor->type = type;
+    tensor->layout = layout;
+    tensor->columns = tensor->columns * 32 / layout.code_bits;
+    tensor->shape[tensor->rank - 1] = tensor->columns; // a scalar has too few columns to get here
+    tensor->stored_bytes = tensor_stored_bytes(type, layout, (size_t)(tensor->rows * tensor->columns));
+    tensor->scales = scales->tensor.data;
+    if (biases) tensor->offsets = biases->tensor.data;
+    weight->problem = NULL;
+    scales->problem = "is part of an MLX matrix";
+    if (biases) biases->problem = scales->problem;
+}
+
+// Sets `problem` for a matrix in a form that Hearth cannot read; fails if the three parts do not agree.
+static bool join_affine(Arena *arena, TensorEntry *weight, TensorEntry *scales, TensorEntry *biases, const Json *settings,
+                        Error *error) {
+    const Tensor *tensor = &weight->tensor;
     int64_t bits = json_integer_or(json_get(settings, "bits"), 4);
     int64_t group = json_integer_or(json_get(settings, "group_size"), 64);
-    if (!str_is(mode, "affine") || (bits != 4 && bits != 8) || (group != 32 && group != 64 && group != 128)) {
+    if (bits < 2 || bits > 8 || bits == 7 || (group != 32 && group != 64 && group != 128)) {
         weight->problem = arena_printf(
-            arena, "is MLX %.40s with %" PRId64 " bits in groups of %" PRId64 ", which Hearth does not support",
-            mode.data, bits, group);
+            arena, "is MLX affine with %" PRId64 " bits in groups of %" PRId64 ", which Hearth does not support", bits, group);
         return weight->problem || FAIL_NO_MEMORY(error);
     }
     if (!biases) return FAIL(error, STATUS_INVALID, "has MLX scales but no biases");
-    if (scales->problem || biases->problem || scales->tensor.type == WEIGHT_F32 ||
-        biases->tensor.type != scales->tensor.type) {
-        weight->problem = "has MLX scales and biases that are not both F16 or both BF16";
+    if (scales->problem || biases->problem || biases->tensor.type != scales->tensor.type) {
+        weight->problem = "has MLX scales and biases that are not floats of one type";
         return true;
     }
-    int64_t columns = tensor->columns * 32 / bits;
-    if (columns % group || !has_groups_of(&scales->tensor, tensor, columns / group) ||
-        !has_groups_of(&biases->tensor, tensor, columns / group))
+    int64_t groups = tensor->columns * 32 / (bits * group);
+    if (tensor->columns * 32 % (bits * group) || !has_groups_of(&scales->tensor, tensor, groups) ||
+        !has_groups_of(&biases->tensor, tensor, groups))
         return FAIL(error, STATUS_INVALID,
                     "has scales or biases that do not fit config.json's %" PRId64 " bits in groups of %" PRId64, bits,
                     group);
-    tensor->type = WEIGHT_MLX_AFFINE;
-    tensor->layout = weight_mlx_layout((int)bits, (int)group, scales->tensor.layout.floats);
-    tensor->shape[tensor->rank - 1] = tensor->columns = columns; // a scalar has too few columns to get here
-    tensor->stored_bytes += scales->tensor.stored_bytes + biases->tensor.stored_bytes;
-    tensor->scales = scales->tensor.data;
-    tensor->offsets = biases->tensor.data;
-    weight->problem = NULL;
+    become(weight, WEIGHT_MLX_AFFINE, weight_mlx_layout((int)bits, (int)group, scales->tensor.layout.floats), scales, biases);
     return true;
 }
 
-static TensorEntry *find_part(const TensorTable *table, Arena *scratch, Str module, const char *part) {
-    const char *name = arena_printf(scratch, "%.*s.%s", STR_ARGS(module), part);
-    return name ? tensor_table_find(table, name) : NULL;
+// Each mode whose scales are bytes has its own number of words to a scale. So, as in MLX, the shapes tell the mode.
+static bool join_small_floats(TensorEntry *weight, TensorEntry *scales, const TensorEntry *biases, Error *error) {
+    const Tensor *tensor = &weight->tensor;
+    for (WeightType type = WEIGHT_MLX_MXFP4; !biases && type <= WEIGHT_MLX_MXFP8; type++) {
+        WeightLayout layout = weight_type_layout(type);
+        int64_t columns = tensor->columns * 32 / layout.code_bits;
+        if (columns % weight_column_multiple(type, layout) || !has_groups_of(&scales->tensor, tensor, columns / layout.group))
+            continue;
+        become(weight, type, layout, scales, NULL);
+        return true;
+    }
+    return FAIL(error, STATUS_INVALID, "has scales or biases that fit none of MLX's mxfp4, nvfp4 and mxfp8");
 }
 
-static bool join_entry(TensorTable *table, TensorEntry *weight, const Json *quantization, Arena *scratch,
-                       Error *error) {
-    Str name = str_from(weight->tensor.name);
-    if (weight->problem != unjoined || !str_ends_with(name, STR(".weight"))) return true;
-    Str module = str_slice(name, 0, name.size - strlen(".weight"));
-    TensorEntry *scales = find_part(table, scratch, module, "scales");
-    TensorEntry *biases = find_part(table, scratch, module, "biases");
-    if (scratch->failed) return FAIL_NO_MEMORY(error);
+static bool join_entry(TensorTable *table, TensorEntry *weight, const Json *quantization, Error *error) {
+    Tensor *tensor = &weight->tensor;
+    TensorEntry *scales = weight->problem == unjoined ? tensor_table_find_beside(table, tensor->name, "scales") : NULL;
     if (!scales) return true;
-    const Json *own = json_member(quantization, module);
-    if (!join(&table->arena, weight, scales, biases, json_is(own, JSON_OBJECT) ? own : quantization, error))
-        return FAIL(error, error->status, "%s: tensor %s %s", weight->tensor.data.path, name.data, error->message);
-    scales->problem = "is part of an MLX matrix";
-    if (biases) biases->problem = scales->problem;
-    return true;
+    TensorEntry *biases = tensor_table_find_beside(table, tensor->name, "biases");
+    const Json *own = json_member(quantization, (Str){tensor->name, strlen(tensor->name) - strlen(".weight")});
+    const Json *settings = json_is(own, JSON_OBJECT) ? own : quantization;
+    if (!(scales->problem == mere_bytes ? join_small_floats(weight, scales, biases, error)
+                                        : join_affine(&table->arena, weight, scales, biases, settings, error)))
+        return FAIL(error, error->status, "%s: tensor %s %s", tensor->data.path, tensor->name, error->message);
+
+    // It is the greatest magnitude, which the greatest scale, 448, and the greatest level, 6, stand for.
+    const TensorEntry *global = tensor_table_find_beside(table, tensor->name, "global_scale");
+    return !global || tensor->type != WEIGHT_MLX_NVFP4 || tensor_table_join_factors(table, tensor, global, 1.F / (448 * 6), error);
 }
 
 bool safetensors_join_mlx(TensorTable *table, const Json *config, Error *error) {
-    Arena scratch = {0};
-    bool ok = true;
-    for (size_t i = 0; ok && i < BUFFER_COUNT(&table->entries, TensorEntry); i++)
-        ok =
-            join_entry(table, &BUFFER_ITEMS(&table->entries, TensorEntry)[i], quantization_of(config), &scratch, error);
-    arena_free(&scratch);
-    return ok;
+    for (size_t i = 0; i < BUFFER_COUNT(&table->entries, TensorEntry); i++)
+        if (!join_entry(table, &BUFFER_ITEMS(&table->entries, TensorEntry)[i], quantization_of(config), error)) return false;
+    return true;
 }

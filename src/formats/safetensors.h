@@ -7,8 +7,9 @@
 // Adds the file's tensors to the table. Those of types that Hearth cannot read get a `problem`.
 bool safetensors_open(TensorTable *table, const char *path, Error *error);
 
-// Refuses a config.json that announces a quantization scheme other than MLX's affine one.
+// Refuses a config.json that announces a quantization scheme other than MLX's.
 bool safetensors_check_scheme(const Json *config, Error *error);
 
-// Makes each X.weight, X.scales and X.biases of the sorted table one tensor, X.weight.
+// Makes each X.weight, X.scales and X.biases of the sorted table one tensor, X.weight, with X.global_scale as its
+// factors.
 bool safetensors_join_mlx(TensorTable *table, const Json *config, Error *error);

@@ -1,6 +1,7 @@
 #include "formats/tensor.h"
 
 #include "base/file.h"
+#include "formats/quantize.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -12,6 +13,11 @@ static size_t scale_bytes(WeightLayout layout, size_t count) {
 size_t tensor_stored_bytes(WeightType type, WeightLayout layout, size_t count) {
     size_t apart = weight_type_is_mlx(type) ? scale_bytes(layout, count) * (layout.has_offset ? 2 : 1) : 0;
     return weight_packed_bytes(type, layout, count) + apart;
+}
+
+size_t tensor_data_bytes(const Tensor *tensor, size_t count) {
+    if (tensor->is_converted) return count * float_format_size(tensor->source_floats);
+    return weight_packed_bytes(tensor->type, tensor->layout, count);
 }
 
 Tensor tensor_in_memory(const char *name, WeightType type, WeightLayout layout, int64_t rows, int64_t columns,
@@ -44,7 +50,7 @@ static void *allocate(size_t size, bool *ok) {
 bool tensor_rows_create(TensorRows *rows, const Tensor *tensor, int64_t row_capacity, Error *error) {
     WeightLayout layout = tensor->layout;
     size_t count = (size_t)(row_capacity * tensor->columns);
-    size_t packed_bytes = weight_packed_bytes(tensor->type, layout, count);
+    size_t packed_bytes = tensor_data_bytes(tensor, count);
     bool ok = true;
     *rows = (TensorRows){.row_capacity = row_capacity};
     if (layout.code_bits) {
@@ -86,8 +92,7 @@ static bool read_bytes(const TensorBytes *bytes, size_t skip, void *out, size_t 
 // Rows are whole blocks and follow one another, so a tensor reads as one run of weights.
 static bool read_weights(const Tensor *tensor, size_t first, size_t count, const TensorRows *rows, Error *error) {
     WeightLayout layout = tensor->layout;
-    size_t skip = weight_packed_bytes(tensor->type, layout, first);
-    size_t size = weight_packed_bytes(tensor->type, layout, count);
+    size_t skip = tensor_data_bytes(tensor, first), size = tensor_data_bytes(tensor, count);
     if (!layout.code_bits) return read_bytes(&tensor->data, skip, rows->floats, size, error);
 
     const void *packed = rows->staging;
@@ -97,6 +102,10 @@ static bool read_weights(const Tensor *tensor, size_t first, size_t count, const
         return false;
     WeightArrays arrays = {rows->codes,      rows->scales,  rows->offsets, rows->subscales,
                            rows->suboffsets, rows->entries, rows->signs};
+    if (tensor->is_converted) {
+        quantize_floats(tensor->source_floats, packed, count, layout, &arrays);
+        return true;
+    }
     weight_unpack(tensor->type, layout, packed, count, &arrays);
     if (!weight_type_is_mlx(tensor->type)) return true;
 
@@ -107,7 +116,8 @@ static bool read_weights(const Tensor *tensor, size_t first, size_t count, const
 }
 
 size_t tensor_read_chunk(const Tensor *tensor, size_t first, size_t end, TensorChunk *chunk, Error *error) {
-    size_t count = MIN(end - first, TENSOR_CHUNK_WEIGHTS / (tensor->type == WEIGHT_F32 ? 2U : 1U));
+    bool is_wide = tensor_data_bytes(tensor, TENSOR_CHUNK_WEIGHTS) > sizeof chunk->stored;
+    size_t count = MIN(end - first, TENSOR_CHUNK_WEIGHTS / (is_wide ? 2U : 1U));
     chunk->rows = (TensorRows){.floats = chunk->stored,
                                .codes = chunk->codes,
                                .scales = chunk->scales,

@@ -27,7 +27,13 @@ typedef struct {
     // Where the layout has factors, row r's is factors[r / factor_rows]. NULL: all are 1.
     const float *factors;
     int64_t factor_rows;
+    // If set, `data` holds floats, which are quantized as they are read. The type and size are those of the result.
+    bool is_converted;
+    FloatFormat source_floats;
 } Tensor;
+
+// What `count` weights take at `data`.
+size_t tensor_data_bytes(const Tensor *tensor, size_t count);
 
 // What `count` weights take in a file, with their scales and offsets.
 size_t tensor_stored_bytes(WeightType type, WeightLayout layout, size_t count);

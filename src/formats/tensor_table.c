@@ -5,12 +5,14 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <strings.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #define WEIGHTS_MAX ((int64_t)1 << 48)
+enum { TENSOR_NAME_BYTES = 512 }; // no model has a longer one
 
 // Names what failed downloads and other programs leave where a model should be.
 static const char *foreign_content(const ModelFile *file) {
@@ -100,6 +102,30 @@ TensorEntry *tensor_table_find(const TensorTable *table, const char *name) {
     TensorEntry key = {.tensor.name = name};
     size_t count = BUFFER_COUNT(&table->entries, TensorEntry);
     return count ? bsearch(&key, table->entries.data, count, sizeof key, compare_names) : NULL;
+}
+
+bool tensor_table_join_factors(TensorTable *table, Tensor *tensor, const TensorEntry *source, float unit, Error *error) {
+    const Tensor *values = &source->tensor;
+    int64_t count = values->rows * values->columns;
+    if (source->problem || values->layout.code_bits || (count != 1 && (tensor->rank != 3 || count != tensor->shape[0])))
+        return FAIL(error, STATUS_INVALID, "%s: tensor %s is not one float for each matrix of %s", values->data.path,
+                    values->name, tensor->name);
+    float *factors = ARENA_NEW(&table->arena, float, (size_t)count);
+    if (!factors) return FAIL_NO_MEMORY(error);
+    if (!tensor_read_floats(values, 0, values->rows, factors, error)) return false;
+    for (int64_t i = 0; i < count; i++) factors[i] *= unit;
+    tensor->factors = factors;
+    tensor->factor_rows = tensor->rows / count;
+    return true;
+}
+
+TensorEntry *tensor_table_find_beside(const TensorTable *table, const char *weight_name, const char *part) {
+    char name[TENSOR_NAME_BYTES];
+    Str module = str_from(weight_name);
+    if (!str_ends_with(module, STR(".weight"))) return NULL;
+    module.size -= strlen(".weight");
+    int size = snprintf(name, sizeof name, "%.*s.%s", STR_ARGS(module), part);
+    return size < (int)sizeof name ? tensor_table_find(table, name) : NULL;
 }
 
 void tensor_table_free(TensorTable *table) {

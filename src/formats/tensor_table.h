@@ -37,6 +37,10 @@ bool tensor_table_add(TensorTable *table, const ModelFile *file, const TensorEnt
 // Sorts the entries by name, for tensor_table_find. Refuses two with one name; sharing bytes is allowed.
 bool tensor_table_sort(TensorTable *table, Error *error);
 TensorEntry *tensor_table_find(const TensorTable *table, const char *name);
+TensorEntry *tensor_table_find_beside(const TensorTable *table, const char *weight_name, const char *part); // X.part
+
+// Gives an NVFP4 tensor the values of `source`, times `unit`, as its factors: one, or one for each matrix of a stack.
+bool tensor_table_join_factors(TensorTable *table, Tensor *tensor, const TensorEntry *source, float unit, Error *error);
 
 void tensor_table_free(TensorTable *table);
 

@@ -11,7 +11,7 @@ Tensor tensor_view_rows(const Tensor *tensor, int64_t first_row, int64_t row_cou
     view.shape[0] = view.rows = row_count;
     view.shape[1] = view.columns;
     view.stored_bytes = tensor_stored_bytes(view.type, view.layout, (size_t)(row_count * view.columns));
-    view.data.offset += packed;
+    view.data.offset += tensor_data_bytes(tensor, skipped);
     view.scales.offset += apart_each;
     view.offsets.offset += apart_each;
     if (view.factors) view.factors += first_row / view.factor_rows;

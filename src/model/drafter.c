@@ -27,7 +27,7 @@ Drafter *drafter_load(const Loader *model, const Trunk *trunk, const DrafterSour
         drafter = load_kind(&loader, trunk, info);
         loader.config = model->config;
         loader.backend = model->backend;
-        if (pass == 0) loader.quantizes = !source->keeps_precision && counts->parameters >= LARGE_PARAMETERS;
+        if (!source->keeps_precision && counts->parameters >= LARGE_PARAMETERS) loader.quantization = QUANTIZE_Q4;
     }
     if (loader.failed) {
         error_prefix(model->error, "the drafter %s", checkpoint_path(source->checkpoint));
@@ -37,7 +37,7 @@ Drafter *drafter_load(const Loader *model, const Trunk *trunk, const DrafterSour
     info->kv_bytes_per_token =
         (size_t)counts->attention_layers * 2 * counts->kv_heads * counts->head_size * sizeof(uint16_t);
     size_t used = strlen(info->signature);
-    snprintf(info->signature + used, sizeof info->signature - used, " %s %d", info->name, loader.quantizes);
+    snprintf(info->signature + used, sizeof info->signature - used, " %s %d", info->name, loader.quantization != QUANTIZE_NONE);
     return drafter;
 }
 

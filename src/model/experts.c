@@ -12,9 +12,7 @@ static const char *const role_names[ROLES] = {"gate", "up", "down"};
 typedef struct {
     Loader *loader;
     int count;
-    Tensor *views;  // [role][count]
-    Tensor *opened; // the tensors that those lie in
-    int opened_count;
+    Tensor *views; // [role][count]
 } Gathering;
 
 static int rows_of(const Config *config, int role) {
@@ -26,11 +24,10 @@ static void gather(Gathering *gathering, TensorName name, int first, int count, 
     Loader *loader = gathering->loader;
     const Config *config = loader->config;
     int rows = rows_of(config, first_role), columns = rows_of(config, first_role == DOWN ? GATE : DOWN);
-    Tensor *tensor = &gathering->opened[gathering->opened_count++];
-    *tensor = loader_open_matrix(loader, name, count * roles * rows, columns);
+    Tensor tensor = loader_matrix(loader, name, count * roles * rows, columns);
     for (int i = 0; !loader->failed && i < count * roles; i++)
         gathering->views[(first_role + i % roles) * gathering->count + first + i / roles] =
-            tensor_view_rows(tensor, (int64_t)i * rows, rows);
+            tensor_view_rows(&tensor, (int64_t)i * rows, rows);
 }
 
 static void gather_stacked(Gathering *gathering, const char *module, const char *suffix, int role) {
@@ -104,9 +101,9 @@ static void count_experts(const Loader *loader, const ExpertWeights *weights) {
 
 static const Experts *load_experts(Loader *loader, const ExpertNames *names) {
     size_t count = (size_t)loader->config->experts.count;
-    Tensor *tensors = loader_borrow(loader, count * ROLES * 2 * sizeof *tensors);
+    Tensor *tensors = loader_borrow(loader, count * ROLES * sizeof *tensors);
     if (!tensors) return NULL;
-    Gathering gathering = {loader, (int)count, tensors, tensors + ROLES * count, 0};
+    Gathering gathering = {loader, (int)count, tensors};
     loader->in_mixture = true;
     float *router = read_router(loader, names);
     gather_all(&gathering, names);
@@ -121,7 +118,6 @@ static const Experts *load_experts(Loader *loader, const ExpertNames *names) {
     if (!loader->failed) count_experts(loader, &weights);
     const Experts *experts = loader_experts(loader, weights);
     loader->in_mixture = false;
-    for (int i = 0; i < gathering.opened_count; i++) loader_close_matrix(&gathering.opened[i]);
     free(router);
     free(tensors);
     return experts;

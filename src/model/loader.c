@@ -1,7 +1,6 @@
 #include "model/loader.h"
 
 #include "base/file.h"
-#include "formats/quantize.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -113,41 +112,38 @@ static const Tensor *require(Loader *loader, TensorName name, int64_t rows, int6
     return tensor;
 }
 
-static bool is_quantized_here(const Loader *loader, const Tensor *tensor) {
-    return loader->quantizes && quantize_applies(tensor);
+// A vocabulary's rows suffer most from rounding, so they keep 6 bits, as in published files. A drafter's only guess.
+static int quantized_bits(const Loader *loader, const Tensor *tensor) {
+    if (loader->quantization == QUANTIZE_Q8) return 8;
+    return loader->placement && tensor->rows == loader->config->vocabulary ? 6 : 4;
 }
 
-// Describes the matrix as it will be held.
-static Tensor require_matrix(Loader *loader, TensorName name, int rows, int columns, const Tensor **stored) {
-    *stored = require(loader, name, rows, columns);
-    if (!*stored) return (Tensor){0};
-    Tensor held = is_quantized_here(loader, *stored) ? quantize_describe(*stored) : **stored;
-    count_weights(loader, held.stored_bytes, (*stored)->stored_bytes);
-    loader->info->experts.are_converted |= loader->in_mixture && is_quantized_here(loader, *stored);
+// A GGUF file may give any matrix a factor. Those of experts can be part of the model instead.
+static void refuse_unread_factor(Loader *loader, TensorName name, const Tensor *tensor) {
+    if (!loader->is_gguf || tensor->factors || loader->in_mixture || !str_ends_with(str_from(name.gguf), STR(".weight"))) return;
+    char factor[NAME_MAX_BYTES];
+    snprintf(factor, sizeof factor, "%.*sscale", (int)(strlen(name.gguf) - strlen("weight")), name.gguf);
+    loader_refuse(loader, (TensorName){factor, NULL});
+}
+
+Tensor loader_matrix(Loader *loader, TensorName name, int rows, int columns) {
+    const Tensor *stored = require(loader, name, rows, columns);
+    if (!stored) return (Tensor){0};
+    refuse_unread_factor(loader, name, stored);
+    if (!loader->quantization || !quantize_applies(stored)) return *stored;
+    Tensor held = quantize_on_read(stored, quantized_bits(loader, stored));
+    count_weights(loader, held.stored_bytes, stored->stored_bytes);
+    loader->info->type_bytes[stored->type] -= stored->stored_bytes;
+    loader->info->type_bytes[held.type] += held.stored_bytes;
+    loader->info->experts.are_converted |= loader->in_mixture;
+    loader->info->quantization = loader->quantization;
     return held;
-}
-
-Tensor loader_open_matrix(Loader *loader, TensorName name, int rows, int columns) {
-    const Tensor *stored;
-    Tensor held = require_matrix(loader, name, rows, columns, &stored);
-    if (!stored || !loader->backend || !is_quantized_here(loader, stored)) return held;
-    void *bytes = loader_borrow(loader, held.stored_bytes);
-    if (bytes && !quantize_tensor(stored, bytes, &held, loader->error)) loader->failed = true;
-    held.data.memory = bytes;
-    return held;
-}
-
-void loader_close_matrix(Tensor *matrix) {
-    free((void *)matrix->data.memory);
 }
 
 const Matrix *load_matrix(Loader *loader, TensorName name, int outputs, int inputs) {
-    Tensor held = loader_open_matrix(loader, name, outputs, inputs);
-    const Matrix *matrix = NULL;
-    if (!loader->failed && loader->backend)
-        matrix = checked(loader, loader->backend->table->matrix_create(placed_backend(loader), &held, loader->error));
-    loader_close_matrix(&held);
-    return matrix;
+    Tensor held = loader_matrix(loader, name, outputs, inputs);
+    if (loader->failed || !loader->backend) return NULL;
+    return checked(loader, loader->backend->table->matrix_create(placed_backend(loader), &held, loader->error));
 }
 
 const Experts *loader_experts(Loader *loader, ExpertWeights weights) {
@@ -156,23 +152,19 @@ const Experts *loader_experts(Loader *loader, ExpertWeights weights) {
     return checked(loader, loader->backend->table->experts_create(placed_backend(loader), &weights, loader->error));
 }
 
-static bool read_stored_bytes(const Tensor *stored, void *bytes, Tensor *held, Error *error) {
-    if (stored->type == WEIGHT_MLX_AFFINE)
-        return FAIL(error, STATUS_UNSUPPORTED, "the tensor %s cannot be read in MLX's quantized form", stored->name);
-    *held = tensor_in_memory("", stored->type, stored->layout, stored->rows, stored->columns, bytes);
-    return file_read_at(stored->data.descriptor, stored->data.path, stored->data.offset, bytes, stored->stored_bytes,
-                        error);
+static bool read_stored_bytes(const Tensor *tensor, void *bytes, Error *error) {
+    if (tensor->is_converted) return quantize_store(tensor, bytes, error);
+    if (weight_type_is_mlx(tensor->type) || tensor->factors)
+        return FAIL(error, STATUS_UNSUPPORTED, "the tensor %s cannot be read as %s", tensor->name, weight_type_name(tensor->type));
+    return file_read_at(tensor->data.descriptor, tensor->data.path, tensor->data.offset, bytes, tensor->stored_bytes, error);
 }
 
 Tensor load_host_table(Loader *loader, TensorName name, int rows, int columns) {
-    const Tensor *stored;
-    Tensor held = require_matrix(loader, name, rows, columns, &stored);
-    void *bytes = stored && loader->backend ? loader_allocate(loader, held.stored_bytes) : NULL;
-    if (bytes &&
-        !(is_quantized_here(loader, stored) ? quantize_tensor : read_stored_bytes)(stored, bytes, &held, loader->error))
-        loader->failed = true;
-    held.name = name.safetensors;
-    return held;
+    Tensor tensor = loader_matrix(loader, name, rows, columns);
+    if (loader->failed) return tensor;
+    void *bytes = loader->backend ? loader_allocate(loader, tensor.stored_bytes) : NULL;
+    if (bytes && !read_stored_bytes(&tensor, bytes, loader->error)) loader->failed = true;
+    return tensor_in_memory(name.safetensors, tensor.type, tensor.layout, rows, columns, bytes);
 }
 
 bool loader_read_matrix(Loader *loader, TensorName name, int rows, int columns, float *out) {

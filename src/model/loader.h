@@ -3,6 +3,7 @@
 // Without a back end it only checks and counts.
 #pragma once
 
+#include "formats/quantize.h"
 #include "model/config.h"
 
 enum { NAME_MAX_BYTES = 160 };
@@ -27,7 +28,7 @@ typedef struct {
     const char *trunk_prefix;
     char prefix[64];
     bool norms_lack_one; // stored norm weights are w in x * (1 + w)
-    bool quantizes;      // float matrices, to 4 bits
+    Quantization quantization; // of float matrices
 } Loader;
 
 // Call once the first eight members are set.
@@ -44,9 +45,8 @@ void loader_refuse(Loader *loader, TensorName name);              // fails if th
 void *loader_allocate(Loader *loader, size_t size); // zeroed, and kept in the arena
 void *loader_borrow(Loader *loader, size_t size);   // to be freed
 
-// A matrix as a back end will be given it: in its file, or quantized into memory until it is closed.
-Tensor loader_open_matrix(Loader *loader, TensorName name, int rows, int columns);
-void loader_close_matrix(Tensor *matrix);
+// A matrix as a back end will be given it.
+Tensor loader_matrix(Loader *loader, TensorName name, int rows, int columns);
 
 const Matrix *load_matrix(Loader *loader, TensorName name, int outputs, int inputs);
 Tensor load_host_table(Loader *loader, TensorName name, int rows, int columns); // kept in the arena

@@ -62,7 +62,7 @@ static bool describe_matrix(ExpertShape *shape, int index, const Tensor *tensor,
 
 static bool locate_matrix(StoredExpert *expert, int index, Tensor tensor, ExpertFiles *files, Region *region,
                           Error *error) {
-    if (tensor.data.memory)
+    if (tensor.data.memory || tensor.is_converted)
         return FAIL(error, STATUS_UNSUPPORTED, "%s cannot stream, since it is not read as it is from a file",
                     tensor.name);
     for (int part = 0; part < 3 && part_bytes(&tensor, part, 1); part++) {

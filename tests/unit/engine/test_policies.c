@@ -3,8 +3,6 @@
 #include "engine/edits.h"
 #include "engine/planner.h"
 #include "engine/repeats.h"
-#include "formats/quantize.h"
-#include "support/random_tensor.h"
 #include "support/testing.h"
 
 #include <math.h>
@@ -141,23 +139,6 @@ TEST(penalties_follow_the_window_and_the_reply) {
     edits_free(&edits);
 }
 
-TEST(a_quantized_drafter_is_within_half_a_step) {
-    enum { ROWS = 37, COLUMNS = 3 * QUANTIZE_GROUP };
-    static float before[ROWS * COLUMNS], after[ROWS * COLUMNS];
-    static uint16_t bytes[ROWS * COLUMNS];
-    Error error;
-    Tensor tensor = random_tensor(&(Random){1}, WEIGHT_BF16, ROWS, COLUMNS, 1), quantized;
-    assert_true(quantize_applies(&tensor));
-    assert_ok(quantize_tensor(&tensor, bytes, &quantized, &error) &&
-                  tensor_read_floats(&tensor, 0, ROWS, before, &error) &&
-                  tensor_read_floats(&quantized, 0, ROWS, after, &error),
-              error);
-    assert_int_equal(quantized.stored_bytes * 16, ROWS * COLUMNS * 9); // 4.5 bits a weight
-    for (size_t i = 0; i < COUNT_OF(before); i++)
-        assert_true(fabsf(before[i] - after[i]) < 2 * 1.74F / 15 / 2 + 0.003F);
-    random_tensor_free(&tensor);
-}
-
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_long_prefill_leaves_streams_a_third_of_their_speed),
@@ -166,7 +147,6 @@ int main(void) {
         cmocka_unit_test(the_draft_width_follows_gain_and_cost),
         cmocka_unit_test(lookup_prefers_the_longer_repeat),
         cmocka_unit_test(penalties_follow_the_window_and_the_reply),
-        cmocka_unit_test(a_quantized_drafter_is_within_half_a_step),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

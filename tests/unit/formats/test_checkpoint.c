@@ -164,8 +164,9 @@ TEST(bad_gguf_headers_are_refused) {
     assert_gguf_refused(file, "key same appears twice");
 }
 
-static void write_part(const char *name, uint32_t index, const char *tensor) {
-    Buffer file = begin_gguf(3, 1, 2);
+static void write_part(const char *name, uint32_t index, const char *tensor, uint32_t tensor_count) {
+    Buffer file = begin_gguf(3, 1, 3);
+    put_gguf_u32(&file, "split.tensors.count", tensor_count);
     put_gguf_u32(&file, "split.no", index);
     put_gguf_u32(&file, "split.count", 2);
     put_matrix(&file, tensor, 1, 1, 0, 0);
@@ -175,17 +176,22 @@ static void write_part(const char *name, uint32_t index, const char *tensor) {
 
 TEST(a_split_gguf_needs_all_its_parts) {
     assert_refused("", "no GGUF or safetensors model");
-    write_part("m-00001-of-00002.gguf", 0, "a");
-    assert_refused("", "m-00002-of-00002.gguf: No such file");
-    write_part("m-00002-of-00002.gguf", 0, "b");
+    write_part("m-00001-of-00002.gguf", 0, "a", 2);
+    assert_refused("", "m-00002-of-00002.gguf: part 2 of the model's 2 is missing");
+    write_part("m-00002-of-00002.gguf", 0, "b", 2);
     assert_refused("", "its split.no is 0");
-    write_part("m-00002-of-00002.gguf", 1, "a");
+    write_part("m-00002-of-00002.gguf", 1, "a", 2);
     assert_refused("", "two tensors named a");
-    write_part("m-00002-of-00002.gguf", 1, "b");
+    write_part("m-00002-of-00002.gguf", 1, "b", 3);
+    assert_refused("", "m-00002-of-00002.gguf: its split.tensors.count is 3 and not 2");
+    write_part("m-00001-of-00002.gguf", 0, "a", 3);
+    assert_refused("", "m-00001-of-00002.gguf: its split.tensors.count is 3 and not 2");
+    write_part("m-00001-of-00002.gguf", 0, "a", 2);
+    write_part("m-00002-of-00002.gguf", 1, "b", 2);
     temporary_write(&folder, "mmproj-F16.gguf", STR("not the model"));
     assert_tensor_count("", 2);
     assert_tensor_count("m-00002-of-00002.gguf", 2);
-    write_part("renamed.gguf", 0, "a");
+    write_part("renamed.gguf", 0, "a", 2);
     assert_refused("renamed.gguf", "parts must keep names");
     assert_refused("", "2 GGUF models");
 }
@@ -252,8 +258,9 @@ TEST(other_quantization_schemes_are_named) {
         {"{'quantization_config':{'quant_method':'gptq','bits':4}}", "quantized with gptq"},
         {"{'quantization_config':{'quant_method':'awq'}}", "quantized with awq"},
         {"{'text_config':{'quantization_config':{'quant_method':'fp8'}}}", "quantized with fp8"},
-        {"{'quantization':{'mode':'mxfp4','bits':4,'group_size':32}}", "quantized with mxfp4"},
-        {"{'quantization':{'bits':4,'m':{'bits':6}}}", "tensor m.weight is MLX affine with 6 bits"},
+        {"{'quantization_config':{'quant_method':'mxfp4'}}", "quantized with mxfp4"},
+        {"{'quantization':{'mode':'nf4'}}", "quantized with nf4"},
+        {"{'quantization':{'bits':4,'m':{'bits':1}}}", "tensor m.weight is MLX affine with 1 bits"},
         {"{'quantization':{'bits':8}}", "do not fit config.json's 8 bits"},
     };
     write_safetensors(&folder, "model.safetensors", MLX_MATRIX("m", "BF16"), 72);
@@ -263,6 +270,20 @@ TEST(other_quantization_schemes_are_named) {
     }
     write_json(&folder, "config.json", "{'quantization':{'bits':4,'m':{'bits':8,'group_size':32}}}");
     assert_tensor_count("", 1);
+}
+
+#define SMALL_FLOATS(scales_shape, scales_end, rest) \
+    "{" TENSOR("m.weight", "U32", "[2,8]", "[0,64]") "," TENSOR("m.scales", "U8", scales_shape, "[64," scales_end "]") rest "}"
+
+TEST(mlx_scales_of_bytes_must_fit_a_mode) {
+    write_json(&folder, "config.json", "{'quantization':{'mode':'nvfp4','bits':4,'group_size':16}}");
+    write_safetensors(&folder, "model.safetensors", SMALL_FLOATS("[2,4]", "72", ""), 80);
+    assert_tensor_count("", 1);
+    write_safetensors(&folder, "model.safetensors", SMALL_FLOATS("[2,3]", "70", ""), 80);
+    assert_refused("", "tensor m.weight has scales or biases that fit none of");
+    write_safetensors(&folder, "model.safetensors",
+                      SMALL_FLOATS("[2,4]", "72", "," TENSOR("m.global_scale", "F32", "[2]", "[72,80]")), 80);
+    assert_refused("", "tensor m.global_scale is not one float for each matrix of m.weight");
 }
 
 TEST(an_mlx_matrix_is_one_tensor) {
@@ -289,6 +310,7 @@ int main(void) {
         IN_FOLDER(unused_tensors_of_other_types_do_not_stop_a_model),
         IN_FOLDER(shards_are_found_with_or_without_an_index),
         IN_FOLDER(other_quantization_schemes_are_named),
+        IN_FOLDER(mlx_scales_of_bytes_must_fit_a_mode),
         cmocka_unit_test(an_mlx_matrix_is_one_tensor),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
