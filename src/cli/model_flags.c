@@ -35,6 +35,8 @@ static const Flag engine_flags[] = {
      .help = "the most memory that the process uses (default: 70% of the machine or cgroup)"},
     {"device-memory", "SIZE", FLAG_SIZE, FIELD(engine.memory.device_bytes),
      .help = "the same for each GPU (default: its free memory less 512 MiB)"},
+    {"quantize", "none|q8|q4", FLAG_CHOICE, FIELD(engine.quantization),
+     .help = "round a model's float matrices to 8 or 4 bits as they load (default: none)"},
     {"kv-type", "f16|q8|turbo4", FLAG_CHOICE, FIELD(engine.backend.kv_type),
      .help = "q8 and turbo4 are lossy, and keep a context in a half or a quarter of the memory (default: f16)"},
     {"sparse-prefill", "SCORER", FLAG_TEXT, FIELD(engine.sparse.scorer),

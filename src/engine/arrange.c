@@ -44,7 +44,8 @@ static ModelLimits step_limits(const EngineInfo *info, const EngineOptions *opti
     return (ModelLimits){.max_rows = rows + (has_drafts ? draws : 0),
                          .max_spans = info->parallel,
                          .max_draws = draws,
-                         .max_positions = info->context};
+                         .max_positions = info->context,
+                         .quantization = options->quantization};
 }
 
 // A flag that gives work to the CPU adds it to the devices.
@@ -94,8 +95,8 @@ static bool costs_too_much(const Arrangement *with, const Arrangement *without, 
 bool arrange(const Checkpoint *checkpoint, const EngineOptions *options, bool has_disk, EngineInfo *info,
              DraftSetup *drafts, Loading *loading, Error *error) {
     *loading = (Loading){0};
-    if (!draft_setup_open(drafts, checkpoint, &options->draft, &info->model, error) ||
-        !choose_limits(info, options, error) || !find_devices(options, false, &loading->devices, error))
+    if (!draft_setup_open(drafts, checkpoint, options, &info->model, error) || !choose_limits(info, options, error) ||
+        !find_devices(options, false, &loading->devices, error))
         return false;
     if (options->sparse.scorer &&
         !scorer_source_open(&loading->scorer, options->sparse.scorer, &info->model, info->context, error))

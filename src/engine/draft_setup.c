@@ -10,7 +10,7 @@ static bool use_drafter(DraftSetup *setup, const Checkpoint *model, const char *
     if (path && !(setup->opened = checkpoint_open(path, error))) return false;
     setup->source.checkpoint = path ? setup->opened : model;
     ModelInfo described;
-    if (model_describe_with(model, &setup->source, &described, error)) {
+    if (model_describe_with(model, setup->quantization, &setup->source, &described, error)) {
         *info = described;
         return true;
     }
@@ -72,10 +72,11 @@ static bool use_named(DraftSetup *setup, const Checkpoint *model, const char *na
     return ok;
 }
 
-bool draft_setup_open(DraftSetup *setup, const Checkpoint *model, const DraftOptions *options, ModelInfo *info,
+bool draft_setup_open(DraftSetup *setup, const Checkpoint *model, const EngineOptions *engine, ModelInfo *info,
                       Error *error) {
-    *setup = (DraftSetup){.source.keeps_precision = options->keeps_precision};
-    if (!model_describe(model, info, error)) return false;
+    const DraftOptions *options = &engine->draft;
+    *setup = (DraftSetup){.source.keeps_precision = options->keeps_precision, .quantization = engine->quantization};
+    if (!model_describe_with(model, setup->quantization, NULL, info, error)) return false;
     if (options->width < 0 || options->width > TENTATIVE_ROWS_MAX)
         return FAIL(error, STATUS_INVALID, "--draft-width must be from 1 to %d", TENTATIVE_ROWS_MAX);
     Str source = str_from(options->source ? options->source : "auto");

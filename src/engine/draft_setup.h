@@ -5,13 +5,14 @@
 
 typedef struct {
     bool uses_repeats;
-    bool is_optional;     // the drafter was not asked for by name
-    DrafterSource source; // its checkpoint is NULL if there is no drafter
-    Checkpoint *opened;   // that checkpoint, if it is not the model's own
+    bool is_optional;          // the drafter was not asked for by name
+    DrafterSource source;      // its checkpoint is NULL if there is no drafter
+    Checkpoint *opened;        // that checkpoint, if it is not the model's own
+    Quantization quantization; // of the model
 } DraftSetup;
 
 // Also describes the model, with its drafter. A hub name is downloaded.
-bool draft_setup_open(DraftSetup *setup, const Checkpoint *model, const DraftOptions *options, ModelInfo *info,
+bool draft_setup_open(DraftSetup *setup, const Checkpoint *model, const EngineOptions *options, ModelInfo *info,
                       Error *error);
 void draft_setup_close(DraftSetup *setup);
 

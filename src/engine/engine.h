@@ -24,6 +24,7 @@ typedef struct {
     PlaceOptions place;
     DraftOptions draft;
     SparseOptions sparse;
+    Quantization quantization;
     int context;       // 0 for the model's own
     int prefill_chunk; // rows in a step; 0 for the back end's choice
     int parallel;      // jobs that run at once; 0 for the default

@@ -206,8 +206,8 @@ static bool check_tensor_count(const Gguf *part, const char *path, int64_t count
     int64_t announced = gguf_integer_or(gguf_find(part, "split.tensors.count"), count);
     return announced == count ||
            FAIL(error, STATUS_INVALID,
-                "%s: its split.tensors.count is %" PRId64 " and not %" PRId64 "; the parts do not belong together", path,
-                announced, count);
+                "%s: its split.tensors.count is %" PRId64 " and not %" PRId64 "; the parts do not belong together",
+                path, announced, count);
 }
 
 static bool open_later_parts(TensorTable *table, const Gguf *first, ShardName shard, Error *error) {
@@ -226,7 +226,8 @@ static bool open_later_parts(TensorTable *table, const Gguf *first, ShardName sh
 static bool join_factors(TensorTable *table, Error *error) {
     for (size_t i = 0; i < BUFFER_COUNT(&table->entries, TensorEntry); i++) {
         Tensor *tensor = &BUFFER_ITEMS(&table->entries, TensorEntry)[i].tensor;
-        const TensorEntry *source = tensor->type == WEIGHT_NVFP4 ? tensor_table_find_beside(table, tensor->name, "scale") : NULL;
+        const TensorEntry *source =
+            tensor->type == WEIGHT_NVFP4 ? tensor_table_find_beside(table, tensor->name, "scale") : NULL;
         if (source && !tensor_table_join_factors(table, tensor, source, 1, error)) return false;
     }
     return true;
@@ -244,7 +245,8 @@ Gguf *gguf_open(TensorTable *table, const char *path, Error *error) {
     bool ok = first && check_part(first, path, 1, shard.count, error) && open_later_parts(table, first, shard, error) &&
               tensor_table_sort(table, error);
     int64_t count = (int64_t)BUFFER_COUNT(&table->entries, TensorEntry);
-    if (ok && (shard.count == 1 || check_tensor_count(first, path, count, error)) && join_factors(table, error)) return first;
+    if (ok && (shard.count == 1 || check_tensor_count(first, path, count, error)) && join_factors(table, error))
+        return first;
     gguf_close(first);
     return NULL;
 }

@@ -9,8 +9,10 @@ bool quantize_applies(const Tensor *tensor) {
 Tensor quantize_on_read(const Tensor *tensor, int code_bits) {
     Tensor quantized = *tensor;
     quantized.type = WEIGHT_MLX_AFFINE;
-    quantized.layout = weight_mlx_layout(code_bits, QUANTIZE_GROUP / (tensor->columns % QUANTIZE_GROUP ? 2 : 1), FLOAT_F16);
-    quantized.stored_bytes = tensor_stored_bytes(quantized.type, quantized.layout, (size_t)(tensor->rows * tensor->columns));
+    quantized.layout =
+        weight_mlx_layout(code_bits, QUANTIZE_GROUP / (tensor->columns % QUANTIZE_GROUP ? 2 : 1), FLOAT_F16);
+    quantized.stored_bytes =
+        tensor_stored_bytes(quantized.type, quantized.layout, (size_t)(tensor->rows * tensor->columns));
     quantized.is_converted = true;
     quantized.source_floats = tensor->layout.floats;
     return quantized;
@@ -45,7 +47,8 @@ static void find_extremes(const float *weights, size_t count, float *low, float 
     }
 }
 
-void quantize_floats(FloatFormat format, const void *floats, size_t count, WeightLayout layout, const WeightArrays *out) {
+void quantize_floats(FloatFormat format, const void *floats, size_t count, WeightLayout layout,
+                     const WeightArrays *out) {
     size_t size = (size_t)layout.group;
     float weights[QUANTIZE_GROUP] = {0}, low, high, code_max = (float)((1 << layout.code_bits) - 1);
     uint16_t *scales = out->scales, *offsets = out->offsets;

@@ -14,7 +14,8 @@ bool quantize_applies(const Tensor *tensor);
 Tensor quantize_on_read(const Tensor *tensor, int code_bits);
 
 // What reading such a tensor does with `count` of its floats.
-void quantize_floats(FloatFormat format, const void *floats, size_t count, WeightLayout layout, const WeightArrays *out);
+void quantize_floats(FloatFormat format, const void *floats, size_t count, WeightLayout layout,
+                     const WeightArrays *out);
 
 // Writes such a tensor's stored_bytes, as tensor_in_memory takes them.
 bool quantize_store(const Tensor *tensor, void *bytes, Error *error);

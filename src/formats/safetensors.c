@@ -114,7 +114,8 @@ static bool has_groups_of(const Tensor *part, const Tensor *weight, int64_t grou
     return part->rank == weight->rank && part->rows == weight->rows && part->columns == group_count;
 }
 
-static void become(TensorEntry *weight, WeightType type, WeightLayout layout, TensorEntry *scales, TensorEntry *biases) {
+static void become(TensorEntry *weight, WeightType type, WeightLayout layout, TensorEntry *scales,
+                   TensorEntry *biases) {
     Tensor *tensor = &weight->tensor;
     tensor->type = type;
     tensor->layout = layout;
@@ -129,14 +130,15 @@ static void become(TensorEntry *weight, WeightType type, WeightLayout layout, Te
 }
 
 // Sets `problem` for a matrix in a form that Hearth cannot read; fails if the three parts do not agree.
-static bool join_affine(Arena *arena, TensorEntry *weight, TensorEntry *scales, TensorEntry *biases, const Json *settings,
-                        Error *error) {
+static bool join_affine(Arena *arena, TensorEntry *weight, TensorEntry *scales, TensorEntry *biases,
+                        const Json *settings, Error *error) {
     const Tensor *tensor = &weight->tensor;
     int64_t bits = json_integer_or(json_get(settings, "bits"), 4);
     int64_t group = json_integer_or(json_get(settings, "group_size"), 64);
     if (bits < 2 || bits > 8 || bits == 7 || (group != 32 && group != 64 && group != 128)) {
         weight->problem = arena_printf(
-            arena, "is MLX affine with %" PRId64 " bits in groups of %" PRId64 ", which Hearth does not support", bits, group);
+            arena, "is MLX affine with %" PRId64 " bits in groups of %" PRId64 ", which Hearth does not support", bits,
+            group);
         return weight->problem || FAIL_NO_MEMORY(error);
     }
     if (!biases) return FAIL(error, STATUS_INVALID, "has MLX scales but no biases");
@@ -150,7 +152,8 @@ static bool join_affine(Arena *arena, TensorEntry *weight, TensorEntry *scales, 
         return FAIL(error, STATUS_INVALID,
                     "has scales or biases that do not fit config.json's %" PRId64 " bits in groups of %" PRId64, bits,
                     group);
-    become(weight, WEIGHT_MLX_AFFINE, weight_mlx_layout((int)bits, (int)group, scales->tensor.layout.floats), scales, biases);
+    become(weight, WEIGHT_MLX_AFFINE, weight_mlx_layout((int)bits, (int)group, scales->tensor.layout.floats), scales,
+           biases);
     return true;
 }
 
@@ -160,7 +163,8 @@ static bool join_small_floats(TensorEntry *weight, TensorEntry *scales, const Te
     for (WeightType type = WEIGHT_MLX_MXFP4; !biases && type <= WEIGHT_MLX_MXFP8; type++) {
         WeightLayout layout = weight_type_layout(type);
         int64_t columns = tensor->columns * 32 / layout.code_bits;
-        if (columns % weight_column_multiple(type, layout) || !has_groups_of(&scales->tensor, tensor, columns / layout.group))
+        if (columns % weight_column_multiple(type, layout) ||
+            !has_groups_of(&scales->tensor, tensor, columns / layout.group))
             continue;
         become(weight, type, layout, scales, NULL);
         return true;
@@ -181,11 +185,13 @@ static bool join_entry(TensorTable *table, TensorEntry *weight, const Json *quan
 
     // It is the greatest magnitude, which the greatest scale, 448, and the greatest level, 6, stand for.
     const TensorEntry *global = tensor_table_find_beside(table, tensor->name, "global_scale");
-    return !global || tensor->type != WEIGHT_MLX_NVFP4 || tensor_table_join_factors(table, tensor, global, 1.F / (448 * 6), error);
+    return !global || tensor->type != WEIGHT_MLX_NVFP4 ||
+           tensor_table_join_factors(table, tensor, global, 1.F / (448 * 6), error);
 }
 
 bool safetensors_join_mlx(TensorTable *table, const Json *config, Error *error) {
     for (size_t i = 0; i < BUFFER_COUNT(&table->entries, TensorEntry); i++)
-        if (!join_entry(table, &BUFFER_ITEMS(&table->entries, TensorEntry)[i], quantization_of(config), error)) return false;
+        if (!join_entry(table, &BUFFER_ITEMS(&table->entries, TensorEntry)[i], quantization_of(config), error))
+            return false;
     return true;
 }

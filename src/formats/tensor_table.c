@@ -104,7 +104,8 @@ TensorEntry *tensor_table_find(const TensorTable *table, const char *name) {
     return count ? bsearch(&key, table->entries.data, count, sizeof key, compare_names) : NULL;
 }
 
-bool tensor_table_join_factors(TensorTable *table, Tensor *tensor, const TensorEntry *source, float unit, Error *error) {
+bool tensor_table_join_factors(TensorTable *table, Tensor *tensor, const TensorEntry *source, float unit,
+                               Error *error) {
     const Tensor *values = &source->tensor;
     int64_t count = values->rows * values->columns;
     if (source->problem || values->layout.code_bits || (count != 1 && (tensor->rank != 3 || count != tensor->shape[0])))

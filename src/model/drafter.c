@@ -37,7 +37,8 @@ Drafter *drafter_load(const Loader *model, const Trunk *trunk, const DrafterSour
     info->kv_bytes_per_token =
         (size_t)counts->attention_layers * 2 * counts->kv_heads * counts->head_size * sizeof(uint16_t);
     size_t used = strlen(info->signature);
-    snprintf(info->signature + used, sizeof info->signature - used, " %s %d", info->name, loader.quantization != QUANTIZE_NONE);
+    snprintf(info->signature + used, sizeof info->signature - used, " %s %d", info->name,
+             loader.quantization != QUANTIZE_NONE);
     return drafter;
 }
 

@@ -71,6 +71,7 @@ void loader_refuse(Loader *loader, TensorName name) {
 
 static void count_weights(const Loader *loader, size_t added, size_t removed) {
     loader->info->weight_bytes += added - removed;
+    if (loader->loaded_bytes) *loader->loaded_bytes += added - removed;
     if (loader->layer) loader->layer->weight_bytes += added - removed;
     if (loader->layer && loader->in_mixture) loader->layer->mixture_bytes += added - removed;
 }
@@ -106,21 +107,22 @@ static const Tensor *require(Loader *loader, TensorName name, int64_t rows, int6
                                          " x %" PRId64,
                                          full_name, tensor->rows, tensor->columns, MAX(rows, 1), columns));
     loader->info->parameters += (uint64_t)count;
-    if (loader->loaded_bytes) *loader->loaded_bytes += tensor->stored_bytes;
     count_weights(loader, tensor->stored_bytes, 0);
     loader->info->type_bytes[tensor->type] += tensor->stored_bytes;
     return tensor;
 }
 
-// A vocabulary's rows suffer most from rounding, so they keep 6 bits, as in published files. A drafter's only guess.
+// A vocabulary's rows suffer most from rounding, so they keep 6 bits, as in published files. A drafter only guesses.
 static int quantized_bits(const Loader *loader, const Tensor *tensor) {
     if (loader->quantization == QUANTIZE_Q8) return 8;
-    return loader->placement && tensor->rows == loader->config->vocabulary ? 6 : 4;
+    return loader->placement && !loader->layer && tensor->rows == loader->config->vocabulary ? 6 : 4;
 }
 
 // A GGUF file may give any matrix a factor. Those of experts can be part of the model instead.
 static void refuse_unread_factor(Loader *loader, TensorName name, const Tensor *tensor) {
-    if (!loader->is_gguf || tensor->factors || loader->in_mixture || !str_ends_with(str_from(name.gguf), STR(".weight"))) return;
+    if (!loader->is_gguf || tensor->factors || loader->in_mixture ||
+        !str_ends_with(str_from(name.gguf), STR(".weight")))
+        return;
     char factor[NAME_MAX_BYTES];
     snprintf(factor, sizeof factor, "%.*sscale", (int)(strlen(name.gguf) - strlen("weight")), name.gguf);
     loader_refuse(loader, (TensorName){factor, NULL});
@@ -155,8 +157,10 @@ const Experts *loader_experts(Loader *loader, ExpertWeights weights) {
 static bool read_stored_bytes(const Tensor *tensor, void *bytes, Error *error) {
     if (tensor->is_converted) return quantize_store(tensor, bytes, error);
     if (weight_type_is_mlx(tensor->type) || tensor->factors)
-        return FAIL(error, STATUS_UNSUPPORTED, "the tensor %s cannot be read as %s", tensor->name, weight_type_name(tensor->type));
-    return file_read_at(tensor->data.descriptor, tensor->data.path, tensor->data.offset, bytes, tensor->stored_bytes, error);
+        return FAIL(error, STATUS_UNSUPPORTED, "the tensor %s cannot be read as %s", tensor->name,
+                    weight_type_name(tensor->type));
+    return file_read_at(tensor->data.descriptor, tensor->data.path, tensor->data.offset, bytes, tensor->stored_bytes,
+                        error);
 }
 
 Tensor load_host_table(Loader *loader, TensorName name, int rows, int columns) {

@@ -27,7 +27,7 @@ typedef struct {
     bool is_gguf;
     const char *trunk_prefix;
     char prefix[64];
-    bool norms_lack_one; // stored norm weights are w in x * (1 + w)
+    bool norms_lack_one;       // stored norm weights are w in x * (1 + w)
     Quantization quantization; // of float matrices
 } Loader;
 

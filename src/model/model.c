@@ -3,6 +3,7 @@
 #include "model/drafter_internal.h"
 #include "model/family.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 struct Model {
@@ -39,6 +40,13 @@ static void describe_layers(const Config *config, ModelInfo *info) {
     }
 }
 
+static void write_signature(const Config *config, ModelInfo *info) {
+    size_t used = 0;
+    if (info->quantization)
+        used = (size_t)snprintf(info->signature, sizeof info->signature, "quantized %d ", (int)info->quantization);
+    config_write_signature(config, info->signature + used, sizeof info->signature - used);
+}
+
 // With no back end, only checks and counts.
 static bool read_model(Model *model, const Checkpoint *checkpoint, const DrafterSource *drafter, Backend *backend,
                        Error *error) {
@@ -68,13 +76,14 @@ static bool read_model(Model *model, const Checkpoint *checkpoint, const Drafter
                      .info = &model->info,
                      .error = error,
                      .loaded_bytes = model->limits.loaded_bytes,
-                     .placement = &model->limits.placement};
+                     .placement = &model->limits.placement,
+                     .quantization = model->limits.quantization};
     loader_begin(&loader);
     model->trunk = config->family->load(&loader);
     if (loader.failed) return false;
     describe_sequence_memory(&model->info);
     describe_layers(config, &model->info);
-    config_write_signature(config, model->info.signature, sizeof model->info.signature);
+    write_signature(config, &model->info);
     model->info.has_mtp = mtp_is_in(checkpoint, config);
     if (model->info.attention_layers == 0) return FAIL(error, STATUS_UNSUPPORTED, "the model has no attention layer");
     if (drafter)
@@ -84,11 +93,12 @@ static bool read_model(Model *model, const Checkpoint *checkpoint, const Drafter
 }
 
 bool model_describe(const Checkpoint *checkpoint, ModelInfo *info, Error *error) {
-    return model_describe_with(checkpoint, NULL, info, error);
+    return model_describe_with(checkpoint, QUANTIZE_NONE, NULL, info, error);
 }
 
-bool model_describe_with(const Checkpoint *checkpoint, const DrafterSource *drafter, ModelInfo *info, Error *error) {
-    Model model = {0};
+bool model_describe_with(const Checkpoint *checkpoint, Quantization quantization, const DrafterSource *drafter,
+                         ModelInfo *info, Error *error) {
+    Model model = {.limits.quantization = quantization};
     bool ok = read_model(&model, checkpoint, drafter, NULL, error);
     if (!ok) error_prefix(error, "%s", checkpoint_path(checkpoint));
     *info = model.info;
@@ -131,7 +141,7 @@ Model *model_load(const Checkpoint *checkpoint, const DrafterSource *drafter, Ba
                   const ModelLimits *limits, Error *error) {
     // A fault in the last layer should not cost the time to load the others.
     ModelInfo checked;
-    if (!model_describe_with(checkpoint, drafter, &checked, error)) return NULL;
+    if (!model_describe_with(checkpoint, limits->quantization, drafter, &checked, error)) return NULL;
     Model *model = calloc(1, sizeof *model);
     if (!model) return FAIL_NULL(error, STATUS_NO_MEMORY, "out of memory");
     model->limits = *limits;

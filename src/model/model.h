@@ -1,6 +1,7 @@
 // A model on a back end: its description, read from a checkpoint, and its loaded weights.
 #pragma once
 
+#include "formats/quantize.h"
 #include "model/drafter.h"
 #include "model/placement.h"
 
@@ -43,6 +44,7 @@ typedef struct {
     uint64_t parameters;
     size_t weight_bytes;                  // as stored, of the tensors that are loaded
     size_t type_bytes[WEIGHT_TYPE_COUNT]; // the same, by type
+    Quantization quantization;            // if any matrix was quantized as it loaded; sizes are those of the results
     size_t kv_bytes_per_token, state_bytes;
     ModelSampling sampling;
     char signature[512]; // all but the tensors that decides the model's numbers
@@ -55,15 +57,17 @@ typedef struct {
 // Checks the settings, and every tensor's presence and shape, without reading weights.
 bool model_describe(const Checkpoint *checkpoint, ModelInfo *info, Error *error);
 
-bool model_describe_with(const Checkpoint *checkpoint, const DrafterSource *drafter, ModelInfo *info, Error *error);
+bool model_describe_with(const Checkpoint *checkpoint, Quantization quantization, const DrafterSource *drafter,
+                         ModelInfo *info, Error *error);
 
 typedef struct {
     int max_rows, max_spans, max_draws; // of one step
     int max_positions;
     _Atomic size_t *loaded_bytes; // counts the stored bytes of the weights as they load; may be NULL
     Placement placement;
-    size_t scorer_bytes; // that placing it must leave free on its first device
-    bool weighs_keys;    // steps may ask for key weights
+    size_t scorer_bytes;       // that placing it must leave free on its first device
+    bool weighs_keys;          // steps may ask for key weights
+    Quantization quantization; // of float matrices
 } ModelLimits;
 
 // Loads the weights and prepares the back end, whose steps then run this model. Keeps nothing of the checkpoints.

@@ -76,10 +76,10 @@ def run_hearth(
         )
 
 
-def synthetic_model(shape: str, folder: Path) -> Path:
+def synthetic_model(shape: str, folder: Path, kind: str = "Q4_K") -> Path:
     """Random weights in a shape of tests/unit/model/synthetic_shapes.c, with Kindling's tokenizer."""
     path = folder / f"{shape}.gguf"
-    subprocess.run([BINARY.parent / "tests/write_synthetic", shape, KINDLING_GGUF, path], check=True)
+    subprocess.run([BINARY.parent / "tests/write_synthetic", shape, KINDLING_GGUF, path, kind], check=True)
     return path
 
 

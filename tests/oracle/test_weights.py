@@ -1,8 +1,10 @@
-"""Every stored type gives the same floats as the `gguf` package, or as MLX's published formula."""
+"""Every stored type gives the same floats as the `gguf` package, or as MLX."""
 
 import io
+import itertools
 import json
 import math
+import struct
 import subprocess
 
 import gguf
@@ -10,7 +12,8 @@ import numpy as np
 import pytest
 from harness import BINARY, KINDLING_BF16, KINDLING_GGUF, KINDLING_MLX
 
-TYPES = ["F32", "F16", "BF16", "Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K"]
+TYPES = """F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4 NVFP4
+    IQ3_S IQ3_XXS IQ2_S IQ2_XS IQ2_XXS IQ1_M IQ1_S""".split()
 
 
 def hearth_weights(model):
@@ -23,8 +26,9 @@ def hearth_weights(model):
     return weights
 
 
-def assert_same_bits(actual, expected):
+def assert_same_bits(actual, expected, zeros_alike=False):
     def bits(values):
+        values = np.where((values == 0) & zeros_alike, np.float32(0), values)
         return np.where(np.isnan(values), np.float32("nan"), values).view(np.uint32)
 
     assert actual.keys() == expected.keys()
@@ -38,28 +42,57 @@ def gguf_weights(*paths):
         return {t.name: gguf.dequantize(t.data, t.tensor_type).reshape(t.shape[::-1]) for t in tensors}
 
 
-def write_random_gguf(path, types, **options):
+def random_blocks(name):
     """Random bytes, so that every scale occurs: negative, subnormal and infinite too."""
-    random = np.random.default_rng(1)
+    block, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
+    blocks = np.random.default_rng(1).integers(0, 256, (3, 37, 1536 // block, size), np.uint8)
+    if name == "MXFP4":  # 255 is not a number, which the package reads as 2^128
+        blocks[..., 0] = np.minimum(blocks[..., 0], 254)
+    return blocks.reshape(3, 37, -1)
+
+
+def write_gguf(path, tensors, **options):
     writer = gguf.GGUFWriter(path, "test", **options)
-    for name in types:
-        kind = gguf.GGMLQuantizationType[name]
-        block, size = gguf.GGML_QUANT_SIZES[kind]
-        writer.add_tensor(name, random.integers(0, 256, (3, 37, 768 // block * size), np.uint8), raw_dtype=kind)
+    for name, (values, kind) in tensors.items():
+        writer.add_tensor(name, values, raw_dtype=gguf.GGMLQuantizationType[kind])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+    return path
 
 
 @pytest.mark.parametrize("name", TYPES)
 def test_gguf_type(name, tmp_path):
-    write_random_gguf(tmp_path / "model.gguf", [name])
-    assert_same_bits(hearth_weights(tmp_path / "model.gguf"), gguf_weights(tmp_path / "model.gguf"))
+    path = write_gguf(tmp_path / "model.gguf", {name: (random_blocks(name), name)})
+    assert_same_bits(hearth_weights(path), gguf_weights(path))
+
+
+def test_q2_0(tmp_path):
+    """The package lacks it. Its blocks are as large as Q4_0's, and hold twice the weights."""
+    blocks = random_blocks("Q4_0").reshape(-1, 18)
+    path = write_gguf(tmp_path / "model.gguf", {"w": (blocks, "Q4_0")})
+    old, new = (struct.pack("<QQI", columns, len(blocks), kind) for columns, kind in ((32, 2), (64, 42)))
+    path.write_bytes(path.read_bytes().replace(old, new, 1))
+    codes = (blocks[:, 2:, None] >> np.arange(0, 8, 2, np.uint8) & 3).reshape(-1, 64)
+    with np.errstate(all="ignore"):
+        expected = (codes.astype("<f4") - 1) * blocks[:, :2].copy().view("<f2").astype("<f4")
+    assert_same_bits(hearth_weights(path), {"w": expected})
+
+
+@pytest.mark.parametrize("factors", [[0.3], [0.3, -7, 1e-4]])
+def test_nvfp4_factors(factors, tmp_path):
+    factors = np.array(factors, "<f4")
+    tensors = {"m.weight": (random_blocks("NVFP4"), "NVFP4"), "m.scale": (factors, "F32")}
+    path = write_gguf(tmp_path / "model.gguf", tensors)
+    expected = gguf_weights(path)
+    expected["m.weight"] = expected["m.weight"] * factors[:, None, None]
+    assert_same_bits(hearth_weights(path), expected)
 
 
 def test_split_gguf(tmp_path):
-    write_random_gguf(tmp_path / "model.gguf", TYPES, split_max_tensors=4, small_first_shard=True)
+    tensors = {name: (random_blocks(name), name) for name in TYPES}
+    write_gguf(tmp_path / "model.gguf", tensors, split_max_tensors=8, small_first_shard=True)
     parts = sorted(tmp_path.iterdir())
     assert len(parts) == 4
     for name in (parts[0], parts[2], tmp_path):
@@ -70,58 +103,68 @@ def test_kindling_gguf():
     assert_same_bits(hearth_weights(KINDLING_GGUF), gguf_weights(KINDLING_GGUF))
 
 
-def read_safetensors(path):
-    data = path.read_bytes()
-    start = 8 + int.from_bytes(data[:8], "little")
-    for name, info in json.loads(data[8:start]).items():
-        if name != "__metadata__":
-            begin, end = info["data_offsets"]
-            dtype = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "U32": "<u4"}[info["dtype"]]
-            values = np.frombuffer(data[start + begin : start + end], dtype).reshape(info["shape"])
-            yield name, (values.astype("<u4") << 16).view("<f4") if info["dtype"] == "BF16" else values
+@pytest.fixture(name="mx")
+def mlx_core():
+    return pytest.importorskip("mlx.core")
 
 
-def folder_weights(folder):
-    stored = dict(item for path in folder.glob("*.safetensors") for item in read_safetensors(path))
+def mlx_weights(mx, folder):
+    """In float32, since MLX would round the weights to the type of their scales."""
+    stored = {name: array for path in folder.glob("*.safetensors") for name, array in mx.load(str(path)).items()}
     quantization = json.loads((folder / "config.json").read_text()).get("quantization", {})
     for module in [name.removesuffix(".scales") for name in stored if name.endswith(".scales")]:
         settings = quantization.get(module, quantization)
-        words, bits = stored[f"{module}.weight"], settings["bits"]
-        codes = (words[..., None] >> np.arange(0, 32, bits, dtype="<u4") & 2**bits - 1).reshape(*words.shape[:-1], -1)
-        scales, biases = (
-            stored.pop(f"{module}.{part}").astype("<f4").repeat(settings["group_size"], -1)
-            for part in ("scales", "biases")
+        parts = [stored.pop(f"{module}.{part}") for part in ("scales", "biases") if f"{module}.{part}" in stored]
+        stored[f"{module}.weight"] = mx.dequantize(
+            stored[f"{module}.weight"],
+            *(part if part.dtype == mx.uint8 else part.astype(mx.float32) for part in parts),
+            **{key: settings[key] for key in ("bits", "group_size", "mode") if key in settings},
+            dtype=mx.float32,
         )
-        stored[f"{module}.weight"] = scales * codes.astype("<f4") + biases
-    return {name: values.astype("<f4") for name, values in stored.items()}
+    return {name: np.array(array.astype(mx.float32)) for name, array in stored.items()}
 
 
 @pytest.mark.parametrize("folder", [KINDLING_MLX, KINDLING_BF16], ids=["mlx", "bf16"])
-def test_kindling_safetensors(folder):
+def test_kindling_safetensors(mx, folder):
     if not folder.exists():
         pytest.skip(f"{folder} is absent")
-    assert_same_bits(hearth_weights(folder), folder_weights(folder))
+    assert_same_bits(hearth_weights(folder), mlx_weights(mx, folder))
 
 
-def test_mlx_widths_groups_and_overrides(tmp_path):
-    random = np.random.default_rng(2)
-    quantization, header, data = {"bits": 4, "group_size": 64}, {}, b""
+def write_mlx(mx, folder, tensors, quantization):
+    mx.save_safetensors(str(folder / "model.safetensors"), tensors)
+    (folder / "config.json").write_text(json.dumps({"quantization": quantization}))
 
-    def add(name, dtype, values):
-        nonlocal data
-        header[name] = {"dtype": dtype, "shape": values.shape, "data_offsets": [len(data), len(data) + values.nbytes]}
-        data += values.tobytes()
 
-    for bits, group, dtype in [(b, g, d) for b in (4, 8) for g in (32, 64, 128) for d in ("F16", "BF16")]:
-        module = f"layers.{bits}.{group}.{dtype}"
-        if (bits, group) != (4, 64):
-            quantization[module] = {"bits": bits, "group_size": group}
-        add(f"{module}.weight", "U32", random.integers(0, 2**32, (2, 19, 384 * bits // 32), "<u4"))
-        for part in ("scales", "biases"):
-            values = random.normal(size=(2, 19, 384 // group)).astype("<f4")
-            halves = values.astype("<f2") if dtype == "F16" else (values.view("<u4") >> 16).astype("<u2")
-            add(f"{module}.{part}", dtype, halves)
-    text = json.dumps(header).encode()
-    (tmp_path / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + data)
-    (tmp_path / "config.json").write_text(json.dumps({"quantization": quantization}))
-    assert_same_bits(hearth_weights(tmp_path), folder_weights(tmp_path))
+AFFINE = [{"bits": bits, "group_size": group} for bits in (2, 3, 4, 5, 6, 8) for group in (32, 64, 128)]
+MODES = [
+    {"bits": 4, "group_size": 32, "mode": "mxfp4"},
+    {"bits": 4, "group_size": 16, "mode": "nvfp4"},
+    {"bits": 8, "group_size": 32, "mode": "mxfp8"},
+]
+
+
+@pytest.mark.parametrize("usual", [{"bits": 4, "group_size": 64}, MODES[0]], ids=["affine", "mxfp4"])
+def test_mlx_widths_groups_modes_and_overrides(mx, usual, tmp_path):
+    mx.random.seed(2)
+    tensors, quantization = {}, dict(usual)
+    for index, (settings, dtype) in enumerate(itertools.product(AFFINE + MODES, (mx.float16, mx.bfloat16, mx.float32))):
+        module = f"layers.{index}"
+        if settings != usual:
+            quantization[module] = settings
+        weights = mx.random.normal((2, 19, 384)) * mx.exp(mx.random.normal((2, 19, 1)))
+        parts = mx.quantize(weights.astype(dtype), **settings)
+        tensors |= {f"{module}.{name}": part for name, part in zip(("weight", "scales", "biases"), parts, strict=False)}
+    write_mlx(mx, tmp_path, tensors, quantization)
+    assert_same_bits(hearth_weights(tmp_path), mlx_weights(mx, tmp_path), zeros_alike=True)
+
+
+def test_mlx_global_scales(mx, tmp_path):
+    mx.random.seed(3)
+    weights = mx.random.normal((3, 19, 96)) * mx.array([1, 0.01, 30]).reshape(3, 1, 1)
+    greatest = mx.abs(weights).max(axis=(1, 2))
+    experts = [mx.quantize(weights[i], mode="nvfp4", global_scale=greatest[i]) for i in range(3)]
+    codes, scales = (mx.stack(list(parts)) for parts in zip(*experts, strict=True))
+    write_mlx(mx, tmp_path, {"m.weight": codes, "m.scales": scales, "m.global_scale": greatest}, MODES[1])
+    expected = [mx.dequantize(*experts[i], mode="nvfp4", global_scale=greatest[i], dtype=mx.float32) for i in range(3)]
+    np.testing.assert_allclose(hearth_weights(tmp_path)["m.weight"], np.array(mx.stack(expected)), rtol=3e-7)

@@ -272,8 +272,9 @@ TEST(other_quantization_schemes_are_named) {
     assert_tensor_count("", 1);
 }
 
-#define SMALL_FLOATS(scales_shape, scales_end, rest) \
-    "{" TENSOR("m.weight", "U32", "[2,8]", "[0,64]") "," TENSOR("m.scales", "U8", scales_shape, "[64," scales_end "]") rest "}"
+#define SMALL_FLOATS(scales_shape, scales_end, rest)                                                                   \
+    "{" TENSOR("m.weight", "U32", "[2,8]", "[0,64]") "," TENSOR("m.scales", "U8", scales_shape, "[64," scales_end "]") \
+        rest "}"
 
 TEST(mlx_scales_of_bytes_must_fit_a_mode) {
     write_json(&folder, "config.json", "{'quantization':{'mode':'nvfp4','bits':4,'group_size':16}}");

@@ -16,8 +16,11 @@ static void check(WeightType type, int bits, int columns, int group) {
     Tensor quantized = quantize_on_read(&tensor, bits);
     assert_false(quantize_applies(&quantized));
     assert_int_equal(quantized.stored_bytes, count * (size_t)bits / 8 + count / (size_t)group * 4);
-    assert_ok(tensor_read_floats(&tensor, 0, ROWS, before, &error) && tensor_read_floats(&quantized, 0, ROWS, after, &error), error);
-    for (size_t i = 0; i < count; i++) assert_true(fabsf(before[i] - after[i]) < 1.74F / (float)((1 << bits) - 1) + 0.002F);
+    assert_ok(tensor_read_floats(&tensor, 0, ROWS, before, &error) &&
+                  tensor_read_floats(&quantized, 0, ROWS, after, &error),
+              error);
+    for (size_t i = 0; i < count; i++)
+        assert_true(fabsf(before[i] - after[i]) < 1.74F / (float)((1 << bits) - 1) + 0.002F);
 
     Tensor view = tensor_view_rows(&quantized, 7, 2);
     assert_ok(tensor_read_floats(&view, 1, 1, again, &error), error);

@@ -184,7 +184,7 @@ static WeightType fitting_type(Writer *writer, WeightType type, int columns) {
         WeightType next = (WeightType)(writer->next_type++ % (WEIGHT_Q6_K + 1));
         if (columns % MAX(weight_type_layout(next).block, 1) == 0) type = next;
     }
-    return columns % MAX(weight_type_layout(type).block, 1) == 0 ? type : WEIGHT_Q8_0;
+    return columns % weight_column_multiple(type, weight_type_layout(type)) == 0 ? type : WEIGHT_Q8_0;
 }
 
 static void add_typed_matrix(Writer *writer, const char *name, WeightType type, int rows, int columns, float gain) {

@@ -113,16 +113,7 @@ ALWAYS_INLINE Vec vec_load_quarters(const uint8_t *bytes) {
 }
 
 ALWAYS_INLINE Ints ints_look_up(const uint32_t *table, Ints indexes) {
-#ifdef NO_GATHER
-    uint32_t at[LANES];
-    __asm__("vmovdqu %1, %0" : "=m"(at) : "x"(indexes));
-#define PICK(i) _mm256_castps_si256(_mm256_broadcast_ss((const float *)table + at[i]))
-#define TWO(i) _mm256_blend_epi32(PICK(i), PICK(i + 1), 0xaa)
-#define FOUR(i) _mm256_blend_epi32(TWO(i), TWO(i + 2), 0xcc)
-    return (Ints)_mm256_blend_epi32(FOUR(0), FOUR(4), 0xf0);
-#else
     return (Ints)_mm256_i32gather_epi32((const int *)table, (__m256i)indexes, 4);
-#endif
 }
 
 ALWAYS_INLINE Ints bytes_look_up(const uint8_t table[16], Ints bytes) {
