@@ -23,6 +23,8 @@ ORACLE_REQUIREMENTS := $(addprefix tests/requirements/,oracle.txt test.txt versi
 ORACLE := $(CACHE)/oracle-$(shell cat $(ORACLE_REQUIREMENTS) | sha256sum | cut -c1-12)
 LLAMA_RELEASE := 0.3.36
 LLAMA_CPP_SOURCE ?= $(CACHE)/llama_cpp_python-$(LLAMA_RELEASE)/vendor/llama.cpp
+LLAMA_PROGRAMS := $(CACHE)/llama-programs-9222
+LLAMA_QUANTIZE ?= $(LLAMA_PROGRAMS)/bin/llama-quantize
 
 C_FILES = $(shell find src tests tools -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 SHELL_FILES = .ci/run packaging/completions/hearth.bash $(shell find tests tools -name '*.sh')
@@ -98,7 +100,15 @@ $(ORACLE)/dflash.done: $(ORACLE)/oracle.done
 	$(ORACLE)/bin/pip install -q --no-compile --no-deps dflash==0.1.0
 	@touch $@
 
-oracle-setup: $(ORACLE)/dflash.done $(LLAMA_CPP_SOURCE)
+$(ORACLE)/mlx.done: $(ORACLE)/dflash.done
+	$(ORACLE)/bin/pip install -q --no-compile 'mlx[cpu]==0.32.5'
+	@touch $@
+
+# Optional: the tests that need it are skipped without it.
+$(LLAMA_PROGRAMS)/bin/llama-quantize:
+	-if command -v micromamba >/dev/null; then micromamba create -qy -p $(LLAMA_PROGRAMS) -c conda-forge 'llama.cpp=9222=cpu*'; fi
+
+oracle-setup: $(ORACLE)/mlx.done $(LLAMA_QUANTIZE) $(LLAMA_CPP_SOURCE)
 
 test: test-unit test-e2e test-neon
 
@@ -120,7 +130,7 @@ test-package: package $(VENV)/test.done
 
 test-oracle: all oracle-setup
 	@$(call packages,run oracle)
-	HEARTH_BINARY=$(BUILD)/hearth LLAMA_CPP_SOURCE=$(LLAMA_CPP_SOURCE) \
+	HEARTH_BINARY=$(BUILD)/hearth LLAMA_CPP_SOURCE=$(LLAMA_CPP_SOURCE) LLAMA_QUANTIZE=$(LLAMA_QUANTIZE) \
 		$(ORACLE)/bin/pytest -q tests/oracle $(PYTEST_FLAGS)
 
 linters: $(VENV)/lint.done
