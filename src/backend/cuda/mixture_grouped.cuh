@@ -92,7 +92,7 @@ template <int ROWS, int STAGES> struct Gatherer {
         const uint8_t *tile =
             band.matrix.tiles + shift + (band.first_tile + lane % BAND_TILES) * band.matrix.tile_bytes;
         if (lane % BAND_TILES < band.tiles)
-            prefetch_to_l2(tile, min(band.records, TileReader::RECORDS_AHEAD) * band.matrix.record_bytes);
+            prefetch_to_l2(tile, min(band.records, RECORDS_AHEAD) * band.matrix.record_bytes);
     }
 
     __device__ __forceinline__ void describe(int number, Ticket<ROWS> &ticket) const {
@@ -223,10 +223,9 @@ __device__ __forceinline__ void work_through_tickets(const MixtureJob &job, bool
             Matrix matrix = shifted(band.matrix, ticket.shift);
             float2 scales = __ldcg((const float2 *)(matrix.output_scales + output));
             float sums[ROWS / 8][4] = {};
-            TileReader reader = {matrix.tiles + tile * matrix.tile_bytes, matrix.packing, matrix.record_bytes,
-                                 4 * band.records, (unsigned)lane};
+            TileReader<> reader = {matrix.tiles + tile * matrix.tile_bytes, matrix.packing, 4U * band.records};
 #pragma unroll 1
-            for (reader.start(); reader.quarter < reader.quarters; engine.ring.release()) {
+            for (reader.start(); reader.quarters_left > 0; engine.ring.release()) {
                 uint32_t fragments[4][4];
                 reader.read(fragments);
                 engine.multiply(fragments, sums);

@@ -6,9 +6,9 @@
 #pragma once
 
 #include "backend/cuda/product.cuh"
+#include "backend/cuda/unpack_any.cuh"
 
 constexpr int STRIP_TILES = 4, ITEM_STRIPS = 4, ITEM_WARPS = STRIP_TILES * ITEM_STRIPS;
-constexpr int RECORDS_AHEAD = 3; // that L2 is asked for
 
 // The strips are cut into bands, of which the first `wide_bands` have one strip more.
 struct Schedule {
@@ -58,16 +58,6 @@ __device__ __forceinline__ size_t quarter_stride(const Product &product) {
     return (size_t)product.input.capacity * OPERAND_LINE_BYTES;
 }
 
-__device__ __forceinline__ void prefetch_line(const uint8_t *line) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
-}
-
-template <int BYTES> __device__ __forceinline__ void prefetch_run(const uint8_t *run, unsigned lane) {
-#pragma unroll
-    for (int offset = 0; offset < BYTES; offset += 32 * 128)
-        if (offset + lane * 128 < BYTES) prefetch_line(run + offset + lane * 128);
-}
-
 // A loop for one packing alone, over the fewest quarters that repeat.
 template <typename Weights, typename Engine, int GROUPS>
 __device__ __forceinline__ void multiply_packing(Engine &engine, const uint8_t *run, int records,
@@ -99,50 +89,6 @@ __device__ __forceinline__ void multiply_packing(Engine &engine, const uint8_t *
     } while (--left > 0);
 }
 
-template <int BYTES> __device__ __forceinline__ void copy_words(void *to, const void *from) {
-#pragma unroll
-    for (int i = 0; i < BYTES / 4; i++) ((uint32_t *)to)[i] = ((const uint32_t *)from)[i];
-}
-
-// Calls `body` with a number under END, as a type.
-template <int END, typename Body> __device__ __forceinline__ void with_constant(unsigned number, Body body) {
-    if constexpr (END > 1)
-        if (number != END - 1) return with_constant<END - 1>(number, body);
-    body(std::integral_constant<int, END - 1>());
-}
-
-// The other packings share one loop, and so one copy of the engine's code. It branches to unpack each quarter.
-template <typename Engine, int GROUPS>
-__device__ __forceinline__ void multiply_other(Engine &engine, int packing, const uint8_t *unit, int records,
-                                               float (&sums)[GROUPS][4]) {
-    uint32_t loaded[12] = {};
-    with_packing<MOST_USED_PACKINGS>(packing, [&](auto weights) {
-        static_assert(sizeof weights <= sizeof loaded);
-        weights.load(unit, 0, fresh_lane());
-        copy_words<sizeof weights>(loaded, &weights);
-    });
-    unsigned left = 4 * records, lane = fresh_lane();
-#pragma unroll 1
-    do {
-        uint32_t fragments[4][4];
-        with_packing<MOST_USED_PACKINGS>(packing, [&](auto weights) {
-            using Weights = decltype(weights);
-            copy_words<sizeof weights>(&weights, loaded);
-            with_constant<Weights::UNIT_QUARTERS>(-left % Weights::UNIT_QUARTERS, [&](auto constant) {
-                constexpr int q = decltype(constant)::value;
-                weights.expand(q, fragments);
-                if (q + 1 < Weights::UNIT_QUARTERS) return weights.codes.load(unit, q + 1, lane);
-                weights.load(unit, q + 1, lane);
-                if (left > 4 * RECORDS_AHEAD + 1)
-                    prefetch_run<Weights::UNIT_BYTES>(unit + RECORDS_AHEAD * Weights::RECORD_BYTES, lane);
-                unit += Weights::UNIT_BYTES;
-            });
-            copy_words<sizeof weights>(loaded, &weights);
-        });
-        engine.multiply(fragments, sums, [] {});
-    } while (--left > 0);
-}
-
 template <typename Engine, int GROUPS>
 __device__ __forceinline__ void multiply_tile(Engine &engine, const Matrix &matrix, int tile, const Item &item,
                                               unsigned lane, float (&sums)[GROUPS][4]) {
@@ -151,9 +97,17 @@ __device__ __forceinline__ void multiply_tile(Engine &engine, const Matrix &matr
 #pragma unroll 1
     for (int offset = lane * 128; offset < min(item.records, RECORDS_AHEAD) * matrix.record_bytes; offset += 32 * 128)
         prefetch_line(record + offset);
-    if (matrix.packing >= MOST_USED_PACKINGS) return multiply_other(engine, matrix.packing, record, item.records, sums);
-    with_packing<0, MOST_USED_PACKINGS>(
-        matrix.packing, [&](auto empty) { multiply_packing<decltype(empty)>(engine, record, item.records, sums); });
+    if (matrix.packing < MOST_USED_PACKINGS)
+        return with_packing<0, MOST_USED_PACKINGS>(
+            matrix.packing, [&](auto empty) { multiply_packing<decltype(empty)>(engine, record, item.records, sums); });
+    TileReader<MOST_USED_PACKINGS> reader = {record, matrix.packing, 4U * item.records};
+    reader.start();
+#pragma unroll 1
+    do {
+        uint32_t fragments[4][4];
+        reader.read(fragments);
+        engine.multiply(fragments, sums, [] {});
+    } while (reader.quarters_left > 0);
 }
 
 __device__ __forceinline__ void add_pair(float *to, float2 values) {
