@@ -114,21 +114,21 @@ static double activate(Activation activation, double x) {
     return x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
 }
 
-// To be freed.
-static double *multiply_gated(const GatedProjection *projection, const double *input, const Row *row) {
-    double *gate = multiply(projection->gate, input, projection->norm);
-    double *up = projection->up ? multiply(projection->up, input, projection->norm) : NULL;
-    const double *factors = up ? up : at(projection->factors, row) + projection->first_factor;
-    for (int i = 0; i < height(projection->gate); i++) gate[i] = activate(projection->activation, gate[i]) * factors[i];
-    free(up);
-    return gate;
+// x = activation(gate * norm(input)) * x
+static void apply_gate(double *x, const Matrix *gate, const double *input, Norm norm, Activation activation) {
+    double *product = multiply(gate, input, norm);
+    for (int i = 0; i < height(gate); i++) x[i] *= activate(activation, product[i]);
+    free(product);
 }
 
 static void project_gated(Pass *pass, const Rows *residual, const GatedProjection *projection) {
     FOR_EACH_ROW (pass) {
-        double *out = multiply_gated(projection, at(residual, row), row);
-        memcpy(at(projection->output, row), out, (size_t)height(projection->gate) * sizeof *out);
-        free(out);
+        double *out = at(projection->output, row);
+        double *up = projection->up ? multiply(projection->up, at(residual, row), projection->norm) : NULL;
+        memcpy(out, up ? up : at(projection->factors, row) + projection->first_factor,
+               (size_t)height(projection->gate) * sizeof *out);
+        apply_gate(out, projection->gate, at(residual, row), projection->norm, projection->activation);
+        free(up);
     }
 }
 
@@ -180,8 +180,8 @@ static void weigh_chosen(const Mixture *mixture, const double *scores, double *w
 
 static void add_expert(double *to, double weight, const Mixture *mixture, const Matrix *gate, const Matrix *up,
                        const Matrix *down, const double *input) {
-    GatedProjection projection = {.norm = mixture->norm, .gate = gate, .up = up, .activation = mixture->activation};
-    double *hidden = multiply_gated(&projection, input, NULL);
+    double *hidden = multiply(up, input, mixture->norm);
+    apply_gate(hidden, gate, input, mixture->norm, mixture->activation);
     add_product(to, weight, down, hidden);
     free(hidden);
 }
