@@ -170,16 +170,8 @@ class Gemma:
         return layer >= self.num_hidden_layers - self.num_kv_shared_layers
 
     def kv_heads(self, layer: int) -> int:
-<<<<<<< ours
-        return (
-            self.num_key_value_heads
-            if self.slides(layer)
-            else self.num_global_key_value_heads or self.num_key_value_heads
-        )
-=======
         own = 0 if self.slides(layer) else self.num_global_key_value_heads
         return own or self.num_key_value_heads
->>>>>>> theirs
 
     def ffn_size(self, layer: int) -> int:
         return self.intermediate_size * (2 if self.use_double_wide_mlp and self.shares_kv(layer) else 1)
@@ -265,25 +257,8 @@ SHAPES: dict[str, Shape] = {
     "27B": Qwen(64, 5120, 17408, 24, 4, 48),
     "35B-A3B": Qwen(40, 2048, 0, 16, 2, 32, num_experts=256, moe_intermediate_size=512),
     "122B-A10B": Qwen(48, 3072, 0, 32, 2, 64, num_experts=256, moe_intermediate_size=1024),
-<<<<<<< ours
-    "gemma-E2B": Gemma(
-        35,
-        1536,
-        6144,
-        8,
-        1,
-        0,
-        512,
-        5,
-        num_kv_shared_layers=20,
-        use_double_wide_mlp=True,
-        hidden_size_per_layer_input=256,
-    ),
-    "gemma-E4B": Gemma(42, 2560, 10240, 8, 2, 0, 512, num_kv_shared_layers=18, hidden_size_per_layer_input=256),
-=======
     "gemma-E2B": Gemma(35, 1536, 6144, 8, 1, 0, 512, 5, 256, 20, use_double_wide_mlp=True),
     "gemma-E4B": Gemma(42, 2560, 10240, 8, 2, 0, 512, 6, 256, 18),
->>>>>>> theirs
     "gemma-26B-A4B": Gemma(30, 2816, 2112, 16, 8, 2, num_experts=128, moe_intermediate_size=704),
     "gemma-31B": Gemma(60, 5376, 21504, 32, 16, 4),
     "small-moe": Qwen(8, 1024, 0, 8, 2, 16, vocab_size=32768, num_experts=64, moe_intermediate_size=512),
