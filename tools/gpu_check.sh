@@ -64,7 +64,7 @@ stage_e2e() {
 # Half of the layers on the CPU, and then all the experts.
 stage_split() {
     local words settings name status=0
-    for words in HEARTH_TEST_DEVICE=cuda=1,cpu=1 "HEARTH_TEST_DEVICE=cuda,cpu HEARTH_TEST_CPU_EXPERTS=1"; do
+    for words in HEARTH_TEST_DEVICE=cuda=1,cpu=1 "HEARTH_TEST_DEVICE=cuda=1,cpu=0 HEARTH_TEST_CPU_EXPERTS=1"; do
         read -ra settings <<<"$words"
         for name in test_forward test_drafting test_engine; do
             quietly env "${settings[@]}" "$tests/$name" || status=1
