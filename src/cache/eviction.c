@@ -124,7 +124,31 @@ static size_t count_victims(const Tiers *tiers, const Buffer *ranked, size_t byt
     return count;
 }
 
+static bool waits_for_disk(const Entry *entry) {
+    return entry->activity == ENTRY_QUEUED || entry->activity == ENTRY_SAVING || entry->activity == ENTRY_WRITING;
+}
+
+static bool is_ahead_of_disk(const Entry *entry) {
+    return entry_in_slabs(entry) && (is_in_ram_tier(entry) || !waits_for_disk(entry));
+}
+
+// Passes over what a slow disk still needs, for as long as those next in line are in RAM already.
+static bool drop_spilled(Tiers *tiers, size_t bytes) {
+    size_t target = tiers->slab_bytes - MIN(tiers->slab_bytes, bytes);
+    Buffer ranked = rank(tiers, is_ahead_of_disk);
+    size_t count = count_victims(tiers, &ranked, MAX(bytes, tiers->slab_budget / ROUND_SHARE));
+    for (size_t i = 0; i < count; i++) {
+        Entry *entry = BUFFER_ITEMS(&ranked, Candidate)[i].entry;
+        if (entry->activity == ENTRY_SPILLING || entry->activity == ENTRY_LOADING) tiers_wait_until_idle(tiers, entry);
+        if (!is_in_ram_tier(entry)) break;
+        tiers_drop_slabs(tiers, entry);
+    }
+    buffer_free(&ranked);
+    return tiers->slab_bytes <= target;
+}
+
 static void evict_slabs(Tiers *tiers, size_t bytes) {
+    if (tiers->ram_bytes && drop_spilled(tiers, bytes)) return;
     Buffer ranked = rank(tiers, entry_in_slabs);
     RamVictims ram_victims = {.ranked = rank(tiers, is_in_ram_tier), .may_wait = true};
     const Candidate *victims = BUFFER_ITEMS(&ranked, Candidate);
@@ -159,7 +183,7 @@ static void write_ahead(Tiers *tiers, Entry *entry) {
 
 void eviction_look_ahead(Tiers *tiers) {
     tiers->has_changed = false;
-    Buffer ranked = rank(tiers, entry_in_slabs);
+    Buffer ranked = rank(tiers, tiers->ram_budget ? is_ahead_of_disk : entry_in_slabs);
     RamVictims ram_victims = {.ranked = rank(tiers, is_in_ram_tier)};
     size_t count = count_victims(tiers, &ranked, shortfall(tiers, tiers->slab_bytes, tiers->slab_budget));
     for (size_t i = 0; i < count; i++) {
