@@ -108,7 +108,7 @@ $(ORACLE)/mlx.done: $(ORACLE)/dflash.done
 $(LLAMA_PROGRAMS)/bin/llama-quantize:
 	-if command -v micromamba >/dev/null; then micromamba create -qy -p $(LLAMA_PROGRAMS) -c conda-forge 'llama.cpp=9222=cpu*'; fi
 
-oracle-setup: $(ORACLE)/mlx.done $(LLAMA_QUANTIZE) $(LLAMA_CPP_SOURCE)
+oracle-setup: $(ORACLE)/mlx.done $(filter $(LLAMA_PROGRAMS)/%,$(LLAMA_QUANTIZE)) $(LLAMA_CPP_SOURCE)
 
 test: test-unit test-e2e test-neon
 
