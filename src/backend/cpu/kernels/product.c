@@ -16,6 +16,7 @@ typedef struct {
     void (*widen)(const Matrix *matrix, const uint8_t *records, int count, uint8_t *wide);
 } LayoutKernels;
 
+#if SPECIALISES
 // Affine layouts are many, so their kernels take the format of the scales at run time, and the less usual widths the
 // block too.
 ALWAYS_INLINE WeightLayout completed(WeightLayout layout, const Matrix *matrix) {
@@ -48,12 +49,40 @@ ALWAYS_INLINE WeightLayout completed(WeightLayout layout, const Matrix *matrix) 
         widen_records(completed(name, matrix), matrix->lookup, records, count, to);                                    \
     }
 #define LIST_KERNELS(name, few, whole, wide, ...)                                                                      \
-    {few##_one_row, TILE_ROWS > 2 ? few##_half_tile : few##_one_row, whole##_whole_tile, wide##_wide_tile, few##_widen},
+    {few##_one_row, few##_half_tile, whole##_whole_tile, wide##_wide_tile, few##_widen},
 #define none_whole_tile NULL
 #define none_wide_tile NULL
 
 EACH_LAYOUT(DEFINE_KERNELS)
-static const LayoutKernels layout_kernels[] = {EACH_LAYOUT(LIST_KERNELS)};
+
+static const LayoutKernels *kernels_of(const Matrix *matrix) {
+    static const LayoutKernels kernels[] = {EACH_LAYOUT(LIST_KERNELS)};
+    return &kernels[matrix->layout_index];
+}
+#else
+static void any_one_row(Tile *tile) {
+    WeightLayout layout = tile->matrix->layout;
+    multiply_tile(layout, layout, 1, tile->stream_count, 0, tile);
+}
+
+static void any_wide_tile(Tile *tile) {
+    WeightLayout layout = tile->matrix->layout;
+    if (is_integer(layout))
+        multiply_integers(layout, widened(layout), TILE_ROWS, 1, 0, tile);
+    else
+        multiply_floats((WeightLayout){.floats = FLOAT_F32}, TILE_ROWS, 1, tile);
+}
+
+static void any_widen(const Matrix *matrix, const uint8_t *records, int count, uint8_t *to) {
+    widen_records(matrix->layout, matrix->lookup, records, count, to);
+}
+
+static const LayoutKernels *kernels_of(__attribute__((unused)) const Matrix *matrix) {
+    _Static_assert(TILE_ROWS == 2, "half a tile is one row");
+    static const LayoutKernels kernels = {any_one_row, any_one_row, NULL, any_wide_tile, any_widen};
+    return &kernels;
+}
+#endif
 
 // A kernel may take more rows than are left. The operand and the sums have room for those, and nobody reads them.
 static TileKernel *packed_kernel(const LayoutKernels *kernels, int rows_left) {
@@ -73,7 +102,7 @@ static void sum_panel(const Matrix *matrix, int panel, const uint8_t *operand, i
                       float *sums) {
     alignas(CACHE_LINE) uint8_t wide[WIDE_BYTES];
     WeightLayout layout = matrix->layout;
-    const LayoutKernels *kernels = &layout_kernels[matrix->layout_index];
+    const LayoutKernels *kernels = kernels_of(matrix);
     ptrdiff_t record_bytes = record_map(layout, PANEL).size, row_bytes = operand_row_bytes(matrix);
     int blocks = matrix->columns / block_columns(layout), tiles = CEIL_DIV(row_count, TILE_ROWS);
     int stretches = CEIL_DIV(blocks, WIDE_BYTES / (int)wide_block_bytes(layout));
@@ -145,7 +174,7 @@ static void sum_streams(const Matrix *matrix, int first, int stride, const uint8
         .stream_bytes = (ptrdiff_t)matrix->panel_bytes * stride,
     };
     memset(sums, 0, tile.stream_count * sizeof *sums);
-    packed_kernel(&layout_kernels[matrix->layout_index], row_count)(&tile);
+    packed_kernel(kernels_of(matrix), row_count)(&tile);
     for (int stream = 0; stream < tile.stream_count; stream++)
         apply_factors(matrix, first + stream * stride, row_count, sums[stream]);
 }
@@ -190,7 +219,7 @@ void KERNEL(read_row)(const Matrix *matrix, int row, float *values) {
             values[column] = float_format_read(layout.floats, record, lane);
             continue;
         }
-        layout_kernels[matrix->layout_index].widen(matrix, record, 1, wide);
+        kernels_of(matrix)->widen(matrix, record, 1, wide);
         if (is_integer(layout))
             read_wide_integers(matrix, wide, lane, values + column);
         else

@@ -7,6 +7,7 @@
 #include <math.h>
 
 #define SET_TITLE "scalar"
+#define SPECIALISES 0 // whether each layout gets its own products; here they would take longest to compile
 
 enum {
     LANES = 1,

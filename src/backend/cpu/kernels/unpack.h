@@ -4,6 +4,14 @@
 
 #include "backend/cpu/kernels/set.h"
 
+#ifndef SPECIALISES
+#define SPECIALISES 1
+#endif
+#if !SPECIALISES // then few loops have constant bounds
+#undef UNROLLED
+#define UNROLLED
+#endif
+
 enum {
     WIDE_SUBFACTOR_BITS = 16,
     PLANE_BYTES = PANEL * 4, // one word of each output
