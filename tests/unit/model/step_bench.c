@@ -10,7 +10,8 @@ static const char usage[] =
     "usage: step_bench MODEL [SETTING=VALUE ...] [TASK ...]\n"
     "  MODEL     a path, or a shape to fill with random weights: 0.8B, 4B, 9B, 27B, 30B-A3B, 35B-A3B, 122B-A10B,\n"
     "            gemma-E2B, gemma-E4B, gemma-26B-A4B, gemma-31B, or a small one of synthetic_shapes.c\n"
-    "  SETTING   type (Q4_K, Q8_0, BF16, ..., mixed), device, kernels, threads, chunk, seconds (a timing's least)\n"
+    "  SETTING   type (Q4_K, Q8_0, BF16, ..., mixed, published), device, kernels, threads, chunk\n"
+    "            seconds (a timing's least)\n"
     "            draft (a path; with a shape also mtp or dflash2), save-draft (where to keep such a synthetic one)\n"
     "            cache (MiB; all experts stream through that much), kv (f16, q8, turbo4)\n"
     "  TASK      prefill:TOKENS[@DEPTH]  decode:STREAMS[@DEPTH]  rows:ROWS[@DEPTH] (of one sequence, all drawn)\n"
@@ -204,6 +205,7 @@ static Rig open_model(char **arguments, Backend *backend, int chunk) {
     const char *model = arguments[1], *drafter = setting(arguments, "draft", NULL);
     WeightType type = 0;
     while (type < MIXED_TYPES && strcmp(weight_type_name(type), setting(arguments, "type", "Q4_K")) != 0) type++;
+    if (strcmp(setting(arguments, "type", ""), "published") == 0) type = PUBLISHED_MIX;
     Temporary folder = temporary_create();
     char path[128], drafter_path[128];
     snprintf(path, sizeof path, "%s/model.gguf", folder.path);

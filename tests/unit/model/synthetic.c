@@ -180,6 +180,8 @@ static void add_norm(Writer *writer, const char *name, int count) {
 
 // Rows that a type's blocks do not divide fall back to Q8_0.
 static WeightType fitting_type(Writer *writer, WeightType type, int columns) {
+    static const WeightType published[] = {WEIGHT_Q4_K, WEIGHT_Q5_K, WEIGHT_Q6_K, WEIGHT_IQ4_XS, WEIGHT_Q8_0};
+    if (type == PUBLISHED_MIX) type = published[writer->next_type++ % COUNT_OF(published)];
     while (type == MIXED_TYPES) {
         WeightType next = (WeightType)(writer->next_type++ % (WEIGHT_Q6_K + 1));
         if (columns % MAX(weight_type_layout(next).block, 1) == 0) type = next;

@@ -4,7 +4,9 @@
 #include "formats/gguf.h"
 #include "formats/weight_type.h"
 
-#define MIXED_TYPES WEIGHT_TYPE_COUNT // each matrix takes the next type, from F32 to Q6_K, that fits its width
+// Each matrix takes the next type that fits its width: from F32 to Q6_K, or of the five that published mixes use most.
+#define MIXED_TYPES WEIGHT_TYPE_COUNT
+#define PUBLISHED_MIX (WEIGHT_TYPE_COUNT + 1)
 
 typedef struct {
     const char *name, *architecture;
