@@ -1,6 +1,6 @@
 #include "backend/cuda/expert_load.h"
 
-#include "backend/cuda/product.h"
+#include "backend/cuda/mixture_job.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -47,12 +47,13 @@ static bool lay_out(Experts *experts, Loading *loading, Error *error) {
 static bool load_router(Weights *weights, Experts *experts, const float *router, Error *error) {
     size_t rows = (size_t)experts->count + experts->has_shared_gate, stride = ROUND_UP(rows, ROUTER_COUNT_UNIT);
     size_t quads = (size_t)experts->parts[EXPERT_GATE].columns / 4;
-    float *turned = calloc(quads * stride * 4, sizeof *turned);
+    size_t count = ROUND_UP(4 * quads, SEGMENT_COLUMNS) * stride;
+    float *turned = calloc(count, sizeof *turned);
     if (!turned) return FAIL_NO_MEMORY(error);
     for (size_t quad = 0; quad < quads; quad++)
         for (size_t row = 0; row < rows; row++)
             memcpy(turned + (quad * stride + row) * 4, router + (row * quads + quad) * 4, 4 * sizeof *router);
-    const Vector *vector = weights_add_vector(weights, turned, quads * stride * 4, error);
+    const Vector *vector = weights_add_vector(weights, turned, count, error);
     free(turned);
     experts->router = vector ? vector->values : NULL;
     experts->router_stride = (int)stride;

@@ -69,7 +69,7 @@ static size_t lay_out_scratch(MixtureJob *job, uint8_t *scratch) {
     parts->inputs = take(scratch, &used, rows * width * sizeof(uint16_t));
     parts->scales = take(scratch, &used, rows * sizeof(float));
     parts->scores = take(scratch, &used, rows * (size_t)(job->score_slices * job->router_stride) * sizeof(float));
-    parts->choices = take(scratch, &used, rows * slots * sizeof(Choice));
+    parts->weights = take(scratch, &used, rows * slots * sizeof(float));
     parts->members = take(scratch, &used, rows * (size_t)job->count * sizeof(int));
     parts->gated = take(scratch, &used, rows * (size_t)gated_columns(job, job->slots) * sizeof(uint16_t));
     parts->results = take(scratch, &used, rows * slots * width * sizeof(uint16_t));

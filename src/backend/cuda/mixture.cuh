@@ -99,13 +99,13 @@ template <int HELD> struct Ranking {
     __device__ __forceinline__ float shared_weight() const {
         if (!job.has_shared_gate) return 1;
         float sum = 0;
-#pragma unroll 1
+#pragma unroll 4
         for (int slice = 0; slice < job.score_slices; slice++) sum += __ldcg(scores(slice) + job.count);
         return __fdividef(1, 1 + __expf(-sum * scale));
     }
 
-    // Once all slots are filled.
-    __device__ __forceinline__ void store_choices() const {
+    // Of the lane's slot, once all are filled.
+    __device__ __forceinline__ float weight() const {
         bool is_routed = lane < job.chosen;
         float factor = is_routed && job.expert_scales ? __ldg(job.expert_scales + expert) : 1;
         float top = score_of(__shfl_sync(~0U, key, 0)), own = is_routed ? expf(score_of(key) - top) : 0, total = own;
@@ -113,9 +113,8 @@ template <int HELD> struct Ranking {
 #pragma unroll
             for (uint32_t other : keys) total += other ? __expf(score_of(other) - top) : 0;
         }
-        Choice choice = {expert, __fdividef(own, warp_total(total)) * factor};
-        if (lane < job.slots)
-            job.scratch.choices[row * job.slots + lane] = is_routed ? choice : Choice{0, shared_weight()};
+        total = warp_total(total);
+        return is_routed ? __fdividef(own, total) * factor : shared_weight();
     }
 };
 

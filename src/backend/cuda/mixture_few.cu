@@ -1,8 +1,9 @@
 // The experts of a few rows, which are bound by reading the weights and by the latency of each link in the chain.
 //
 // A warp multiplies one tile by one row, from a ring of its own in shared memory. The kernel runs twice. In the first
-// run a block has a tile of an expert's gate and the same of its up, and ranks the row's scores for itself. In the
-// second a block has one tile of the down of each slot, and fetches those while the first still runs.
+// run a block has a tile of an expert's gate and the same of its up. In the second a block has one tile of the down of
+// each slot, and fetches those while the first still runs. Each warp ranks the row's scores for itself, which is sooner
+// done than a kernel for that.
 #include "backend/cuda/mixture.cuh"
 #include "backend/cuda/staging.cuh"
 
@@ -31,12 +32,13 @@ struct Warp {
     Exchange &exchange;
     int index, lane, row;
     uint8_t *inputs;
+    uint32_t barriers = __shfl_sync(~0U, shared_offset(exchange.barriers[index]), 0); // or the loop would work it out
     int records, record_bytes, packing;
     const uint8_t *weights;
     float2 scales;
 
     __device__ __forceinline__ Barrier barrier(int stage) const {
-        return {shared_offset(&exchange.barriers[index][stage])};
+        return {barriers + stage * (uint32_t)sizeof(uint64_t)};
     }
 
     __device__ __forceinline__ uint8_t *stage_at(int stage) const {
@@ -73,19 +75,19 @@ struct Warp {
         scales = __ldcg((const float2 *)(matrix.output_scales + tile * TILE_OUTPUTS) + lane / 4);
     }
 
-    __device__ __forceinline__ void start_inputs(const uint16_t *from, int columns) const {
+    __device__ __forceinline__ void load_inputs(const uint16_t *from, int columns) const {
 #pragma unroll 2
         for (int column = lane * 8; column < ROUND_UP(columns, RECORD_COLUMNS); column += 32 * 8)
             start_copy_or_zeros(shared_offset(inputs) + 2 * column, from + column, column < columns);
-        asm volatile("cp.async.commit_group;" ::: "memory");
+        asm volatile("cp.async.wait_all;" ::: "memory");
+        __syncwarp();
     }
 
     // All eight rows of the tensor cores' step are the one row. Returns the values of outputs 2 * (lane / 4) and the
     // next.
     __device__ __forceinline__ float2 multiply() const {
         float sums[4] = {};
-        asm volatile("cp.async.wait_group 0;" ::: "memory");
-        __syncwarp();
+
         with_packing(packing, [&](auto quarter) {
             uint32_t line = shared_offset(inputs) + lane / 8 * 16, lap = 0;
 #pragma unroll 1
@@ -107,25 +109,14 @@ struct Warp {
         return pair_values(sums, 0, scales);
     }
 
-    // The second run reads the choices as soon as it starts, so the warp that
-    // stores them lets it start.
-    __device__ __forceinline__ void start_gated() {
-        int tiles = tile_count(&job.parts[0][EXPERT_GATE]), slot = min((int)blockIdx.x / tiles, job.chosen);
-        int tile = blockIdx.x - slot * tiles;
-        bool is_shared = slot == job.chosen, stores_choices = blockIdx.x == 0 && index == 0;
-        if (is_shared) start_weights(job.parts[1][index], tile);
-        wait_for_earlier_kernels();
-        if (blockIdx.x > 0) let_next_kernel_start();
-        start_inputs(job.scratch.inputs + (size_t)row * job.width, job.width);
-        if (is_shared) return;
-        with_ranking(job, row, stores_choices ? job.chosen : slot + 1, [&](const auto &ranking) {
+    // The last routed warp of a down block ranks all the slots anyway, and so weighs them.
+    __device__ __forceinline__ void start_routed(int slot, int part, int tile) {
+        with_ranking(job, row, slot + 1, [&](const auto &ranking) {
             int expert = __shfl_sync(~0U, ranking.expert, slot);
-            start_weights(shifted(job.parts[0][index], expert_shift(job, expert)), tile);
-            if (!stores_choices) return;
-            ranking.store_choices();
-            __threadfence();
-            __syncwarp();
-            let_next_kernel_start();
+            start_weights(shifted(job.parts[0][part], expert_shift(job, expert)), tile);
+            if (!plan.is_down || slot + 1 < job.chosen) return;
+            float weight = ranking.weight();
+            if (lane < job.slots) exchange.weights[lane] = weight;
         });
     }
 
@@ -139,22 +130,6 @@ struct Warp {
 
     __device__ __forceinline__ size_t output_index() const {
         return (size_t)row * job.width + blockIdx.x * TILE_OUTPUTS + lane / 4 * 2;
-    }
-
-    // Gives what the output is added to, and the weight of the norm that it is staged for.
-    __device__ __forceinline__ void start_down(float2 &before, float2 &weight) {
-        let_next_kernel_start();
-        bool is_shared = index == job.chosen;
-        const Choice *choice = job.scratch.choices + row * job.slots + index;
-        int expert = __ldcg(&choice->expert);
-        if (lane == 0) exchange.weights[index] = __ldcg(&choice->weight);
-        const Matrix &down = job.parts[is_shared][EXPERT_DOWN];
-        start_weights(shifted(down, is_shared ? 0 : expert_shift(job, expert)), blockIdx.x);
-        if (job.staging.weight)
-            weight = __ldg((const float2 *)(job.staging.weight + blockIdx.x * TILE_OUTPUTS) + lane / 4);
-        wait_for_earlier_kernels();
-        start_inputs(gated_of(job, row, index), ROUND_UP(down.columns, TILE_OUTPUTS));
-        if (index == 0 && job.output == job.input) before = __ldcg((const float2 *)(job.input + output_index()));
     }
 
     __device__ __forceinline__ void finish_down(float2 values, float2 before, float2 weight) const {
@@ -172,13 +147,28 @@ struct Warp {
         stage_pair(job.staging, row, blockIdx.x * TILE_OUTPUTS + lane / 4 * 2, x, weight, square);
     }
 
+    // The second run starts once the first has waited for the scores, and so may read them at once.
     __device__ __forceinline__ void run() {
-        float2 before = {}, weight = {1, 1};
+        int tiles = tile_count(&job.parts[0][EXPERT_GATE]);
+        int slot = plan.is_down ? index : min((int)blockIdx.x / tiles, job.chosen);
+        int part = plan.is_down ? EXPERT_DOWN : index, tile = plan.is_down ? blockIdx.x : blockIdx.x - slot * tiles;
+        bool is_shared = slot == job.chosen;
         create_barriers();
-        if (plan.is_down)
-            start_down(before, weight);
-        else
-            start_gated();
+        if (is_shared) start_weights(job.parts[1][part], tile);
+        if (!plan.is_down) wait_for_earlier_kernels();
+        let_next_kernel_start();
+        if (!is_shared) start_routed(slot, part, tile);
+
+        float2 before = {}, weight = {1, 1};
+        if (plan.is_down) {
+            if (job.staging.weight)
+                weight = __ldg((const float2 *)(job.staging.weight + tile * TILE_OUTPUTS) + lane / 4);
+            if (job.output == job.input) before = __ldcg((const float2 *)(job.input + output_index()));
+        }
+        const uint16_t *from = plan.is_down ? gated_of(job, row, slot) : job.scratch.inputs + (size_t)row * job.width;
+        int columns = ROUND_UP(job.parts[is_shared][part].columns, TILE_OUTPUTS);
+        wait_for_earlier_kernels();
+        load_inputs(from, columns);
         float2 values = multiply();
         if (plan.is_down)
             finish_down(values, before, weight);

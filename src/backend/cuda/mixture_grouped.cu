@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(ADDING_THREADS) add_results_kernel(const __gri
     float2 sums[4] = {};
 #pragma unroll 3
     for (size_t entry = row * job.slots; entry < (row + 1) * job.slots; entry++) {
-        float weight = __ldcg(&job.scratch.choices[entry].weight);
+        float weight = __ldcg(job.scratch.weights + entry);
         uint4 four = __ldcg((const uint4 *)(job.scratch.results + entry * job.width + column));
         uint32_t results[4] = {four.x, four.y, four.z, four.w};
 #pragma unroll

@@ -15,18 +15,13 @@ enum {
     SLOTS_MAX = CHOSEN_EXPERTS_MAX + 1,
 };
 
-// A row has a slot for each chosen expert, from the highest score down, and then one for the shared expert.
-typedef struct {
-    int expert;
-    float weight;
-} Choice;
-
-// Layers use it one after another.
+// A row has a slot for each chosen expert, from the highest score down, and then one for the shared expert. Layers use
+// this one after another.
 typedef struct {
     uint16_t *inputs;  // f16 [row][width], normed, and scaled as an operand
     float *scales;     // [row]: 1 / rms for the router, or 1 if it has no norm
     float *scores;     // [slice][row][router_stride], before the row's scale
-    Choice *choices;   // [row][slot]
+    float *weights;    // [row][slot]
     uint16_t *gated;   // f16 [row][slot][the expert's width in whole tiles]
     uint16_t *results; // f16 [row][slot][width]
     int *members;      // [expert][row_count]: the row * SLOTS_MAX + slot of each who chose it, in any order
@@ -67,7 +62,7 @@ LAUNCHER route_few(const Launch *launch, const MixtureJob *job);
 // Leaves scores by slices.
 LAUNCHER route_many(const Launch *launch, const MixtureJob *job);
 
-// Leaves the inputs, the scales, the choices, and each expert's members.
+// Leaves the inputs, the scales, the weights, and each expert's members.
 LAUNCHER choose_experts(const Launch *launch, const MixtureJob *job);
 
 #ifdef __cplusplus

@@ -7,23 +7,32 @@ constexpr int THREADS = 128, SEGMENT_QUADS = SEGMENT_COLUMNS / 4;
 constexpr int SEGMENT_STRIDE = SEGMENT_QUADS + 1; // in shared memory, so that segments start in different banks
 static_assert(MIXTURE_WIDTH_MAX <= THREADS * SEGMENT_COLUMNS, "route_few gives each segment a thread");
 
-__device__ __forceinline__ float4 norm_quad(const float *weight, int quad) {
-    return weight ? __ldg((const float4 *)weight + quad) : float4{1, 1, 1, 1};
-}
-
 __device__ __forceinline__ float4 times(float4 a, float4 b) {
     return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w};
+}
+
+template <int COUNT>
+__device__ __forceinline__ void weigh(const MixtureJob &job, const float *weight, int first_quad, int step,
+                                      float4 (&quads)[COUNT]) {
+    if (!weight) return;
+#pragma unroll
+    for (int i = 0; i < COUNT; i++)
+        quads[i] = times(quads[i], __ldg((const float4 *)weight + min(first_quad + i * step, job.width / 4 - 1)));
 }
 
 __device__ __forceinline__ float add_products(float sum, float4 a, float4 b) {
     return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
 }
 
-// Four of the router's weights, times those of its norm.
-__device__ __forceinline__ float4 router_quad(const MixtureJob &job, int expert, int quad) {
-    if (expert >= job.router_stride || 4 * quad >= job.width) return {};
-    return times(__ldg((const float4 *)job.router + quad * job.router_stride + expert),
-                 norm_quad(job.router_norm.weight, quad));
+// Quads of the router's weights, times those of its norm. No load is under a condition of its own, so that all are in
+// flight together; the router's last segment is whole.
+template <int COUNT>
+__device__ __forceinline__ void load_router(const MixtureJob &job, int expert, int first_quad, float4 (&quads)[COUNT]) {
+    const float4 *from =
+        (const float4 *)job.router + first_quad * job.router_stride + min(expert, job.router_stride - 1);
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) quads[i] = __ldg(from + i * job.router_stride);
+    weigh(job, job.router_norm.weight, first_quad, 1, quads);
 }
 
 __device__ __forceinline__ const float4 *input_quads(const MixtureJob &job, int row) {
@@ -34,18 +43,22 @@ __device__ __forceinline__ void clear_counters(const MixtureJob &job) {
     for (int i = threadIdx.x; i < MIXTURE_COUNTERS; i += THREADS) job.scratch.counters[i] = 0;
 }
 
-// By a whole block. The norm is applied in full, so no size of the residual can overflow.
+// By a whole block, which waits for the earlier kernels here. The norm is applied in full, so no size of the residual
+// can overflow.
 template <int QUADS> __device__ __forceinline__ void stage_quads(const MixtureJob &job, int row) {
     __shared__ float warp_squares[THREADS / 32];
-    float4 weighted[QUADS];
+    float4 x[QUADS], weights[QUADS];
+#pragma unroll
+    for (int i = 0; i < QUADS; i++) weights[i] = {1, 1, 1, 1};
+    weigh(job, job.norm.weight, threadIdx.x, THREADS, weights);
+    wait_for_earlier_kernels();
+#pragma unroll
+    for (int i = 0, quad = threadIdx.x; i < QUADS; i++, quad += THREADS)
+        x[i] = __ldcg(input_quads(job, row) + min(quad, job.width / 4 - 1));
     float squares = 0;
 #pragma unroll
-    for (int i = 0, quad = threadIdx.x; i < QUADS; i++, quad += THREADS) {
-        bool exists = 4 * quad < job.width;
-        float4 x = exists ? __ldcg(input_quads(job, row) + quad) : float4{};
-        weighted[i] = times(x, norm_quad(job.norm.weight, exists ? quad : 0));
-        squares = add_products(squares, x, x);
-    }
+    for (int i = 0, quad = threadIdx.x; i < QUADS; i++, quad += THREADS)
+        squares = 4 * quad < job.width ? add_products(squares, x[i], x[i]) : squares;
     squares = warp_total(squares);
     if (threadIdx.x % 32 == 0) warp_squares[threadIdx.x / 32] = squares;
     __syncthreads();
@@ -56,7 +69,7 @@ template <int QUADS> __device__ __forceinline__ void stage_quads(const MixtureJo
     uint2 *staged = (uint2 *)(job.scratch.inputs + (size_t)row * job.width);
 #pragma unroll
     for (int i = 0, quad = threadIdx.x; i < QUADS; i++, quad += THREADS) {
-        float4 y = times(weighted[i], {scale, scale, scale, scale});
+        float4 y = times(times(x[i], {scale, scale, scale, scale}), weights[i]);
         if (4 * quad < job.width) staged[quad] = {operand_pair(y.x, y.y), operand_pair(y.z, y.w)};
     }
     if (threadIdx.x == 0) job.scratch.scales[row] = scale_of(job.router_norm);
@@ -70,18 +83,18 @@ __device__ __forceinline__ void stage_row(const MixtureJob &job, int row) {
 // A block scores a few experts for a few rows. Each thread has one segment of one expert in its registers before the
 // kernel before has ended. The last blocks along x each stage one of the rows.
 struct FewRouting {
-    int segments, block_experts, block_rows;
+    int segments, sum_count; // the latter is a power of two, of whole slices
+    int block_experts, block_rows;
 };
 
-__global__ void __launch_bounds__(THREADS) few_router_kernel(const __grid_constant__ MixtureJob job, FewRouting plan) {
-    extern __shared__ float4 inputs[]; // [row][segment][SEGMENT_STRIDE], then the segments' sums, [row][thread]
+__global__ void __launch_bounds__(THREADS, 4)
+    few_router_kernel(const __grid_constant__ MixtureJob job, FewRouting plan) {
+    extern __shared__ float4
+        inputs[]; // [row][segment][SEGMENT_STRIDE], then the segments' sums, [row][expert][sum_count]
     let_next_kernel_start();
     int first_row = blockIdx.y * plan.block_rows, rows = min(plan.block_rows, job.row_count - first_row);
     int staged = blockIdx.x - (gridDim.x - plan.block_rows);
     if (staged >= 0) {
-        for (int column = threadIdx.x * 32; job.norm.weight && column < job.width; column += THREADS * 32)
-            asm volatile("prefetch.global.L2 [%0];" ::"l"(job.norm.weight + column));
-        wait_for_earlier_kernels();
         if (staged < rows) stage_row(job, first_row + staged);
         if (first_row + staged == 0) clear_counters(job);
         return;
@@ -89,34 +102,36 @@ __global__ void __launch_bounds__(THREADS) few_router_kernel(const __grid_consta
     int member = threadIdx.x % plan.block_experts, segment = threadIdx.x / plan.block_experts;
     int expert = blockIdx.x * plan.block_experts + member;
     float4 weights[SEGMENT_QUADS];
-#pragma unroll
-    for (int i = 0; i < SEGMENT_QUADS; i++) weights[i] = router_quad(job, expert, segment * SEGMENT_QUADS + i);
+    load_router(job, expert, min(segment, plan.segments - 1) * SEGMENT_QUADS, weights);
     wait_for_earlier_kernels();
 
     int row_stride = plan.segments * SEGMENT_STRIDE;
-    for (int row = 0; row < rows; row++)
-        for (int quad = threadIdx.x; quad < plan.segments * SEGMENT_QUADS; quad += THREADS)
+#pragma unroll 1
+    for (int row = 0; row < rows; row++) {
+#pragma unroll 1
+        for (unsigned quad = threadIdx.x; quad < plan.segments * SEGMENT_QUADS; quad += THREADS)
             start_copy_or_zeros(shared_offset(inputs + row * row_stride + quad + quad / SEGMENT_QUADS),
                                 input_quads(job, first_row + row) + quad, 4 * quad < job.width);
+    }
     asm volatile("cp.async.wait_all;" ::: "memory");
     __syncthreads();
-    float *sums = (float *)(inputs + plan.block_rows * row_stride);
-    for (int row = 0; row < rows && segment < plan.segments; row++) {
+    float *sums = (float *)(inputs + plan.block_rows * row_stride) + member * plan.sum_count;
+#pragma unroll 1
+    for (int row = 0; row < rows; row++) {
+        const float4 *x = inputs + row * row_stride + min(segment, plan.segments - 1) * SEGMENT_STRIDE;
         float sum = 0;
 #pragma unroll
-        for (int i = 0; i < SEGMENT_QUADS; i++)
-            sum = add_products(sum, weights[i], inputs[row * row_stride + segment * SEGMENT_STRIDE + i]);
-        sums[row * THREADS + threadIdx.x] = sum;
+        for (int i = 0; i < SEGMENT_QUADS; i++) sum = add_products(sum, weights[i], x[i]);
+        sums[row * THREADS + segment] = segment < plan.segments ? sum : 0;
     }
     __syncthreads();
-    for (int row = segment; row < rows && expert < job.router_stride; row += THREADS / plan.block_experts) {
+    if (int row = segment; row < rows && expert < job.router_stride) {
         float score = 0;
-        for (int first = 0; first < plan.segments; first += SLICE_SEGMENTS) {
-            float slice = 0;
-#pragma unroll
-            for (int i = first; i < first + SLICE_SEGMENTS; i++)
-                slice += i < plan.segments ? sums[row * THREADS + i * plan.block_experts + member] : 0;
-            score += slice;
+#pragma unroll 4
+        for (int first = 0; first < plan.sum_count; first += SLICE_SEGMENTS) {
+            const float4 *slice = (const float4 *)(sums + row * THREADS + first);
+            float4 a = slice[0], b = slice[1];
+            score += a.x + a.y + a.z + a.w + b.x + b.y + b.z + b.w;
         }
         job.scratch.scores[(size_t)(first_row + row) * job.router_stride + expert] = score;
     }
@@ -147,11 +162,11 @@ __global__ void __launch_bounds__(THREADS, 3) many_router_kernel(const __grid_co
                                 input_quads(job, first_row + row) + first_quad + quad,
                                 first_row + row < job.row_count && first_quad + quad < end_quad);
         }
+        constexpr int LOADED = TILE * SEGMENT_QUADS / THREADS;
+        float4 loaded[LOADED];
+        load_router(job, first_expert + threadIdx.x % TILE, first_quad + threadIdx.x / TILE * LOADED, loaded);
 #pragma unroll
-        for (int step = 0; step < TILE * SEGMENT_QUADS / THREADS; step++) {
-            int i = step * THREADS + threadIdx.x;
-            weights[i / TILE][i % TILE] = router_quad(job, first_expert + i % TILE, first_quad + i / TILE);
-        }
+        for (int i = 0; i < LOADED; i++) weights[threadIdx.x / TILE * LOADED + i][threadIdx.x % TILE] = loaded[i];
         asm volatile("cp.async.wait_all;" ::: "memory");
         __syncthreads();
         float sums[THREAD_ROWS][THREAD_EXPERTS] = {};
@@ -184,13 +199,13 @@ __global__ void __launch_bounds__(THREADS, 3) many_router_kernel(const __grid_co
 
 __global__ void __launch_bounds__(THREADS, 4) choose_kernel(const __grid_constant__ MixtureJob job) {
     let_next_kernel_start();
-    wait_for_earlier_kernels();
     int row = blockIdx.x, slot = threadIdx.x;
     stage_row(job, row);
     if (threadIdx.x >= 32) return;
     __syncwarp();
     with_ranking(job, row, job.chosen, [&](const auto &ranking) {
-        ranking.store_choices();
+        float weight = ranking.weight();
+        if (slot < job.slots) job.scratch.weights[row * job.slots + slot] = weight;
         if (slot >= job.chosen) return;
         int place = atomicAdd(job.scratch.counters + ranking.expert, 1);
         job.scratch.members[(size_t)ranking.expert * job.row_count + place] = row * SLOTS_MAX + slot;
@@ -201,8 +216,10 @@ __global__ void __launch_bounds__(THREADS, 4) choose_kernel(const __grid_constan
 
 LAUNCHER route_few(const Launch *launch, const MixtureJob *job) {
     constexpr int BLOCK_ROWS_MAX = 4, INPUT_BYTES_MAX = 72 << 10;
-    FewRouting plan = {CEIL_DIV(job->width, SEGMENT_COLUMNS), 1};
-    while (2 * plan.block_experts * plan.segments <= THREADS) plan.block_experts *= 2;
+    static_assert(BLOCK_ROWS_MAX <= SLICE_SEGMENTS, "each row's score is added up by the thread of a segment");
+    FewRouting plan = {CEIL_DIV(job->width, SEGMENT_COLUMNS), SLICE_SEGMENTS};
+    while (plan.sum_count < plan.segments) plan.sum_count *= 2;
+    plan.block_experts = THREADS / plan.sum_count;
     int row_bytes = plan.segments * SEGMENT_STRIDE * sizeof(float4);
     plan.block_rows = MIN(MIN(job->row_count, BLOCK_ROWS_MAX), INPUT_BYTES_MAX / row_bytes);
     dim3 blocks(CEIL_DIV(job->count + job->has_shared_gate, plan.block_experts) + plan.block_rows,
