@@ -41,8 +41,8 @@ __device__ __forceinline__ float warp_total(float value) {
     return value;
 }
 
-// A warp ranks one row's scores, of which each lane holds HELD in a run. Keys sort as the scores do, with a NaN last;
-// 0 stands for an expert that is absent or already taken.
+// A warp ranks one row's scores, of which each lane holds HELD, in runs of four. Keys sort as the scores do, with a NaN
+// last; 0 stands for an expert that is absent or already taken.
 template <int HELD> struct Ranking {
     const MixtureJob &job;
     int row, lane;
@@ -60,6 +60,10 @@ template <int HELD> struct Ranking {
         return __uint_as_float(key >> 31 ? key ^ 1U << 31 : ~key);
     }
 
+    __device__ __forceinline__ int expert_at(int i) const {
+        return i / 4 * 128 + lane * 4 + i % 4;
+    }
+
     __device__ __forceinline__ const float *scores(int slice) const {
         return job.scratch.scores + ((size_t)slice * job.row_count + row) * job.router_stride;
     }
@@ -68,30 +72,30 @@ template <int HELD> struct Ranking {
         float sums[HELD] = {};
         scale = __ldcg(job.scratch.scales + row);
 #pragma unroll 1
-        for (int slice = 0; slice < job.score_slices && lane * HELD < job.count; slice++) {
+        for (int slice = 0; slice < job.score_slices; slice++) {
 #pragma unroll
             for (int i = 0; i < HELD; i += 4) {
-                float4 four = __ldcg((const float4 *)(scores(slice) + lane * HELD + i));
+                float4 four = __ldcg((const float4 *)(scores(slice) + min(expert_at(i), job.router_stride - 4)));
                 sums[i] += four.x, sums[i + 1] += four.y, sums[i + 2] += four.z, sums[i + 3] += four.w;
             }
         }
 #pragma unroll
-        for (int i = 0; i < HELD; i++) keys[i] = lane * HELD + i < job.count ? key_of(sums[i] * scale) : 0;
+        for (int i = 0; i < HELD; i++) keys[i] = expert_at(i) < job.count ? key_of(sums[i] * scale) : 0;
     }
 
     __device__ __forceinline__ void fill_slots(int count) {
 #pragma unroll 1
         for (int slot = 0; slot < count; slot++) {
             uint32_t best = keys[0];
-            int index = 0;
+            int first = 0;
 #pragma unroll
             for (int i = 1; i < HELD; i++) best = max(best, keys[i]);
             uint32_t top = __reduce_max_sync(~0U, best);
 #pragma unroll
-            for (int i = HELD - 1; i >= 0; i--) index = keys[i] == best ? i : index;
-            int winner = __reduce_min_sync(~0U, best == top ? lane * HELD + index : EXPERTS_MAX);
+            for (int i = HELD - 1; i >= 0; i--) first = keys[i] == best ? expert_at(i) : first;
+            int winner = __reduce_min_sync(~0U, best == top ? first : EXPERTS_MAX);
 #pragma unroll
-            for (int i = 0; i < HELD; i++) keys[i] = lane * HELD + i == winner ? 0 : keys[i];
+            for (int i = 0; i < HELD; i++) keys[i] = expert_at(i) == winner ? 0 : keys[i];
             if (lane == slot) expert = winner, key = top;
         }
     }

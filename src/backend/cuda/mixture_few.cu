@@ -1,27 +1,30 @@
 // The experts of a few rows, which are bound by reading the weights and by the latency of each link in the chain.
 //
 // A warp multiplies one tile by one row, from a ring of its own in shared memory. The kernel runs twice. In the first
-// run a block has a tile of an expert's gate and the same of its up. In the second a block has one tile of the down of
-// each slot, and fetches those while the first still runs. Each warp ranks the row's scores for itself, which is sooner
-// done than a kernel for that.
+// run a block has some pairs of a gate's tile and an up's. In the second a block has one tile of the down of each slot,
+// and fetches those while the first still runs. Each block ranks the row's scores for itself, which is sooner done than
+// a kernel for that.
 #include "backend/cuda/mixture.cuh"
 #include "backend/cuda/staging.cuh"
 
 namespace {
 
-constexpr int STAGES_MAX = 8, STAGES_LEAST = 4;
-constexpr int RING_BYTES = 96 << 10; // of all the blocks on a multiprocessor, so that both runs fit at once
+constexpr int STAGES_MAX = 8, STAGES_LEAST = 3, BLOCK_PAIRS_MAX = SLOTS_MAX / 2;
+constexpr int GATED_RING_BYTES = 112 << 10,
+              DOWN_RING_BYTES = 84 << 10; // on a multiprocessor, where both runs fit at once
 constexpr int RECORD_INPUT_BYTES = RECORD_COLUMNS * sizeof(__half);
 
 struct Exchange {
     uint64_t barriers[SLOTS_MAX][STAGES_MAX];
     uint32_t pairs[SLOTS_MAX][TILE_OUTPUTS / 2];
+    ptrdiff_t shifts[SLOTS_MAX];
     float weights[SLOTS_MAX];
 };
 
-// Each warp has its row's inputs in shared memory, and then its ring.
+// Shared memory holds the inputs, which in the second run are each warp's own, and then the rings.
 struct Plan {
     bool is_down, bulk_copies;
+    int pair_count; // of a row, in the first run
     int input_bytes, stages, stage_bytes;
     Grid grid;
 };
@@ -31,7 +34,7 @@ struct Warp {
     const Plan &plan;
     Exchange &exchange;
     int index, lane, row;
-    uint8_t *inputs;
+    uint8_t *inputs, *ring;
     uint32_t barriers = __shfl_sync(~0U, shared_offset(exchange.barriers[index]), 0); // or the loop would work it out
     int records, record_bytes, packing;
     const uint8_t *weights;
@@ -42,7 +45,7 @@ struct Warp {
     }
 
     __device__ __forceinline__ uint8_t *stage_at(int stage) const {
-        return inputs + plan.input_bytes + stage * plan.stage_bytes;
+        return ring + stage * plan.stage_bytes;
     }
 
     __device__ __forceinline__ void create_barriers() const {
@@ -75,12 +78,17 @@ struct Warp {
         scales = __ldcg((const float2 *)(matrix.output_scales + tile * TILE_OUTPUTS) + lane / 4);
     }
 
-    __device__ __forceinline__ void load_inputs(const uint16_t *from, int columns) const {
-#pragma unroll 2
-        for (int column = lane * 8; column < ROUND_UP(columns, RECORD_COLUMNS); column += 32 * 8)
+    // By `threads` threads, of which this is `thread`.
+    __device__ __forceinline__ void start_inputs(const uint16_t *from, int columns, int thread, int threads) const {
+#pragma unroll 1
+        for (int column = thread * 8; column < ROUND_UP(columns, RECORD_COLUMNS); column += threads * 8)
             start_copy_or_zeros(shared_offset(inputs) + 2 * column, from + column, column < columns);
-        asm volatile("cp.async.wait_all;" ::: "memory");
-        __syncwarp();
+        asm volatile("cp.async.commit_group;" ::: "memory");
+    }
+
+    // It does not wait for copies of weights that began later.
+    __device__ __forceinline__ static void await_inputs() {
+        asm volatile("cp.async.wait_group 0;" ::: "memory");
     }
 
     // All eight rows of the tensor cores' step are the one row. Returns the values of outputs 2 * (lane / 4) and the
@@ -109,23 +117,22 @@ struct Warp {
         return pair_values(sums, 0, scales);
     }
 
-    // The last routed warp of a down block ranks all the slots anyway, and so weighs them.
-    __device__ __forceinline__ void start_routed(int slot, int part, int tile) {
-        with_ranking(job, row, slot + 1, [&](const auto &ranking) {
-            int expert = __shfl_sync(~0U, ranking.expert, slot);
-            start_weights(shifted(job.parts[0][part], expert_shift(job, expert)), tile);
-            if (!plan.is_down || slot + 1 < job.chosen) return;
+    __device__ __forceinline__ void rank(int slots) const {
+        with_ranking(job, row, slots, [&](const auto &ranking) {
+            if (lane < slots) exchange.shifts[lane] = expert_shift(job, ranking.expert);
+            if (!plan.is_down) return;
             float weight = ranking.weight();
             if (lane < job.slots) exchange.weights[lane] = weight;
         });
     }
 
-    __device__ __forceinline__ void finish_gated(float2 values) const {
-        bool holds_pair = lane % 4 == 0;
-        if (index == EXPERT_GATE && holds_pair) exchange.pairs[0][lane / 4] = gate_pair(job.activation, values, 1);
+    __device__ __forceinline__ void finish_gated(float2 values, int pair) const {
+        uint32_t &gate = exchange.pairs[index / 2][lane / 4];
+        bool holds_values = records > 0 && lane % 4 == 0;
+        if (index % 2 == EXPERT_GATE && holds_values) gate = gate_pair(job.activation, values, 1);
         __syncthreads();
-        uint32_t *gated = (uint32_t *)(gated_of(job, row, 0) + blockIdx.x * TILE_OUTPUTS);
-        if (index == EXPERT_UP && holds_pair) gated[lane / 4] = gated_pair(exchange.pairs[0][lane / 4], values, 1);
+        uint32_t *gated = (uint32_t *)(gated_of(job, row, 0) + pair * TILE_OUTPUTS);
+        if (index % 2 == EXPERT_UP && holds_values) gated[lane / 4] = gated_pair(gate, values, 1);
     }
 
     __device__ __forceinline__ size_t output_index() const {
@@ -150,46 +157,59 @@ struct Warp {
     // The second run starts once the first has waited for the scores, and so may read them at once.
     __device__ __forceinline__ void run() {
         int tiles = tile_count(&job.parts[0][EXPERT_GATE]);
-        int slot = plan.is_down ? index : min((int)blockIdx.x / tiles, job.chosen);
-        int part = plan.is_down ? EXPERT_DOWN : index, tile = plan.is_down ? blockIdx.x : blockIdx.x - slot * tiles;
-        bool is_shared = slot == job.chosen;
+        int pair = blockIdx.x * plan.pair_count / gridDim.x + index / 2;
+        int end_pair = (blockIdx.x + 1) * plan.pair_count / gridDim.x;
+        int slot = plan.is_down ? index : min(pair / tiles, job.chosen);
+        int ranked_slots = plan.is_down ? job.chosen : min(CEIL_DIV(end_pair, tiles), job.chosen);
+        int part = plan.is_down ? EXPERT_DOWN : index % 2, tile = plan.is_down ? blockIdx.x : pair - slot * tiles;
+        bool is_shared = slot == job.chosen, works = plan.is_down || pair < end_pair;
         create_barriers();
-        if (is_shared) start_weights(job.parts[1][part], tile);
-        if (!plan.is_down) wait_for_earlier_kernels();
+        if (works && is_shared) start_weights(job.parts[1][part], tile);
+        if (!plan.is_down) {
+            wait_for_earlier_kernels();
+            if (index > 0)
+                start_inputs(job.scratch.inputs + (size_t)row * job.width, job.width, threadIdx.x - 32,
+                             blockDim.x - 32);
+        }
         let_next_kernel_start();
-        if (!is_shared) start_routed(slot, part, tile);
+        if (index == 0 && !is_shared) rank(ranked_slots);
+        await_inputs();
+        __syncthreads();
+        if (works && !is_shared) start_weights(shifted(job.parts[0][part], exchange.shifts[slot]), tile);
 
         float2 before = {}, weight = {1, 1};
         if (plan.is_down) {
-            if (job.staging.weight)
+            if (index == 0 && job.staging.weight)
                 weight = __ldg((const float2 *)(job.staging.weight + tile * TILE_OUTPUTS) + lane / 4);
-            if (job.output == job.input) before = __ldcg((const float2 *)(job.input + output_index()));
+            if (index == 0 && job.output == job.input) before = __ldcg((const float2 *)(job.input + output_index()));
+            const uint16_t *gated = gated_of(job, row, slot);
+            wait_for_earlier_kernels();
+            start_inputs(gated, ROUND_UP(job.parts[is_shared][part].columns, TILE_OUTPUTS), lane, 32);
+            await_inputs();
+            __syncwarp();
         }
-        const uint16_t *from = plan.is_down ? gated_of(job, row, slot) : job.scratch.inputs + (size_t)row * job.width;
-        int columns = ROUND_UP(job.parts[is_shared][part].columns, TILE_OUTPUTS);
-        wait_for_earlier_kernels();
-        load_inputs(from, columns);
-        float2 values = multiply();
+        float2 values = works ? multiply() : float2{};
         if (plan.is_down)
             finish_down(values, before, weight);
         else
-            finish_gated(values);
+            finish_gated(values, pair);
     }
 };
 
-__global__ void __maxnreg__(72)
+__global__ void __maxnreg__(64)
     few_experts_kernel(const __grid_constant__ MixtureJob job, const __grid_constant__ Plan plan) {
     extern __shared__ __align__(128) uint8_t shared[];
     __shared__ Exchange exchange;
     int warp = warp_index(), lane = threadIdx.x % 32;
-    uint8_t *own = shared + warp * (plan.input_bytes + plan.stages * plan.stage_bytes);
-    Warp{job, plan, exchange, warp, lane, (int)blockIdx.y, own}.run();
+    uint8_t *inputs = shared + (plan.is_down ? warp : 0) * plan.input_bytes;
+    uint8_t *rings = shared + (plan.is_down ? job.slots : 1) * plan.input_bytes;
+    Warp{job, plan, exchange, warp, lane, (int)blockIdx.y, inputs, rings + warp * plan.stages * plan.stage_bytes}.run();
 }
 
 // It has no stages if not even one fits.
-Plan plan_run(const Launch &launch, const MixtureJob &job, bool is_down) {
-    Plan plan = {is_down, launch.hopper};
-    int records = 0, warps = is_down ? job.slots : 2;
+Plan plan_run(const Launch &launch, const MixtureJob &job, bool is_down, int row_blocks) {
+    Plan plan = {is_down, launch.hopper, gated_columns(&job, job.slots) / TILE_OUTPUTS};
+    int records = 0, warps = is_down ? job.slots : 2 * CEIL_DIV(plan.pair_count, row_blocks);
     for (int is_shared = 0; is_shared <= job.slots - job.chosen; is_shared++) {
         for (int part = 0; part < EXPERT_PARTS; part++) {
             const Matrix &matrix = job.parts[is_shared][part];
@@ -199,25 +219,42 @@ Plan plan_run(const Launch &launch, const MixtureJob &job, bool is_down) {
         }
     }
     plan.input_bytes = records * RECORD_INPUT_BYTES;
-    int tiles = (is_down ? job.width : gated_columns(&job, job.slots)) / TILE_OUTPUTS;
-    int shares = RING_BYTES / plan.stage_bytes * launch.multiprocessors / (tiles * job.row_count * warps);
-    int fitting = ((launch.shared_bytes_max - (int)ROUND_UP(sizeof(Exchange), 128)) / warps - plan.input_bytes) /
-                  plan.stage_bytes;
-    plan.stages = MIN(MIN(MAX(shares, STAGES_LEAST), STAGES_MAX), MIN(records, fitting));
-    plan.grid = {dim3(tiles, job.row_count), warps * 32U,
-                 (size_t)warps * (plan.input_bytes + plan.stages * plan.stage_bytes)};
+    int all_inputs = (is_down ? warps : 1) * plan.input_bytes, all_stages = warps * plan.stage_bytes;
+    int rounds = CEIL_DIV(row_blocks * job.row_count, launch.multiprocessors);
+    int wanted = MAX((is_down ? DOWN_RING_BYTES : GATED_RING_BYTES) / rounds / all_stages, STAGES_LEAST);
+    int fitting = (launch.shared_bytes_max - (int)ROUND_UP(sizeof(Exchange), 128) - all_inputs) / all_stages;
+    plan.stages = MIN(MIN(wanted, STAGES_MAX), MIN(records, fitting));
+    int shared_bytes = all_inputs + plan.stages * all_stages;
+    // The first run leaves no room for a second block of its own, and beside it for only one of the second run.
+    if (rounds == 1) shared_bytes = MAX(shared_bytes, lone_block_bytes(&launch) / (is_down ? 2 : 1));
+    plan.grid = {dim3(row_blocks, job.row_count), warps * 32U, (size_t)shared_bytes};
     return plan;
+}
+
+// A block on each multiprocessor if that can hold all the pairs, and otherwise many small ones.
+Plan plan_gated(const Launch &launch, const MixtureJob &job) {
+    int pairs = gated_columns(&job, job.slots) / TILE_OUTPUTS,
+        row_blocks = MIN(launch.multiprocessors / job.row_count, pairs);
+    if (row_blocks * BLOCK_PAIRS_MAX >= pairs) {
+        Plan plan = plan_run(launch, job, false, row_blocks);
+        if (plan.stages >= STAGES_LEAST) return plan;
+    }
+    return plan_run(launch, job, false, CEIL_DIV(pairs, 2));
+}
+
+Plan plan_down(const Launch &launch, const MixtureJob &job) {
+    return plan_run(launch, job, true, job.width / TILE_OUTPUTS);
 }
 
 } // namespace
 
 bool mixture_few_fits(const Launch *launch, const MixtureJob *job) {
-    return job->row_count <= FEW_ROWS_MAX && plan_run(*launch, *job, false).stages > 0 &&
-           plan_run(*launch, *job, true).stages > 0;
+    return job->row_count <= FEW_ROWS_MAX && plan_gated(*launch, *job).stages > 0 &&
+           plan_down(*launch, *job).stages > 0;
 }
 
 LAUNCHER mixture_few(const Launch *launch, const MixtureJob *job) {
-    Plan gated = plan_run(*launch, *job, false), down = plan_run(*launch, *job, true);
+    Plan gated = plan_gated(*launch, *job), down = plan_down(*launch, *job);
     cudaError_t status = launch_kernel<few_experts_kernel>(launch, gated.grid, *job, gated);
     return status ? status : launch_kernel<few_experts_kernel>(launch, down.grid, *job, down);
 }

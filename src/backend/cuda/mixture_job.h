@@ -56,6 +56,12 @@ PORTABLE_INLINE int gated_columns(const MixtureJob *job, int slot) {
     return (MIN(slot, job->chosen) * tile_count(&job->parts[0][EXPERT_GATE]) + shared) * TILE_OUTPUTS;
 }
 
+// Blocks that start before the last kernel has ended pile up wherever there is room. No two with this much shared
+// memory fit on a multiprocessor.
+PORTABLE_INLINE int lone_block_bytes(const Launch *launch) {
+    return launch->dependent_launch ? launch->shared_bytes_max / 2 : 0;
+}
+
 // Leaves whole scores, and the inputs and the scales.
 LAUNCHER route_few(const Launch *launch, const MixtureJob *job);
 
