@@ -3,6 +3,7 @@
 
 #include "backend/cuda/mixture_job.h"
 #include "backend/cuda/product.cuh"
+#include "backend/cuda/unpack_any.cuh"
 
 // 16 bytes, or zeros where `present` is false.
 __device__ __forceinline__ void start_copy_or_zeros(uint32_t to, const void *from, bool present) {

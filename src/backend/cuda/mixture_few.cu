@@ -97,6 +97,7 @@ struct Warp {
         float sums[4] = {};
 
         with_packing(packing, [&](auto quarter) {
+            int lane = fresh_lane();
             uint32_t line = shared_offset(inputs) + lane / 8 * 16, lap = 0;
 #pragma unroll 1
             for (int record = 0, stage = 0; record < records; record++, line += RECORD_INPUT_BYTES) {
@@ -209,15 +210,10 @@ __global__ void __maxnreg__(64)
 // It has no stages if not even one fits.
 Plan plan_run(const Launch &launch, const MixtureJob &job, bool is_down, int row_blocks) {
     Plan plan = {is_down, launch.hopper, gated_columns(&job, job.slots) / TILE_OUTPUTS};
-    int records = 0, warps = is_down ? job.slots : 2 * CEIL_DIV(plan.pair_count, row_blocks);
-    for (int is_shared = 0; is_shared <= job.slots - job.chosen; is_shared++) {
-        for (int part = 0; part < EXPERT_PARTS; part++) {
-            const Matrix &matrix = job.parts[is_shared][part];
-            if ((part == EXPERT_DOWN) != is_down) continue;
-            records = MAX(records, CEIL_DIV(matrix.columns, RECORD_COLUMNS));
-            plan.stage_bytes = MAX(plan.stage_bytes, matrix.record_bytes);
-        }
-    }
+    int columns = is_down ? MAX(job.parts[0][EXPERT_DOWN].columns, job.parts[1][EXPERT_DOWN].columns) : job.width;
+    int records = CEIL_DIV(columns, RECORD_COLUMNS),
+        warps = is_down ? job.slots : 2 * CEIL_DIV(plan.pair_count, row_blocks);
+    plan.stage_bytes = largest_record_bytes(&job, is_down);
     plan.input_bytes = records * RECORD_INPUT_BYTES;
     int all_inputs = (is_down ? warps : 1) * plan.input_bytes, all_stages = warps * plan.stage_bytes;
     int rounds = CEIL_DIV(row_blocks * job.row_count, launch.multiprocessors);

@@ -3,41 +3,34 @@
 
 namespace {
 
-constexpr int ROWS = 64, STAGES = 8, ADDING_THREADS = 256;
-using Shared = GroupedShared<ROWS, STAGES>;
+constexpr int ADDING_THREADS = 256;
 
+// A stage of f16 weights just fits in 99 KB beside the inputs.
 struct Engine {
-    uint32_t slots;
-    Ring ring;
-    int rows;
+    static constexpr int ROWS = 48, WARPS = 8, INPUT_STAGES = 2;
+    static constexpr bool BULK_COPIES = false, EXISTS = true;
 
-    __device__ __forceinline__ void multiply(uint32_t (&fragments)[4][4], float (&sums)[ROWS / 8][4]) {
-        constexpr int TOGETHER = 2; // groups of 8 rows
-        ring.await_data();
-        uint32_t lines = slots + ring.stage * Shared::STAGE_BYTES;
+    __device__ __forceinline__ static void take_registers() {
+    }
+
+    __device__ __forceinline__ static void give_registers() {
+    }
+
+    template <int GROUPS = ROWS / 8>
+    __device__ __forceinline__ static void multiply(float (*sums)[4], const uint32_t (*fragments)[4][4], uint32_t lines,
+                                                    int rows) {
+        if constexpr (GROUPS > 2)
+            if (rows <= (GROUPS - 2) * 8) return multiply<GROUPS - 2>(sums, fragments, lines, rows);
         uint32_t offset = input_fragment_offset(threadIdx.x % 8, threadIdx.x % 32);
 #pragma unroll
-        for (int first = 0; first < ROWS / 8; first += TOGETHER) {
-            if (first > 0 && first * 8 >= rows) break;
+        for (int half = 0; half < 2 * STAGE_QUARTERS; half++)
 #pragma unroll
-            for (int half = 0; half < 2; half++)
-#pragma unroll
-                for (int group = first; group < first + TOGETHER; group++)
-                    multiply_two_steps(sums[group], fragments + 2 * half,
-                                       lines + (offset ^ half * 64) + group * 8 * OPERAND_LINE_BYTES);
-        }
+            for (int group = 0; group < GROUPS; group++)
+                multiply_two_steps(sums[group], fragments[half / 2] + half % 2 * 2,
+                                   lines + (offset ^ half % 2 * 64) +
+                                       (half / 2 * ROWS + group * 8) * OPERAND_LINE_BYTES);
     }
 };
-
-__global__ void __launch_bounds__(GROUPED_THREADS, 1)
-    portable_experts_kernel(const __grid_constant__ MixtureJob job, bool is_down) {
-    Shared &shared = start_grouped<Shared>();
-    int warp = warp_index();
-    if (warp >= ITEM_WARPS)
-        Gatherer<ROWS, STAGES>{job, is_down, shared}.run();
-    else
-        work_through_tickets<Engine>(job, is_down, shared, warp);
-}
 
 // A thread takes eight columns of a row.
 __global__ void __launch_bounds__(ADDING_THREADS) add_results_kernel(const __grid_constant__ MixtureJob job) {
@@ -68,8 +61,7 @@ __global__ void __launch_bounds__(ADDING_THREADS) add_results_kernel(const __gri
 } // namespace
 
 LAUNCHER mixture_grouped(const Launch *launch, const MixtureJob *job) {
-    cudaError_t status = launch->hopper ? grouped_experts_hopper(launch, *job)
-                                        : launch_grouped<portable_experts_kernel, Shared>(launch, *job);
+    cudaError_t status = launch->hopper ? grouped_experts_hopper(launch, *job) : launch_grouped<Engine>(launch, *job);
     Grid grid = {dim3(job->row_count, CEIL_DIV(job->width, 8 * ADDING_THREADS)), ADDING_THREADS};
     return status ? status : launch_kernel<add_results_kernel>(launch, grid, *job);
 }

@@ -56,6 +56,14 @@ PORTABLE_INLINE int gated_columns(const MixtureJob *job, int slot) {
     return (MIN(slot, job->chosen) * tile_count(&job->parts[0][EXPERT_GATE]) + shared) * TILE_OUTPUTS;
 }
 
+// Of the downs, or else of the gates and ups.
+PORTABLE_INLINE int largest_record_bytes(const MixtureJob *job, bool of_downs) {
+    int bytes = 0;
+    for (int part = of_downs ? EXPERT_DOWN : EXPERT_GATE; part <= (of_downs ? EXPERT_DOWN : EXPERT_UP); part++)
+        bytes = MAX(bytes, MAX(job->parts[0][part].record_bytes, job->parts[1][part].record_bytes));
+    return bytes;
+}
+
 // Blocks that start before the last kernel has ended pile up wherever there is room. No two with this much shared
 // memory fit on a multiprocessor.
 PORTABLE_INLINE int lone_block_bytes(const Launch *launch) {

@@ -11,6 +11,7 @@ __device__ __forceinline__ float4 times(float4 a, float4 b) {
     return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w};
 }
 
+// From here on no load is under a condition of its own, so that all are in flight together.
 template <int COUNT>
 __device__ __forceinline__ void weigh(const MixtureJob &job, const float *weight, int first_quad, int step,
                                       float4 (&quads)[COUNT]) {
@@ -24,19 +25,19 @@ __device__ __forceinline__ float add_products(float sum, float4 a, float4 b) {
     return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
 }
 
-// Quads of the router's weights, times those of its norm. No load is under a condition of its own, so that all are in
-// flight together; the router's last segment is whole.
-template <int COUNT>
-__device__ __forceinline__ void load_router(const MixtureJob &job, int expert, int first_quad, float4 (&quads)[COUNT]) {
-    const float4 *from =
-        (const float4 *)job.router + first_quad * job.router_stride + min(expert, job.router_stride - 1);
-#pragma unroll
-    for (int i = 0; i < COUNT; i++) quads[i] = __ldg(from + i * job.router_stride);
-    weigh(job, job.router_norm.weight, first_quad, 1, quads);
+// The router's last segment is whole, and an expert past its last reads as that one.
+__device__ __forceinline__ const float4 *router_quad(const MixtureJob &job, int expert, int quad) {
+    return (const float4 *)job.router + quad * job.router_stride + min(expert, job.router_stride - 1);
 }
 
-__device__ __forceinline__ const float4 *input_quads(const MixtureJob &job, int row) {
-    return (const float4 *)(job.input + (size_t)row * job.width);
+__device__ __forceinline__ void prefetch_norm(const MixtureJob &job, const float *weight) {
+    for (int column = threadIdx.x * 8; weight && column < job.width; column += THREADS * 8)
+        prefetch_line((const uint8_t *)(weight + column));
+}
+
+// Past the last column it repeats the last quad, which the router multiplies by zeros.
+__device__ __forceinline__ float4 input_quad(const MixtureJob &job, int row, int quad) {
+    return __ldcg((const float4 *)(job.input + (size_t)row * job.width) + min(quad, job.width / 4 - 1));
 }
 
 __device__ __forceinline__ void clear_counters(const MixtureJob &job) {
@@ -53,8 +54,7 @@ template <int QUADS> __device__ __forceinline__ void stage_quads(const MixtureJo
     weigh(job, job.norm.weight, threadIdx.x, THREADS, weights);
     wait_for_earlier_kernels();
 #pragma unroll
-    for (int i = 0, quad = threadIdx.x; i < QUADS; i++, quad += THREADS)
-        x[i] = __ldcg(input_quads(job, row) + min(quad, job.width / 4 - 1));
+    for (int i = 0, quad = threadIdx.x; i < QUADS; i++, quad += THREADS) x[i] = input_quad(job, row, quad);
     float squares = 0;
 #pragma unroll
     for (int i = 0, quad = threadIdx.x; i < QUADS; i++, quad += THREADS)
@@ -80,8 +80,9 @@ __device__ __forceinline__ void stage_row(const MixtureJob &job, int row) {
     job.width <= USUAL_QUADS * 4 * THREADS ? stage_quads<USUAL_QUADS>(job, row) : stage_quads<QUADS_MAX>(job, row);
 }
 
-// A block scores a few experts for a few rows. Each thread has one segment of one expert in its registers before the
-// kernel before has ended. The last blocks along x each stage one of the rows.
+// A block scores a few experts for a few rows. Each thread has one segment of one expert, and at first only asks L2 for
+// it: loads that wait for memory would hold up the kernel that still runs beside it. The last blocks along x each stage
+// one of the rows.
 struct FewRouting {
     int segments, sum_count; // the latter is a power of two, of whole slices
     int block_experts, block_rows;
@@ -100,20 +101,29 @@ __global__ void __launch_bounds__(THREADS, 4)
         return;
     }
     int member = threadIdx.x % plan.block_experts, segment = threadIdx.x / plan.block_experts;
-    int expert = blockIdx.x * plan.block_experts + member;
-    float4 weights[SEGMENT_QUADS];
-    load_router(job, expert, min(segment, plan.segments - 1) * SEGMENT_QUADS, weights);
+    int expert = blockIdx.x * plan.block_experts + member, row_stride = plan.segments * SEGMENT_STRIDE;
+    const float4 *router = router_quad(job, expert, min(segment, plan.segments - 1) * SEGMENT_QUADS);
+#pragma unroll
+    for (int i = 0; i < SEGMENT_QUADS; i++) prefetch_line((const uint8_t *)(router + i * job.router_stride));
+    prefetch_norm(job, job.router_norm.weight);
     wait_for_earlier_kernels();
-
-    int row_stride = plan.segments * SEGMENT_STRIDE;
+    float4 weights[SEGMENT_QUADS];
+#pragma unroll
+    for (int i = 0; i < SEGMENT_QUADS; i++) weights[i] = __ldg(router + i * job.router_stride);
 #pragma unroll 1
     for (int row = 0; row < rows; row++) {
+        constexpr int BATCH = 4;
 #pragma unroll 1
-        for (unsigned quad = threadIdx.x; quad < plan.segments * SEGMENT_QUADS; quad += THREADS)
-            start_copy_or_zeros(shared_offset(inputs + row * row_stride + quad + quad / SEGMENT_QUADS),
-                                input_quads(job, first_row + row) + quad, 4 * quad < job.width);
+        for (unsigned first = threadIdx.x; first < plan.segments * SEGMENT_QUADS; first += BATCH * THREADS) {
+            float4 x[BATCH];
+#pragma unroll
+            for (int i = 0; i < BATCH; i++) x[i] = input_quad(job, first_row + row, first + i * THREADS);
+            weigh(job, job.router_norm.weight, first, THREADS, x);
+#pragma unroll
+            for (unsigned i = 0, quad = first; i < BATCH; i++, quad += THREADS)
+                if (quad < plan.segments * SEGMENT_QUADS) inputs[row * row_stride + quad + quad / SEGMENT_QUADS] = x[i];
+        }
     }
-    asm volatile("cp.async.wait_all;" ::: "memory");
     __syncthreads();
     float *sums = (float *)(inputs + plan.block_rows * row_stride) + member * plan.sum_count;
 #pragma unroll 1
@@ -139,7 +149,8 @@ __global__ void __launch_bounds__(THREADS, 4)
 
 constexpr int TILE = 64, THREAD_ROWS = 8, THREAD_EXPERTS = 4;
 constexpr int ROW_STEP = TILE / THREAD_ROWS, EXPERT_STEP = TILE / THREAD_EXPERTS;
-static_assert(ROW_STEP * EXPERT_STEP == THREADS && EXPERT_STEP == ROUTER_COUNT_UNIT);
+constexpr int LOADED = TILE * SEGMENT_QUADS / THREADS; // quads a thread, of the inputs and of the weights
+static_assert(ROW_STEP * EXPERT_STEP == THREADS && EXPERT_STEP == SEGMENT_QUADS && EXPERT_STEP == ROUTER_COUNT_UNIT);
 
 // A block scores a tile of experts for a tile of rows, over one slice.
 __global__ void __launch_bounds__(THREADS, 3) many_router_kernel(const __grid_constant__ MixtureJob job) {
@@ -156,17 +167,20 @@ __global__ void __launch_bounds__(THREADS, 3) many_router_kernel(const __grid_co
     for (int first_quad = slice * SLICE_COLUMNS / 4; first_quad < end_quad; first_quad += SEGMENT_QUADS) {
         __syncthreads();
 #pragma unroll
-        for (int step = 0; step < TILE * SEGMENT_QUADS / THREADS; step++) {
-            int i = step * THREADS + threadIdx.x, row = i / SEGMENT_QUADS, quad = i % SEGMENT_QUADS;
-            start_copy_or_zeros(shared_offset(&inputs[row][quad]),
-                                input_quads(job, first_row + row) + first_quad + quad,
-                                first_row + row < job.row_count && first_quad + quad < end_quad);
+        for (int i = 0; i < LOADED; i++) {
+            int quad = threadIdx.x / TILE * LOADED + i, expert = threadIdx.x % TILE;
+            start_copy(shared_offset(&weights[quad][expert]),
+                       router_quad(job, first_expert + expert, first_quad + quad));
         }
-        constexpr int LOADED = TILE * SEGMENT_QUADS / THREADS;
         float4 loaded[LOADED];
-        load_router(job, first_expert + threadIdx.x % TILE, first_quad + threadIdx.x / TILE * LOADED, loaded);
+        int own_quad = threadIdx.x % SEGMENT_QUADS;
 #pragma unroll
-        for (int i = 0; i < LOADED; i++) weights[threadIdx.x / TILE * LOADED + i][threadIdx.x % TILE] = loaded[i];
+        for (int i = 0; i < LOADED; i++)
+            loaded[i] =
+                input_quad(job, min(first_row + own_row + i * ROW_STEP, job.row_count - 1), first_quad + own_quad);
+        weigh(job, job.router_norm.weight, first_quad + own_quad, 0, loaded);
+#pragma unroll
+        for (int i = 0; i < LOADED; i++) inputs[own_row + i * ROW_STEP][own_quad] = loaded[i];
         asm volatile("cp.async.wait_all;" ::: "memory");
         __syncthreads();
         float sums[THREAD_ROWS][THREAD_EXPERTS] = {};

@@ -3,6 +3,8 @@
 // Four fetching warps keep a ring in shared memory full, and start on the weights before the kernel before has ended.
 // Each working warp follows one tile, or one slice of it, a record a stage.
 #include "backend/cuda/product.cuh"
+#include "backend/cuda/staging.cuh"
+#include "backend/cuda/unpack_any.cuh"
 
 extern "C" {
 #include "backend/cuda/few_plan.h"
@@ -152,15 +154,10 @@ template <int GROUPS, typename Body> __device__ __forceinline__ void for_each_ro
 
 // Stores two outputs of a residual row, and stages them for the next product. The whole warp calls it.
 __device__ __forceinline__ void store_residual(const Product &product, int row, int output, float2 x, float2 weight) {
-    const Staging &staging = product.staging;
-    float square = pair_square(x.x, x.y);
-#pragma unroll
-    for (int distance = 4; distance < 32; distance *= 2) square += __shfl_xor_sync(~0U, square, distance);
+    float square = tile_square(x);
     if (row >= product.row_count) return;
     *(float2 *)(product.parts[0].output + row * product.parts[0].matrix.outputs + output) = x;
-    if (!staging.operand.data) return;
-    operand_store<2>(staging.operand, row, output, {x.x * weight.x, x.y * weight.y});
-    if (output % TILE_OUTPUTS == 0) staging.squares[row * staging.square_stride + output / TILE_OUTPUTS] = square;
+    stage_pair(product.staging, row, output, x, weight, square);
 }
 
 // Holds sums for GROUPS groups of 8 rows. Rows past the step's last are computed from the bytes that follow it.
@@ -229,6 +226,14 @@ template <int GROUPS> struct Worker {
         return {sums[group][odd], sums[group][2 + odd]};
     }
 
+    __device__ __forceinline__ void prefetch_constants() const {
+        int first = task.tile * TILE_OUTPUTS + lane % 2 * 8;
+        if (lane < 2 * pass_count(&product))
+            prefetch_line((const uint8_t *)(product.parts[task.part + lane / 2].matrix.output_scales + first));
+        if (lane < 2 && product.kind == PRODUCT_ADD && product.staging.weight)
+            prefetch_line((const uint8_t *)(product.staging.weight + first));
+    }
+
     // Starts the loads that the task's end needs.
     __device__ __forceinline__ void begin_task() {
         const ProductPart &part = product.parts[task.part];
@@ -285,6 +290,7 @@ template <int GROUPS> struct Worker {
     // All kinds share one call of multiply, which holds the code of every packing.
     __device__ __forceinline__ void run() {
         task = task_of(product, plan, blockIdx.x, index);
+        if (task.records) prefetch_constants();
         wait_for_earlier_kernels();
         let_next_kernel_start();
         if (product.kind != PRODUCT_ADD) {

@@ -35,7 +35,7 @@ template <int ROWS> struct Engine {
         settle_fragments(fragments);
         meanwhile();
         ring.await_data();
-        multiply_quarter<ROWS / 8>(sums, fragments, lines);
+        multiply_quarters<ROWS / 8>(sums, &fragments, lines);
         ring.release();
     }
 };

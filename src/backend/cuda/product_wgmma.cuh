@@ -1,9 +1,15 @@
-// Hopper's wgmma for a quarter of a warpgroup's four tiles, with the inputs in shared memory.
+// Hopper's wgmma for quarters of a warpgroup's four tiles, with the inputs in shared memory.
 #pragma once
 
 #include "backend/cuda/product.cuh"
 
 constexpr int SWIZZLE_BYTES = 8 * OPERAND_LINE_BYTES; // the swizzle repeats after this, and slots are aligned to it
+
+// Keeps their unpacking from sinking past the fence in multiply_quarters.
+__device__ __forceinline__ void settle_fragments(uint32_t (&fragments)[4][4]) {
+#pragma unroll
+    for (int i = 0; i < 16; i++) asm volatile("" : "+r"(fragments[i / 4][i % 4]));
+}
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
@@ -40,21 +46,17 @@ __device__ __forceinline__ void start_step(float (*sums)[4], const uint32_t (&we
         asm volatile(WGMMA(128, FIRST_64, "{%64, %65, %66, %67}, %68") : SUMS_8(0), SUMS_8(8) : FACTORS);
 }
 
-// Keeps their unpacking from sinking past the fence in multiply_quarter.
-__device__ __forceinline__ void settle_fragments(uint32_t (&fragments)[4][4]) {
-#pragma unroll
-    for (int i = 0; i < 16; i++) asm volatile("" : "+r"(fragments[i / 4][i % 4]));
-}
-
 // Adds to the sums of the first GROUPS groups of 8 rows, and waits for them.
-template <int GROUPS>
-__device__ __forceinline__ void multiply_quarter(float (*sums)[4], const uint32_t (&fragments)[4][4], uint32_t lines) {
+template <int GROUPS, int QUARTERS = 1, int QUARTER_BYTES = 0>
+__device__ __forceinline__ void multiply_quarters(float (*sums)[4], const uint32_t (*fragments)[4][4], uint32_t lines) {
     // A matrix descriptor, in units of 16 bytes: 128-byte swizzle, the stride between groups of 8 rows, the start.
     constexpr uint64_t SHAPE = 1ULL << 62 | (uint64_t)(SWIZZLE_BYTES / 16) << 32 | 1 << 16;
     uint32_t start = lines / 16 & 0x3fff;
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
-    for (int step = 0; step < 4; step++) start_step<GROUPS>(sums, fragments[step], SHAPE | (start + 2 * step));
+    for (int step = 0; step < 4 * QUARTERS; step++)
+        start_step<GROUPS>(sums, fragments[step / 4][step % 4],
+                           SHAPE | (start + step / 4 * QUARTER_BYTES / 16 + step % 4 * 2));
     asm volatile("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;" ::: "memory");
 #pragma unroll
     for (int group = 0; group < GROUPS; group++) asm volatile("" : SUMS_1(group)); // read only after the wait
