@@ -5,7 +5,7 @@
 #
 # BUILD is the build folder, and PYTHON has the packages of tests/requirements/gpu.txt. SHAPE (27B, gemma-31B or another
 # of step_bench's) is the model of random weights that `exact` and `bench` use, and DEPTHS lists the depths that `bench`
-# times. `exact` also runs a Gemma with shared KV.
+# times. `exact` also runs a Gemma with shared KV, and a mixture of experts.
 # shellcheck disable=SC2317 # stages are called by name
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
@@ -79,8 +79,9 @@ stage_sanitizer() {
     local kernels model status=0 sanitize=(compute-sanitizer --error-exitcode 1)
     quietly "${sanitize[@]}" "$tests/test_cuda_products" || status=1
     quietly "${sanitize[@]}" "$tests/test_cuda_attention" 700 || status=1
+    quietly "${sanitize[@]}" "$tests/test_cuda_experts" || status=1
     for kernels in "${kernel_sets[@]}"; do
-        for model in tests/models/kindling/kindling-Q4_K_M.gguf small-gemma small-gemma-shared; do
+        for model in tests/models/kindling/kindling-Q4_K_M.gguf small-gemma small-gemma-shared small-moe; do
             quietly "${sanitize[@]}" "$tests/step_bench" "$model" device=cuda "kernels=$kernels" chunk=256 exact:600 ||
                 status=1
         done
@@ -93,6 +94,7 @@ stage_exact() {
     for kernels in "${kernel_sets[@]}"; do
         "$tests/step_bench" "$shape" device=cuda "kernels=$kernels" exact:32768 || return
         "$tests/step_bench" gemma-E2B device=cuda "kernels=$kernels" exact:32768 || return
+        "$tests/step_bench" small-moe device=cuda "kernels=$kernels" exact:32768 || return
     done
 }
 
