@@ -31,7 +31,27 @@ size_t packing_tile_bytes(Packing packing, int columns) {
     return (size_t)CEIL_DIV(columns, packing_unit_columns(packing)) * (size_t)packing_unit_bytes(packing);
 }
 
+// Floats without their signs are in the order of their bits.
+static float largest_finite_half(const uint16_t *halves, FloatFormat format, int count) {
+    enum { RUN = 8 }; // a fixed count lets the compiler use vectors
+    int16_t infinity = format == FLOAT_F16 ? 0x7c00 : 0x7f80, largest[RUN] = {0};
+    for (int first = 0; first < count; first += RUN) {
+        uint16_t run[RUN] = {0};
+        if (first + RUN <= count)
+            memcpy(run, halves + first, sizeof run);
+        else
+            memcpy(run, halves + first, (size_t)(count - first) * sizeof *run);
+        for (int i = 0; i < RUN; i++) {
+            int16_t size = (int16_t)(run[i] & 0x7fff), finite = (int16_t)(size < infinity ? size : 0);
+            largest[i] = (int16_t)MAX(largest[i], finite);
+        }
+    }
+    for (int i = 1; i < RUN; i++) largest[0] = (int16_t)MAX(largest[0], largest[i]);
+    return float_format_read(format, largest, 0);
+}
+
 static float largest_finite(const void *values, FloatFormat format, int count) {
+    if (values && float_format_size(format) == 2) return largest_finite_half(values, format, count);
     float largest = 0;
     for (int i = 0; values && i < count; i++) { // a row that only pads its tile has none
         float size = fabsf(float_format_read(format, values, i));
@@ -139,7 +159,7 @@ static void stream_fields(const Output *output, Packing packing, int first, int 
 }
 
 // One output's halves of the `words` header words of the unit that starts with group `first`, and has `count`.
-static void header_halves(const Output *output, Packing packing, int first, int count, int words, uint32_t *halves) {
+FOLDED void header_halves(const Output *output, Packing packing, int first, int count, int words, uint32_t *halves) {
     switch (packing.scaling) {
     case SCALING_NONE: break;
     case SCALING_HALF:
@@ -196,9 +216,8 @@ void repack_tile(const Tensor *tensor, Packing packing, const TensorRows *rows, 
     int words = packing_header_words(packing), columns = (int)tensor->columns;
     for (int column = 0; column < columns; column += unit_columns, tile += unit_bytes) {
         int first_group = column / packing.group, groups = MIN(unit_columns, columns - column) / packing.group;
-        for (size_t pair = 0; pair < TILE_OUTPUTS / 2; pair++) {
+        for (size_t pair = 0; pair < TILE_OUTPUTS / 2; pair++)
             pack_header(&outputs[2 * pair], packing, first_group, groups, words, pair, tile);
-            repack_codes(&outputs[2 * pair], packing, column, pair, tile);
-        }
+        repack_codes(outputs, packing, column, tile);
     }
 }

@@ -1,8 +1,10 @@
-// The part of repack.c that packs a pair of outputs' codes, as unpack_codes.cuh and unpack_grid.cuh read them.
+// The part of repack.c that packs the codes, as unpack_codes.cuh and unpack_grid.cuh read them.
 #pragma once
 
 #include "backend/cuda/packing.h"
 #include "formats/float_format.h"
+
+#define FOLDED static inline __attribute__((always_inline)) // so that constant arguments fold
 
 // One row of TensorRows, and the powers of two that its scales and offsets are stored times.
 typedef struct {
@@ -16,5 +18,5 @@ typedef struct {
     bool flips_signs; // some scale is negative where the packing's cannot be, so the group's codes take its sign
 } Output;
 
-// Fills the share of lanes 4 * pair_index and on of all but the header of the unit that starts at `column`.
-void repack_codes(const Output pair[2], Packing packing, int column, size_t pair_index, uint8_t *unit);
+// Fills all but the header of the unit that starts at `column`.
+void repack_codes(const Output outputs[TILE_OUTPUTS], Packing packing, int column, uint8_t *unit);
