@@ -19,7 +19,7 @@ compile -static -o "$out/cpu_digests" "$out/neon.o" "$out/scalar.o" src/backend/
     src/formats/codebook.c src/formats/gguf_blocks.c src/formats/quantize.c src/formats/tensor.c \
     src/formats/weight_type.c \
     src/backend/expert_cache.c src/base/buffer.c src/base/direct_file.c \
-    src/base/error.c src/base/file.c src/base/host.c src/base/str.c src/base/utf8.c -lm -lpthread
+    src/base/error.c src/base/file.c src/base/host.c src/base/pages.c src/base/str.c src/base/utf8.c -lm -lpthread
 
 cmake --build "$build" --target cpu_digests >/dev/null
 "$build/tests/cpu_digests" auto >"$out/native.txt"

@@ -70,7 +70,7 @@ static inline void store_random_scale(Random *random, const Tensor *tensor, uint
 static inline Tensor random_tensor_with_layout(Random *random, WeightType type, WeightLayout layout, int64_t rows,
                                                int64_t columns, float deviation) {
     size_t count = (size_t)(rows * columns), size = tensor_stored_bytes(type, layout, count);
-    uint64_t *words = malloc(ROUND_UP(size, sizeof *words));
+    uint64_t *words = calloc(CEIL_DIV(size, sizeof *words), sizeof *words);
     if (!words) abort();
     uint8_t *bytes = (uint8_t *)words;
     Tensor tensor = tensor_in_memory("random", type, layout, rows, columns, bytes);

@@ -188,7 +188,8 @@ void KERNEL(multiply_streams)(const Product *product, int first, int stride, int
 }
 
 static float wide_subfactor(const uint8_t *subfactors, ptrdiff_t index, ptrdiff_t lane) {
-    return ((const int16_t *)subfactors)[(index / 2 * PANEL + lane) * 2 + index % 2];
+    ptrdiff_t place = (index / 2 * PANEL + lane) * 2 + index % 2;
+    return ((const int16_t *)subfactors)[place];
 }
 
 static void read_wide_integers(const Matrix *matrix, const uint8_t *wide, ptrdiff_t lane, float *values) {
