@@ -49,7 +49,7 @@ def divergence(exact: Json, lossy: Json) -> float:
     """Kullback-Leibler, in nats, with the tokens that either list lacks counted as one."""
     pairs = [(math.exp(exact[token]), math.exp(lossy[token])) for token in exact if token in lossy]
     pairs.append((1 - sum(p for p, _ in pairs), 1 - sum(q for _, q in pairs)))
-    return sum(p * math.log(p / max(q, 1e-9)) for p, q in pairs if p > 0)
+    return sum(p * math.log(p / max(q, 1e-9)) for p, q in pairs if p > 1e-9)
 
 
 def recalled(server: Server, number: int, depth: int) -> int:

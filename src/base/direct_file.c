@@ -48,6 +48,9 @@ DirectFile *direct_file_open(int descriptor, const char *path, Error *error) {
         file->descriptor = open_uncached(file);
         file->is_cached = file->descriptor < 0;
         if (file->is_cached) file->descriptor = fcntl(descriptor, F_DUPFD_CLOEXEC, 0);
+#ifdef POSIX_FADV_RANDOM
+        if (file->is_cached) posix_fadvise(descriptor, 0, 0, POSIX_FADV_RANDOM); // what is read ahead is never dropped
+#endif
         if (file->descriptor >= 0) return file;
     }
     error_set(error, STATUS_IO, "%s: %s", path, strerror(errno));

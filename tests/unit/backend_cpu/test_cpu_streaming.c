@@ -4,6 +4,7 @@
 #include "support/temporary.h"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -214,6 +215,33 @@ TEST(a_file_that_is_replaced_is_still_read) {
     remove_file(file);
 }
 
+static size_t cached_pages(const ExpertFile *file) {
+    unsigned char is_cached[1024] = {0};
+    size_t count = 0;
+    void *mapped = mmap(NULL, file->bytes, PROT_READ, MAP_SHARED, file->descriptor, 0);
+    assert_true(mapped != MAP_FAILED && file->bytes <= sizeof is_cached * 4096);
+    assert_int_equal(mincore(mapped, file->bytes, (void *)is_cached), 0);
+    munmap(mapped, file->bytes);
+    for (size_t i = 0; i < sizeof is_cached; i++) count += is_cached[i] & 1;
+    return count;
+}
+
+TEST(streaming_leaves_nothing_in_the_page_cache) {
+    ExpertFile *file = write_file(small);
+    Stack stack;
+    assert_int_equal(fsync(file->descriptor), 0);
+#ifdef POSIX_FADV_DONTNEED
+    posix_fadvise(file->descriptor, 0, 0, POSIX_FADV_DONTNEED);
+#endif
+    size_t before = cached_pages(file); // all, on a file system in memory
+    assert_ok(open_stack(&stack, file, least_cache(file)) && run_rows(&stack, 0, ROWS, actual), stack.fixture.error);
+    size_t after = cached_pages(file);
+    fixture_close(&stack.fixture);
+    remove_file(file);
+    if (before) skip();
+    assert_int_equal(after, 0);
+}
+
 // Visits the layer's chosen experts one at a time, and returns how many were absent.
 static int visit(ExpertCache *cache, int layer, const int chosen_by[COUNT_MAX], int rows) {
     int misses = 0;
@@ -250,6 +278,7 @@ int main(void) {
         cmocka_unit_test(large_experts_come_in_pieces),
         cmocka_unit_test(a_changed_file_fails_the_step),
         cmocka_unit_test(a_file_that_is_replaced_is_still_read),
+        cmocka_unit_test(streaming_leaves_nothing_in_the_page_cache),
         cmocka_unit_test(a_prefill_does_not_flush_the_cache),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
