@@ -29,7 +29,8 @@ LLAMA_QUANTIZE ?= $(LLAMA_PROGRAMS)/bin/llama-quantize
 C_FILES = $(shell find src tests tools -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 SHELL_FILES = .ci/run packaging/completions/hearth.bash $(shell find tests tools -name '*.sh')
 FUZZERS = $(wildcard tests/unit/*/fuzz_*.c)
-THREAD_TESTS = $(basename $(notdir $(wildcard tests/unit/engine/test_*.c tests/unit/*/test_*pool*.c tests/unit/*/test_*threads.c)))
+THREAD_TESTS = $(basename $(notdir $(wildcard tests/unit/engine/test_*.c tests/unit/*/test_*pool*.c tests/unit/*/test_*threads.c \
+	tests/unit/backend_cpu/test_cpu_streaming.c)))
 
 packages = $(if $(filter no,$(INSTALL)),:,LLVM=$(LLVM) tools/install_packages.sh $(1))
 configure = cmake -G Ninja -B $(1) $(CMAKE_FLAGS) $(2) >/dev/null

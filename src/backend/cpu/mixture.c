@@ -201,7 +201,7 @@ static void sum_results(void *context, int thread, int begin, int end) {
 
 void cpu_mix_experts(Pass *pass, Rows *residual, const Mixture *mixture) {
     CpuPass *own = (CpuPass *)pass;
-    int rows = own->step->row_count, chosen_by[EXPERTS_MAX], first_seats[EXPERTS_MAX];
+    int rows = own->step->row_count, chosen_by[EXPERTS_MAX], first_seats[EXPERTS_MAX] = {0};
     if (rows == 0) return;
     Mixing mixing = {
         .pass = own, .mixture = mixture, .residual = residual, .scratch = lay_out(own->cpu, mixture, rows)};

@@ -22,7 +22,7 @@ static void sum_rows(void *context, int thread, int begin, int end) {
     const RowSum *sum = work->operation;
     const Cpu *cpu = work->pass->cpu;
     size_t bytes = padded_bytes(sum->output->width);
-    float *total = private_scratch(cpu, thread), *scratch = total + bytes / sizeof *total;
+    float *total = private_scratch(cpu, thread), *scratch = total + ROUND_UP((ptrdiff_t)sum->output->width, STRIP);
     for (int row = begin; row < end; row++) {
         memset(total, 0, bytes);
         for (int i = 0; i < (int)COUNT_OF(sum->terms) && sum->terms[i].input; i++)

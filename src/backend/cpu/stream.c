@@ -36,6 +36,7 @@ struct Stream {
 
 Stream *stream_create(const Experts *newest, size_t bytes, Error *error) {
     size_t slot_bytes = DIRECT_BLOCK, staging = 0, all = 0;
+    int layer_count = newest->layer + 1;
     for (const Experts *layer = newest; layer; layer = layer->older) {
         slot_bytes = MAX(slot_bytes, ROUND_UP(layer->stored->shape->slot_bytes, DIRECT_BLOCK));
         staging = MAX(staging, layer->stored->shape->staging_bytes);
@@ -52,7 +53,7 @@ Stream *stream_create(const Experts *newest, size_t bytes, Error *error) {
     stream->slot_bytes = slot_bytes;
     stream->memory_bytes = (size_t)slot_count * slot_bytes + LOADER_THREADS * staging;
     stream->memory = pages_map(stream->memory_bytes, true, error);
-    if (stream->memory) stream->cache = expert_cache_create(newest->layer + 1, EXPERTS_MAX, slot_count, error);
+    if (stream->memory) stream->cache = expert_cache_create(layer_count, EXPERTS_MAX, slot_count, error);
     if (stream->cache)
         stream->loader = loader_create(slot_count, stream->memory + (size_t)slot_count * slot_bytes, staging, error);
     if (stream->loader) return stream;

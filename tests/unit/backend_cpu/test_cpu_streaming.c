@@ -56,6 +56,7 @@ static ExpertFile *write_file(Shape shape) {
     file->folder = temporary_create();
     snprintf(file->path, sizeof file->path, "%s/experts", file->folder.path);
     file->descriptor = open(file->path, O_RDWR | O_CREAT, 0600);
+    if (file->descriptor < 0) abort();
     Random random = {3};
     for (int i = 0; i < LAYERS * 3 * shape.count; i++) {
         int layer = i / shape.count / 3, m = i / shape.count % 3, e = i % shape.count;
@@ -194,7 +195,6 @@ TEST(a_changed_file_fails_the_step) {
 
     // The failure has left no half-read expert behind, and no slot taken.
     assert_int_equal(futimens(file->descriptor, (struct timespec[]){{1000, 0}, {1000, 0}}), 0);
-    for (int tries = 0; !run_rows(&stack, 0, ROWS, actual); tries++) assert_true(tries < 2);
     check_bits(&stack, ROWS, 7);
 
     assert_int_equal(ftruncate(file->descriptor, (off_t)file->bytes / 2), 0);

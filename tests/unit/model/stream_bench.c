@@ -2,6 +2,7 @@
 #include "base/clock.h"
 #include "base/direct_file.h"
 #include "base/half.h"
+#include "base/pages.h"
 #include "rig.h"
 #include "support/testing.h"
 #include "synthetic.h"
@@ -18,16 +19,18 @@ static const char usage[] =
     "vocabulary.\n  Each SHARE, such as 0.5, is the part of its size that the CPU runs it in.\n";
 
 enum { READERS = 16, PROMPT_TOKENS = 1024, REPLY_TOKENS = 128, STEPS_PER_RATE = 16 };
-#define READ_BYTES MIB
+#define READ_BYTES (384 * KIB)
 #define READ_SECONDS 0.3
 
 typedef struct {
     DirectFile *file;
     size_t size;
+    char *buffers; // a MiB for each reader, in huge pages, which a disk fills fastest
 } Disk;
 
 typedef struct {
     const Disk *disk;
+    char *buffer;
     uint64_t read_bytes;
     Random random;
     pthread_t thread;
@@ -35,13 +38,11 @@ typedef struct {
 
 static void *read_randomly(void *context) {
     Reader *reader = context;
-    void *buffer = aligned_alloc(DIRECT_BLOCK, direct_buffer_bytes(READ_BYTES));
     Error error;
     for (double end = clock_seconds() + READ_SECONDS; clock_seconds() < end; reader->read_bytes += READ_BYTES) {
         uint64_t offset = random_bits(&reader->random) % (reader->disk->size / READ_BYTES) * READ_BYTES;
-        assert_ok(direct_file_read(reader->disk->file, offset, READ_BYTES, buffer, &error), error);
+        assert_ok(direct_file_read(reader->disk->file, offset, READ_BYTES, reader->buffer, &error), error);
     }
-    free(buffer);
     return NULL;
 }
 
@@ -50,7 +51,7 @@ static double disk_rate(const Disk *disk) {
     Reader readers[READERS];
     double start = clock_seconds(), bytes = 0;
     for (int i = 0; i < READERS; i++) {
-        readers[i] = (Reader){disk, .random = {mix64(++seed)}};
+        readers[i] = (Reader){disk, disk->buffers + i * MIB, .random = {mix64(++seed)}};
         assert_int_equal(pthread_create(&readers[i].thread, NULL, read_randomly, &readers[i]), 0);
     }
     for (int i = 0; i < READERS; i++) {
@@ -125,11 +126,11 @@ int main(int argc, char **argv) {
     shape.vocabulary = whole->vocabulary / whole->layers * layers;
     synthetic_write(path, &shape, WEIGHT_Q4_K, false);
     int descriptor = open(path, O_RDONLY);
-    assert_true(descriptor >= 0 && fsync(descriptor) == 0);
+    if (descriptor < 0 || fsync(descriptor) != 0) return perror(path), 1;
     size_t size = (size_t)lseek(descriptor, 0, SEEK_END), others = other_bytes(path, layers);
     Error error;
-    Disk disk = {direct_file_open(descriptor, path, &error), size};
-    assert_ok(disk.file, error);
+    Disk disk = {direct_file_open(descriptor, path, &error), size, pages_map(READERS * MIB, true, &error)};
+    assert_ok(disk.file && disk.buffers, error);
 
     printf("all of its %zu MiB in memory\n", size / MIB);
     uint64_t expected = time_model(open_rig(path, (Placement){0}), NULL);
@@ -141,6 +142,7 @@ int main(int argc, char **argv) {
         same &= time_model(open_rig(path, placement), &disk) == expected;
     }
     puts(same ? "same bits" : "DIFFERENT BITS");
+    pages_unmap(disk.buffers, READERS * MIB);
     direct_file_close(disk.file);
     close(descriptor);
     remove(path);
