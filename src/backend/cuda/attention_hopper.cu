@@ -131,13 +131,6 @@ template <typename S> struct Feeder {
                                head + part * BYTES + i * Own::CODE_BYTES, Own::CODE_BYTES);
     }
 
-    // The ring holds too few bytes of codes to hide the memory's latency.
-    __device__ __forceinline__ void prefetch_codes(uintptr_t page, int head) const {
-        asm volatile(
-            "cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(page + job.layer_offset + 2 * head * job.tile_bytes),
-            "r"(2 * job.tile_bytes));
-    }
-
     __device__ __forceinline__ void dismiss_expanders() {
         unsigned slot = take_slot();
         if (lane != 0) return;
@@ -193,8 +186,6 @@ template <typename S> struct Feeder {
             const char *from = (const char *)__shfl_sync(ALL_LANES, own_page, page) + job.layer_offset +
                                (2 * head + is_values) * job.tile_bytes;
             int key_count = item.key_count - page * PAGE_TOKENS;
-            if (S::EXPANDERS && !S::CHAINS && !is_values && lane == page + 2 && lane < pages)
-                prefetch_codes(own_page, head);
             for (int part = 0; part < S::PARTS; part++) {
                 if constexpr (S::EXPANDERS > 0) {
                     with_codes(job.kv_type, [&](auto codes) { feed_codes<decltype(codes)>(from, part, key_count); });
