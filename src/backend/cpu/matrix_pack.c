@@ -3,6 +3,8 @@
 
 #include <string.h>
 
+enum { STRETCH_BYTES = 12 * 1024 }; // of a panel, that stay in the L1 cache
+
 // Some consecutive blocks of one output.
 typedef struct {
     const TensorRows *from;
@@ -168,6 +170,26 @@ static void pack_run(Run run, WeightLayout layout) {
         pack_float_codes(run, layout);
 }
 
+// Packs the blocks from `first` to `end`, counted through the rows. Each row writes a little of every cache line of its
+// panel, so the rows take turns at a stretch of it.
+static void pack_chunk(const Matrix *matrix, const TensorRows *from, ptrdiff_t first, ptrdiff_t end) {
+    int width = matrix->panel_outputs;
+    Run run = {.from = from, .width = width, .map = record_map(matrix->layout, width)};
+    ptrdiff_t row_blocks = matrix->columns / block_columns(matrix->layout),
+              stretch = CEIL_DIV(STRETCH_BYTES, run.map.size);
+    for (ptrdiff_t start = 0; start < row_blocks; start += stretch) {
+        for (int row = (int)(first / row_blocks); row * row_blocks < end; row++) {
+            ptrdiff_t block = MAX(start, first - row * row_blocks);
+            run.first = row * row_blocks + block - first;
+            run.end = MIN(row * row_blocks + MIN(start + stretch, row_blocks), end) - first;
+            if (run.first >= run.end) continue;
+            run.records = panel_at(matrix, row / width) + block * run.map.size;
+            run.lane = row % width;
+            pack_run(run, matrix->layout);
+        }
+    }
+}
+
 bool matrix_pack(const Matrix *matrix, const Tensor *tensor, int first_panel, int end_panel, Error *error) {
     WeightLayout layout = matrix->layout;
     int width = matrix->panel_outputs, row = first_panel * width, end_row = MIN(end_panel * width, matrix->outputs);
@@ -176,21 +198,11 @@ bool matrix_pack(const Matrix *matrix, const Tensor *tensor, int first_panel, in
         ((float *)panel_factors(matrix, i / width))[i % width] = tensor_row_factor(tensor, i);
 
     TensorChunk chunk;
-    Run run = {.from = &chunk.rows, .width = width, .map = record_map(layout, width)};
-    size_t columns = (size_t)matrix->columns, end = (size_t)end_row * columns;
-    ptrdiff_t row_blocks = matrix->columns / block_columns(layout), block = 0;
+    size_t columns = (size_t)matrix->columns, end = (size_t)end_row * columns, block = (size_t)block_columns(layout);
     for (size_t first = (size_t)row * columns, count; first < end; first += count) {
         count = tensor_read_chunk(tensor, first, end, &chunk, error);
         if (!count) return false;
-        ptrdiff_t blocks = (ptrdiff_t)count / block_columns(layout);
-        for (run.first = 0; run.first < blocks; run.first = run.end) {
-            run.end = MIN(run.first + row_blocks - block, blocks);
-            run.records = panel_at(matrix, row / width) + block * run.map.size;
-            run.lane = row % width;
-            pack_run(run, layout);
-            block = (block + run.end - run.first) % row_blocks;
-            row += block == 0;
-        }
+        pack_chunk(matrix, &chunk.rows, (ptrdiff_t)(first / block), (ptrdiff_t)((first + count) / block));
     }
     return true;
 }

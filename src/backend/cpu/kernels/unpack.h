@@ -70,6 +70,12 @@ ALWAYS_INLINE Ints load_tops(GridShape grid, const uint8_t *tops, ptrdiff_t unit
     return top_bytes(grid) == 1 ? ints_load_bytes(tops) : ints_load_halves(tops);
 }
 
+ALWAYS_INLINE Ints load_subfactor_word(RecordMap map, const uint8_t *record, ptrdiff_t word, ptrdiff_t v) {
+    ptrdiff_t place = map.subfactors + word * PLANE_BYTES;
+    return place + PLANE_BYTES > map.signs ? pairs_load(record + place + v * LANES * 2)
+                                           : load_plane(record + place, 0, v);
+}
+
 // The bits of one pair of subfactors, each in its half of the lanes.
 ALWAYS_INLINE Ints load_subfactor_bits(WeightLayout layout, RecordMap map, const uint8_t *record, int pair,
                                        ptrdiff_t v) {
@@ -83,13 +89,10 @@ ALWAYS_INLINE Ints load_subfactor_bits(WeightLayout layout, RecordMap map, const
     if (units_hold_subscales(grid))
         return (load_plane(record + map.signs, unit, v) & 15) | (load_plane(record + map.signs, unit + 1, v) & 15)
                                                                     << 16;
-    Ints found = ints_all(0);
-    UNROLLED for (int done = 0; done < bits; done += 16 - shift, shift = 0, word++) {
-        const uint8_t *plane = record + map.subfactors + (ptrdiff_t)word * PLANE_BYTES;
-        Ints words =
-            plane + PLANE_BYTES > record + map.signs ? pairs_load(plane + v * LANES * 2) : load_plane(plane, 0, v);
-        found |= moved(words, shift, done) & (((1U << MIN(bits - done, 16 - shift)) - 1) << done) * halves;
-    }
+    int low_bits = MIN(bits, 16 - shift);
+    uint32_t low_mask = (1U << low_bits) - 1, high_mask = (1U << bits) - 1 - low_mask;
+    Ints found = load_subfactor_word(map, record, word, v) >> shift & low_mask * halves;
+    if (high_mask) found |= load_subfactor_word(map, record, word + 1, v) << low_bits & high_mask * halves;
     return found;
 }
 
