@@ -7,7 +7,7 @@ import time
 
 import pytest
 from apis import APIS
-from harness import KINDLING_GGUF, KINDLING_MLX, Server, run_hearth, user
+from harness import KINDLING_GGUF, KINDLING_MLX, Server, run_hearth, synthetic_model, user
 from test_replay import goes_on_from, turn
 
 SPARSE = ("--sparse-prefill", KINDLING_MLX, "--sparse-threshold", 700)
@@ -76,6 +76,18 @@ def test_a_sparse_reply_depends_on_no_chunk_cache_or_draft(sparse):
     drafter = ("--draft", KINDLING_MLX.parent / "dflash2", "--draft-width", 4)
     with Server(KINDLING_GGUF, *SPARSE, *drafter, "--no-cache", "--prefill-chunk", 37) as other:
         assert numbers(other.chat(question(4), **sampled)) == expected
+
+
+def test_models_with_windows_score_and_are_thinned(tmp_path):
+    model = synthetic_model("small-gemma-shared", tmp_path)
+    prompt = random.Random(0).choices(range(4000), k=900)
+    found = []
+    for flags in ((), ("--no-cache", "--prefill-chunk", 37)):
+        with Server(model, *SPARSE, "--sparse-prefill", model, "--context", 1024, *flags) as server:
+            answers = [server.complete(prompt + more, max_tokens=4, logprobs=1) for more in ([], [5, 6, 7])]
+        assert all(map(is_sparse, answers))
+        found.append([answer["choices"][0]["logprobs"]["token_logprobs"] for answer in answers])
+    assert found[0] == found[1]
 
 
 def test_keeping_every_chunk_is_exact_and_the_plan_counts_the_scorer(server):
