@@ -75,7 +75,9 @@ static int inherit(Sparse *sparse, Cache *cache, Job *job, const SparseChoice **
 }
 
 bool sparse_admit(Sparse *sparse, Cache *cache, Job *job) {
-    if (!sparse->scorer || job->sparsity == SPARSITY_SETTLED || job->token_count <= sparse->threshold) return true;
+    // It stays settled, though its reply may pass the threshold before it is suspended and comes here again.
+    if (!sparse->scorer || job->token_count <= sparse->threshold) job->sparsity = SPARSITY_SETTLED;
+    if (job->sparsity == SPARSITY_SETTLED) return true;
     if (job->sparsity == SPARSITY_WAITING && sparse->job) return false;
     const SparseChoice *inherited = NULL;
     int first = inherit(sparse, cache, job, &inherited);

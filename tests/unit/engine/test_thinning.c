@@ -1,4 +1,4 @@
-#include "engine/thinning.h"
+#include "engine/sparse.h"
 #include "support/testing.h"
 
 enum { PROMPT = 400, LIMIT = 410 };
@@ -41,10 +41,20 @@ TEST(equal_tokens_with_other_gaps_have_other_keys) {
     thinning_free(&longer);
 }
 
+// Neither the scorer nor the cache is there to be asked.
+TEST(a_reply_that_passes_the_threshold_is_not_thinned_when_it_resumes) {
+    Sparse sparse = {.scorer = (Scorer *)&sparse, .threshold = PROMPT};
+    Job job = {.token_count = PROMPT};
+    assert_true(sparse_admit(&sparse, NULL, &job));
+    job.token_count = 10 * PROMPT;
+    assert_true(sparse_admit(&sparse, NULL, &job));
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(kept_tokens_are_rotated_to_where_they_stood),
         cmocka_unit_test(equal_tokens_with_other_gaps_have_other_keys),
+        cmocka_unit_test(a_reply_that_passes_the_threshold_is_not_thinned_when_it_resumes),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
