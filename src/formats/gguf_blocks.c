@@ -131,8 +131,10 @@ static void unpack_q5_1(const uint8_t *in, size_t index, const WeightArrays *out
 
 static void spread_bit_pairs(const uint8_t *restrict in, uint8_t *restrict codes) {
 #pragma GCC unroll 1
-    for (size_t i = 0; i < 16; i++)
-        for (size_t pair = 0; pair < 4; pair++) codes[4 * i + pair] = in[i] >> 2 * pair & 3;
+    for (size_t i = 0; i < 16; i++) {
+        uint32_t byte = in[i], four = (byte | byte << 6 | byte << 12 | byte << 18) & 0x03030303;
+        memcpy(codes + 4 * i, &four, sizeof four);
+    }
 }
 
 // scale, 16 bytes of four codes
@@ -208,7 +210,10 @@ static void unpack_mxfp4(const uint8_t *in, size_t index, const WeightArrays *ou
 static void unpack_nvfp4(const uint8_t *in, size_t index, const WeightArrays *out) {
     for (size_t group = 0; group < 4; group++) {
         ((uint8_t *)out->scales)[index * 4 + group] = in[group] == 0x7f ? 0 : in[group] & 0x7f;
-        split_nibbles(in + 4 + group * 8, 8, out->codes + index * 64 + group * 16);
+        uint64_t bytes;
+        memcpy(&bytes, in + 4 + group * 8, sizeof bytes);
+        uint64_t codes[2] = {bytes & 0x0f0f0f0f0f0f0f0f, bytes >> 4 & 0x0f0f0f0f0f0f0f0f};
+        memcpy(out->codes + index * 64 + group * 16, codes, sizeof codes);
     }
 }
 
