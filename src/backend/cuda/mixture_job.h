@@ -64,12 +64,6 @@ PORTABLE_INLINE int largest_record_bytes(const MixtureJob *job, bool of_downs) {
     return bytes;
 }
 
-// Blocks that start before the last kernel has ended pile up wherever there is room. No two with this much shared
-// memory fit on a multiprocessor.
-PORTABLE_INLINE int lone_block_bytes(const Launch *launch) {
-    return launch->dependent_launch ? launch->shared_bytes_max / 2 : 0;
-}
-
 // Leaves whole scores, and the inputs and the scales.
 LAUNCHER route_few(const Launch *launch, const MixtureJob *job);
 

@@ -69,11 +69,11 @@ typedef struct {
     X(6, 8, 32, SCALING_HALF, 0, CODEBOOK_NONE, 0, 0)                                                                  \
     AFFINE_PACKINGS(X, 7, 4)                                                                                           \
     AFFINE_PACKINGS(X, 10, 8)                                                                                          \
-    X(13, 2, 16, SCALING_NESTED_AFFINE, 4, CODEBOOK_NONE, 0, 0)                                                        \
-    X(14, 3, 16, SCALING_NESTED, 6, CODEBOOK_NONE, 0, 0)                                                               \
-    X(15, 2, 64, SCALING_HALF, 0, CODEBOOK_NONE, 0, 0)                                                                 \
-    X(16, 4, 32, SCALING_HALF, 0, CODEBOOK_IQ4, 0, 0)                                                                  \
-    X(17, 4, 32, SCALING_NESTED, 6, CODEBOOK_IQ4, 0, 0)                                                                \
+    X(13, 4, 32, SCALING_NESTED, 6, CODEBOOK_IQ4, 0, 0)                                                                \
+    X(14, 2, 16, SCALING_NESTED_AFFINE, 4, CODEBOOK_NONE, 0, 0)                                                        \
+    X(15, 3, 16, SCALING_NESTED, 6, CODEBOOK_NONE, 0, 0)                                                               \
+    X(16, 2, 64, SCALING_HALF, 0, CODEBOOK_NONE, 0, 0)                                                                 \
+    X(17, 4, 32, SCALING_HALF, 0, CODEBOOK_IQ4, 0, 0)                                                                  \
     X(18, 4, 16, SCALING_BYTE, 0, CODEBOOK_E2M1, 0, 0)                                                                 \
     X(19, 4, 32, SCALING_BYTE, 0, CODEBOOK_E2M1, 0, 0)                                                                 \
     X(20, 8, 32, SCALING_BYTE, 0, CODEBOOK_E4M3, 0, 0)                                                                 \
@@ -89,7 +89,7 @@ typedef struct {
     AFFINE_PACKINGS(X, 34, 5)                                                                                          \
     AFFINE_PACKINGS(X, 37, 6)
 
-enum { MOST_USED_PACKINGS = 13, PACKING_COUNT = 40 };
+enum { MOST_USED_PACKINGS = 14, PACKING_COUNT = 40 };
 
 PACKING_INLINE bool packing_is_nested(Packing packing) {
     return packing.scaling >= SCALING_NESTED;

@@ -67,6 +67,12 @@ PORTABLE_INLINE int pass_count(const Product *product) {
     return product->kind == PRODUCT_GATED ? product->part_count : 1;
 }
 
+// Blocks that start before the last kernel has ended pile up wherever there is room. No two with this much shared
+// memory fit on a multiprocessor.
+PORTABLE_INLINE int lone_block_bytes(const Launch *launch) {
+    return launch->dependent_launch ? launch->shared_bytes_max / 2 : 0;
+}
+
 LAUNCHER product_many_hopper(const Launch *launch, const Product *product);
 LAUNCHER product_many_portable(const Launch *launch, const Product *product);
 
