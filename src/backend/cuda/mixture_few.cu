@@ -157,13 +157,16 @@ struct Warp {
 
     // The second run starts once the first has waited for the scores, and so may read them at once.
     __device__ __forceinline__ void run() {
-        int tiles = tile_count(&job.parts[0][EXPERT_GATE]);
-        int pair = blockIdx.x * plan.pair_count / gridDim.x + index / 2;
-        int end_pair = (blockIdx.x + 1) * plan.pair_count / gridDim.x;
+        // The blocks that have a pair more take those that can start soonest: the shared expert's, then the first
+        // slots'.
+        int tiles = tile_count(&job.parts[0][EXPERT_GATE]), shared_tiles = plan.pair_count - job.chosen * tiles;
+        int block = blockIdx.x, even = plan.pair_count / gridDim.x, wide = plan.pair_count % gridDim.x;
+        auto first_of = [&](int i) { return i * even + min(i, wide) - shared_tiles; };
+        int place = first_of(block) + index / 2, pair = place < 0 ? place + plan.pair_count : place;
         int slot = plan.is_down ? index : min(pair / tiles, job.chosen);
-        int ranked_slots = plan.is_down ? job.chosen : min(CEIL_DIV(end_pair, tiles), job.chosen);
-        int part = plan.is_down ? EXPERT_DOWN : index % 2, tile = plan.is_down ? blockIdx.x : pair - slot * tiles;
-        bool is_shared = slot == job.chosen, works = plan.is_down || pair < end_pair;
+        int ranked_slots = plan.is_down ? job.chosen : CEIL_DIV(first_of(block + 1), tiles);
+        int part = plan.is_down ? EXPERT_DOWN : index % 2, tile = plan.is_down ? block : pair - slot * tiles;
+        bool is_shared = slot == job.chosen, works = plan.is_down || place < first_of(block + 1);
         create_barriers();
         if (works && is_shared) start_weights(job.parts[1][part], tile);
         if (!plan.is_down) {
@@ -173,7 +176,7 @@ struct Warp {
                              blockDim.x - 32);
         }
         let_next_kernel_start();
-        if (index == 0 && !is_shared) rank(ranked_slots);
+        if (index == 0 && ranked_slots > 0) rank(ranked_slots);
         await_inputs();
         __syncthreads();
         if (works && !is_shared) start_weights(shifted(job.parts[0][part], exchange.shifts[slot]), tile);
