@@ -5,12 +5,11 @@ namespace {
 
 struct Engine {
     static constexpr int ROWS = 96, WARPS = 16, INPUT_STAGES = 3;
-    static constexpr bool BULK_COPIES = true;
 
 #ifndef __CUDA_ARCH_FEAT_SM90_ALL
     static constexpr bool EXISTS = false;
 #else
-    static constexpr bool EXISTS = true;
+    static constexpr bool EXISTS = true, BULK_COPIES = true;
 
     __device__ __forceinline__ static void take_registers() {
         asm volatile("setmaxnreg.inc.sync.aligned.u32 112;");

@@ -11,7 +11,7 @@ __device__ __forceinline__ float4 times(float4 a, float4 b) {
     return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w};
 }
 
-// From here on no load is under a condition of its own, so that all are in flight together.
+// Here and below, no load is under a condition of its own, so that all are in flight together.
 template <int COUNT>
 __device__ __forceinline__ void weigh(const MixtureJob &job, const float *weight, int first_quad, int step,
                                       float4 (&quads)[COUNT]) {
@@ -90,8 +90,8 @@ struct FewRouting {
 
 __global__ void __launch_bounds__(THREADS, 4)
     few_router_kernel(const __grid_constant__ MixtureJob job, FewRouting plan) {
-    extern __shared__ float4
-        inputs[]; // [row][segment][SEGMENT_STRIDE], then the segments' sums, [row][expert][sum_count]
+    // [row][segment][SEGMENT_STRIDE], and then the segments' sums, [row][expert][sum_count].
+    extern __shared__ float4 inputs[];
     let_next_kernel_start();
     int first_row = blockIdx.y * plan.block_rows, rows = min(plan.block_rows, job.row_count - first_row);
     int staged = blockIdx.x - (gridDim.x - plan.block_rows);
@@ -153,7 +153,7 @@ constexpr int LOADED = TILE * SEGMENT_QUADS / THREADS; // quads a thread, of the
 static_assert(ROW_STEP * EXPERT_STEP == THREADS && EXPERT_STEP == SEGMENT_QUADS && EXPERT_STEP == ROUTER_COUNT_UNIT);
 
 // A block scores a tile of experts for a tile of rows, over one slice.
-__global__ void __launch_bounds__(THREADS, 3) many_router_kernel(const __grid_constant__ MixtureJob job) {
+__global__ void __launch_bounds__(THREADS, 4) many_router_kernel(const __grid_constant__ MixtureJob job) {
     __shared__ float4 inputs[TILE][SEGMENT_STRIDE], weights[SEGMENT_QUADS][TILE];
     let_next_kernel_start();
     wait_for_earlier_kernels();
