@@ -56,10 +56,6 @@ LANE_INLINE uint32_t turn_right(uint32_t word, unsigned bits) {
     return __funnelshift_r(word, word, bits);
 }
 
-LANE_INLINE unsigned lane_index() {
-    return threadIdx.x % 32;
-}
-
 // The word of lane XOR distance.
 LANE_INLINE uint32_t swap_with_lane(uint32_t word, int distance) {
     return __shfl_xor_sync(~0U, word, distance);

@@ -14,10 +14,12 @@ template <int INDEX> struct GridCodes {
     static constexpr Codebook CODEBOOK = packing_at(INDEX).codebook;
 
     Codes<INDEX> low;
-    uint32_t signs[SIGN_PLANES == 7 ? 3 : 2];
-    uint32_t high[SIGN_PLANES == 7 ? 1 : 2]; // the wide bits, then the narrow ones
+    uint32_t signs[3];
+    uint32_t t;       // the lane's place among the four
+    uint32_t high[2]; // the wide bits, then the narrow ones
 
     LANE_INLINE void load(const uint8_t *unit, int quarter, unsigned lane) {
+        t = lane % 4;
         low.load(unit, quarter, lane);
         if constexpr (WIDE_BITS) load_words<1>(high, unit + HIGH_START + lane * 4);
         if constexpr (NARROW_BITS)
@@ -36,7 +38,6 @@ template <int INDEX> struct GridCodes {
     LANE_INLINE void isolate(int quarter, uint32_t (&fragments)[4][4]) const {
         uint32_t first = signs[0], second = signs[SIGN_PLANES >= 7]; // the signs of columns 2t and 2t + 1
         if constexpr (SIGN_PLANES == 7) {
-            unsigned t = lane_index() % 4;
             first = (signs[0] & (t > 0 ? ~0U : 0)) ^ signs[1];
             second = (signs[2] & (t < 3 ? ~0U : 0)) ^ signs[1];
         }
@@ -67,7 +68,6 @@ template <int INDEX> struct GridCodes {
     // entries and of those of lane XOR distance, the lower lane's first.
     LANE_INLINE uint32_t traded_entries(int quarter, int half, int distance) const {
         int word = quarter * BITS + half / 2;
-        unsigned t = lane_index() % 4;
         uint32_t tops = 0, entries[2];
         if constexpr (WIDE_BITS) tops = high[0] >> word * WIDE_BITS & ((1 << WIDE_BITS) - 1) * 0x01010101;
         if constexpr (NARROW_BITS)
@@ -100,7 +100,6 @@ template <int INDEX> struct GridCodes {
     LANE_INLINE void isolate_eights(int quarter, int half, uint32_t first, uint32_t second,
                                     uint32_t (*fragments)[4]) const {
         constexpr uint32_t LEVELS[2] = {level_bytes(CODEBOOK, 0, 1, ZERO), level_bytes(CODEBOOK, CODE_SIGN, 1, ZERO)};
-        unsigned t = lane_index() % 4;
         uint32_t bytes = traded_entries(quarter, half, 2);
         uint32_t other = turn_right(swap_with_lane(bytes, 1), t % 2 ? 4 : 28);
         uint32_t codes = select_bits(t % 2 ? 0xf0f0f0f0 : 0x0f0f0f0f, bytes, other), choices[2];

@@ -13,10 +13,6 @@ constexpr int SWAPS_MAX = 4, ROUNDS = 3;
 uint32_t offered[32][SWAPS_MAX];
 unsigned running_lane, swap_count;
 
-unsigned lane_index() {
-    return running_lane;
-}
-
 uint32_t swap_with_lane(uint32_t word, int distance) {
     offered[running_lane][swap_count] = word;
     return offered[running_lane ^ distance][swap_count++];
