@@ -81,7 +81,7 @@ void eviction_drop_from_memory(Tiers *tiers, Entry *entry) {
     tiers_drop_host(tiers, entry);
 }
 
-// The RAM tier's entries, of which those before `next` have left it.
+// The RAM tier's entries, of which those before `next` have had their turn to leave it.
 typedef struct {
     Buffer ranked;
     size_t next;
@@ -90,7 +90,7 @@ typedef struct {
 
 static bool can_leave_ram_at_once(const Tiers *tiers, const Entry *entry) {
     return entry->activity == ENTRY_IDLE &&
-           (entry_in_slabs(entry) || entry->on_disk || entry->is_refused || entry_is_obsolete(entry) || !tiers->store);
+           (entry->on_disk || entry->is_refused || entry_is_obsolete(entry) || !tiers->store);
 }
 
 // Only entries that are worth less than `newcomer` give way.
@@ -100,6 +100,8 @@ static bool make_ram_room(Tiers *tiers, Candidate newcomer, RamVictims *victims)
     for (; tiers->ram_bytes + bytes > tiers->ram_budget; victims->next++) {
         if (victims->next == BUFFER_COUNT(&victims->ranked, Candidate)) return false;
         Candidate victim = BUFFER_ITEMS(&victims->ranked, Candidate)[victims->next];
+        // A copy that was made ahead would be made again at the next look ahead, and so on without end.
+        if (!victims->may_wait && entry_in_slabs(victim.entry)) continue;
         if (victim.score > newcomer.score || (!victims->may_wait && !can_leave_ram_at_once(tiers, victim.entry)))
             return false;
         if (victims->may_wait && !entry_in_slabs(victim.entry)) write_before_leaving(tiers, victim.entry);
@@ -192,9 +194,9 @@ void eviction_look_ahead(Tiers *tiers) {
         if (!is_in_ram_tier(victim.entry)) write_ahead(tiers, victim.entry);
     }
     size_t wanted = shortfall(tiers, tiers->ram_bytes, tiers->ram_budget);
-    for (size_t i = ram_victims.next, ready = 0; ready < wanted && i < BUFFER_COUNT(&ram_victims.ranked, Candidate);
-         i++) {
+    for (size_t i = 0, ready = 0; ready < wanted && i < BUFFER_COUNT(&ram_victims.ranked, Candidate); i++) {
         Entry *entry = BUFFER_ITEMS(&ram_victims.ranked, Candidate)[i].entry;
+        if (!is_in_ram_tier(entry)) continue;
         ready += tiers_entry_bytes(tiers, entry);
         write_ahead(tiers, entry);
     }

@@ -2,10 +2,12 @@
 
 #include "support/testing.h"
 
+#include <math.h>
 #include <sched.h>
 #include <stdlib.h>
 
 #define STEP_SECONDS 0.002
+#define QUIET_SECONDS 5 // after which an idle cache has nothing left to do
 enum { LOAD_STEPS_MAX = 100000 };
 
 ProcessOptions process_defaults(MemoryDisk *disk) {
@@ -92,6 +94,7 @@ void process_idle(Process *process, double seconds) {
     }
     *process->seconds = end;
     cache_advance(process->cache, end);
+    if (seconds >= QUIET_SECONDS) assert_true(isinf(cache_due_time(process->cache)));
 }
 
 void tokens_add(Buffer *tokens, Random *random, int count) {

@@ -304,6 +304,20 @@ POLICY_TEST(a_full_device_makes_room_without_waiting) {
     lease_end(lease, LEASE_STATE_LOST);
 }
 
+// A conversation's pages are all worth the same, and RAM has room for only some of those that would leave next.
+POLICY_TEST(an_idle_device_stops_copying) {
+    Bench *bench = *state;
+    bench->options.is_device = true;
+    bench->options.slab_budget = memory_for(bench, 20000, 2);
+    bench->options.ram_budget = 20 * bench->options.page_bytes;
+    Process *process = start(bench);
+    turn(bench, 19000, 10);
+    process_idle(process, 10);
+    int64_t copies = process->backend.copies;
+    process_idle(process, 10);
+    assert_int_equal(process->backend.copies, copies);
+}
+
 static uint64_t count_snapshots_on_disk(const Bench *bench) {
     return disk_count_records(bench->disk) - (uint64_t)bench->disk->pages_written;
 }
@@ -613,6 +627,7 @@ int main(void) {
         WITH_BENCH(side_requests_leave_the_conversation_on_disk),
         WITH_BENCH(an_abandoned_conversation_gives_way),
         WITH_BENCH(a_device_spills_to_ram_and_then_to_disk),
+        WITH_BENCH(an_idle_device_stops_copying),
         WITH_BENCH(a_full_device_makes_room_without_waiting),
         WITH_BENCH(tips_are_written_after_two_idle_seconds),
         WITH_BENCH(a_crash_costs_at_most_8k_tokens),
@@ -641,6 +656,7 @@ int main(void) {
         WITH_WINDOWS(side_requests_leave_the_conversation_in_memory),
         WITH_WINDOWS(side_requests_leave_the_conversation_on_disk),
         WITH_WINDOWS(a_device_spills_to_ram_and_then_to_disk),
+        WITH_WINDOWS(an_idle_device_stops_copying),
         WITH_WINDOWS(a_crash_costs_at_most_8k_tokens),
         WITH_WINDOWS(a_cancelled_prefill_keeps_its_work),
         WITH_WINDOWS(nothing_tainted_is_kept),
