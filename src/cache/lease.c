@@ -267,8 +267,7 @@ void lease_advance(Lease *lease, int row_count) {
 static void discard(Tiers *tiers, Entry *entry) {
     tiers_wait_until_idle(tiers, entry);
     if (entry->pins) return;
-    if (entry->on_disk) store_remove(tiers->store, entry->key);
-    entry->on_disk = false;
+    tiers_remove(tiers, entry);
     tiers_drop_slabs(tiers, entry);
     tiers_drop_host(tiers, entry);
     if (!entry->first_child) tree_remove(tiers->tree, entry);
@@ -279,6 +278,7 @@ static void discard(Tiers *tiers, Entry *entry) {
 static void discard_path(Lease *lease) {
     Tiers *tiers = &lease->cache->tiers;
     for (Entry *page = last_shared_page(lease);; page = last_shared_page(lease)) {
+        lookup_children(tiers, page, lease->request.tokens, lease->position); // the disk outlasts thinned snapshots
         for (Entry *child = page->first_child, *next; child; child = next) {
             next = child->next_sibling;
             if (child->kind != RECORD_PAGE && child->end <= lease->position &&

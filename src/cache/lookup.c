@@ -35,6 +35,13 @@ static StoreMatch consult_disk(const Lookup *lookup, Entry *page) {
     return match;
 }
 
+void lookup_children(Tiers *tiers, Entry *page, const int32_t *tokens, int token_count) {
+    Lookup lookup = {tiers, tokens, token_count};
+    consult_disk(&lookup, page);
+    if (tiers->store && tiers->tree->window)
+        learn(&lookup, page, RECORD_WINDOW, 0, store_find(tiers->store, tree_window_key(page)));
+}
+
 static Entry *next_page(const Lookup *lookup, const Entry *page) {
     if (tokens_below(lookup, page) < PAGE_TOKENS) return NULL;
     return tree_find(page, RECORD_PAGE, lookup->tokens + page->end, PAGE_TOKENS);

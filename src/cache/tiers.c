@@ -119,6 +119,13 @@ void tiers_demote(Tiers *tiers, const Entry *entry) {
     if (tiers->drafter_bytes[PART_KV]) store_demote(tiers->store, tiers_side_key(tiers, entry->key));
 }
 
+void tiers_remove(Tiers *tiers, Entry *entry) {
+    Key keys[] = {entry->key, tiers_side_key(tiers, entry->key)};
+    for (size_t i = 0; tiers->store && i < COUNT_OF(keys); i++)
+        if (store_has(tiers->store, keys[i])) store_remove(tiers->store, keys[i]);
+    entry->on_disk = false;
+}
+
 bool tiers_can_resume_from_disk(const Tiers *tiers, const Entry *snapshot) {
     if (!snapshot->on_disk || !store_has(tiers->store, snapshot->key)) return false;
     FOR_EACH_WINDOW_PAGE (page, tiers->tree, snapshot)

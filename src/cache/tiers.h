@@ -60,6 +60,7 @@ bool tiers_can_resume_from_disk(const Tiers *tiers, const Entry *snapshot); // a
 Key tiers_side_key(const Tiers *tiers, Key key);     // of the drafter's record
 void tiers_touch(Tiers *tiers, const Entry *entry);  // on disk, with the window pages that it shares
 void tiers_demote(Tiers *tiers, const Entry *entry); // on disk
+void tiers_remove(Tiers *tiers, Entry *entry);       // from disk, whether or not it is known to be there
 void tiers_queue_write(Tiers *tiers, Entry *entry);  // unless it is written, or there is no disk
 
 // Starts the next move of an idle entry towards slabs. From the host that needs room for them; from disk it may have to

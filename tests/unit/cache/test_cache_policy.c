@@ -381,6 +381,19 @@ POLICY_TEST(nothing_tainted_is_kept) {
     assert_int_equal(process_run(process, &bench->main, 11000, 0).resumed, 0);
 }
 
+// The ladder has dropped the earlier durable snapshots from the tree by then, and the disk still has them.
+POLICY_TEST(nothing_tainted_stays_on_disk) {
+    Bench *bench = *state;
+    bench->options.drafter = 1;
+    Process *process = start(bench);
+    tokens_add(&bench->main, &bench->random, 40001);
+    Request request = request_create(process, &bench->main, 40000, 0);
+    while (request_step(&request) == REQUEST_RUNS) continue;
+    request_end(&request, LEASE_TAINTED);
+    process_restart(process, true);
+    assert_int_equal(disk_count_records(bench->disk), 0);
+}
+
 static void assert_outgrown_cap_leaves_a_prefix(Bench *bench, int turns, bool is_clean) {
     use_whole_blocks(bench);
     bench->options.cap = 2 * MIB + 200 * BLOCK; // about 24,000 tokens and a snapshot
@@ -633,6 +646,7 @@ int main(void) {
         WITH_BENCH(a_crash_costs_at_most_8k_tokens),
         WITH_BENCH(a_cancelled_prefill_keeps_its_work),
         WITH_BENCH(nothing_tainted_is_kept),
+        WITH_BENCH(nothing_tainted_stays_on_disk),
         WITH_BENCH(a_prompt_over_the_cap_keeps_a_prefix),
         WITH_BENCH(a_conversation_over_the_cap_keeps_a_prefix),
         WITH_BENCH(rungs_do_not_displace_the_tip_on_disk),
@@ -660,6 +674,7 @@ int main(void) {
         WITH_WINDOWS(a_crash_costs_at_most_8k_tokens),
         WITH_WINDOWS(a_cancelled_prefill_keeps_its_work),
         WITH_WINDOWS(nothing_tainted_is_kept),
+        WITH_WINDOWS(nothing_tainted_stays_on_disk),
         WITH_WINDOWS(a_prompt_over_the_cap_keeps_a_prefix),
         WITH_WINDOWS(a_conversation_over_the_cap_keeps_a_prefix),
         WITH_WINDOWS(rungs_do_not_displace_the_tip_on_disk),
