@@ -33,7 +33,18 @@ static const char schema[] =
     "CREATE TRIGGER forgotten AFTER DELETE ON records BEGIN UPDATE totals SET lost = lost - 1; END;"
     "PRAGMA user_version = 1;";
 
+// SQLite takes such a file for one of a later format, and refuses for good to write it.
+static bool has_bad_write_version(const Index *index) {
+    enum { WRITE_VERSION_OFFSET = 18, WRITE_VERSION_MAX = 2 };
+    sqlite3_file *file = NULL;
+    uint8_t version = 0;
+    if (index->database) sqlite3_file_control(index->database, "main", SQLITE_FCNTL_FILE_POINTER, (void *)&file);
+    return file && file->pMethods && file->pMethods->xRead(file, &version, 1, WRITE_VERSION_OFFSET) == SQLITE_OK &&
+           version > WRITE_VERSION_MAX;
+}
+
 static void check(Index *index, int result) {
+    if (result == SQLITE_READONLY && has_bad_write_version(index)) result = SQLITE_CORRUPT;
     if (!index->failure && result != SQLITE_OK && result != SQLITE_ROW && result != SQLITE_DONE)
         index->failure = result;
 }

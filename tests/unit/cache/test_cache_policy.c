@@ -480,6 +480,20 @@ POLICY_TEST(damage_is_explained_and_mended) {
     assert_true(explained >= 20);
 }
 
+POLICY_TEST(no_byte_of_the_index_header_stops_the_writes) {
+    enum { SQLITE_HEADER_BYTES = 100 };
+    Bench *bench = *state;
+    Process *process = start(bench);
+    for (int i = 0; i < SQLITE_HEADER_BYTES; i++) {
+        process_stop(process, true);
+        disk_find(bench->disk, MEMORY_FOLDER "/v1/index.sqlite")->data.data[i] ^= 0x10;
+        start(bench);
+        side_request(bench, 30);
+        process_restart(process, true);
+        if (process_probe(process, &bench->side, 30).tier != TIER_DISK) fail_msg("after damage to byte %d", i);
+    }
+}
+
 POLICY_TEST(a_used_up_write_budget_is_explained) {
     Bench *bench = *state;
     bench->options.daily_writes = 40 * BLOCK;
@@ -653,6 +667,7 @@ int main(void) {
         WITH_BENCH(superseded_snapshots_leave_the_disk_first),
         WITH_BENCH(an_eviction_is_explained),
         WITH_BENCH(damage_is_explained_and_mended),
+        WITH_BENCH(no_byte_of_the_index_header_stops_the_writes),
         WITH_BENCH(a_used_up_write_budget_is_explained),
         WITH_BENCH(a_failing_disk_is_explained_and_costs_little),
         WITH_BENCH(the_floor_of_free_space_holds),
