@@ -60,7 +60,6 @@ static void *const *write_window_pages(TableWriter *writer, const Span *span, in
     return table;
 }
 
-// `window` is 0 if the step has no use for window pages.
 static const Mark *write_marks(TableWriter *writer, const Span *span) {
     Mark marks[MARKS_MAX];
     for (int i = 0; i < span->mark_count; i++)
@@ -68,6 +67,7 @@ static const Mark *write_marks(TableWriter *writer, const Span *span) {
     return write_table(writer, marks, (size_t)span->mark_count * sizeof *marks);
 }
 
+// `window` is 0 if the step has no use for window pages.
 static void write_spans(TableWriter *writer, const Step *step, int window, const DeviceStep *tables) {
     int first_row = 0, draw = 0;
     for (int i = 0; i < step->span_count; i++) {
