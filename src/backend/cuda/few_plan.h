@@ -4,7 +4,7 @@
 #include "backend/cuda/product.h"
 
 enum {
-    FEW_WORKERS_MAX = 12, // warps that multiply
+    FEW_WORKERS_MAX = 18, // warps that multiply
     FEW_FETCHERS = 4,     // warps that copy, one for each quarter of a record's inputs
     FEW_STAGES_MAX = 8,
     FEW_HEADER_BYTES = 256, // of shared memory: the barriers, then the rows' scales
@@ -18,14 +18,16 @@ typedef struct {
     int run_count, run_bytes;
 } Upcoming;
 
-// An item is some tiles of one part, with a worker for each slice of each tile. A stage of the ring holds a record of
-// inputs for each slice, and then a record of weights for each worker.
+// An item is some tiles of one part, with a worker for each slice of each tile. A gate and its up take a pass each, or
+// if there are workers to spare, a worker each. A stage of the ring holds a record of inputs for each slice, and then
+// a record of weights for each worker.
 typedef struct {
     struct FewPart {
         int end_item, item_tiles;
         int slot_bytes; // of a worker in a stage
     } parts[PROJECTION_PARTS_MAX];
     int item_count, block_count, workers;
+    int tile_workers, passes;
     int stages, stage_bytes, shared_bytes;
     bool bulk_copies;
     Upcoming upcoming[PROJECTION_PARTS_MAX];

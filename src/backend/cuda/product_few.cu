@@ -21,6 +21,7 @@ static_assert(ROW_SCALES_OFFSET + FEW_ROWS_MAX * sizeof(float) <= FEW_HEADER_BYT
 // What a worker does in an item.
 struct Task {
     int part, tile, slice;
+    int place;   // among its tile's workers
     int records; // 0 if it is idle
     int slot;    // the place of its weights in a stage
 };
@@ -36,17 +37,22 @@ __device__ __forceinline__ int slice_length(const Product &product, int slice) {
 __device__ __forceinline__ Task task_of(const Product &product, const FewPlan &plan, int item, int worker) {
     int part = 0, first_item = 0, slices = product.slice_count;
     while (item >= plan.parts[part].end_item) first_item = plan.parts[part++].end_item;
-    int item_tile = worker / slices, slice = worker - item_tile * slices, item_tiles = plan.parts[part].item_tiles;
+    int item_tile = worker / plan.tile_workers, place = worker - item_tile * plan.tile_workers;
+    int slice = slices > 1 ? place : 0, item_tiles = plan.parts[part].item_tiles;
     int tile = (item - first_item) * item_tiles + item_tile;
     bool active = item_tile < item_tiles && tile < tile_count(&product.parts[part].matrix);
-    return {part, tile, slice, active ? slice_length(product, slice) : 0,
+    return {part + place - slice,
+            tile,
+            slice,
+            place,
+            active ? slice_length(product, slice) : 0,
             4 * slices * quarter_bytes(product) + worker * plan.parts[part].slot_bytes};
 }
 
 // A fetcher's first lanes each serve one of every fourth worker. All its lanes copy one quarter of the inputs: eight
 // lanes to a line, of four slices at once, or else of four rows.
 template <int GROUPS, bool SLICED> struct Fetcher {
-    static constexpr int SERVED = FEW_WORKERS_MAX / FEW_FETCHERS, ROW_STEP = SLICED ? 1 : 4;
+    static constexpr int SERVED = CEIL_DIV(FEW_WORKERS_MAX, FEW_FETCHERS), ROW_STEP = SLICED ? 1 : 4;
     const Product &product;
     const FewPlan &plan;
     uint32_t first_stage;
@@ -75,13 +81,12 @@ template <int GROUPS, bool SLICED> struct Fetcher {
         for (int served = 0; served < SERVED; served++) {
             auto from = (const uint8_t *)__shfl_sync(~0U, (uint64_t)weights, served) + lane * 16;
             uint32_t to = stage + __shfl_sync(~0U, weight_slot, served) + lane * 16;
-            if (__shfl_sync(~0U, weights_left, served) <= 0) continue;
+            int bytes = __shfl_sync(~0U, weights_left > 0 ? record_bytes : 0, served) - lane * 16;
 #pragma unroll
             for (int offset = 0; offset < 2048; offset += 512)
-                start_copy_if(offset + lane * 16 < record_bytes, to + offset, from + offset);
+                start_copy_if(offset < bytes, to + offset, from + offset);
 #pragma unroll 1
-            for (int offset = 2048; offset + lane * 16 < record_bytes; offset += 512)
-                start_copy(to + offset, from + offset);
+            for (int offset = 2048; offset < bytes; offset += 512) start_copy(to + offset, from + offset);
         }
     }
 
@@ -129,7 +134,7 @@ template <int GROUPS, bool SLICED> struct Fetcher {
 #pragma unroll 1
         for (int item = blockIdx.x; item < plan.item_count; item += gridDim.x) {
 #pragma unroll 1
-            for (int pass = 0; pass < pass_count(&product); pass++, first_record = 0) {
+            for (int pass = 0; pass < plan.passes; pass++, first_record = 0) {
                 if (first_record == 0) begin(item, pass);
 #pragma unroll 1
                 for (int record = first_record; record < product.slice_records; record++, ring.advance()) {
@@ -228,7 +233,7 @@ template <int GROUPS> struct Worker {
 
     __device__ __forceinline__ void prefetch_constants() const {
         int first = task.tile * TILE_OUTPUTS + lane % 2 * 8;
-        if (lane < 2 * pass_count(&product))
+        if (lane < 2 * plan.passes)
             prefetch_line((const uint8_t *)(product.parts[task.part + lane / 2].matrix.output_scales + first));
         if (lane < 2 && product.kind == PRODUCT_ADD && product.staging.weight)
             prefetch_line((const uint8_t *)(product.staging.weight + first));
@@ -257,34 +262,35 @@ template <int GROUPS> struct Worker {
         });
     }
 
+    // Of this worker, and then of those after it.
+    __device__ __forceinline__ auto shares() const {
+        return (float2(*)[GROUPS][2][32])(shared + FEW_HEADER_BYTES + plan.stages * plan.stage_bytes) + index;
+    }
+
     __device__ __forceinline__ void end_gated() {
         for_each_row<GROUPS>(lane, [&](int group, int odd, int row) {
-            if (!task.records || row >= product.row_count) return;
-            float2 gate = held[group][odd], factor = values(group, odd);
+            if (!task.records || task.place != 0 || row >= product.row_count) return;
+            float2 gate = values(group, odd), factor = held[group][odd];
+            if (plan.passes > 1) gate = factor, factor = values(group, odd);
+            if (plan.tile_workers > 1) factor = shares()[1][group][odd][lane];
             float scale = row_scales()[row];
-            if (product.factors) gate = factor, factor = held[group][odd];
             *(uint32_t *)operand_address(product.gated, row, output) =
                 gated_pair(gate_pair(product.activation, gate, scale), factor, product.factors ? 1 : scale);
         });
     }
 
-    // The first of a tile's workers adds up its slices.
     __device__ __forceinline__ void end_add() {
-        auto shares = (float2(*)[GROUPS][2][32])(shared + FEW_HEADER_BYTES + plan.stages * plan.stage_bytes) + index;
-        for_each_row<GROUPS>(lane, [&](int group, int odd, int) { shares[0][group][odd][lane] = values(group, odd); });
-        meet_other_workers();
         for_each_row<GROUPS>(lane, [&](int group, int odd, int row) {
-            if (!task.records || task.slice != 0) return;
+            if (!task.records || task.place != 0) return;
             float2 x = held[group][odd];
 #pragma unroll
             for (int slice = 0; slice < SLICES_MAX; slice++) {
                 if (slice >= product.slice_count) break;
-                float2 share = shares[slice][group][odd][lane];
+                float2 share = slice ? shares()[slice][group][odd][lane] : values(group, odd);
                 x = {add_to_residual(x.x, share.x), add_to_residual(x.y, share.y)};
             }
             store_residual(product, row, output, x, constants);
         });
-        if (plan.item_count > gridDim.x) meet_other_workers();
     }
 
     // All kinds share one call of multiply, which holds the code of every packing.
@@ -306,8 +312,13 @@ template <int GROUPS> struct Worker {
 #pragma unroll 1
             for (int pass = 0;;) {
                 multiply(product.parts[task.part + pass].matrix);
-                if (++pass == pass_count(&product)) break;
+                if (++pass == plan.passes) break;
                 for_each_row<GROUPS>(lane, [&](int group, int odd, int) { held[group][odd] = values(group, odd); });
+            }
+            if (plan.tile_workers > 1) { // the first ends the task
+                for_each_row<GROUPS>(
+                    lane, [&](int group, int odd, int) { shares()[0][group][odd][lane] = values(group, odd); });
+                meet_other_workers();
             }
             if (product.kind == PRODUCT_PLAIN)
                 end_plain();
@@ -316,14 +327,15 @@ template <int GROUPS> struct Worker {
             else
                 end_add();
             if ((item += gridDim.x) >= plan.item_count) break;
+            if (plan.tile_workers > 1) meet_other_workers();
             task = task_of(product, plan, item, index);
         }
     }
 };
 
-// Half of a multiprocessor's registers stay free for the kernels before and after.
+// With the usual 16 warps and up to 8 rows, half of a multiprocessor's registers stay free for other kernels.
 template <int GROUPS>
-__global__ void __maxnreg__(GROUPS == 1 ? 64 : 88)
+__global__ void __maxnreg__(GROUPS == 1 ? 64 : 80)
     few_kernel(const __grid_constant__ Product product, const __grid_constant__ FewPlan plan) {
     extern __shared__ __align__(128) uint8_t shared[];
     Ring ring = {shared_offset(shared), plan.stages};
