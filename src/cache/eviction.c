@@ -139,7 +139,7 @@ static bool drop_spilled(Tiers *tiers, size_t bytes) {
     size_t target = tiers->slab_bytes - MIN(tiers->slab_bytes, bytes);
     Buffer ranked = rank(tiers, is_ahead_of_disk);
     size_t count = count_victims(tiers, &ranked, MAX(bytes, tiers->slab_budget / ROUND_SHARE));
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = 0; ranked.data && i < count; i++) {
         Entry *entry = BUFFER_ITEMS(&ranked, Candidate)[i].entry;
         if (entry->activity == ENTRY_SPILLING || entry->activity == ENTRY_LOADING) tiers_wait_until_idle(tiers, entry);
         if (!is_in_ram_tier(entry)) break;
