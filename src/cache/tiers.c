@@ -37,7 +37,9 @@ bool tiers_check(Tiers *tiers, bool ok, const Error *error) {
 }
 
 bool tiers_settle(Tiers *tiers, Error *error) {
-    return tiers_check(tiers, tiers->backend->table->transfers_wait(tiers->backend, error), error);
+    bool ok = tiers_check(tiers, tiers->backend->table->transfers_wait(tiers->backend, error), error);
+    if (!ok && tiers->transferring.first) tiers->transfer_failure = *error; // the back end says so only once
+    return ok;
 }
 
 Slab *tiers_create_slab(Tiers *tiers, int part, Error *error) {
@@ -217,8 +219,9 @@ void tiers_finish_load(Tiers *tiers, Entry *entry, bool ok) {
 static bool finish_transfers(Tiers *tiers) {
     if (!tiers->transferring.first) return false;
     Error error;
-    bool ok = tiers_settle(tiers, &error);
-    if (!ok) log_warning("cache: a copy between the device and the host failed: %s", error.message);
+    bool ok = tiers_settle(tiers, &error) && tiers->transfer_failure.status == STATUS_OK;
+    if (!ok) log_warning("cache: a copy between the device and the host failed: %s", tiers->transfer_failure.message);
+    tiers->transfer_failure.status = STATUS_OK;
     for (Entry *entry; (entry = pop(&tiers->transferring));) {
         if (entry->activity == ENTRY_SAVING) {
             if (ok)

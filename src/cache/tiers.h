@@ -31,9 +31,10 @@ typedef struct {
     size_t spare_bytes;
 
     EntryList queued, transferring;
-    bool has_changed;  // since eviction last looked ahead
-    double now;        // in the units of Entry.last_used
-    Error device_loss; // set once a call to the back end has said so
+    Error transfer_failure; // of a wait since the first of those that are transferring began
+    bool has_changed;       // since eviction last looked ahead
+    double now;             // in the units of Entry.last_used
+    Error device_loss;      // set once a call to the back end has said so
 } Tiers;
 
 size_t tiers_entry_bytes(const Tiers *tiers, const Entry *entry);

@@ -318,6 +318,26 @@ POLICY_TEST(an_idle_device_stops_copying) {
     assert_int_equal(process->backend.copies, copies);
 }
 
+// Making room for one record spills others to RAM, and so waits for the transfers of the records before it.
+POLICY_TEST(a_failed_transfer_is_never_served) {
+    Bench *bench = *state;
+    bench->options.is_device = true;
+    bench->options.state_bytes = 0;
+    bench->options.slab_budget = memory_for(bench, 640, 0);
+    bench->options.ram_budget = MIB;
+    Process *process = start(bench);
+    turn(bench, 630, 10);
+    for (int64_t call = 1;; call++) {
+        process_restart(process, true);
+        side_request(bench, 630);
+        process->backend.failing_call = process->backend.calls + call;
+        Request request = request_create(process, &bench->main, 630, 0);
+        while (request_step(&request) == REQUEST_RUNS) continue; // which checks every byte
+        request_end(&request, LEASE_STATE_LOST);
+        if (process->backend.calls < process->backend.failing_call) break;
+    }
+}
+
 static uint64_t count_snapshots_on_disk(const Bench *bench) {
     return disk_count_records(bench->disk) - (uint64_t)bench->disk->pages_written;
 }
@@ -655,6 +675,7 @@ int main(void) {
         WITH_BENCH(an_abandoned_conversation_gives_way),
         WITH_BENCH(a_device_spills_to_ram_and_then_to_disk),
         WITH_BENCH(an_idle_device_stops_copying),
+        WITH_BENCH(a_failed_transfer_is_never_served),
         WITH_BENCH(a_full_device_makes_room_without_waiting),
         WITH_BENCH(tips_are_written_after_two_idle_seconds),
         WITH_BENCH(a_crash_costs_at_most_8k_tokens),
