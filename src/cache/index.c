@@ -241,9 +241,10 @@ static int match_neighbour(Index *index, sqlite3_stmt *statement, Key parent, co
         common = 0;
     if (blob) memcpy(stored, blob, (size_t)stored_count * sizeof *stored);
     while (common < MIN(stored_count, count) && stored[common] == tokens[common]) common++;
-    if (common > match->common) match->diverges = false;
+    if (common > match->common) match->departure = DEPARTS_NOWHERE;
     match->common = MAX(match->common, common);
-    if (common == match->common && common < MIN(stored_count, count)) match->diverges = true;
+    if (common == match->common && common < MIN(stored_count, count))
+        match->departure = MAX(match->departure, departure_between(stored[common], tokens[common]));
     if (common == stored_count)
         *(common == PAGE_TOKENS ? &match->page : &match->snapshots[common]) = row_result(statement, false);
     sqlite3_reset(statement);

@@ -49,12 +49,14 @@ static Entry *next_page(const Lookup *lookup, const Entry *page) {
 
 static void measure_match(const Lookup *lookup, const Entry *last_page, StoreMatch on_disk, CacheReport *report) {
     int count = tokens_below(lookup, last_page), best = on_disk.common;
-    report->diverged = on_disk.diverges;
+    const int32_t *tokens = lookup->tokens + last_page->end;
+    report->departure = on_disk.departure;
     for (const Entry *child = last_page->first_child; child; child = child->next_sibling) {
-        int common = entry_common_tokens(child, lookup->tokens + last_page->end, count);
-        if (common > best) report->diverged = false;
+        int common = entry_common_tokens(child, tokens, count);
+        if (common > best) report->departure = DEPARTS_NOWHERE;
         best = MAX(best, common);
-        if (common == best && common < MIN(child->token_count, count)) report->diverged = true;
+        if (common == best && common < MIN(child->token_count, count))
+            report->departure = MAX(report->departure, departure_between(child->tokens[common], tokens[common]));
     }
     report->matched = last_page->end + best;
 }
@@ -101,7 +103,7 @@ static CacheTier slowest_tier(const Tiers *tiers, const Found *found) {
 static CacheReason explain(const CacheReport *report, const Entry *missed) {
     if (missed) return missed->loss;
     if (report->resumed == 0 && report->matched <= NEGLIGIBLE_TOKENS) return CACHE_COLD;
-    if (report->diverged) return CACHE_PROMPT_CHANGED;
+    if (report->departure) return report->departure == DEPARTS_AT_GAP ? CACHE_SPARSE_GAP : CACHE_PROMPT_CHANGED;
     return report->matched - report->resumed > PAGE_TOKENS ? CACHE_NO_SNAPSHOT : CACHE_HIT;
 }
 
@@ -135,7 +137,7 @@ Found lookup_prompt(Tiers *tiers, const int32_t *tokens, int token_count) {
         if (!missed && known != found.snapshot && known->role != SNAPSHOT_OBSOLETE) missed = lost_part(&lookup, known);
         if (found.snapshot || !found.page->parent || (is_reachable && edge_resumes)) break;
     }
-    if (!missed && !found.report.diverged) missed = first_lost; // what lay below it was never recorded
+    if (!missed && !found.report.departure) missed = first_lost; // what lay below it was never recorded
     found.report.resumed = found.snapshot ? found.snapshot->end : found.page->end;
     found.report.matched = MAX(found.report.matched, found.report.resumed); // the disk may have gained it meanwhile
     found.report.tier = slowest_tier(tiers, &found);

@@ -1,7 +1,7 @@
 // How a request met the cache.
 #pragma once
 
-#include <stdbool.h>
+#include "cache/departure.h"
 
 typedef enum { TIER_NONE, TIER_DEVICE, TIER_RAM, TIER_DISK } CacheTier; // fastest first
 
@@ -14,6 +14,7 @@ typedef enum {
     CACHE_WRITE_BUDGET,   // what it needed was not written, because the day's writes were used up
     CACHE_WRITE_FAILED,   // what it needed was not written, because the disk failed
     CACHE_NO_SNAPSHOT,    // the text was seen, but no state was kept near its end: a crash, or a rewind
+    CACHE_SPARSE_GAP,     // at token `matched`, a sparse prefill left a gap in it or in what was seen
     CACHE_OFF,
     CACHE_REASON_COUNT,
 } CacheReason;
@@ -21,9 +22,9 @@ typedef enum {
 typedef struct {
     CacheTier tier; // the slowest that was read
     CacheReason reason;
-    int matched;   // leading tokens in common with anything seen
-    int resumed;   // leading tokens that were not computed
-    bool diverged; // what was seen goes on differently at `matched`, whatever the reason
+    int matched;         // leading tokens in common with anything seen
+    int resumed;         // leading tokens that were not computed
+    Departure departure; // at `matched`, whatever the reason
 } CacheReport;
 
 const char *cache_tier_name(CacheTier tier);

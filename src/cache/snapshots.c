@@ -75,7 +75,7 @@ int snapshots_next_stops(const Lease *lease, int *stops, int capacity) {
 void snapshots_resume(Lease *lease) {
     lease->last_snapshot = lease->position;
     const CacheReport *report = &lease->report;
-    if (needs_snapshots(lease) && report->diverged && report->matched - report->resumed >= PAGE_TOKENS &&
+    if (needs_snapshots(lease) && report->departure && report->matched - report->resumed >= PAGE_TOKENS &&
         report->matched < reply_opener(lease))
         lease_add_fork(lease, report->matched);
 

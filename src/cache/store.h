@@ -6,6 +6,7 @@
 #include "backend/step.h"
 #include "base/buffer.h"
 #include "base/file_system.h"
+#include "cache/departure.h"
 #include "cache/key.h"
 
 typedef struct Store Store;
@@ -83,7 +84,7 @@ typedef struct {
     StoreResult page;                   // of exactly these PAGE_TOKENS tokens
     StoreResult snapshots[PAGE_TOKENS]; // [n]: the one after the first n tokens
     int common;                         // the most leading tokens that any record here shares
-    bool diverges;                      // such a record goes on with another token than the prompt's next
+    Departure departure;                // from such records
 } StoreMatch;
 
 StoreMatch store_match(Store *store, Key parent, const int32_t *tokens, int token_count); // up to PAGE_TOKENS

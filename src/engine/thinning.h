@@ -6,10 +6,10 @@
 
 #include "backend/step.h"
 #include "base/buffer.h"
+#include "cache/departure.h"
 
 enum {
     SPARSE_CHUNK = 32, // tokens that are kept or dropped together
-    GAP_SHIFT = 21,    // above the token's id
     GAP_CHUNKS_MAX = INT32_MAX >> GAP_SHIFT,
 };
 

@@ -9,7 +9,8 @@ enum { QUOTED_TOKENS = 12 }; // on each side of a change
 
 // Where the prompt departs from what was seen, or the template's part if that is not known.
 static PromptPart changed_part(const Prompt *prompt, const CacheReport *report) {
-    if (!report->diverged || report->reason == CACHE_COLD) return (PromptPart){.kind = PART_TEMPLATE};
+    if (report->departure != DEPARTS_IN_TEXT || report->reason == CACHE_COLD)
+        return (PromptPart){.kind = PART_TEMPLATE};
     PromptPart part = prompt_map_find(&prompt->map, (size_t)report->matched);
     // The map has only the tools that are there now.
     if ((part.kind == PART_TOOL || part.kind == PART_TOOLS_END) && prompt->pin.changed_tool.size)
@@ -68,12 +69,13 @@ static const char *reason_in_words(CacheReason reason) {
     case CACHE_WRITE_BUDGET: return "what it needed was not written, as the day's --cache-write-budget was used up";
     case CACHE_WRITE_FAILED: return "what it needed was not written, as the disk failed";
     case CACHE_NO_SNAPSHOT: return "its text was seen, but no state was kept near the end of that";
+    case CACHE_SPARSE_GAP: return "it matches what was seen up to a gap that sparse prefill left in one of them";
     default: return "the cache is turned off";
     }
 }
 
 static void append_change(Buffer *line, PromptPart part, const CacheReport *report) {
-    if (!report->diverged || report->reason == CACHE_COLD) return;
+    if (report->departure != DEPARTS_IN_TEXT || report->reason == CACHE_COLD) return;
     buffer_printf(line, "; first change at token %d", report->matched);
     if (is_listed_message(part))
         buffer_printf(line, ", in message %zu", part.source_index);
@@ -125,7 +127,8 @@ void explain_start(ApiCall *call) {
     buffer_printf(&line, "; %s: %s", cache_reason_name(report->reason), reason_in_words(report->reason));
     append_change(&line, part, report);
     append_pin(&line, call, part);
-    if (report->diverged && call->model->prompts.logs_text) append_quote(&line, call, (size_t)report->matched);
+    if (report->departure == DEPARTS_IN_TEXT && call->model->prompts.logs_text)
+        append_quote(&line, call, (size_t)report->matched);
     log_info("%s", buffer_str(&line).data);
     buffer_free(&line);
 }

@@ -54,8 +54,21 @@ def test_an_exact_request_gets_nothing_that_is_sparse(sparse, server):
     assert is_sparse(thinned) and not is_sparse(whole)
     assert numbers(whole) == numbers(server.chat(messages, **BRIEF)) != numbers(thinned)
     assert whole["cache"]["resumed"] > 100  # the system prompt was exact all along
+    assert whole["cache"]["reason"] == "sparse_gap" and "message" not in whole["cache"]
     again = sparse.chat(messages, **BRIEF)
     assert not is_sparse(again) and numbers(again) == numbers(whole)
+
+
+def test_a_gap_is_no_change_of_the_prompt_after_a_restart_either(tmp_path):
+    model = synthetic_model("small-qwen3-moe", tmp_path)
+    prompt = random.Random(1).choices(range(4000), k=900)
+    flags = (*SPARSE, "--sparse-prefill", model, "--context", 1024, "--cache-min-free", 0)
+    with Server(model, *flags, home=tmp_path) as server:
+        assert is_sparse(server.complete(prompt, max_tokens=1))
+    with Server(model, *flags, home=tmp_path) as server:
+        whole = server.complete(prompt, max_tokens=1, sparse_prefill=False)
+        changed = server.complete([*prompt[:800], 1, 2], max_tokens=1, sparse_prefill=False)
+    assert (whole["cache"]["reason"], changed["cache"]["reason"]) == ("sparse_gap", "prompt_changed")
 
 
 def test_later_turns_keep_the_gaps_and_compute_only_what_is_new(sparse):

@@ -20,6 +20,7 @@ const REASONS = {
   write_budget: () => "The day's disk writes were used up",
   write_failed: () => "The disk failed to store it",
   no_snapshot: () => "No state was kept near that point",
+  sparse_gap: (request) => `Sparse prefill left a gap at token ${count(request.matched_tokens)}`,
   off: () => "The cache is off",
 };
 const USUAL_REASONS = ["hit", "cold", "off"];

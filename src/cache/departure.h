@@ -1,0 +1,19 @@
+// How a prompt goes on from where it stops matching a sequence that was seen.
+#pragma once
+
+#include <stdint.h>
+
+// A sparse prefill marks the token after each of its gaps with the gap's size, in the bits above the token's id.
+enum { GAP_SHIFT = 21 };
+
+// Of several sequences that match equally far, the greatest counts.
+typedef enum {
+    DEPARTS_NOWHERE, // one of the two ends there
+    DEPARTS_AT_GAP,  // so the texts may well be the same
+    DEPARTS_IN_TEXT,
+} Departure;
+
+// Of the first two tokens that differ.
+static inline Departure departure_between(int32_t seen, int32_t token) {
+    return (seen | token) >> GAP_SHIFT ? DEPARTS_AT_GAP : DEPARTS_IN_TEXT;
+}
