@@ -156,6 +156,33 @@ def in_mlx_form(tensors, is_qwen):
     return converted
 
 
+def mlx_affine(weights, bits, group):
+    """The codes, scales and biases of a matrix or a stack of them, and the weights that those stand for."""
+    groups = weights.unflatten(-1, (-1, group))
+    biases = groups.amax(-1, keepdim=True).bfloat16()
+    scales = ((groups.amin(-1, keepdim=True) - biases) / (2**bits - 1)).bfloat16()
+    codes = ((groups - biases) / scales).round().clamp(0, 2**bits - 1)
+    stream = (codes.long().flatten(-2)[..., None] >> torch.arange(bits) & 1).flatten(-2)
+    words = (stream.unflatten(-1, (-1, 32)) << torch.arange(32)).sum(-1).to(torch.uint32)
+    return words, scales[..., 0], biases[..., 0], (codes * scales + biases).flatten(-2)
+
+
+def quantize_as_mlx(tensors, widths):
+    """Returns the stored tensors and their settings. `tensors` are rounded in place, and their model with them."""
+    stored, settings = dict(tensors), {"bits": 4, "group_size": 64, "mode": "affine"}
+    for name, tensor in tensors.items():
+        if not name.startswith("language_model") or tensor.dim() < 2 or "conv1d" in name:
+            continue
+        module = name.removesuffix(".weight")
+        bits = next((bits for ending, bits in widths.items() if module.endswith(ending)), 4)
+        group = 32 if tensor.shape[-1] % 64 else 64
+        stored[name], stored[f"{module}.scales"], stored[f"{module}.biases"], rounded = mlx_affine(tensor, bits, group)
+        tensor.copy_(rounded)
+        if (bits, group) != (4, 64):
+            settings[module] = {"bits": bits, "group_size": group}
+    return stored, settings
+
+
 def save_checkpoint(folder, config, tensors):
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))

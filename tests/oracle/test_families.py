@@ -13,6 +13,7 @@ from random_models import (
     FAMILIES,
     in_mlx_form,
     multimodal_checkpoint,
+    quantize_as_mlx,
     random_model,
     save_checkpoint,
     save_text_only,
@@ -101,6 +102,19 @@ def test_each_family_matches(request, folder, name, form):
     worst, flips = worst_differences(folder / (name + form), model)
     print(f"\n{name}{form} on {DEVICE}: median {np.median(worst):.5f}, max {worst.max():.5f}, {flips} flips")
     assert worst.max() < TOLERANCE
+
+
+@pytest.mark.parametrize("name", MULTIMODAL)
+def test_a_quantized_mlx_folder_matches(tmp_path, name):
+    """Quantized products round their activations too. That must matter far less than the rounding of the weights."""
+    model = copy.deepcopy(model_of(name))
+    config, tensors = multimodal_checkpoint(name, model)
+    widths = {"mlp.gate": 8, "shared_expert_gate": 8, "router.proj": 8, "up_proj": 5, "down_proj": 3, "per_layer": 6}
+    stored, settings = quantize_as_mlx(in_mlx_form(tensors, name.startswith("qwen")), widths)
+    save_checkpoint(tmp_path / name, config | {"quantization": settings}, stored)
+    rounded, original = (compare(reply_of(tmp_path / name), each, set())[0] for each in (model, model_of(name)))
+    print(f"\n{name}: median {np.median(rounded):.4f}, and {np.median(original):.4f} from the unrounded weights")
+    assert 4 * np.median(rounded) < np.median(original)
 
 
 def no_rope(model):
