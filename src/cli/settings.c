@@ -41,10 +41,15 @@ static bool read_truth(const char *text, bool *truth, Error *error) {
     return FAIL(error, STATUS_INVALID, "\"%s\" is neither true nor false", text);
 }
 
+static bool may_name_model(const Flag *flag) {
+    Str name = str_from(flag->value_name);
+    return str_is(name, "MODEL") || str_is(name, "SOURCE") || str_is(name, "SCORER");
+}
+
 // A server may be started anywhere, so a relative path counts from the settings file.
 static const char *placed(Arena *arena, const char *settings_path, const Flag *flag, const char *text) {
     bool is_path = strcmp(flag->value_name, "FILE") == 0 || strcmp(flag->value_name, "FOLDER") == 0;
-    if (!is_path && strcmp(flag->value_name, "MODEL") != 0 && strcmp(flag->value_name, "SOURCE") != 0) return text;
+    if (!is_path && !may_name_model(flag)) return text;
     const char *home = getenv("HOME"), *slash = strrchr(settings_path, '/');
     if (home && strncmp(text, "~/", 2) == 0) return arena_printf(arena, "%s%s", home, text + 1);
     if (!slash || text[0] == '/') return text;

@@ -32,6 +32,14 @@ def test_a_models_keys_win_over_global_ones_and_flags_over_both(tmp_path, encodi
     assert status["memory"]["limit"] == 8 << 30
 
 
+@pytest.mark.parametrize("key", ["draft", "sparse-prefill"])
+def test_a_second_models_path_counts_from_the_file(tmp_path, key):
+    path = write_settings(tmp_path, f"{key} = small".encode())
+    path.with_name("small").symlink_to(KINDLING_MLX.parent / "dflash2" if key == "draft" else KINDLING_MLX)
+    result = run_hearth("info", KINDLING_GGUF, "--settings", path)
+    assert result.returncode == 0, result.stderr
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
