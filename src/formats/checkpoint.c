@@ -161,7 +161,7 @@ const Tensor *checkpoint_tensor(const Checkpoint *checkpoint, const char *name) 
 
 const Tensor *checkpoint_require_tensor(const Checkpoint *checkpoint, const char *name, Error *error) {
     const TensorEntry *entry = tensor_table_find(&checkpoint->table, name);
-    if (!entry) return FAIL_NULL(error, STATUS_INVALID, "%s: tensor %s is missing", checkpoint->path, name);
+    if (!entry) return FAIL_NULL(error, STATUS_INVALID, "the tensor %s is missing", name);
     return !entry->problem || refuse_entry(entry, error) ? &entry->tensor : NULL;
 }
 

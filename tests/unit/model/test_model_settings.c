@@ -76,6 +76,7 @@ TEST(faults_in_gguf_files_are_named) {
         Error error;
         assert_false(describe(&info, &error));
         assert_contains(error.message, faults[i].message);
+        assert_null(strstr(error.message + 1, gguf_path)); // it is named once
     }
 }
 
