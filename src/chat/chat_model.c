@@ -29,7 +29,18 @@ static ChatTemplate *compile_template(const Tokenizer *tokenizer, Str source, Er
     const TokenizerSettings *settings = tokenizer_settings(tokenizer);
     Str bos = settings->bos < 0 ? STR("") : tokenizer_bytes(tokenizer, settings->bos);
     Str eos = settings->eos < 0 ? STR("") : tokenizer_bytes(tokenizer, settings->eos);
-    return chat_template_create(source, bos, eos, error);
+    if (!settings->needs_bos || str_find(source, STR("bos_token")) != STR_NOT_FOUND ||
+        str_find(source, bos) != STR_NOT_FOUND)
+        return chat_template_create(source, bos, eos, error);
+
+    // Templates that were edited for llama.cpp, which adds the token itself, lack it.
+    Buffer mended = {0};
+    buffer_append_text(&mended, "{{ bos_token }}");
+    buffer_append_str(&mended, source);
+    ChatTemplate *compiled = mended.failed ? FAIL_NULL(error, STATUS_NO_MEMORY, "out of memory")
+                                           : chat_template_create(buffer_str(&mended), bos, eos, error);
+    buffer_free(&mended);
+    return compiled;
 }
 
 static bool load_template_file(ChatModel *model, const char *path, Error *error) {

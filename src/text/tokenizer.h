@@ -17,6 +17,7 @@ typedef enum {
 typedef struct {
     int32_t bos, eos;           // -1 for none
     bool adds_bos;              // to plain text; a chat template writes its own
+    bool needs_bos;             // even where the template leaves it out
     const int32_t *stop_tokens; // every id that ends a reply
     size_t stop_token_count;
     Str chat_template; // empty if there is none

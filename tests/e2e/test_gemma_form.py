@@ -95,6 +95,16 @@ def test_a_reply_ends_where_a_result_would_begin(gemma):
     assert not choice["message"]["content"]
 
 
+@pytest.mark.parametrize("opening", ["", "{{ bos_token }}", "<bos>"])
+def test_a_conversation_has_one_bos_whatever_the_files_say(tmp_path, opening):
+    folder = write_model(tmp_path / "model")
+    tokenizer = folder / "tokenizer.json"
+    tokenizer.write_text(tokenizer.read_text().replace("<|think|>", "<bos>"))
+    (folder / "chat_template.jinja").write_text(opening + TEMPLATE)
+    with Server(folder) as server:
+        assert rendering(server, [user("Q")]).startswith("<bos><|turn>user\nQ")
+
+
 def test_users_text_stays_text(gemma):
     check_users_text_stays_text(gemma)
 

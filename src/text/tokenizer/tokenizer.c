@@ -81,8 +81,10 @@ static bool finish_settings(Tokenizer *tokenizer, const char *path, Error *error
     settings->stop_tokens = BUFFER_ITEMS(&tokenizer->stop_tokens, int32_t);
     settings->stop_token_count = BUFFER_COUNT(&tokenizer->stop_tokens, int32_t);
     // Gemma 4 is lost without a BOS, which some of its files do not ask for.
-    settings->adds_bos |= tokenizer_find_added(tokenizer, STR("<|turn>")) >= 0;
-    settings->adds_bos &= settings->bos >= 0;
+    bool is_gemma = tokenizer_find_added(tokenizer, STR("<|turn>")) >= 0;
+    if (is_gemma && settings->bos < 0) settings->bos = tokenizer_find_added(tokenizer, STR("<bos>"));
+    settings->needs_bos = is_gemma && settings->bos >= 0;
+    settings->adds_bos = (settings->adds_bos || is_gemma) && settings->bos >= 0;
     if (settings->stop_token_count > STOP_TOKENS_MAX)
         return FAIL(error, STATUS_TOO_LARGE, "%s: more than %d stop tokens", path, STOP_TOKENS_MAX);
     return !(tokenizer->stop_tokens.failed || tokenizer->arena.failed) || FAIL_NO_MEMORY(error);
