@@ -333,9 +333,15 @@ template <int GROUPS> struct Worker {
     }
 };
 
-// With the usual 16 warps and up to 8 rows, half of a multiprocessor's registers stay free for other kernels.
+// Where kernels overlap, the usual 16 warps for up to 8 rows leave half of a multiprocessor's registers to the others.
+#if __CUDA_ARCH__ >= 900
+constexpr int ONE_GROUP_REGISTERS = 64;
+#else
+constexpr int ONE_GROUP_REGISTERS = 80;
+#endif
+
 template <int GROUPS>
-__global__ void __maxnreg__(GROUPS == 1 ? 64 : 80)
+__global__ void __maxnreg__(GROUPS == 1 ? ONE_GROUP_REGISTERS : 80)
     few_kernel(const __grid_constant__ Product product, const __grid_constant__ FewPlan plan) {
     extern __shared__ __align__(128) uint8_t shared[];
     Ring ring = {shared_offset(shared), plan.stages};
