@@ -6,9 +6,6 @@
 #include <string.h>
 #include <sys/queue.h>
 
-// A guess waits while this many reads are in flight, since it would slow them.
-enum { READS_BESIDE_GUESS = 4 };
-
 typedef struct Load {
     const StoredExpert *expert;
     uint8_t *bytes;
@@ -32,7 +29,6 @@ struct Loader {
     pthread_mutex_t lock;
     pthread_cond_t has_piece, has_ended;
     struct LoadQueue wanted, guessed;
-    int reads; // in flight
     bool stops;
     Error error;
     _Atomic uint64_t read_bytes;
@@ -48,8 +44,7 @@ static void move_to(Load *load, struct LoadQueue *queue) {
 }
 
 static Load *next_load(const Loader *loader) {
-    if (!TAILQ_EMPTY(&loader->wanted)) return TAILQ_FIRST(&loader->wanted);
-    return loader->reads < READS_BESIDE_GUESS ? TAILQ_FIRST(&loader->guessed) : NULL;
+    return TAILQ_FIRST(TAILQ_EMPTY(&loader->wanted) ? &loader->guessed : &loader->wanted);
 }
 
 // Each reader that takes a piece wakes the next, so the thread that gives the orders wakes only one.
@@ -75,14 +70,11 @@ static void load_piece(const Reader *reader, Load *load) {
     ExpertPiece piece;
     Error error;
 
-    loader->reads++;
     offer_piece(loader);
     pthread_mutex_unlock(&loader->lock);
     bool ok = expert_piece_read(expert, index, bytes, reader->staging, &piece, &error);
     if (ok) atomic_fetch_add(&loader->read_bytes, piece.tensor.stored_bytes);
     pthread_mutex_lock(&loader->lock);
-    loader->reads--;
-    offer_piece(loader);
 
     if (ok && load->serial == serial) {
         load->packers++;
@@ -160,7 +152,6 @@ void loader_start(Loader *loader, int slot, const StoredExpert *expert, uint8_t 
 void loader_hurry(Loader *loader, int slot) {
     pthread_mutex_lock(&loader->lock);
     if (loader->loads[slot].queue) move_to(&loader->loads[slot], &loader->wanted);
-    offer_piece(loader);
     pthread_mutex_unlock(&loader->lock);
 }
 

@@ -14,7 +14,7 @@ typedef enum { LOAD_PENDING, LOAD_DONE, LOAD_FAILED } LoadState;
 Loader *loader_create(int slot_count, uint8_t *staging, size_t staging_bytes, Error *error);
 void loader_destroy(Loader *loader);
 
-// The slot must not be pending. A guess is read only while the disk has little else to do.
+// The slot must not be pending. A guess is read only while no other load waits for a thread.
 void loader_start(Loader *loader, int slot, const StoredExpert *expert, uint8_t *bytes, bool is_guess);
 void loader_hurry(Loader *loader, int slot);  // it is no longer a guess
 void loader_cancel(Loader *loader, int slot); // it counts as failed
