@@ -200,14 +200,16 @@ static bool measure_step(const Program *program, const Step *step, StepShape *sh
             if (span->tokens[row] < 0 || span->tokens[row] >= token_count)
                 return FAIL(error, STATUS_INVALID, "token %d is not among the model's %d", span->tokens[row],
                             token_count);
+        if (span->mark_count < 0 || span->mark_count > MARKS_MAX)
+            return FAIL(error, STATUS_INVALID, "a span may have up to %d marks, not %d", MARKS_MAX, span->mark_count);
         shape->uses_journal |= span->tentative_count || span->lag;
         shape->row_count += span->row_count;
         shape->draw_count += span->draw_count;
         shape->longest_span = MAX(shape->longest_span, span->row_count);
         shape->shortest_span = MIN(shape->shortest_span, span->row_count);
     }
-    if (step->key_weights && (shape->row_count != 1 || !program->key_weights))
-        return FAIL(error, STATUS_INVALID, "key weights need a step of one row, and a workload that weighs keys");
+    if (step->key_weights && (shape->row_count != 1 || !program->key_weights || program->kv_type != KV_F16))
+        return FAIL(error, STATUS_INVALID, "key weights need one row, f16 KV, and a workload that weighs keys");
     if (step->key_weights) shape->weighed_keys = step->spans->first_position + 1;
     if (shape->row_count >= 1 && shape->row_count <= workload->max_rows && shape->span_count <= workload->max_spans &&
         shape->draw_count <= workload->max_draws && shape->draw_count == step->draw_count)
