@@ -48,6 +48,8 @@ def backend_flags(*flags: object) -> list[str]:
     chosen = {"--device": DEVICE, "--kernels": os.environ.get("HEARTH_TEST_KERNELS", "")}
     if "HEARTH_TEST_CPU_EXPERTS" in os.environ:
         chosen["--cpu-experts"] = "512"
+    if ON_GPU and "--device" in flags and str(flags[flags.index("--device") + 1]).startswith("cpu"):
+        return []  # the others are meant for a GPU
     return [word for flag, value in chosen.items() if value and flag not in flags for word in (flag, value)]
 
 

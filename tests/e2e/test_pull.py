@@ -105,10 +105,11 @@ def test_fetches_only_the_needed_safetensors(hub, env, folder):
 
 def test_a_whole_copy_is_used_without_asking_the_hub(hub, env):
     hub.files = {path.name: path.read_bytes() for path in KINDLING_MLX.iterdir()}
-    first = run_hearth("info", NAME, env=env)
+    info = ("info", NAME, "--device", "cpu", "--memory", "1G")  # so that free memory does not change the plan
+    first = run_hearth(*info, env=env)
     assert "qwen3.5" in first.stdout
     hub.requests.clear()
-    assert run_hearth("info", NAME, env=env).stdout == first.stdout
+    assert run_hearth(*info, env=env).stdout == first.stdout
     assert hub.requests == []
 
 

@@ -9,7 +9,7 @@
 namespace {
 
 template <int HEAD_SIZE, Mode MODE, bool LOSSY> struct Shape {
-    static constexpr bool CHAINS = MODE == CHAINED;
+    [[maybe_unused]] static constexpr bool CHAINS = MODE == CHAINED;
     static constexpr int EXPANDERS = LOSSY ? 4 : 0; // warps
     // A head has one part or two, and a tile has the chunks of a part.
     static constexpr int PARTS = HEAD_SIZE > 256 ? 2 : 1;
@@ -17,7 +17,7 @@ template <int HEAD_SIZE, Mode MODE, bool LOSSY> struct Shape {
     static constexpr int QUERIES = hopper_tile_queries(MODE, HEAD_SIZE);
     static constexpr int PART_WARPS = QUERIES / 16, WARPS = PARTS * PART_WARPS;
     static constexpr bool MOVES_REGISTERS = WARPS + EXPANDERS > 4; // which only whole warpgroups can
-    static constexpr int CONSUMER_REGISTERS = WARPS + EXPANDERS > 8 ? 216 : 232;
+    [[maybe_unused]] static constexpr int CONSUMER_REGISTERS = WARPS + EXPANDERS > 8 ? 216 : 232;
     static constexpr int THREADS = 32 * (WARPS + EXPANDERS) + (MOVES_REGISTERS ? 128 : 32);
     static constexpr int SLOTS = PARTS > 1 ? 4 : MIN(224 * (int)KIB / TILE_BYTES - QUERIES / 64, 12);
 
