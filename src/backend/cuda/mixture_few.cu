@@ -12,8 +12,8 @@ namespace {
 // With deeper rings, the warps that start last would wait behind whole tiles of the others for their first record.
 constexpr int STAGES_MAX = 4, STAGES_LEAST = 3;
 constexpr int BLOCK_PAIRS_MAX = SLOTS_MAX / 2;
-constexpr int GATED_RING_BYTES = 112 << 10,
-              DOWN_RING_BYTES = 84 << 10; // on a multiprocessor, where both runs fit at once
+// On a multiprocessor, where both runs are to fit at once.
+constexpr int GATED_RING_BYTES = 112 << 10, DOWN_RING_BYTES = 84 << 10;
 constexpr int RECORD_INPUT_BYTES = RECORD_COLUMNS * sizeof(__half);
 
 struct Exchange {

@@ -394,7 +394,11 @@ static void check_streaming(const Source *source, const char *kernels, const flo
 }
 
 static void streaming_changes_no_bits(void **kernels) {
-    Shape shape = {512, 320, 48, 4, 64,
+    Shape shape = {512,
+                   320,
+                   48,
+                   4,
+                   64,
                    {{WEIGHT_Q4_K, WEIGHT_Q6_K, WEIGHT_Q8_0}, {WEIGHT_Q8_0, WEIGHT_Q8_0, WEIGHT_Q8_0}},
                    .layers = LAYERS_MAX};
     Source *source = source_create(shape);
