@@ -74,7 +74,10 @@ __global__ void __launch_bounds__(MOVE_THREADS) move_kernel(const ExpertMoves *m
 
 LAUNCHER place_experts(const Launch *launch, const Placement *placement) {
     const Experts &experts = placement->experts;
-    cudaError_t status = launch_kernel<place_kernel>(launch, {1, (unsigned)ROUND_UP(experts.count, 32)}, *placement);
+    // Loading a kernel can fail for want of memory, and must not once slots have been given away.
+    cudaFuncAttributes loaded;
+    cudaError_t status = cudaFuncGetAttributes(&loaded, move_kernel);
+    if (!status) status = launch_kernel<place_kernel>(launch, {1, (unsigned)ROUND_UP(experts.count, 32)}, *placement);
     if (status || placement->is_prefetched) return status;
     return launch_kernel<move_kernel>(launch, {MOVE_BLOCKS, MOVE_THREADS}, (const ExpertMoves *)placement->moves,
                                       (int)(experts.expert_bytes / sizeof(uint4)));

@@ -5,9 +5,9 @@ namespace {
 
 constexpr int ADDING_THREADS = 256;
 
-// A stage of f16 weights just fits in 99 KB beside the inputs.
+// A stage of f16 weights, or two of Q8_0, just fit in 99 KB beside the inputs.
 struct Engine {
-    static constexpr int ROWS = 48, WARPS = 8, INPUT_STAGES = 2;
+    static constexpr int ROWS = 48, WARPS = 8, INPUT_STAGES = 2, ALIGNMENT = OPERAND_LINE_BYTES;
     static constexpr bool BULK_COPIES = false, EXISTS = true;
 
     __device__ __forceinline__ static void take_registers() {

@@ -86,7 +86,7 @@ __global__ void __launch_bounds__(GROUPED_THREADS<Engine>, 1)
     if constexpr (Engine::EXISTS) {
         extern __shared__ uint8_t bytes[];
         // Through a shuffle, so that the compiler keeps the address and does not work it out for each stage.
-        uint32_t start = __shfl_sync(~0U, ROUND_UP(shared_offset(bytes), SWIZZLE_BYTES), 0);
+        uint32_t start = __shfl_sync(~0U, ROUND_UP(shared_offset(bytes), Engine::ALIGNMENT), 0);
         Rings<Engine> rings = {job, plan, *(Table<Engine> *)__cvta_shared_to_generic(start)};
         if (threadIdx.x == 0) rings.create();
         let_next_kernel_start();
@@ -113,7 +113,7 @@ template <typename Engine> cudaError_t launch_grouped(const Launch *launch, cons
     cudaError_t status = cudaSuccess;
     for (bool is_down : {false, true}) {
         GroupedPlan plan = {is_down, 0, largest_record_bytes(&job, is_down)};
-        size_t fixed = SWIZZLE_BYTES + sizeof(Table<Engine>), stage_bytes = Engine::WARPS * plan.slot_bytes;
+        size_t fixed = Engine::ALIGNMENT + sizeof(Table<Engine>), stage_bytes = Engine::WARPS * plan.slot_bytes;
         plan.weight_stages = MIN((launch->shared_bytes_max - fixed) / stage_bytes, WEIGHT_STAGES_MAX);
         Grid grid = {(unsigned)launch->multiprocessors, GROUPED_THREADS<Engine>,
                      fixed + plan.weight_stages * stage_bytes};

@@ -4,7 +4,7 @@
 namespace {
 
 struct Engine {
-    static constexpr int ROWS = 96, WARPS = 16, INPUT_STAGES = 3;
+    static constexpr int ROWS = 96, WARPS = 16, INPUT_STAGES = 3, ALIGNMENT = SWIZZLE_BYTES;
 
 #ifndef __CUDA_ARCH_FEAT_SM90_ALL
     static constexpr bool EXISTS = false;
