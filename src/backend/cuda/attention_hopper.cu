@@ -6,10 +6,14 @@
 #include "backend/cuda/attention_softmax.cuh"
 #include "backend/cuda/attention_wgmma.cuh"
 
+#ifndef __CUDA_ARCH_FEAT_SM90_ALL
+#pragma nv_diag_suppress declared_but_not_referenced // the kernels are empty there, and leave most of a shape unused
+#endif
+
 namespace {
 
 template <int HEAD_SIZE, Mode MODE, bool LOSSY> struct Shape {
-    [[maybe_unused]] static constexpr bool CHAINS = MODE == CHAINED;
+    static constexpr bool CHAINS = MODE == CHAINED;
     static constexpr int EXPANDERS = LOSSY ? 4 : 0; // warps
     // A head has one part or two, and a tile has the chunks of a part.
     static constexpr int PARTS = HEAD_SIZE > 256 ? 2 : 1;
@@ -17,7 +21,7 @@ template <int HEAD_SIZE, Mode MODE, bool LOSSY> struct Shape {
     static constexpr int QUERIES = hopper_tile_queries(MODE, HEAD_SIZE);
     static constexpr int PART_WARPS = QUERIES / 16, WARPS = PARTS * PART_WARPS;
     static constexpr bool MOVES_REGISTERS = WARPS + EXPANDERS > 4; // which only whole warpgroups can
-    [[maybe_unused]] static constexpr int CONSUMER_REGISTERS = WARPS + EXPANDERS > 8 ? 216 : 232;
+    static constexpr int CONSUMER_REGISTERS = WARPS + EXPANDERS > 8 ? 216 : 232;
     static constexpr int THREADS = 32 * (WARPS + EXPANDERS) + (MOVES_REGISTERS ? 128 : 32);
     static constexpr int SLOTS = PARTS > 1 ? 4 : MIN(224 * (int)KIB / TILE_BYTES - QUERIES / 64, 12);
 

@@ -24,6 +24,7 @@ struct Engine {
                                                     int rows) {
         if constexpr (GROUPS > 2)
             if (rows <= (GROUPS - 2) * 8) return multiply<GROUPS - 2>(sums, fragments, lines, rows);
+        asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); // the lines were written by cp.async
         multiply_quarters<GROUPS, STAGE_QUARTERS, ROWS * OPERAND_LINE_BYTES>(sums, fragments, lines);
     }
 #endif
