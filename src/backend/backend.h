@@ -111,6 +111,7 @@ struct Backend {
     char arithmetic_id[64]; // names all that decides the bits
     bool is_device;         // its memory is not the host's
     int preferred_rows;     // the prefill chunk that it is fastest with
+    int threads;            // that have scratch memory of their own
     Backend *const *parts;  // if it is made of others
     int part_count;
 };

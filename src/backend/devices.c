@@ -95,6 +95,7 @@ static bool probe(BackendOptions options, DeviceFacts *device, Error *error) {
     device->available = backend->table->memory(backend).available;
     device->available_at_start = available_at_start(device);
     device->preferred_rows = backend->preferred_rows;
+    device->threads = backend->threads;
     backend->table->destroy(backend);
     return true;
 }

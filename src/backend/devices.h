@@ -13,7 +13,7 @@ typedef struct {
     // Once it is probed:
     size_t available;
     size_t available_at_start; // when this process first looked, so before it had loaded anything there
-    int preferred_rows;
+    int preferred_rows, threads;
 } DeviceFacts;
 
 typedef struct {

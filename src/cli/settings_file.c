@@ -214,10 +214,17 @@ static void append_changed(Buffer *out, const SettingsFile *file, Str text, cons
     const Setting *old = settings_file_find(file, wanted->model, wanted->key);
     if (old) {
         buffer_append_str(out, str_slice(text, 0, wanted->value ? old->value_begin : old->begin));
-        // A comment may touch a closing quote, but not a bare value.
-        bool touches = !strchr(" \t\r\n", text.data[old->value_end]);
-        if (wanted->value) buffer_printf(out, "%s%s", wanted->value, touches ? " " : "");
-        buffer_append_str(out, str_slice(text, wanted->value ? old->value_end : old->end, text.size));
+        size_t rest = wanted->value ? old->value_end : old->end;
+        if (wanted->value) {
+            // A comment may follow a closing quote without a plain blank before it, but not a bare value.
+            Str comment = trimmed(str_slice(text, rest, old->end));
+            size_t at = comment.size ? (size_t)(comment.data - text.data) : rest;
+            buffer_append_text(out, wanted->value);
+            buffer_append_str(out, str_slice(text, rest, at));
+            if (comment.size && !begins_comment(text, at)) buffer_append_text(out, " ");
+            rest = at;
+        }
+        buffer_append_str(out, str_slice(text, rest, text.size));
         return;
     }
     size_t end = section_end(file, text, wanted->model), at = MIN(end, text.size);

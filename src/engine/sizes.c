@@ -5,6 +5,7 @@
 #define HUGE_PAGE_SLACK (4 * MIB) // the CPU's weights and its rows each end inside a huge page
 // Kernels' work space that does not grow with the model, for estimates.
 #define CPU_KERNEL_BYTES (10 * MIB)
+#define CPU_THREAD_BYTES (384 * KIB)
 #define DEVICE_KERNEL_BYTES (256 * MIB)
 
 enum {
@@ -67,6 +68,7 @@ static size_t estimate_scratch(const ModelInfo *info, const PartSizes *part, siz
     int floats =
         ROW_FLOATS_PER_HIDDEN + experts * (on_device ? GPU_EXPERT_FLOATS_PER_HIDDEN : CPU_EXPERT_FLOATS_PER_HIDDEN);
     return (size_t)floats * column_bytes + part->weights / REPACKING_SHARE +
+           (size_t)part->device.threads * CPU_THREAD_BYTES +
            (on_device ? DEVICE_KERNEL_BYTES : CPU_KERNEL_BYTES + HUGE_PAGE_SLACK);
 }
 

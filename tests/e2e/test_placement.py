@@ -98,16 +98,19 @@ def test_the_cpu_takes_the_layers_that_a_gpu_has_no_room_for(tmp_path):
     assert gpu["weights"] + gpu["scratch"] + gpu["cache"] <= limit
 
 
-def test_an_mtp_layer_that_there_is_no_room_for_is_dropped_unless_it_was_asked_for():
+@pytest.mark.parametrize("threads", [1, 16])
+def test_an_mtp_layer_that_there_is_no_room_for_is_dropped_unless_it_was_asked_for(threads):
+    device = ("--device", "cpu", "--threads", threads)
+
     def fits(size, draft):
-        return described(KINDLING_GGUF, "--device", "cpu", "--memory", size, "--draft", draft)["fits"]
+        return described(KINDLING_GGUF, *device, "--memory", size, "--draft", draft)["fits"]
 
     too_small, enough = 32 * MIB, 128 * MIB
     while enough - too_small > MIB // 4:
         middle = (too_small + enough) // 2
         too_small, enough = (too_small, middle) if fits(middle, "lookup") else (middle, enough)
     assert not fits(enough, "mtp")
-    with Server(KINDLING_GGUF, "--device", "cpu", "--memory", enough) as server:
+    with Server(KINDLING_GGUF, *device, "--memory", enough) as server:
         assert plan_of(server)["drafter"] == 0
         assert "no room for the MTP layer" in server.log
 

@@ -230,6 +230,7 @@ Backend *cpu_backend_open(const BackendOptions *options, Error *error) {
              cpu->kv_type == KV_F16 ? ARITHMETIC_ID : ARITHMETIC_ID "-%s", kv_type_name(cpu->kv_type));
     snprintf(cpu->backend.description, sizeof cpu->backend.description, "CPU, %s, %d thread%s", kernels->title,
              cpu->thread_count, cpu->thread_count == 1 ? "" : "s");
+    cpu->backend.threads = cpu->thread_count;
     cpu->pool = pool_create(cpu->thread_count, error);
     if (!cpu->pool) {
         free(cpu);

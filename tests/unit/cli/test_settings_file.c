@@ -53,6 +53,7 @@ TEST(a_change_keeps_all_other_text) {
         {"", "m", NULL, ""},
         {"K='0'  # why\r\n", NULL, "1", "K=1  # why\r\n"},
         {"k = '0'# why\n", NULL, "1", "k = 1 # why\n"},
+        {"k = '0' \u200b# why\n", NULL, "1", "k = 1 \u200b # why\n"},
         {"a = 0\r\n[model m]\r\nk = 0", NULL, "1", "a = 0\r\nk = 1\r\n[model m]\r\nk = 0"},
         {"# top\n[model m]\n", NULL, "1", "# top\nk = 1\n[model m]\n"},
         {"k = 0\n[model m]\na = 0", "m", "1", "k = 0\n[model m]\na = 0\nk = 1\n"},
