@@ -17,7 +17,7 @@ from bench_server import Json, Server, hearth, llama_server
 PHASES = ("prefill", "decode")
 NAMES = ("Hearth", "llama.cpp")
 REPLY_TOKENS = 128
-STREAM_PROMPT_TOKENS = 512
+STREAM_PROMPT_TOKENS_MAX = 512
 
 
 def tokens(text: str) -> int:
@@ -30,7 +30,8 @@ def row(text: str) -> tuple[int, int]:
 
 
 def prompt_tokens(arguments: argparse.Namespace, streams: int) -> int:
-    return int(arguments.prompt) if streams == 1 else STREAM_PROMPT_TOKENS
+    prompt: int = arguments.prompt
+    return prompt if streams == 1 else min(prompt, STREAM_PROMPT_TOKENS_MAX)
 
 
 def measure(arguments: argparse.Namespace, servers: list[Server], depth: int, streams: int) -> list[Json]:
