@@ -141,7 +141,7 @@ static bool drop_spilled(Tiers *tiers, size_t bytes) {
     size_t count = count_victims(tiers, &ranked, MAX(bytes, tiers->slab_budget / ROUND_SHARE));
     for (size_t i = 0; ranked.data && i < count; i++) {
         Entry *entry = BUFFER_ITEMS(&ranked, Candidate)[i].entry;
-        if (entry->activity == ENTRY_SPILLING || entry->activity == ENTRY_LOADING) tiers_wait_until_idle(tiers, entry);
+        tiers_wait_for_copy(tiers, entry);
         if (!is_in_ram_tier(entry)) break;
         tiers_drop_slabs(tiers, entry);
     }
@@ -158,7 +158,7 @@ static void evict_slabs(Tiers *tiers, size_t bytes) {
     for (size_t i = 0; i < count; i++) spill(tiers, victims[i], &ram_victims);
     for (size_t i = 0; i < count; i++) {
         Entry *entry = victims[i].entry;
-        if (entry->activity == ENTRY_SPILLING || entry->activity == ENTRY_LOADING) tiers_wait_until_idle(tiers, entry);
+        tiers_wait_for_copy(tiers, entry);
         if (is_in_ram_tier(entry))
             tiers_drop_slabs(tiers, entry);
         else

@@ -238,7 +238,7 @@ static bool finish_transfers(Tiers *tiers) {
 void tiers_queue_write(Tiers *tiers, Entry *entry) {
     entry->write_time = 0;
     if (!tiers->store || entry_is_written(entry)) return;
-    if (entry->activity == ENTRY_LOADING || entry->activity == ENTRY_SPILLING) tiers_wait_until_idle(tiers, entry);
+    tiers_wait_for_copy(tiers, entry);
     if (entry->activity != ENTRY_IDLE || !entry_in_memory(entry)) return;
     entry->activity = ENTRY_QUEUED;
     entry->is_refused = false;
@@ -327,6 +327,10 @@ bool tiers_progress(Tiers *tiers, bool wait) {
 
 void tiers_wait_until_idle(Tiers *tiers, const Entry *entry) {
     while (entry->activity != ENTRY_IDLE && tiers_progress(tiers, true)) continue;
+}
+
+void tiers_wait_for_copy(Tiers *tiers, const Entry *entry) {
+    if (entry->activity == ENTRY_LOADING || entry->activity == ENTRY_SPILLING) tiers_wait_until_idle(tiers, entry);
 }
 
 void tiers_free(Tiers *tiers) {

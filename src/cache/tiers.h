@@ -73,6 +73,7 @@ void tiers_finish_load(Tiers *tiers, Entry *entry, bool ok);
 // Returns false if nothing was under way.
 bool tiers_progress(Tiers *tiers, bool wait);
 void tiers_wait_until_idle(Tiers *tiers, const Entry *entry);
+void tiers_wait_for_copy(Tiers *tiers, const Entry *entry); // for a load or a spill, but not for the disk
 
 void tiers_free(Tiers *tiers); // waits for every move, and frees all content in memory
 
