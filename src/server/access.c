@@ -66,13 +66,19 @@ static bool is_own_origin(const HttpListener *listener, const char *origin, cons
     return is_loopback_name(authority.name) && authority.port == http_port(listener);
 }
 
-bool access_check(const AccessRules *rules, HttpExchange *exchange, ApiError *error) {
+static bool check_site(const AccessRules *rules, const HttpExchange *exchange, ApiError *error) {
     const char *host = http_header(exchange, "Host"), *origin = http_header(exchange, "Origin");
     if (host && !host_is_allowed(rules, exchange->listener, host))
         return API_FAIL(error, 403, "the Host '%.100s' is not this server's; --allow-host allows it", host);
+    return !origin || is_listed(rules->origins, rules->origin_count, origin) ||
+           is_own_origin(exchange->listener, origin, host) ||
+           API_FAIL(error, 403, "the Origin '%.100s' is another site's; --allow-origin allows it", origin);
+}
+
+bool access_check(const AccessRules *rules, HttpExchange *exchange, ApiError *error) {
+    if (!check_site(rules, exchange, error)) return false;
+    const char *origin = http_header(exchange, "Origin");
     if (!origin) return true;
-    if (!is_listed(rules->origins, rules->origin_count, origin) && !is_own_origin(exchange->listener, origin, host))
-        return API_FAIL(error, 403, "the Origin '%.100s' is another site's; --allow-origin allows it", origin);
     // The parser lets no line break into a header's value, so one may be echoed.
     buffer_printf(&exchange->response_headers,
                   "Access-Control-Allow-Origin: %s\r\nAccess-Control-Expose-Headers: Retry-After\r\nVary: Origin\r\n",
@@ -94,17 +100,27 @@ static bool is_key(const char *key, const char *offered) {
     return sodium_memcmp(digests[0], digests[1], sizeof digests[0]) == 0;
 }
 
-bool access_check_key(const AccessRules *rules, HttpExchange *exchange, ApiError *error) {
+static bool check_key(const AccessRules *rules, const HttpExchange *exchange, ApiError *error) {
     if (!rules->api_key) return true;
     const char *authorization = http_header(exchange, "Authorization"), *plain = http_header(exchange, "x-api-key");
     size_t scheme = strlen("Bearer ");
     const char *bearer =
         authorization && strncasecmp(authorization, "Bearer ", scheme) == 0 ? authorization + scheme : NULL;
     if (is_key(rules->api_key, bearer) || is_key(rules->api_key, plain)) return true;
-    buffer_append_text(&exchange->response_headers, "WWW-Authenticate: Bearer\r\n");
     error->code = "invalid_api_key";
     if (bearer || plain) return API_FAIL(error, 401, "the API key is wrong");
     return API_FAIL(error, 401, "this server needs its API key, as 'Authorization: Bearer KEY' or 'x-api-key: KEY'");
+}
+
+bool access_check_key(const AccessRules *rules, HttpExchange *exchange, ApiError *error) {
+    if (check_key(rules, exchange, error)) return true;
+    buffer_append_text(&exchange->response_headers, "WWW-Authenticate: Bearer\r\n");
+    return false;
+}
+
+bool access_admits(const AccessRules *rules, const HttpExchange *exchange) {
+    ApiError error = {0};
+    return check_site(rules, exchange, &error) && check_key(rules, exchange, &error);
 }
 
 void access_answer_preflight(HttpExchange *exchange) {

@@ -18,6 +18,9 @@ bool access_check(const AccessRules *rules, HttpExchange *exchange, ApiError *er
 
 bool access_check_key(const AccessRules *rules, HttpExchange *exchange, ApiError *error);
 
+// Whether both checks would pass. It adds nothing to the response.
+bool access_admits(const AccessRules *rules, const HttpExchange *exchange);
+
 bool access_is_loopback(const HttpListener *listener);
 
 void access_answer_preflight(HttpExchange *exchange);

@@ -270,6 +270,11 @@ static Call *create_call(Dispatcher *dispatcher, HttpExchange *exchange, const R
     return call;
 }
 
+// Or strangers could fill the room for bodies. The routes that are open to them read none.
+bool dispatcher_takes_body(void *context, const HttpExchange *exchange) {
+    return access_admits(&((const Dispatcher *)context)->access, exchange);
+}
+
 void dispatcher_take(void *context, HttpExchange *exchange) {
     Dispatcher *dispatcher = context;
     ApiError error = {0}, route_error = {0};

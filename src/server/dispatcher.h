@@ -70,7 +70,10 @@ typedef struct Dispatcher {
     uint64_t client_errors, server_errors; // responses of 4xx and 5xx
 } Dispatcher;
 
-void dispatcher_take(void *context, HttpExchange *exchange); // an HttpListener's on_request
+// An HttpListener's takes_body and on_request.
+bool dispatcher_takes_body(void *context, const HttpExchange *exchange);
+void dispatcher_take(void *context, HttpExchange *exchange);
+
 void dispatcher_pump(Dispatcher *dispatcher);   // moves waiting calls on, sends new events, and keeps streams alive
 void dispatcher_cancel(Dispatcher *dispatcher); // `calls` empties soon after
 

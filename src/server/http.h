@@ -37,6 +37,9 @@ typedef struct HttpExchange {
 typedef struct HttpListener {
     // Set before http_listen.
     void (*on_request)(void *context, HttpExchange *exchange);
+    // Judges the head of a request that has a body; NULL takes all. If it declines, `on_request` gets the head alone,
+    // and the connection ends with the response.
+    bool (*takes_body)(void *context, const HttpExchange *exchange);
     void *context;
     double idle_seconds; // for a request to begin, for it to arrive whole, and for a finished response to be read
 

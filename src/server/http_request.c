@@ -76,11 +76,21 @@ static bool body_fits(HttpExchange *exchange, uint64_t more) {
     return exchange->refusal_status == 0 && has_room(exchange, more, true);
 }
 
+static bool declines_body(const llhttp_t *parser) {
+    const HttpListener *listener = exchange_of(parser)->listener;
+    bool has_body = (parser->flags & F_CHUNKED) || parser->content_length > 0;
+    return has_body && listener->takes_body && !listener->takes_body(listener->context, exchange_of(parser));
+}
+
 static int on_headers_end(llhttp_t *parser) {
     HttpExchange *exchange = exchange_of(parser);
     parser->upgrade = 0; // an offer to change protocols may be ignored
     exchange->takes_chunks = parser->http_major == 1 && parser->http_minor >= 1;
     exchange->connection->keeps_alive = exchange->takes_chunks && llhttp_should_keep_alive(parser);
+    if (declines_body(parser)) {
+        exchange->connection->keeps_alive = false;
+        return HPE_PAUSED;
+    }
     if (!body_fits(exchange, parser->flags & F_CONTENT_LENGTH ? parser->content_length : 0)) return HALT;
     const char *expectation = http_header(exchange, "Expect");
     if (exchange->takes_chunks && expectation && strcasecmp(expectation, "100-continue") == 0)

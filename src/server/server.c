@@ -177,6 +177,7 @@ Server *server_start(const ServerOptions *options, Error *error) {
     TAILQ_INIT(&server->dispatcher.calls);
     server->drain_seconds = options->drain_seconds;
     server->listener.on_request = dispatcher_take;
+    server->listener.takes_body = dispatcher_takes_body;
     server->listener.context = &server->dispatcher;
     server->listener.idle_seconds = options->idle_seconds;
     if (!http_listen(&server->listener, &server->loop, options->host, options->port, error) ||

@@ -1,6 +1,7 @@
 """The connection layer: framing, limits, hang-ups and who may call."""
 
 import contextlib
+import itertools
 import json
 import re
 import socket
@@ -122,6 +123,26 @@ def test_foreign_hosts_and_origins_are_refused(narrow_server, headers, status):
     response = narrow_server.post("/tokenize", data=BODY, headers=headers)
     assert response.status_code == status
     assert response.headers.get("Access-Control-Allow-Origin") == (headers.get("Origin") if status == 200 else None)
+
+
+def test_a_stranger_is_answered_before_its_body_and_none_of_that_is_read_as_a_request():
+    key = b"X-Api-Key: secret\r\n"
+    strangers = [
+        (POST, 401),
+        (POST + b"X-Api-Key: wrong\r\nExpect: 100-continue\r\n", 401),
+        (POST + key + b"Origin: http://other.test\r\n", 403),
+        (POST.replace(b"localhost", b"other.test") + key, 403),
+        (b"GET /health HTTP/1.1\r\n", 200),
+    ]
+    framings = [b"Content-Length: 1000000\r\n\r\nGET /health HTTP/1.1\r\n\r\n", b"Transfer-Encoding: chunked\r\n\r\n"]
+    with Server(KINDLING_GGUF, "--api-key", "secret") as server:
+        for (head, status), framing in itertools.product(strangers, framings):
+            with opened(server.connect()) as (connection, reader):
+                connection.sendall(head + framing)
+                answered, headers, _ = read_response(reader)
+                assert (answered, headers["Connection"], reader.read()) == (status, "close", b"")
+        response = server.post("/tokenize", data=b" " * (20 << 20))  # a client that sends all before it reads
+        assert (response.status_code, response.headers["WWW-Authenticate"]) == (401, "Bearer")
 
 
 def test_only_an_allowed_origin_passes_the_preflight(server, narrow_server):
