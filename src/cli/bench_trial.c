@@ -111,10 +111,15 @@ static bool measure(const BenchTarget *target, const BenchShape *shape, BenchStr
         trial->fill = prefill_phase(streams, count);
         if (count == 1) streams->depth = streams->prompt_tokens;
     }
-    if (!extend_and_run(target, streams, count, shape->prompt_tokens, shape->reply_tokens, error)) return false;
+    // A server may decode some streams while it prefills others, and neither phase could then be timed alone. So
+    // several streams decode in requests of their own, which add one word to what is cached.
+    bool decodes_apart = count > 1 && shape->reply_tokens > 1;
+    if (!extend_and_run(target, streams, count, shape->prompt_tokens, decodes_apart ? 1 : shape->reply_tokens, error))
+        return false;
     trial->prefill = prefill_phase(streams, count);
-    trial->decode = bench_decode_phase(streams, count);
     if (shape->depth && streams->cached_tokens < shape->depth / 2) separate_prefill_from_fill(streams, trial);
+    if (decodes_apart && !extend_and_run(target, streams, count, 1, shape->reply_tokens, error)) return false;
+    trial->decode = bench_decode_phase(streams, count);
     return true;
 }
 

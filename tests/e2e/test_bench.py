@@ -76,6 +76,13 @@ def test_cached_tokens_are_not_counted_as_work(peer):
     assert (row["fill"]["tokens"], row["prefill"]["tokens"]) == (3 * 1001, 3 * 64)
 
 
+def test_several_streams_decode_only_once_all_their_prompts_are_in(peer):
+    bench(peer.url, "--depth", "0", "--streams", "3", *SMALL)
+    bodies = [body for _, body in peer.log[-6:]]
+    assert [body["max_tokens"] for body in bodies] == [1] * 3 + [8] * 3
+    assert {body["prompt"].rsplit(" ", 1)[0] for body in bodies[3:]} == {body["prompt"] for body in bodies[:3]}
+
+
 def test_servers_take_turns_with_fresh_prompts(peer):
     rows = bench(peer.url + "/a", peer.url + "/b", "--depth", "0", "--repeats", "3", "--reply", "9")
     assert [row["url"] for row in rows] == [peer.url + "/a", peer.url + "/b"]
