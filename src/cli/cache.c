@@ -17,7 +17,8 @@ static void print_listing(void *context, const StoreListing *listing) {
     printf("%10s %8" PRIu64 " %9" PRIu64 " %8d  %-16s  ", quantity_format_size(listing->bytes).text, listing->pages,
            listing->snapshots, listing->longest, date);
     if (listing->notes) {
-        printf("(%" PRIu64 " notes: replies, stored responses and digests)\n", listing->notes);
+        printf("(%" PRIu64 " note%s: replies, stored responses and digests)\n", listing->notes,
+               listing->notes == 1 ? "" : "s");
         return;
     }
     // A model's name comes from its file, which must not drive the terminal.
@@ -38,7 +39,10 @@ static int verify(Store *store) {
     Error error;
     uint64_t good, bad;
     if (!store_verify(store, &good, &bad, &error)) return verb_fail(&error);
-    printf("%" PRIu64 " records are sound; %" PRIu64 " were damaged%s.\n", good, bad, bad ? ", and are removed" : "");
+    printf("%" PRIu64 " %s sound; %" PRIu64 " %s.\n", good, good == 1 ? "record is" : "records are", bad,
+           bad == 0   ? "were damaged"
+           : bad == 1 ? "was damaged, and is removed"
+                      : "were damaged, and are removed");
     return bad ? EXIT_FAILURE : 0;
 }
 

@@ -368,7 +368,7 @@ def test_verify_removes_damage_and_clear_everything(ask, filled):
     flip(record_files(filled, SNAPSHOT)[1], 100_000)
     first, second = cache_verb("verify", filled), cache_verb("verify", filled)
     assert (first.returncode, second.returncode) == (1, 0)
-    assert "1 were damaged" in first.stdout and "0 were damaged" in second.stdout
+    assert "1 was damaged" in first.stdout and "0 were damaged" in second.stdout
     with serve(filled) as server:
         assert re.match(r"Freed [\d.]+ MiB", cache_verb("clear", filled).stdout)
         assert list(filled.glob("v1/records/*")) == []
