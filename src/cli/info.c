@@ -5,6 +5,7 @@
 #include "cli/quantity.h"
 #include "cli/terminal.h"
 #include "cli/verb.h"
+#include "engine/scorer.h"
 #include "server/model_status.h"
 
 #define SIZE_TEXT(bytes) quantity_format_size(bytes).text
@@ -112,6 +113,15 @@ static void describe_as_json(Buffer *out, const Description *description) {
     buffer_append_char(out, '\n');
 }
 
+static bool check_scorer(const Checkpoint *checkpoint, const char *name, const ModelInfo *info, Error *error) {
+    if (!name) return true;
+    ScorerSource scorer;
+    bool ok = scorer_source_open(&scorer, name, info, info->context, error) &&
+              scorer_source_check(&scorer, checkpoint, error);
+    scorer_source_close(&scorer);
+    return ok;
+}
+
 static bool print_description(const char *path, const ServeFlags *flags, bool as_json, Error *error) {
     Checkpoint *checkpoint = checkpoint_open(path, error);
     if (!checkpoint) return false;
@@ -119,7 +129,8 @@ static bool print_description(const char *path, const ServeFlags *flags, bool as
     Description description = {.path = checkpoint_path(checkpoint)};
     bool has_disk = flags->cache.cap > 0 && !options->no_cache;
     ModelSizes sizes;
-    bool ok = engine_estimate(checkpoint, options, has_disk, &description.info, &sizes, error);
+    bool ok = engine_estimate(checkpoint, options, has_disk, &description.info, &sizes, error) &&
+              check_scorer(checkpoint, options->sparse.scorer, &description.info, error);
     if (ok) {
         description.fits =
             plan_memory(&sizes, has_disk, options->memory, plan_least_context(options->context, &description.info),

@@ -105,6 +105,14 @@ static bool load_scorer(Sparse *sparse, const EngineOptions *options, const Load
     return sparse->scorer != NULL;
 }
 
+// These are no errors, since a setting for all models may suit only some.
+static void name_idle_options(const EngineOptions *options, const ModelInfo *model) {
+    if (!options->sparse.scorer && (options->sparse.threshold || options->sparse.share > 0))
+        log_warning("--sparse-keep and --sparse-threshold do nothing without --sparse-prefill");
+    if (!model->experts.layers && (options->place.cpu_experts || options->place.experts != EXPERTS_AUTO))
+        log_warning("--experts and --cpu-experts do nothing, since this model has no experts");
+}
+
 static bool load_model(Scheduler *scheduler, EngineInfo *info, const Checkpoint *checkpoint,
                        const EngineOptions *options, const DraftSetup *drafts, const Loading *loading, Error *error) {
     bool has_disk = options->store && !options->no_cache;
@@ -114,6 +122,7 @@ static bool load_model(Scheduler *scheduler, EngineInfo *info, const Checkpoint 
     if (!plan_may_fit(&sizes, has_disk, options->memory, least_context, error)) return false;
     if (loading->scorer.checkpoint && !scorer_source_check(&loading->scorer, checkpoint, error)) return false;
     if (loading->dropped_drafter) log_warning("drafting by lookup alone: there is no room for the MTP layer");
+    name_idle_options(options, &info->model);
     Backend *backend = scheduler->backend = open_backend(&options->backend, loading, error);
     if (!backend) return false;
 

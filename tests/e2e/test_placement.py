@@ -116,6 +116,14 @@ def test_an_mtp_layer_that_there_is_no_room_for_is_dropped_unless_it_was_asked_f
 
 
 @pytest.mark.parametrize(
+    ("flag", "value"), [("--cpu-experts", 2), ("--experts", "cpu"), ("--sparse-keep", 0.5), ("--sparse-threshold", 99)]
+)
+def test_a_flag_that_has_nothing_to_act_on_is_named(flag, value):
+    with Server(KINDLING_GGUF, "--device", "cpu", flag, value) as server:
+        assert re.search(f"warning: .*{flag} .*do nothing", server.log)
+
+
+@pytest.mark.parametrize(
     ("flags", "words"),
     [
         (["--device", "cpu,cuda"], "the CPU comes after the GPUs"),

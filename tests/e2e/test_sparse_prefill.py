@@ -138,5 +138,6 @@ def test_a_scorer_with_another_tokenizer_is_refused(tmp_path):
     vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
     (scorer / "tokenizer.json").write_text(json.dumps(tokenizer))
     for name, cause in ((scorer, "another tokenizer"), (tmp_path / "absent", "absent")):
-        result = run_hearth("run", KINDLING_GGUF, "--sparse-prefill", name, stdin="Hi.\n")
-        assert result.returncode and "--sparse-prefill" in result.stderr and cause in result.stderr
+        for verb in ("run", "info"):
+            result = run_hearth(verb, KINDLING_GGUF, "--sparse-prefill", name, stdin="Hi.\n")
+            assert result.returncode and "--sparse-prefill" in result.stderr and cause in result.stderr
