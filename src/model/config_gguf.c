@@ -135,7 +135,10 @@ bool config_from_gguf(const Checkpoint *checkpoint, Config *config, Error *error
     config->family = family_find(gguf_string_or(gguf_find(gguf, "general.architecture"), STR("")), error);
     if (!config->family) return false;
     Section model = {gguf, config->family->gguf_architecture};
-    bool is_gemma = config->family == &family_gemma4, has_experts = count_or(model, "expert_count", 0) != 0;
+    bool is_gemma = config->family == &family_gemma4;
+    // Gemma's experts stand beside a dense network, which would run without them.
+    bool has_experts =
+        count_or(model, "expert_count", 0) != 0 || checkpoint_tensor(checkpoint, "blk.0.ffn_gate_inp.weight");
     if (has_experts && !is_gemma && !config->family->has_experts)
         return FAIL(error, STATUS_UNSUPPORTED, "%s models with experts are not supported", config->family->name);
     if (has_experts) read_experts(model, config);

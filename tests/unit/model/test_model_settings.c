@@ -64,6 +64,7 @@ TEST(faults_in_gguf_files_are_named) {
         {"small-gemma-shared", "shared_kv_layers", 4, "layer 2 shares KV, but no layer of its kind stores any"},
         {"small-gemma-shared", "shared_kv_layers", 6, "the number of layers that share KV"},
         {"small-gemma-shared", "blk.5.layer_output_scale.weight", HIDDEN, "blk.5.layer_output_scale.weight is missing"},
+        {"small-gemma-moe", "expert_count", HIDDEN, "the expert count is missing"},
         {"small-gemma-moe", "blk.1.ffn_down_exps.scale", HIDDEN, "blk.1.ffn_down_exps.scale is missing"},
     };
     for (size_t i = 0; i < COUNT_OF(faults); i++) {
