@@ -6,17 +6,14 @@ cache's files are dropped from the page cache, and the time that reading them ta
 """
 
 import argparse
-import os
 import random
 import time
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
+from bench_disk import time_reading
 from bench_server import Json, Server, hearth
 
 ADDED_TOKENS = 200
 REPLY_TOKENS = 64
-READERS = 8
 
 
 def post(server: Server, prompt: list[int], max_tokens: int) -> tuple[Json, float]:
@@ -40,26 +37,6 @@ def new_tokens(count: int) -> list[int]:
     return random.choices(range(300, 4000), k=count)
 
 
-def forget(path: Path) -> None:
-    with path.open("rb") as file:
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def read(path: Path) -> None:
-    piece = bytearray(1 << 20)
-    with path.open("rb", buffering=0) as file:
-        while file.readinto(piece):
-            pass
-
-
-def time_reading(files: list[Path]) -> float:
-    list(map(forget, files))
-    start = time.perf_counter()
-    with ThreadPoolExecutor(READERS) as pool:
-        list(pool.map(read, files))
-    return time.perf_counter() - start
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("model")
@@ -81,7 +58,6 @@ def main() -> None:
 
         files = list((server.home / "cache").rglob("records/*"))
         rate = sum(path.stat().st_size for path in files) / time_reading(files)
-        list(map(forget, files))
         server.start()
         seconds = first_token("after a restart", server, conversation + new_tokens(ADDED_TOKENS))
         needed = server.call("/status")["disk"]["read"]

@@ -51,7 +51,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         model = Path(folder) / "model.gguf"
         for kind in arguments.types or [kind for kind in Type if kind.block[0] > 1]:
-            write_model(model, shape, kind)
+            write_model(model, shape, shape.tensors(kind))
             blocks.cache_clear()
             pairs = zip(hearth_speeds(arguments, model), llama_speeds(arguments, model), strict=True)
             cells = [f"{ours:,.0f} | {theirs:,.0f} | {ours / theirs:.2f}" for ours, theirs in pairs]

@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
 # Checks and benchmarks this machine's GPU with a finished build; `make check-gpu` builds and then runs this.
 #
-# usage: tools/gpu_check.sh [STAGE...]       stages: unit e2e split sanitizer exact bench (default: all)
+# usage: tools/gpu_check.sh [STAGE...]       stages: unit e2e split sanitizer exact bench formats (default: all)
 #
 # BUILD is the build folder, and PYTHON has the packages of tests/requirements/gpu.txt. SHAPE (27B, gemma-31B or another
 # of step_bench's) is the model of random weights that `exact` and `bench` use, and DEPTHS lists the depths that `bench`
-# times. `exact` also runs a Gemma with shared KV, and a mixture of experts.
+# times. `exact` also runs a Gemma with shared KV, and a mixture of experts. `formats` takes the 27B unless SHAPE is a
+# dense Qwen.
 # shellcheck disable=SC2317 # stages are called by name
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
@@ -106,8 +107,14 @@ stage_bench() {
         --binary "$build/hearth" --device cuda
 }
 
+stage_formats() {
+    local dense=$shape
+    [[ $shape =~ ^[0-9.]+B$ ]] || dense=27B
+    "$python" tools/bench_formats.py "$dense" --prompt 8k --binary "$build/hearth" --device cuda
+}
+
 stages=("$@")
-[[ $# -gt 0 ]] || stages=(unit e2e split sanitizer exact bench)
+[[ $# -gt 0 ]] || stages=(unit e2e split sanitizer exact bench formats)
 summary=()
 failed=0
 for stage in "${stages[@]}"; do

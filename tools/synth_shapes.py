@@ -1,5 +1,6 @@
 """The settings and tensors of each family's GGUF files, for synth_gguf.py. Shapes are named as in config.json."""
 
+import argparse
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -273,3 +274,10 @@ def read_shape(path: Path) -> Shape:
         settings["full_attention_interval"] = settings["layer_types"].index("full_attention") + 1
     family = Gemma if whole.get("model_type", "").startswith("gemma4") else Qwen
     return family(**{name: value for name, value in settings.items() if name in family.__dataclass_fields__ and value})
+
+
+def find_shape(name: str) -> Shape:
+    """An argument's type: a named shape, or the path of a config.json."""
+    if name not in SHAPES and not Path(name).is_file():
+        raise argparse.ArgumentTypeError(f"{name} is neither a file nor one of {', '.join(SHAPES)}")
+    return SHAPES.get(name) or read_shape(Path(name))
