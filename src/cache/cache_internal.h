@@ -56,6 +56,8 @@ void cache_write_when_idle(Cache *cache, Entry *snapshot);
 // The page above `lease->position`, or NULL if the lease could not share all of its whole pages.
 Entry *lease_last_page(Lease *lease);
 
+bool lease_has_fork(const Lease *lease, int position);
+
 // The next position that wants a snapshot, or INT32_MAX.
 int snapshots_next_stop(const Lease *lease);
 int snapshots_next_stops(const Lease *lease, int *stops, int capacity); // returns how many there are

@@ -82,7 +82,7 @@ static bool fetch(Tiers *tiers, Entry *entry, Error *error) {
     return entry->activity != ENTRY_IDLE || tiers_fetch(tiers, entry, error); // making room may have queued its write
 }
 
-// It reads on past a bad record, so that one request finds, and mends, all the damage on its path.
+// It reads on past a bad record, so that one request finds all the damage that it would resume from.
 static LeaseLoad fetch_path(Lease *lease, bool *is_broken, Error *error) {
     LeaseLoad result = LEASE_READY;
     for (int i = -1; i < 2 * lease->shared_count; i++) {
@@ -147,9 +147,14 @@ int lease_position(const Lease *lease) {
     return lease->position;
 }
 
-bool lease_add_fork(Lease *lease, int position) {
+bool lease_has_fork(const Lease *lease, int position) {
     for (int i = 0; i < lease->fork_count; i++)
         if (lease->forks[i] == position) return true;
+    return false;
+}
+
+bool lease_add_fork(Lease *lease, int position) {
+    if (lease_has_fork(lease, position)) return true;
     if (lease->fork_count == FORKS_MAX || lease->cache->is_off) return false;
     lease->forks[lease->fork_count++] = position;
     return true;
@@ -250,6 +255,8 @@ static bool share_page(Lease *lease) {
 
 static void move_to(Lease *lease, int position, Slab **state) {
     bool is_at_stop = position >= snapshots_next_stop(lease);
+    if (lease->report.reason == CACHE_DAMAGED)
+        lookup_distrust(last_shared_page(lease), lease->request.tokens, lease->position, position);
     lease->position = position;
     while (!lease->cache->is_off && lease->shared_count < lease->position / PAGE_TOKENS && share_page(lease)) continue;
     if (is_at_stop) snapshots_take(lease, state);

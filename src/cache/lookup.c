@@ -42,6 +42,20 @@ void lookup_children(Tiers *tiers, Entry *page, const int32_t *tokens, int token
         learn(&lookup, page, RECORD_WINDOW, 0, store_find(tiers->store, tree_window_key(page)));
 }
 
+void lookup_distrust(Entry *page, const int32_t *tokens, int from, int to) {
+    while (page) {
+        for (Entry *child = page->first_child; child; child = child->next_sibling) {
+            if (child->end <= from || child->end > to || !child->on_disk || entry_in_memory(child) ||
+                entry_common_tokens(child, tokens + page->end, child->token_count) < child->token_count)
+                continue;
+            child->on_disk = false;
+            child->is_distrusted = true;
+            child->loss = CACHE_DAMAGED;
+        }
+        page = page->end + PAGE_TOKENS <= to ? tree_find(page, RECORD_PAGE, tokens + page->end, PAGE_TOKENS) : NULL;
+    }
+}
+
 static Entry *next_page(const Lookup *lookup, const Entry *page) {
     if (tokens_below(lookup, page) < PAGE_TOKENS) return NULL;
     return tree_find(page, RECORD_PAGE, lookup->tokens + page->end, PAGE_TOKENS);

@@ -14,3 +14,7 @@ Found lookup_prompt(Tiers *tiers, const int32_t *tokens, int token_count);
 
 // Adds to the tree all that the disk has just below a page on the tokens' path.
 void lookup_children(Tiers *tiers, Entry *page, const int32_t *tokens, int token_count);
+
+// Damage seldom comes alone. So what only the disk has of the tokens past `from` and up to `to`, which have just been
+// computed again, is no longer counted on. `page` is any on their path up to `from`.
+void lookup_distrust(Entry *page, const int32_t *tokens, int from, int to);

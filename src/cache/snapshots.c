@@ -2,12 +2,16 @@
 #include "cache/cache_internal.h"
 #include "cache/eviction.h"
 #include "cache/ladder.h"
+#include "cache/overtaken.h"
 #include "cache/windows.h"
 
 enum {
     DURABLE_INTERVAL = 8192, // the most tokens that a crash can cost
     NEWEST_TIPS = 2,         // before and after the last reply
+    RESUME_POINTS = 3,       // that an idle conversation has on disk
+    SAME_PLACE_TOKENS = 16,  // past a fork, within which a prompt counts as parting there
     KEPT_TIPS = 6,           // a side request may extend a conversation for a turn or two without ending it
+    KEPT_FORKS = 2,          // and above them each that more prompts have parted at than at any deeper one
     CONTINUED_BONUS = 4,     // a conversation that has come back once is likely to come back again
 };
 
@@ -72,30 +76,6 @@ int snapshots_next_stops(const Lease *lease, int *stops, int capacity) {
     return count;
 }
 
-void snapshots_resume(Lease *lease) {
-    lease->last_snapshot = lease->position;
-    const CacheReport *report = &lease->report;
-    if (needs_snapshots(lease) && report->departure && report->matched - report->resumed >= PAGE_TOKENS &&
-        report->matched < reply_opener(lease))
-        lease_add_fork(lease, report->matched);
-
-    Entry *source = lease->source;
-    if (!source) return;
-    lease->last_durable = source->on_disk ? source->end : source->durable_before;
-    if (source->on_disk) tiers_touch(&lease->cache->tiers, source);
-    if (source->role == SNAPSHOT_OBSOLETE || source->end == reply_opener(lease)) source->role = SNAPSHOT_TIP;
-    if (source->end == lease->request.system_end) source->role = SNAPSHOT_SYSTEM;
-    if (source->role != SNAPSHOT_TIP) return;
-    if (lease->request.token_limit == lease->request.token_count) return; // a prefill alone only guesses at a turn
-
-    // The conversation was not idle, so this turn's snapshots will be written instead of the last one's.
-    Entry *partner = source->partner;
-    source->write_time = 0;
-    if (!partner || partner->role != SNAPSHOT_TIP) return;
-    partner->write_time = 0;
-    if (partner->end > source->end) partner->role = SNAPSHOT_OBSOLETE; // the client did not take that reply as it was
-}
-
 static float conversation_worth(const Lease *lease) {
     int length = MAX(lease->request.token_count, lease->position);
     return (float)length * (2 * lease->report.resumed > lease->request.token_count ? CONTINUED_BONUS : 1);
@@ -109,9 +89,8 @@ static void mark_used(const Lease *lease, Entry *entry) {
 
 static SnapshotRole role_at_stop(const Lease *lease) {
     if (lease->position == lease->request.system_end) return SNAPSHOT_SYSTEM;
-    for (int i = 0; i < lease->fork_count; i++)
-        if (lease->forks[i] == lease->position && lease->position != reply_opener(lease)) return SNAPSHOT_FORK;
-    return lease->position == reply_opener(lease) ? SNAPSHOT_TIP : SNAPSHOT_RUNG;
+    if (lease->position == reply_opener(lease)) return SNAPSHOT_TIP;
+    return lease_has_fork(lease, lease->position) ? SNAPSHOT_FORK : SNAPSHOT_RUNG;
 }
 
 // The entry for the lease's position, idle unless it has its slabs already; NULL if none can or need be kept.
@@ -192,26 +171,42 @@ static void remove_snapshot(Tiers *tiers, Entry *snapshot) {
     tree_remove(tiers->tree, snapshot);
 }
 
-// Ages the path's tips into rungs, and removes the rungs that the ladder can do without. Returns the newest tips.
-static void thin(Lease *lease, Entry *newest[NEWEST_TIPS]) {
+// What lies deeper on a path than the snapshot at hand.
+typedef struct {
+    int tips, forks, most_partings;
+} Deeper;
+
+static void age(const Lease *lease, Entry *snapshot, Deeper *deeper) {
+    if (snapshot->end == lease->request.system_end) snapshot->role = SNAPSHOT_SYSTEM; // the disk keeps no roles
+    bool is_old = snapshot->role == SNAPSHOT_OBSOLETE;
+    if (snapshot->role == SNAPSHOT_TIP) {
+        snapshot->share = deeper->tips < NEWEST_TIPS ? TIP_SHARE : OLD_TIP_SHARE;
+        is_old = deeper->tips++ >= KEPT_TIPS;
+    } else if (snapshot->role == SNAPSHOT_FORK) {
+        is_old = deeper->forks++ >= KEPT_FORKS && snapshot->partings <= deeper->most_partings &&
+                 !lease_has_fork(lease, snapshot->end); // another sequence may be waiting for that one
+        deeper->most_partings = MAX(deeper->most_partings, snapshot->partings);
+    }
+    if (is_old) snapshot->role = SNAPSHOT_RUNG;
+    if (snapshot->role == SNAPSHOT_RUNG) snapshot->share = RUNG_SHARE;
+}
+
+// Ages the path's tips and forks into rungs, and removes the rungs that the ladder can do without.
+static void thin(Lease *lease) {
     Tiers *tiers = &lease->cache->tiers;
     Buffer found = path_snapshots(lease);
     Entry **snapshots = BUFFER_ITEMS(&found, Entry *);
     size_t count = found.failed ? 0 : BUFFER_COUNT(&found, Entry *);
-    int tips = 0, upper = lease->position;
+    int upper = lease->position;
+    Deeper deeper = {0};
     bool has_durable = false;
     for (size_t i = 0; i < count; i++) {
         Entry *snapshot = snapshots[i];
-        if (snapshot->end == lease->request.system_end) snapshot->role = SNAPSHOT_SYSTEM; // the disk keeps no roles
         // The disk's deepest is all that a crash leaves, and the last that fitted if the conversation outgrows the cap.
         bool is_deepest_durable = !has_durable && tiers_can_resume_from_disk(tiers, snapshot);
         has_durable |= is_deepest_durable;
         if (is_deepest_durable) tiers_touch(tiers, snapshot);
-        if (snapshot->role == SNAPSHOT_TIP && tips < NEWEST_TIPS) newest[tips] = snapshot;
-        if (snapshot->role == SNAPSHOT_TIP) snapshot->share = tips++ < NEWEST_TIPS ? TIP_SHARE : OLD_TIP_SHARE;
-        if (snapshot->role == SNAPSHOT_OBSOLETE || (snapshot->role == SNAPSHOT_TIP && tips > KEPT_TIPS))
-            snapshot->role = SNAPSHOT_RUNG;
-        if (snapshot->role == SNAPSHOT_RUNG) snapshot->share = RUNG_SHARE;
+        age(lease, snapshot, &deeper);
 
         const Entry *lower = i + 1 < count ? snapshots[i + 1] : NULL;
         bool is_spare =
@@ -230,12 +225,67 @@ static void thin(Lease *lease, Entry *newest[NEWEST_TIPS]) {
     buffer_free(&found);
 }
 
+// The path's deepest tips and forks, or NULL: after the last reply, before it, and where its request took the
+// conversation up. The next turn resumes at the third if that request was a side request, or if it rewrites its end.
+static void find_resume_points(Lease *lease, Entry *points[RESUME_POINTS]) {
+    Buffer found = path_snapshots(lease);
+    for (size_t i = 0, count = 0; !found.failed && count < RESUME_POINTS && i < BUFFER_COUNT(&found, Entry *); i++) {
+        Entry *snapshot = BUFFER_ITEMS(&found, Entry *)[i];
+        if (snapshot->role == SNAPSHOT_TIP || snapshot->role == SNAPSHOT_FORK) points[count++] = snapshot;
+    }
+    buffer_free(&found);
+}
+
+// Returns whether there were any.
+static bool remove_overtaken(Lease *lease) {
+    Buffer found = {0};
+    overtaken_find(lease_last_page(lease), lease->request.tokens, lease->request.token_count, lease->report.matched,
+                   &found);
+    size_t count = BUFFER_COUNT(&found, Entry *);
+    for (size_t i = 0; i < count; i++) remove_snapshot(&lease->cache->tiers, BUFFER_ITEMS(&found, Entry *)[i]);
+    buffer_free(&found);
+    return count > 0;
+}
+
+// The conversation was not idle, so this turn's snapshots will be written instead of the last one's.
+static void put_off_writes(Lease *lease) {
+    Entry *points[RESUME_POINTS] = {0};
+    find_resume_points(lease, points);
+    for (int i = 0; i < RESUME_POINTS && points[i]; i++) points[i]->write_time = 0;
+}
+
+static void resume_from(Lease *lease, Entry *source) {
+    lease->last_durable = source->on_disk ? source->end : source->durable_before;
+    if (source->on_disk) tiers_touch(&lease->cache->tiers, source);
+    if (source->role == SNAPSHOT_OBSOLETE || source->end == reply_opener(lease)) source->role = SNAPSHOT_TIP;
+    if (source->end == lease->request.system_end) source->role = SNAPSHOT_SYSTEM;
+    if (source->role == SNAPSHOT_FORK && lease->report.matched - source->end <= SAME_PLACE_TOKENS) source->partings++;
+    if (lease->request.token_limit == lease->request.token_count) return; // a prefill alone only guesses at a turn
+    if (source->role != SNAPSHOT_TIP) return;
+
+    put_off_writes(lease);
+    Entry *partner = source->partner;
+    if (!partner || partner->role != SNAPSHOT_TIP || partner->end < source->end) return;
+    partner->write_time = 0;
+    partner->role = SNAPSHOT_OBSOLETE; // the client did not take that reply as it was
+}
+
+void snapshots_resume(Lease *lease) {
+    lease->last_snapshot = lease->position;
+    const CacheReport *report = &lease->report;
+    if (lease->source) resume_from(lease, lease->source);
+    if (!report->departure || report->matched >= reply_opener(lease)) return;
+    if (needs_snapshots(lease) && report->matched - report->resumed >= PAGE_TOKENS)
+        lease_add_fork(lease, report->matched);
+    if (remove_overtaken(lease)) put_off_writes(lease);
+}
+
 void snapshots_take(Lease *lease, Slab **state) {
     Entry *snapshot = add_snapshot(lease, role_at_stop(lease));
     if (snapshot && !entry_in_slabs(snapshot)) copy_into(lease, snapshot, state);
     if (snapshot && snapshot->role == SNAPSHOT_SYSTEM) cache_write_when_idle(lease->cache, snapshot);
     if (pass_stop(lease) && snapshot) eviction_write_with_chain(&lease->cache->tiers, snapshot);
-    thin(lease, (Entry *[NEWEST_TIPS]){0});
+    thin(lease);
 }
 
 void snapshots_take_last(Lease *lease) {
@@ -254,9 +304,11 @@ void snapshots_take_last(Lease *lease) {
 
 void snapshots_leave(Lease *lease) {
     for (int i = 0; i < lease->shared_count; i++) mark_used(lease, lease->path[i]);
-    Entry *newest[NEWEST_TIPS] = {0};
-    thin(lease, newest);
-    for (int i = 0; i < NEWEST_TIPS; i++)
-        if (newest[i]) cache_write_when_idle(lease->cache, newest[i]);
-    if (newest[1] && newest[1]->end == reply_opener(lease)) tree_pair(newest[0], newest[1]);
+    thin(lease);
+    Entry *points[RESUME_POINTS] = {0};
+    find_resume_points(lease, points);
+    for (int i = 0; i < RESUME_POINTS && points[i]; i++) cache_write_when_idle(lease->cache, points[i]);
+    if (!points[1] || points[1]->end != reply_opener(lease)) return;
+    tree_pair(points[0], points[1]);
+    points[0]->reply_count = points[0]->end - lease->request.token_count;
 }

@@ -60,7 +60,7 @@ typedef enum {
     STORE_FAILED,      // an I/O error, which has been logged
 } StoreResult;
 
-// Writes, in order, the records that are not there already, and returns once they are durable and can be found.
+// Writes, in order, the records that are not there whole already, and returns once they are durable and can be found.
 // It makes room by evicting chains from their ends, and notes last. The least recently used goes first, but a long
 // chain counts as used later, so that side requests displace each other. A chain's record is refused unless its parent
 // is there. Notes count toward the day's writes, but are never refused for them. The first write of a chain audits the

@@ -59,5 +59,8 @@ bool store_settle(Store *store);
 double store_time(const Store *store);
 void store_count(Store *store, uint64_t *counter, uint64_t amount); // one of `stats`
 
+// Outside a change: reads a listed record whole, and removes it if it is damaged.
+StoreResult store_check(Store *store, Key key);
+
 // Removes a record, and remembers why.
 void store_remove_as(Store *store, Key key, StoreResult loss);

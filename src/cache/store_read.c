@@ -96,6 +96,12 @@ bool store_list(Store *store, void (*visit)(void *context, const StoreListing *l
     return !failure || FAIL(error, STATUS_IO, "%s: %s", store->index_path, index_failure_text(failure));
 }
 
+StoreResult store_check(Store *store, Key key) {
+    RecordHeader header;
+    int cause = record_file_check(store->records, key, &header);
+    return cause ? read_failed(store, key, cause) : STORE_OK;
+}
+
 bool store_verify(Store *store, uint64_t *good_records, uint64_t *bad_records, Error *error) {
     if (!store_begin_change(store, error)) return false;
     store_audit(store);
@@ -104,11 +110,9 @@ bool store_verify(Store *store, uint64_t *good_records, uint64_t *bad_records, E
     bool ok = store_end_change(store, error);
     *good_records = *bad_records = 0;
     for (size_t i = 0; ok && i < BUFFER_COUNT(&keys, Key); i++) {
-        Key key = BUFFER_ITEMS(&keys, Key)[i];
-        RecordHeader header;
-        int cause = record_file_check(store->records, key, &header);
-        *good_records += cause == 0;
-        *bad_records += cause != 0 && read_failed(store, key, cause) != STORE_MISSING;
+        StoreResult result = store_check(store, BUFFER_ITEMS(&keys, Key)[i]);
+        *good_records += result == STORE_OK;
+        *bad_records += result != STORE_OK && result != STORE_MISSING;
     }
     buffer_free(&keys);
     return ok;

@@ -195,6 +195,8 @@ static bool try_write(Store *store, const Record *records, size_t count, StoreRe
 }
 
 void store_write(Store *store, const Record *records, size_t count, StoreResult *results) {
+    for (size_t i = 0; i < count; i++)
+        if (store_has(store, records[i].key)) store_check(store, records[i].key);
     Error error;
     // Damage to the index may only show now, and the second try rebuilds it.
     if (try_write(store, records, count, results, &error) ||

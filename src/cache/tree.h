@@ -12,7 +12,7 @@ enum { PART_KV = SLAB_PAGE, PART_STATE = SLAB_STATE, PART_WINDOW = SLAB_WINDOW, 
 typedef enum {
     SNAPSHOT_RUNG,     // of the ladder; thinned as the tip moves on
     SNAPSHOT_TIP,      // before a reply, after one, or where a prefill was cancelled; becomes a rung later
-    SNAPSHOT_FORK,     // where prompts part
+    SNAPSHOT_FORK,     // where prompts part; becomes a rung once they part further on
     SNAPSHOT_SYSTEM,   // at the end of the system prompt
     SNAPSHOT_OBSOLETE, // first to go, and not worth writing
 } SnapshotRole;
@@ -48,7 +48,8 @@ typedef struct Entry {
     bool on_disk;       // as far as this process knows
     bool lacks_side;    // on disk, but not its drafter's record
     bool is_refused;    // its last write failed, at least for the side record, and so would those of its children
-    bool is_distrusted; // a read failed, so whatever the index says, it must be written before it is read again
+    bool is_distrusted; // a read failed, here or above, so whatever the index says, it must be written before it is
+                        // read again
     CacheReason loss;   // why it is nowhere, or would be once it left memory
     EntryActivity activity;
     struct Entry *next_active; // in the list for its activity
@@ -61,8 +62,10 @@ typedef struct Entry {
 
     SnapshotRole role;
     struct Entry *partner; // pairs the snapshots before and after one reply
+    int reply_count;       // of the one after: the reply's tokens that it holds
     double write_time;     // when it is due on disk; 0 for not yet
     int durable_before;    // the deepest snapshot on its path that was written when it was taken
+    int partings;          // of a fork: the later prompts that have parted there too
 } Entry;
 
 typedef struct {

@@ -92,10 +92,19 @@ static void crash(World *world, bool loses_power) {
     start_all(world);
 }
 
+// The end of the prompt is cut out, and the reply is kept. Returns the tokens that are left.
+static int cut_before_reply(World *world, Conversation *conversation) {
+    int32_t *tokens = BUFFER_ITEMS(&conversation->tokens, int32_t);
+    int opener = MAX(conversation->prompt_count - OPENER_TOKENS, 0), cut = roll(world, MIN(opener, 100) + 1);
+    int count = tokens_count(&conversation->tokens);
+    if (cut) memmove(tokens + opener - cut, tokens + opener, (size_t)(count - opener) * sizeof *tokens);
+    return count - cut;
+}
+
 static void write_next_turn(World *world, Conversation *conversation) {
     Buffer *tokens = &conversation->tokens;
     int kept = tokens_count(tokens), added = OPENER_TOKENS + roll(world, world->token_limit / 3);
-    switch (roll(world, 6)) {
+    switch (roll(world, 7)) {
     case 0: // a retry
         kept = conversation->prompt_count;
         added = 0;
@@ -106,6 +115,7 @@ static void write_next_turn(World *world, Conversation *conversation) {
     case 2: // the reply comes back changed
         kept = MAX(conversation->prompt_count - OPENER_TOKENS, 0);
         break;
+    case 3: kept = cut_before_reply(world, conversation); break;
     default: break;
     }
     int reply_count = roll(world, 80);

@@ -352,9 +352,93 @@ POLICY_TEST(tips_are_written_after_two_idle_seconds) {
     assert_int_equal(bench->disk->pages_written, 3499 / PAGE_TOKENS);
     assert_int_equal(count_snapshots_on_disk(bench), 0);
     process_idle(process, 0.2);
-    assert_int_equal(count_snapshots_on_disk(bench), 2);
+    assert_int_equal(count_snapshots_on_disk(bench), 3);
     process_idle(process, 1000);
-    assert_int_equal(count_snapshots_on_disk(bench), 2);
+    assert_int_equal(count_snapshots_on_disk(bench), 3);
+    turn(bench, 300, 50);
+    process_idle(process, 2.1);
+    assert_int_equal(count_snapshots_on_disk(bench), 5);
+    process_restart(process, false);
+    assert_next_turn_hits(bench, TIER_DISK);
+}
+
+POLICY_TEST(a_side_request_does_not_keep_the_conversation_off_the_disk) {
+    Bench *bench = *state;
+    Process *process = start(bench);
+    turn(bench, 4000, 50);
+    bench->side = tokens_copy(&bench->main, tokens_count(&bench->main));
+    process_turn(process, &bench->side, &bench->random, 100, 30);
+    process_idle(process, 2.1);
+    process_restart(process, false);
+    assert_int_equal(turn(bench, 100, 10).resumed, 4049);
+}
+
+// The prompt has a reminder before its opener, which the conversation does not keep.
+static CacheReport turn_with_reminder(Bench *bench, int message_count, int reply_count) {
+    tokens_add(&bench->main, &bench->random, message_count);
+    Buffer sent = tokens_copy(&bench->main, tokens_count(&bench->main));
+    tokens_add(&sent, &bench->random, 40);
+    size_t opener = sent.size;
+    tokens_add(&sent, &bench->random, OPENER_TOKENS + reply_count);
+    CacheReport report = process_run(&bench->process, &sent, tokens_count(&sent) - reply_count, 0);
+    buffer_append(&bench->main, sent.data + opener, sent.size - opener);
+    buffer_free(&sent);
+    return report;
+}
+
+static void grow_with_reminders(Bench *bench, int turns) {
+    for (int i = 0; i < turns; i++) {
+        CacheReport report =
+            turn_with_reminder(bench, 1 + some_tokens(bench, 200, 2000), 8 + some_tokens(bench, 100, 900));
+        assert_true(report.matched - report.resumed <= 512);
+        process_idle(&bench->process, 1);
+    }
+}
+
+POLICY_TEST(a_moving_reminder_leaves_only_the_ladder) {
+    Bench *bench = *state;
+    Process *process = start(bench);
+    grow_with_reminders(bench, TURNS);
+    int length = tokens_count(&bench->main);
+    assert_true(cache_usage(process->cache).snapshots <= 30);
+    if (!bench->options.window) assert_true(count_snapshots_on_disk(bench) <= 2 * (uint64_t)length / 8192);
+    process_idle(process, 3);
+    process_restart(process, false);
+    grow_with_reminders(bench, 1);
+}
+
+POLICY_TEST(a_moving_reminder_does_not_crowd_out_the_ladder) {
+    Bench *bench = *state;
+    bench->options.disk = NULL;
+    bench->options.slab_budget = memory_for(bench, 120000, 26);
+    start(bench);
+    grow_with_reminders(bench, TURNS);
+    turn(bench, 100, 1);
+    assert_edits_are_cheap(bench);
+}
+
+POLICY_TEST(a_much_used_fork_outlasts_later_ones) {
+    Bench *bench = *state;
+    start(bench);
+    tokens_add(&bench->main, &bench->random, 3001);
+    for (int i = 0; i < 5; i++) {
+        buffer_truncate(&bench->main, 3001 * sizeof(int32_t));
+        CacheReport report = turn(bench, 3000, 10);
+        assert_int_equal(report.resumed == 3001, i >= 2);
+        if (i >= 2) grow_with_reminders(bench, 20);
+    }
+}
+
+POLICY_TEST(conversations_that_begin_alike_keep_their_tips) {
+    Bench *bench = *state;
+    Process *process = start(bench);
+    turn(bench, 3000, 50);
+    for (int common = 2700; common < 3000; common += 100) {
+        Buffer other = tokens_copy(&bench->main, common);
+        process_turn(process, &other, &bench->random, 500, 50);
+        buffer_free(&other);
+    }
+    process_idle(process, 2.1);
     process_restart(process, false);
     assert_next_turn_hits(bench, TIER_DISK);
 }
@@ -498,6 +582,24 @@ POLICY_TEST(damage_is_explained_and_mended) {
         assert_reason(process_run(process, &bench->main, 400, 0), "hit");
     }
     assert_true(explained >= 20);
+}
+
+POLICY_TEST(one_request_mends_all_that_it_computes) {
+    Bench *bench = *state;
+    Process *process = start(bench);
+    turn(bench, 6000, 100);
+    process_restart(process, true);
+    for (DiskFile *file; (file = disk_pick(bench->disk, "/records/"));) disk_delete_file(bench->disk, file);
+    assert_reason(process_run(process, &bench->main, 6000, 0), "damaged");
+    process_restart(process, true);
+    for (int position = 6099; position > 0;) {
+        Buffer edited = tokens_copy(&bench->main, position);
+        CacheReport report = process_turn(process, &edited, &bench->random, 100, 1);
+        assert_true(position - report.resumed <= MAX(512, (6100 - position) / 2));
+        position = report.resumed - 1;
+        buffer_free(&edited);
+    }
+    assert_int_equal(store_stats(process->store).damaged_records, 0);
 }
 
 POLICY_TEST(no_byte_of_the_index_header_stops_the_writes) {
@@ -678,6 +780,12 @@ int main(void) {
         WITH_BENCH(a_failed_transfer_is_never_served),
         WITH_BENCH(a_full_device_makes_room_without_waiting),
         WITH_BENCH(tips_are_written_after_two_idle_seconds),
+        WITH_BENCH(a_side_request_does_not_keep_the_conversation_off_the_disk),
+        WITH_BENCH(a_moving_reminder_leaves_only_the_ladder),
+        WITH_BENCH(a_moving_reminder_does_not_crowd_out_the_ladder),
+        WITH_BENCH(a_much_used_fork_outlasts_later_ones),
+        WITH_BENCH(conversations_that_begin_alike_keep_their_tips),
+        WITH_BENCH(one_request_mends_all_that_it_computes),
         WITH_BENCH(a_crash_costs_at_most_8k_tokens),
         WITH_BENCH(a_cancelled_prefill_keeps_its_work),
         WITH_BENCH(nothing_tainted_is_kept),
@@ -707,6 +815,10 @@ int main(void) {
         WITH_WINDOWS(side_requests_leave_the_conversation_on_disk),
         WITH_WINDOWS(a_device_spills_to_ram_and_then_to_disk),
         WITH_WINDOWS(an_idle_device_stops_copying),
+        WITH_WINDOWS(a_side_request_does_not_keep_the_conversation_off_the_disk),
+        WITH_WINDOWS(a_moving_reminder_leaves_only_the_ladder),
+        WITH_WINDOWS(a_moving_reminder_does_not_crowd_out_the_ladder),
+        WITH_WINDOWS(one_request_mends_all_that_it_computes),
         WITH_WINDOWS(a_crash_costs_at_most_8k_tokens),
         WITH_WINDOWS(a_cancelled_prefill_keeps_its_work),
         WITH_WINDOWS(nothing_tainted_is_kept),
