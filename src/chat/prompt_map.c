@@ -11,8 +11,9 @@ typedef struct {
     Buffer *map;
     const TurnForm *form;
     const MarkedText *text;
-    size_t cursor;    // the end of the last message found
-    size_t tools_end; // 0 if none was found
+    size_t cursor;      // the end of the last message found
+    bool follows_empty; // that one was empty, and the cursor is at its start
+    size_t tools_end;   // 0 if none was found
 } Mapper;
 
 static Str text_of(const Mapper *self, TextRange range) {
@@ -103,8 +104,31 @@ static size_t boundary_before(const Mapper *self, size_t content) {
     size_t gap_begin = MAX(marked_text_gap(self->text, content).begin, self->cursor);
     TextRange stop;
     if (gap_begin >= content) return content;
-    if (turn_find_stop(self->form, self->text, (TextRange){gap_begin, content}, &stop)) return stop.end;
-    return self->cursor == 0 || self->tools_end > self->cursor ? content : gap_begin + 1;
+    if (!turn_find_stop(self->form, self->text, (TextRange){gap_begin, content}, &stop))
+        return self->cursor == 0 || self->tools_end > self->cursor || self->follows_empty ? content : gap_begin + 1;
+    size_t boundary = stop.end;
+    while (self->follows_empty && turn_find_stop(self->form, self->text, (TextRange){boundary, content}, &stop))
+        boundary = stop.end;
+    return boundary;
+}
+
+static bool is_empty(const Message *message) {
+    return !str_trim(message->text).size && !str_trim(message->reasoning).size && !message->call_count;
+}
+
+// An empty message has no text to be found by, so it begins where the one before it ends. Results may share a turn,
+// and then nothing parts two empty ones.
+static void map_empty(Mapper *self, const Message *message) {
+    size_t from = MAX(self->cursor, self->tools_end);
+    TextRange stop = {from, from + 1};
+    bool may_share_turn = message->role == ROLE_TOOL && message[-1].role == ROLE_TOOL;
+    if (may_share_turn
+            ? self->follows_empty
+            : !turn_find_stop(self->form, self->text, (TextRange){from, marked_text_gap(self->text, from).end}, &stop))
+        return;
+    add(self, (PromptPart){.begin = stop.end, .kind = PART_MESSAGE, .source_index = message->source_index});
+    self->cursor = stop.end;
+    self->follows_empty = true;
 }
 
 static void map_messages(Mapper *self, const Conversation *conversation, const Rendering *rendering) {
@@ -116,6 +140,9 @@ static void map_messages(Mapper *self, const Conversation *conversation, const R
         TextRange found;
         if (placed && placed->message == i) {
             found = turns[next_turn++].text;
+        } else if (i > 0 && i >= opening && is_empty(message)) {
+            map_empty(self, message);
+            continue;
         } else {
             bool is_shown = message->role == ROLE_ASSISTANT
                                 ? find_turn(self, message, &found)
@@ -126,6 +153,7 @@ static void map_messages(Mapper *self, const Conversation *conversation, const R
                                .kind = i < opening ? PART_SYSTEM : PART_MESSAGE,
                                .source_index = message->source_index});
         self->cursor = found.end;
+        self->follows_empty = false;
     }
 }
 

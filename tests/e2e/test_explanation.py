@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 from harness import BASH, KINDLING_GGUF, Server, user
 
 SECRET = "zebra quartz"
@@ -69,6 +70,18 @@ def test_the_changed_message_is_named(each_format):
             assert (cache["reason"], cache.get("message")) == ("prompt_changed", index), changed
     messages[3]["tool_calls"].pop()
     assert each_format.chat(messages, tools=[BASH], max_tokens=1)["cache"]["message"] == 3
+
+
+@pytest.mark.parametrize("emptied", [[2], [4], [5], [6], [7], [4, 5], [5, 6], [6, 7]])
+def test_a_message_that_was_emptied_is_named(server, emptied):
+    messages = conversation(f"the loss of {emptied}")
+    server.chat(messages, tools=[BASH], max_tokens=1)
+    for index in emptied:
+        messages[index]["content"] = ""
+    assert server.chat(messages, tools=[BASH], max_tokens=1)["cache"].get("message") == emptied[0]
+    for index in range(len(messages) - 1, emptied[-1], -1):
+        messages[index]["content"] = "Later."
+        assert server.chat(messages, tools=[BASH], max_tokens=1)["cache"].get("message") == index
 
 
 def test_the_changed_tool_is_named(server):
