@@ -7,6 +7,7 @@
 #include <dirent.h>
 #include <errno.h>
 #include <stdlib.h>
+#include <strings.h>
 
 #define INDEX_BYTES_MAX (100 * MIB)
 
@@ -91,15 +92,17 @@ bool model_folder_safetensors(Arena *arena, const char *folder, Buffer *paths, E
     return add_path(paths, single, error);
 }
 
+bool gguf_is_companion(const char *name) {
+    return strcasestr(name, "mmproj") || strncasecmp(name, "imatrix", 7) == 0 || strcasestr(name, "imatrix.gguf") ||
+           strncasecmp(name, "mtp-", 4) == 0;
+}
+
 bool model_folder_ggufs(Arena *arena, const char *folder, Buffer *paths, Error *error) {
     if (!list_folder(arena, folder, STR(""), ".gguf", paths, error)) return false;
     const char **items = BUFFER_ITEMS(paths, const char *);
     size_t kept = 0;
-    for (size_t i = 0; i < BUFFER_COUNT(paths, const char *); i++) {
-        const char *name = items[i] + strlen(folder) + 1;
-        bool is_companion = strstr(name, "mmproj") || str_starts_with(str_from(name), STR("mtp-"));
-        if (!is_companion) items[kept++] = items[i];
-    }
+    for (size_t i = 0; i < BUFFER_COUNT(paths, const char *); i++)
+        if (!gguf_is_companion(items[i] + strlen(folder) + 1)) items[kept++] = items[i];
     buffer_truncate(paths, kept * sizeof *items);
     return true;
 }

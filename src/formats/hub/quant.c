@@ -1,5 +1,7 @@
 #include "formats/hub/quant.h"
 
+#include "formats/model_folder.h"
+
 #include <stdlib.h>
 #include <strings.h>
 
@@ -33,12 +35,10 @@ static const char *file_name(const char *path) {
     return slash ? slash + 1 : path;
 }
 
-// Vision projectors, importance matrices and drafters are GGUF files too, and carry the same labels.
 static bool begins_a_model(const char *path) {
     const char *name = file_name(path), *suffix = split_suffix(name);
     if (!str_ends_with(str_from(name), STR(".gguf")) || (suffix && strtol(suffix + 1, NULL, 10) != 1)) return false;
-    return !strcasestr(name, "mmproj") && strncasecmp(name, "imatrix", 7) != 0 && !strcasestr(name, "imatrix.gguf") &&
-           strncasecmp(name, "mtp-", 4) != 0;
+    return !gguf_is_companion(name);
 }
 
 static Str stem_of(const char *path) {

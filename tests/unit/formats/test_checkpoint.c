@@ -188,7 +188,8 @@ TEST(a_split_gguf_needs_all_its_parts) {
     assert_refused("", "m-00001-of-00002.gguf: its split.tensors.count is 3 and not 2");
     write_part("m-00001-of-00002.gguf", 0, "a", 2);
     write_part("m-00002-of-00002.gguf", 1, "b", 2);
-    temporary_write(&folder, "mmproj-F16.gguf", STR("not the model"));
+    const char *companions[] = {"mmproj-F16.gguf", "m.MMPROJ.gguf", "imatrix.gguf", "m.imatrix.gguf", "MTP-m.gguf"};
+    for (size_t i = 0; i < COUNT_OF(companions); i++) temporary_write(&folder, companions[i], STR("not the model"));
     assert_tensor_count("", 2);
     assert_tensor_count("m-00002-of-00002.gguf", 2);
     write_part("renamed.gguf", 0, "a", 2);
