@@ -5,13 +5,15 @@
 #include "base/log.h"
 #include "formats/hub/download.h"
 #include "formats/hub/quant.h"
+#include "formats/tensor_table.h"
 
 #include <dirent.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 
 #define INDEX_NAME "model.safetensors.index.json"
-#define WHOLE_NAME "model.safetensors"
+#define EXTENSION ".safetensors"
+#define WHOLE_NAME "model" EXTENSION
 enum { INDEX_SIZE_MAX = 64 << 20 };
 
 // One model being gathered from one commit.
@@ -42,12 +44,52 @@ static const char *gather_gguf(const Gathering *gathering, Error *error) {
     return hub_snapshot_path(repository, gathering->listing->commit, first);
 }
 
+static bool lists_any_shard(const HubListing *listing, const Json *map) {
+    for (size_t i = 0; i < map->count; i++)
+        if (hub_listing_find(listing, json_string_or(&map->items[i], STR("")).data)) return true;
+    return false;
+}
+
+static bool is_weights_file(Str path) {
+    return str_starts_with(path, STR("model")) && str_ends_with(path, STR(EXTENSION)) && !strchr(path.data, '/');
+}
+
+static bool has_weights_file(const HubListing *listing) {
+    for (size_t i = 0; i < BUFFER_COUNT(&listing->files, HubFile); i++)
+        if (is_weights_file(str_from(BUFFER_ITEMS(&listing->files, HubFile)[i].path))) return true;
+    return false;
+}
+
+// A shard calls for its neighbours, so that a gap in its set is named.
+static bool require_with_neighbours(const Gathering *gathering, const char *path, Error *error) {
+    ShardName shard;
+    if (!shard_name_parse(path, EXTENSION, &shard)) return require_file(gathering, path, error);
+    for (int number = MAX(shard.number - 1, 1); number <= MIN(shard.number + 1, shard.count); number++) {
+        const char *neighbour = shard_path(gathering->repository->arena, shard, number, EXTENSION);
+        if (!neighbour) return FAIL_NO_MEMORY(error);
+        if (!require_file(gathering, neighbour, error)) return false;
+    }
+    return true;
+}
+
+static bool require_weights_files(const Gathering *gathering, Error *error) {
+    const Buffer *files = &gathering->listing->files;
+    for (size_t i = 0; i < BUFFER_COUNT(files, HubFile); i++) {
+        const char *path = BUFFER_ITEMS(files, HubFile)[i].path;
+        if (is_weights_file(str_from(path)) && !require_with_neighbours(gathering, path, error)) return false;
+    }
+    return true;
+}
+
 static bool require_shards(const Gathering *gathering, const HubFile *index_file, Error *error) {
     const char *path = hub_snapshot_path(gathering->repository, gathering->listing->commit, index_file);
     const Json *index = json_parse_file(gathering->repository->arena, path, INDEX_SIZE_MAX, error);
     if (!index) return false;
     const Json *map = json_get(index, "weight_map");
     if (!json_is(map, JSON_OBJECT)) return FAIL(error, STATUS_INVALID, INDEX_NAME " has no weight_map");
+    // The index may be that of the shards which a converter started from.
+    if (!lists_any_shard(gathering->listing, map) && has_weights_file(gathering->listing))
+        return require_weights_files(gathering, error);
     Str previous = {0};
     for (size_t i = 0; i < map->count; i++) {
         Str shard = json_string_or(&map->items[i], STR("a tensor's file name"));

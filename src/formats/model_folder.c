@@ -63,10 +63,9 @@ static bool read_index(Arena *arena, const char *folder, const char *index_path,
     return ok;
 }
 
-static bool list_shards(Arena *arena, const char *folder, Buffer *paths, Error *error) {
+static bool list_shards(Arena *arena, const char *folder, Str prefix, Buffer *paths, Error *error) {
     const char *extension = ".safetensors";
-    if (!list_folder(arena, folder, STR("model"), extension, paths, error)) return false;
-    if (!paths->size && !list_folder(arena, folder, STR(""), extension, paths, error)) return false;
+    if (!list_folder(arena, folder, prefix, extension, paths, error)) return false;
     for (size_t i = 0, count = BUFFER_COUNT(paths, const char *); i < count; i++) {
         ShardName shard;
         if (!shard_name_parse(BUFFER_ITEMS(paths, const char *)[i], extension, &shard)) continue;
@@ -80,16 +79,19 @@ bool model_folder_safetensors(Arena *arena, const char *folder, Buffer *paths, E
     const char *index = arena_printf(arena, "%s/model.safetensors.index.json", folder);
     const char *single = arena_printf(arena, "%s/model.safetensors", folder);
     if (!index || !single) return FAIL_NO_MEMORY(error);
-    if (!file_exists(index)) return list_shards(arena, folder, paths, error);
+    if (!file_exists(index))
+        return list_shards(arena, folder, STR("model"), paths, error) &&
+               (paths->size || list_shards(arena, folder, STR(""), paths, error));
     if (!read_index(arena, folder, index, paths, error)) return false;
 
-    // Converters that write one file sometimes copy the index of the shards they started from.
-    bool any_listed_exists = false;
+    // Converters sometimes copy the index of the shards that they started from.
     for (size_t i = 0; i < BUFFER_COUNT(paths, const char *); i++)
-        any_listed_exists |= file_exists(BUFFER_ITEMS(paths, const char *)[i]);
-    if (any_listed_exists || !file_exists(single)) return true;
+        if (file_exists(BUFFER_ITEMS(paths, const char *)[i])) return true;
+    const char *first_listed = BUFFER_ITEMS(paths, const char *)[0];
     buffer_truncate(paths, 0);
-    return add_path(paths, single, error);
+    if (file_exists(single)) return add_path(paths, single, error);
+    return list_shards(arena, folder, STR("model"), paths, error) &&
+           (paths->size || add_path(paths, first_listed, error)); // to be reported as missing
 }
 
 bool gguf_is_companion(const char *name) {

@@ -103,6 +103,20 @@ def test_fetches_only_the_needed_safetensors(hub, env, folder):
     assert snapshot_files(folder) == {*needed, "generation_config.json", "model.safetensors.index.json"}
 
 
+@pytest.mark.parametrize("late", range(3))
+def test_a_stale_index_gives_way_to_the_shards_that_are_there(hub, env, folder, late):
+    shards = [f"model-0000{number}-of-00003.safetensors" for number in (1, 2, 3)]
+    settings = {"config.json": b"{}", "tokenizer.json": b"{ }"}
+    settings["model.safetensors.index.json"] = b'{"weight_map": {"a": "model-00001-of-00013.safetensors"}}'
+    hub.files = settings | {"consolidated.safetensors": b"other", "models/old.safetensors": b"old"}
+    assert "model-00001-of-00013.safetensors is missing" in refusal(env)
+    hub.files |= {name: name.encode() for name in shards if name != shards[late]}
+    assert f"{shards[late]} is missing" in refusal(env)
+    hub.files[shards[late]] = b"late"
+    assert pull(env) == pull(env, HF_HUB_OFFLINE="1")
+    assert snapshot_files(folder) == {*settings, *shards}
+
+
 def test_a_whole_copy_is_used_without_asking_the_hub(hub, env):
     hub.files = {path.name: path.read_bytes() for path in KINDLING_MLX.iterdir()}
     info = ("info", NAME, "--device", "cpu", "--memory", "1G")  # so that free memory does not change the plan

@@ -248,8 +248,19 @@ TEST(shards_are_found_with_or_without_an_index) {
     assert_tensor_count("extra.safetensors", 1);
     write_json(&folder, index, "{'weight_map':{'c':'../extra.safetensors'}}");
     assert_refused(index, "not in a file of this folder");
-    write_json(&folder, index, "{'weight_map':{'c':'gone.safetensors'}}");
+    write_json(&folder, index, "{'weight_map':{'c':'extra.safetensors','d':'gone.safetensors'}}");
     assert_refused("", "gone.safetensors: No such file");
+}
+
+TEST(a_stale_index_gives_way_to_the_files_that_are_there) {
+    write_json(&folder, "config.json", "{}");
+    write_json(&folder, "model.safetensors.index.json", "{'weight_map':{'a':'model-00001-of-00013.safetensors'}}");
+    write_safetensors(&folder, "extra.safetensors", ONE_FLOAT("c"), 4);
+    assert_refused("", "model-00001-of-00013.safetensors: No such file");
+    write_safetensors(&folder, "model-00001-of-00002.safetensors", ONE_FLOAT("a"), 4);
+    assert_refused("", "model-00002-of-00002.safetensors: No such file");
+    write_safetensors(&folder, "model-00002-of-00002.safetensors", ONE_FLOAT("b"), 4);
+    assert_tensor_count("", 2);
     write_safetensors(&folder, "model.safetensors", ONE_FLOAT("c"), 4);
     assert_tensor_count("", 1);
 }
@@ -311,6 +322,7 @@ int main(void) {
         IN_FOLDER(bad_safetensors_headers_are_refused),
         IN_FOLDER(unused_tensors_of_other_types_do_not_stop_a_model),
         IN_FOLDER(shards_are_found_with_or_without_an_index),
+        IN_FOLDER(a_stale_index_gives_way_to_the_files_that_are_there),
         IN_FOLDER(other_quantization_schemes_are_named),
         IN_FOLDER(mlx_scales_of_bytes_must_fit_a_mode),
         cmocka_unit_test(an_mlx_matrix_is_one_tensor),
