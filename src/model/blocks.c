@@ -1,9 +1,11 @@
 #include "model/blocks.h"
 
+#include "formats/tensor_view.h"
 #include "model/experts.h"
 #include "model/rope.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 Trunk load_trunk(Loader *loader, bool gates_attention) {
     const Config *config = loader->config;
@@ -63,7 +65,33 @@ Attention load_window_attention(Loader *loader) {
     return attention;
 }
 
+static const TensorName FUSED_WEIGHT = {"attn_qkv.weight", NULL}, FUSED_BIAS = {"attn_qkv.bias", NULL};
+
+// A GGUF file may stack the three matrices in one, even in a layer that needs only the first.
+static Projection load_fused_attention_input(Loader *loader, const Attention *attention, AttentionInputs inputs) {
+    int kv_width = attention->kv_heads * attention->head_size, whole = query_width(attention) + 2 * kv_width;
+    Rows *const outputs[] = {attention->queries, attention->keys, attention->values};
+    Projection input = {.norm = load_input_norm(loader)};
+    Tensor fused = loader_matrix(loader, FUSED_WEIGHT, whole, loader->config->hidden_size);
+    bool has_bias = loader_find(loader, FUSED_BIAS) != NULL;
+    float *biases = has_bias && loader->backend ? loader_borrow(loader, (size_t)whole * sizeof *biases) : NULL;
+    if (has_bias) loader_read_floats(loader, FUSED_BIAS, whole, biases);
+    for (int i = 0, first = 0; i < (int)inputs && !loader->failed; i++) {
+        int width = i ? kv_width : query_width(attention);
+        Tensor view = tensor_view_rows(&fused, first, width);
+        input.parts[i].matrix = loader_hand_over(loader, &view);
+        input.parts[i].bias = biases ? loader_vector(loader, biases + first, width) : NULL;
+        input.parts[i].output = outputs[i];
+        input.part_count++;
+        first += width;
+    }
+    free(biases);
+    return input;
+}
+
 static Projection load_attention_input(Loader *loader, const Attention *attention, AttentionInputs inputs) {
+    if (loader->is_gguf && loader_find(loader, FUSED_WEIGHT))
+        return load_fused_attention_input(loader, attention, inputs);
     int kv_width = attention->kv_heads * attention->head_size;
     const struct {
         TensorName weight, bias;

@@ -73,9 +73,11 @@ static void read_experts(Section model, Config *config) {
 // No setting says so: the layers without a window just lack the matrix.
 static bool keys_are_values(const Checkpoint *checkpoint, const Config *config) {
     for (int i = 0; i < MIN(config->layers, LAYERS_MAX); i++) {
-        char name[48];
-        snprintf(name, sizeof name, "blk.%d.attn_v.weight", i);
-        if (!config->has_window[i] && checkpoint_tensor(checkpoint, name)) return false;
+        if (config->has_window[i]) continue;
+        char own[48], fused[48];
+        snprintf(own, sizeof own, "blk.%d.attn_v.weight", i);
+        snprintf(fused, sizeof fused, "blk.%d.attn_qkv.weight", i);
+        if (checkpoint_tensor(checkpoint, own) || checkpoint_tensor(checkpoint, fused)) return false;
     }
     return true;
 }

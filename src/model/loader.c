@@ -142,10 +142,14 @@ Tensor loader_matrix(Loader *loader, TensorName name, int rows, int columns) {
     return held;
 }
 
+const Matrix *loader_hand_over(Loader *loader, const Tensor *matrix) {
+    if (loader->failed || !loader->backend) return NULL;
+    return checked(loader, loader->backend->table->matrix_create(placed_backend(loader), matrix, loader->error));
+}
+
 const Matrix *load_matrix(Loader *loader, TensorName name, int outputs, int inputs) {
     Tensor held = loader_matrix(loader, name, outputs, inputs);
-    if (loader->failed || !loader->backend) return NULL;
-    return checked(loader, loader->backend->table->matrix_create(placed_backend(loader), &held, loader->error));
+    return loader_hand_over(loader, &held);
 }
 
 const Experts *loader_experts(Loader *loader, ExpertWeights weights) {

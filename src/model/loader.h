@@ -47,6 +47,7 @@ void *loader_borrow(Loader *loader, size_t size);   // to be freed
 
 // A matrix as a back end will be given it.
 Tensor loader_matrix(Loader *loader, TensorName name, int rows, int columns);
+const Matrix *loader_hand_over(Loader *loader, const Tensor *matrix); // such a matrix, or a view of one
 
 const Matrix *load_matrix(Loader *loader, TensorName name, int outputs, int inputs);
 Tensor load_host_table(Loader *loader, TensorName name, int rows, int columns); // kept in the arena

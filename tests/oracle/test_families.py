@@ -27,6 +27,7 @@ NEAR_TIE = 0.01  # between two of a router's scores, which have a deviation of 1
 
 MULTIMODAL = ["qwen3.5-moe", "gemma-E4B", "gemma-26B-A4B"]
 IN_GGUF = [name for name in FAMILIES if name != "qwen3-moe-partly"]  # GGUF cannot describe that one
+FUSED = ["llama3", "qwen2-yarn", "qwen3", "qwen3.5-moe", "gemma-E4B", "gemma-26B-A4B"]
 FORMS = [
     *[(name, "") for name in FAMILIES],
     *[(name, ".gguf") for name in IN_GGUF],
@@ -57,8 +58,8 @@ def converted(folder):
 
 
 @functools.cache
-def reply_of(path):
-    with Server(path, "--no-cache") as server:
+def reply_of(path, *flags):
+    with Server(path, "--no-cache", *flags) as server:
         return sampled_logprobs(server, PROMPT, REPLY_TOKENS)
 
 
@@ -102,6 +103,25 @@ def test_each_family_matches(request, folder, name, form):
     worst, flips = worst_differences(folder / (name + form), model)
     print(f"\n{name}{form} on {DEVICE}: median {np.median(worst):.5f}, max {worst.max():.5f}, {flips} flips")
     assert worst.max() < TOLERANCE
+
+
+@pytest.fixture(scope="module")
+def fused(folder):
+    convert_to_gguf(
+        [
+            [folder / name, "--outfile", folder / f"{name}-qkv.gguf", "--fuse-qkv", *["--no-mtp"] * ("3.5" in name)]
+            for name in FUSED
+        ]
+    )
+
+
+@pytest.mark.usefixtures("converted", "fused")
+@pytest.mark.parametrize("flags", [(), ("--quantize", "q4")], ids=["floats", "quantized"])
+@pytest.mark.parametrize("name", FUSED)
+def test_fused_queries_keys_and_values_change_no_bit(folder, name, flags):
+    apart, together = folder / f"{name}.gguf", folder / f"{name}-qkv.gguf"
+    assert together.read_bytes().count(b"attn_qkv.") > apart.read_bytes().count(b"attn_qkv.")
+    assert reply_of(together, *flags) == reply_of(apart, *flags)
 
 
 @pytest.mark.parametrize("name", MULTIMODAL)
