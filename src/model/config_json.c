@@ -105,7 +105,8 @@ bool config_stack_from_json(const Json *text, Config *config, Error *error) {
 bool config_from_json(const Checkpoint *checkpoint, Config *config, Error *error) {
     const Json *whole = checkpoint_config(checkpoint);
     const Json *text = json_get(whole, "text_config") ? json_get(whole, "text_config") : whole;
-    config->family = family_find(json_string_or(json_get(whole, "model_type"), STR("")), error);
+    Str model_type = json_string_or(json_get(whole, "model_type"), STR(""));
+    config->family = family_find(model_type, error);
     if (!config->family) return false;
 
     bool is_gemma = config->family == &family_gemma4;
@@ -114,6 +115,6 @@ bool config_from_json(const Checkpoint *checkpoint, Config *config, Error *error
     config->sampling = read_sampling(checkpoint_generation_config(checkpoint));
     if (config->family->has_experts) read_experts(text, config);
     if (!config_stack_from_json(text, config, error)) return false;
-    if (is_gemma) return config_gemma4_from_json(text, config, error);
+    if (is_gemma) return config_gemma4_from_json(model_type, text, config, error);
     return refuse_variants(text, error) && read_layer_kinds(text, config, error);
 }

@@ -13,4 +13,4 @@ static inline double number_or(const Json *object, const char *key, double fallb
 }
 
 // Completes and corrects what config_stack_from_json has read.
-bool config_gemma4_from_json(const Json *text, Config *config, Error *error);
+bool config_gemma4_from_json(Str model_type, const Json *text, Config *config, Error *error);

@@ -77,10 +77,11 @@ static void read_experts(const Json *text, Config *config) {
     config->experts.renormalizes = true;
 }
 
-bool config_gemma4_from_json(const Json *text, Config *config, Error *error) {
-    config->window.size = count_or(text, "sliding_window", 512);
+bool config_gemma4_from_json(Str model_type, const Json *text, Config *config, Error *error) {
+    bool is_unified = str_starts_with(model_type, STR("gemma4_unified")); // the same text model, with other defaults
+    config->window.size = count_or(text, "sliding_window", is_unified ? 1024 : 512);
     config->logit_cap = (float)number_or(text, "final_logit_softcapping", 0);
-    config->per_layer_width = count_or(text, "hidden_size_per_layer_input", 256);
+    config->per_layer_width = count_or(text, "hidden_size_per_layer_input", is_unified ? 0 : 256);
     config->shared_kv_layers = count_or(text, "num_kv_shared_layers", 0);
     bool doubles = config->shared_kv_layers > 0 && json_bool_or(json_get(text, "use_double_wide_mlp"), false);
     config->shared_kv_ffn_size = config_count((int64_t)config->ffn_size * (doubles ? 2 : 1));

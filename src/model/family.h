@@ -5,7 +5,7 @@
 
 typedef struct Family {
     const char *name;
-    const char *model_types[2]; // in config.json, where they differ from the architecture
+    const char *model_types[3]; // in config.json, where they differ from the architecture
     const char *gguf_architecture;
     bool is_hybrid;           // has delta-rule layers
     bool has_experts;         // in place of dense feed-forward blocks

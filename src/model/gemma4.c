@@ -223,7 +223,7 @@ static Trunk *load(Loader *loader) {
 
 const Family family_gemma4 = {
     .name = "gemma4",
-    .model_types = {"gemma4_text"},
+    .model_types = {"gemma4_text", "gemma4_unified", "gemma4_unified_text"},
     .gguf_architecture = "gemma4",
     .load = load,
     .forward = forward,

@@ -72,6 +72,7 @@ FAMILIES = {
         "Gemma4Text",
         LARGE_GEMMA | {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 3, "moe_intermediate_size": 96},
     ),
+    "gemma-12B": ("Gemma4UnifiedText", {key: value for key, value in LARGE_GEMMA.items() if "per_layer" not in key}),
     "gemma-31B": (
         "Gemma4Text",
         LARGE_GEMMA | {"num_attention_heads": 4, "head_dim": 256, "global_head_dim": 512, "sliding_window": 70},
@@ -97,12 +98,12 @@ def random_model(name):
     torch.manual_seed(1)
     config = getattr(transformers, f"{family}Config")(**SHAPE | settings)
     model = randomize(transformers.AutoModelForCausalLM.from_config(config))
-    if family == "Gemma4Text":
+    if family.startswith("Gemma4"):
         model.model.norm.weight.normal_()  # or the tied head would only repeat each token
         for layer in model.model.layers:
             layer.layer_scalar.uniform_(0.6, 1.2)
             layer.self_attn.q_norm.weight.mul_(2 * layer.self_attn.head_dim**-0.5)  # it stands in for the scale
-            if layer.enable_moe_block:
+            if getattr(layer, "enable_moe_block", False):
                 layer.router.scale.mul_(config.hidden_size**0.5)
     return model
 
@@ -120,10 +121,14 @@ def save_text_only(model, folder):
 
 def multimodal_checkpoint(name, model):
     """Its settings and tensors as published: beside a vision tower, with fused experts and Gemma's older keys."""
-    text = model.config.to_dict()
+    text = model.config.to_dict() | {"architectures": None}
     if name.startswith("gemma"):
         del text["per_layer_config"]
         text |= {key: value for key, value in FAMILIES[name][1].items() if "global" in key}
+    if name == "gemma-12B":
+        config = transformers.Gemma4UnifiedConfig(text_config=text)
+        text["moe_intermediate_size"] = None  # llama.cpp's converter needs the key
+    elif name.startswith("gemma"):
         vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
         config = transformers.Gemma4Config(text_config=text, vision_config=vision | {"num_key_value_heads": 1})
     else:

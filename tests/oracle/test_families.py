@@ -25,8 +25,9 @@ PROMPT = np.random.default_rng(0).integers(0, 4000, 300).tolist()
 REPLY_TOKENS = 48
 NEAR_TIE = 0.01  # between two of a router's scores, which have a deviation of 1
 
-MULTIMODAL = ["qwen3.5-moe", "gemma-E4B", "gemma-26B-A4B"]
-IN_GGUF = [name for name in FAMILIES if name != "qwen3-moe-partly"]  # GGUF cannot describe that one
+MULTIMODAL = ["qwen3.5-moe", "gemma-E4B", "gemma-12B", "gemma-26B-A4B"]
+# GGUF cannot describe the first, and the converter knows the second only in its multimodal form.
+IN_GGUF = [name for name in FAMILIES if name not in ("qwen3-moe-partly", "gemma-12B")]
 FUSED = ["llama3", "qwen2-yarn", "qwen3", "qwen3.5-moe", "gemma-E4B", "gemma-26B-A4B"]
 FORMS = [
     *[(name, "") for name in FAMILIES],
