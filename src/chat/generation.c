@@ -162,10 +162,19 @@ static void ban_token(Buffer *biases, int32_t token) {
     if (token >= 0) buffer_append(biases, &(LogitBias){token, -INFINITY}, sizeof(LogitBias));
 }
 
+// The engine adds up a token's biases, so none of the request's can lift these.
+static void ban_suppressed_tokens(Buffer *biases, const ChatModel *model) {
+    const TokenizerSettings *settings = tokenizer_settings(model->tokenizer);
+    for (size_t i = 0; i < settings->suppressed_token_count; i++)
+        if (settings->suppressed_tokens[i] < engine_info(model->engine)->model.vocabulary)
+            buffer_append(biases, &(LogitBias){settings->suppressed_tokens[i], -INFINITY}, sizeof(LogitBias));
+}
+
 static bool submit(Generation *self, const Prompt *prompt, Error *error) {
     const GenerationOptions *options = &self->options;
     const TokenizerSettings *settings = tokenizer_settings(self->model->tokenizer);
     Buffer biases = {0};
+    ban_suppressed_tokens(&biases, self->model);
     buffer_append(&biases, options->sampling.biases, options->sampling.bias_count * sizeof(LogitBias));
     for (size_t i = 0; options->ignore_eos && i < settings->stop_token_count; i++)
         ban_token(&biases, settings->stop_tokens[i]);

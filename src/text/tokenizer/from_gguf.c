@@ -109,10 +109,18 @@ static Str read_text(Tokenizer *tokenizer, const Gguf *gguf, const char *key) {
     return arena_str(&tokenizer->arena, gguf_string_or(gguf_find(gguf, key), STR("")));
 }
 
+static bool read_suppressed(Tokenizer *tokenizer, const Gguf *gguf, Error *error) {
+    const GgufValue *ids = gguf_find(gguf, "tokenizer.ggml.suppress_tokens");
+    for (size_t i = 0; i < gguf_array_count(ids); i++)
+        if (!tokenizer_suppress(tokenizer, gguf_integer_at(ids, i, -1)))
+            return FAIL(error, STATUS_INVALID, "tokenizer.ggml.suppress_tokens is not a list of token ids");
+    return true;
+}
+
 bool tokenizer_read_gguf(Tokenizer *tokenizer, const Checkpoint *checkpoint, Error *error) {
     const Gguf *gguf = checkpoint_gguf(checkpoint);
     if (!read_preset(tokenizer, gguf, error) || !read_tokens(tokenizer, gguf, error) ||
-        !read_merges(tokenizer, gguf, error)) {
+        !read_merges(tokenizer, gguf, error) || !read_suppressed(tokenizer, gguf, error)) {
         error_prefix(error, "%s", checkpoint_path(checkpoint));
         return false;
     }

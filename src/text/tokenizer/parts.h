@@ -14,8 +14,8 @@ struct Tokenizer {
     Vocabulary vocabulary;
 
     TokenizerSettings settings;
-    Buffer stop_tokens; // int32_t items
-    Arena arena;        // spellings and templates
+    Buffer stop_tokens, suppressed_tokens; // int32_t items
+    Arena arena;                           // spellings and templates
 };
 
 // The loaders' errors name the file.
@@ -31,4 +31,5 @@ bool tokenizer_finish_tokens(Tokenizer *tokenizer, Error *error); // makes them 
 
 int32_t tokenizer_known_id(const Tokenizer *tokenizer, int64_t id); // -1 unless it is in the vocabulary's range
 void tokenizer_add_stop(Tokenizer *tokenizer, int64_t id);          // ignores an unknown or repeated id
+bool tokenizer_suppress(Tokenizer *tokenizer, int64_t id);          // false for what can be no id
 bool tokenizer_ends_turn(Str spelling);                             // well known as such

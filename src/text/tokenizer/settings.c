@@ -42,6 +42,15 @@ static void read_special_tokens(Tokenizer *tokenizer, const Sources *sources) {
     }
 }
 
+static bool read_suppressed(Tokenizer *tokenizer, const Checkpoint *checkpoint, Error *error) {
+    const Json *ids = json_get(checkpoint_generation_config(checkpoint), "suppress_tokens");
+    bool ok = !ids || json_is(ids, JSON_ARRAY);
+    for (size_t i = 0; ok && i < json_count(ids); i++)
+        ok = tokenizer_suppress(tokenizer, json_integer_or(json_at(ids, i), -1));
+    return ok || FAIL(error, STATUS_INVALID, "%s/generation_config.json: suppress_tokens is not a list of token ids",
+                      checkpoint_path(checkpoint));
+}
+
 // `templates` is the default template, a list of {name, template}, or an object of them by name.
 static Str template_named(const Json *templates, const char *name) {
     for (size_t i = 0; i < json_count(templates); i++) {
@@ -80,7 +89,8 @@ bool tokenizer_read_settings(Tokenizer *tokenizer, const Checkpoint *checkpoint,
     const Json *model = checkpoint_config(checkpoint);
     Sources sources = {{config}, {checkpoint_generation_config(checkpoint), model, json_get(model, "text_config")}};
     bool ok = checkpoint_read_settings(checkpoint, "special_tokens_map.json", &scratch, &sources.names[1], error) &&
-              read_templates(tokenizer, checkpoint, config, &scratch, error);
+              read_templates(tokenizer, checkpoint, config, &scratch, error) &&
+              read_suppressed(tokenizer, checkpoint, error);
     if (ok) read_special_tokens(tokenizer, &sources);
     arena_free(&scratch);
     return ok;

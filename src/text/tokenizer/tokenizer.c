@@ -73,6 +73,12 @@ void tokenizer_add_stop(Tokenizer *tokenizer, int64_t id) {
     buffer_append(&tokenizer->stop_tokens, &token, sizeof token);
 }
 
+bool tokenizer_suppress(Tokenizer *tokenizer, int64_t id) {
+    if (id < 0 || id > INT32_MAX) return false;
+    buffer_append(&tokenizer->suppressed_tokens, &(int32_t){(int32_t)id}, sizeof(int32_t));
+    return true;
+}
+
 static bool finish_settings(Tokenizer *tokenizer, const char *path, Error *error) {
     TokenizerSettings *settings = &tokenizer->settings;
     tokenizer_add_stop(tokenizer, settings->eos);
@@ -80,6 +86,8 @@ static bool finish_settings(Tokenizer *tokenizer, const char *path, Error *error
         tokenizer_add_stop(tokenizer, tokenizer_find_added(tokenizer, str_from(turn_endings[i])));
     settings->stop_tokens = BUFFER_ITEMS(&tokenizer->stop_tokens, int32_t);
     settings->stop_token_count = BUFFER_COUNT(&tokenizer->stop_tokens, int32_t);
+    settings->suppressed_tokens = BUFFER_ITEMS(&tokenizer->suppressed_tokens, int32_t);
+    settings->suppressed_token_count = BUFFER_COUNT(&tokenizer->suppressed_tokens, int32_t);
     // Gemma 4 is lost without a BOS, which some of its files do not ask for.
     bool is_gemma = tokenizer_find_added(tokenizer, STR("<|turn>")) >= 0;
     if (is_gemma && settings->bos < 0) settings->bos = tokenizer_find_added(tokenizer, STR("<bos>"));
@@ -87,7 +95,8 @@ static bool finish_settings(Tokenizer *tokenizer, const char *path, Error *error
     settings->adds_bos = (settings->adds_bos || is_gemma) && settings->bos >= 0;
     if (settings->stop_token_count > STOP_TOKENS_MAX)
         return FAIL(error, STATUS_TOO_LARGE, "%s: more than %d stop tokens", path, STOP_TOKENS_MAX);
-    return !(tokenizer->stop_tokens.failed || tokenizer->arena.failed) || FAIL_NO_MEMORY(error);
+    return !(tokenizer->stop_tokens.failed || tokenizer->suppressed_tokens.failed || tokenizer->arena.failed) ||
+           FAIL_NO_MEMORY(error);
 }
 
 Tokenizer *tokenizer_load(const Checkpoint *checkpoint, Error *error) {
@@ -110,6 +119,7 @@ void tokenizer_destroy(Tokenizer *tokenizer) {
     bpe_free(&tokenizer->bpe);
     vocabulary_free(&tokenizer->vocabulary);
     buffer_free(&tokenizer->stop_tokens);
+    buffer_free(&tokenizer->suppressed_tokens);
     arena_free(&tokenizer->arena);
     free(tokenizer);
 }
