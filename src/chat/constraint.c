@@ -82,7 +82,8 @@ bool constraint_create(const ChatModel *model, const Prompt *prompt, const Gener
                        const Tool *tools, size_t tool_count, Constraint **constraint, Error *error) {
     *constraint = NULL;
     if (!check_options(options, tools, tool_count, error)) return false;
-    bool has_budget = options->thinking_budget >= 0 && prompt->reasoning != REASONING_NONE;
+    bool may_think = prompt->reasoning != REASONING_NONE || thoughts_recur(prompt->thoughts);
+    bool has_budget = options->thinking_budget >= 0 && may_think;
     bool has_grammar = needs_grammar(options, tools, tool_count) ||
                        (prompt->pin.shows_removed_tool && tool_count && options->tool_choice != TOOLS_NONE);
     if (!has_budget && !has_grammar) return true;
@@ -116,6 +117,7 @@ static bool must_close(const Constraint *self, int thought_tokens) {
 }
 
 const uint32_t *constraint_allowed(Constraint *constraint, int thought_tokens) {
+    if (thought_tokens < 0 && !is_forcing(constraint)) constraint->is_closing = false; // another thought may follow
     if (must_close(constraint, thought_tokens)) {
         constraint->is_closing = true;
         constraint->next_closing = constraint->tail[CHARACTER_BYTES_MAX - 1] == '\n';

@@ -141,8 +141,10 @@ static bool create_parser(Generation *self, const Prompt *prompt, Error *error) 
     if (!tools) return FAIL_NO_MEMORY(error);
     for (size_t i = 0; i < self->tool_count; i++)
         tools[i] = (ToolSchema){self->tools[i].name, self->tools[i].parameters};
+    bool has_form = self->options.answer.form != ANSWER_TEXT;
     self->parser = reply_parser_create(&(ReplyParserOptions){.reasoning = prompt->reasoning,
                                                              .thoughts = prompt->thoughts,
+                                                             .answer_has_form = has_form,
                                                              .calls = may_call ? prompt->calls : CALLS_NONE,
                                                              .tools = tools,
                                                              .tool_count = self->tool_count,
@@ -263,6 +265,7 @@ static void end_reply(Generation *self) {
     self->reply.stop_index = self->outcome.stop_index;
     self->reply.job = self->result;
     self->reply.reasoning_tokens = self->reasoning_tokens;
+    self->reply.ends_in_thought = reply_parser_in_reasoning(self->parser);
     self->end_was_taken = true;
     next_turn_prepare(self->model, self->prompt, &self->reply);
 }

@@ -6,7 +6,8 @@ static Str drawn_tokens(const Reply *reply) {
     return tokens;
 }
 
-static bool ends_inside(Str text, Tags tags, bool is_open) {
+static bool ends_inside(Str text, Tags tags) {
+    bool is_open = false;
     Str open_tag = str_from(tags.open), close_tag = str_from(tags.close);
     for (size_t found; (found = str_find(text, is_open ? close_tag : open_tag)) != STR_NOT_FOUND; is_open = !is_open)
         text = str_slice(text, found + (is_open ? close_tag : open_tag).size, text.size);
@@ -27,12 +28,9 @@ static bool mend_end(const ChatModel *model, const Prompt *prompt, const Reply *
     for (size_t i = 0; i < BUFFER_COUNT(tokens, int32_t); i++)
         buffer_append_str(&text, tokenizer_bytes(model->tokenizer, BUFFER_ITEMS(tokens, int32_t)[i]));
     bool was_cut = reply->finish == FINISH_LENGTH || reply->finish == FINISH_CANCELLED;
-    bool has_answer = reply->text.size || reply_call_count(reply);
-    bool is_in_thought =
-        was_cut && prompt->reasoning != REASONING_NONE && !has_answer &&
-        ends_inside(buffer_str(&text), thought_tags(prompt->thoughts), prompt->reasoning == REASONING_OPEN);
-    bool is_in_call = prompt->calls != CALLS_NONE && !is_in_thought &&
-                      ends_inside(buffer_str(&text), call_tags(prompt->calls), false);
+    bool is_in_thought = was_cut && reply->ends_in_thought;
+    bool is_in_call =
+        prompt->calls != CALLS_NONE && !is_in_thought && ends_inside(buffer_str(&text), call_tags(prompt->calls));
     Str ending = STR("");
     if (is_in_thought) ending = str_from(thought_ending(prompt->thoughts));
     if (is_in_call && reply->finish == FINISH_CALLS)

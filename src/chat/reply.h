@@ -28,6 +28,7 @@ typedef struct {
     Finish finish;
     int stop_index; // of FINISH_STOP
     int reasoning_tokens;
+    bool ends_in_thought;
 } Reply;
 
 static inline size_t reply_call_count(const Reply *reply) {

@@ -54,7 +54,12 @@ static Block *begin_block(ApiCall *call, const BlockWriter *writer, BlockKind ki
 
 static void extend(ApiCall *call, const BlockWriter *writer, BlockKind kind, Str text) {
     Block *block = open_block(call);
-    if (!block || block->kind != kind) block = begin_block(call, writer, kind, text.size);
+    if (!block || block->kind != kind) {
+        // The separator of two thoughts is put back when their blocks return.
+        if (kind == BLOCK_REASONING && str_starts_with(text, STR(THOUGHT_SEPARATOR)))
+            text = str_slice(text, strlen(THOUGHT_SEPARATOR), text.size);
+        block = begin_block(call, writer, kind, text.size);
+    }
     if (!block) return;
     block->end += text.size;
     if (call->streams) writer->extend(call, block, text);

@@ -7,7 +7,8 @@ typedef struct {
     ResponseFinder finder;
     const Fields *fields;
     size_t source_index;
-    bool has_spoken; // something but instructions has been read
+    bool has_spoken;     // something but instructions has been read
+    BlockKind last_kind; // of the assistant's items
 } Reader;
 
 static void read_part(Reader *reader, const Json *part) {
@@ -36,11 +37,20 @@ static void begin_message(Reader *reader, Role role) {
     reader->has_spoken |= role != ROLE_SYSTEM;
 }
 
-// The items of one reply make one message: reasoning, then text and calls. Two texts in a row are two replies.
+static bool may_think_again(const ApiCall *call) {
+    const ChatTemplate *chat_template = call->model->chat_template;
+    return chat_template && thoughts_recur(chat_template_traits(chat_template)->thoughts);
+}
+
+// The items of one reply make one message: reasoning, then text and calls, and more reasoning among them if the model
+// writes that. Two texts in a row are two replies.
 static void join_reply(Reader *reader, BlockKind kind) {
     const Transcript *transcript = &reader->base.transcript;
     bool has_text = transcript->text.size > 0, has_calls = transcript->calls.size > 0;
-    bool is_late = kind == BLOCK_REASONING ? has_text || has_calls : kind == BLOCK_TEXT && has_text && !has_calls;
+    bool is_late = kind == BLOCK_REASONING
+                       ? (has_text || has_calls) && !may_think_again(transcript->call)
+                       : kind == BLOCK_TEXT && reader->last_kind == BLOCK_TEXT && has_text && !has_calls;
+    reader->last_kind = kind;
     if (!transcript->is_open || transcript->message.role != ROLE_ASSISTANT || is_late)
         begin_message(reader, ROLE_ASSISTANT);
 }

@@ -1,12 +1,15 @@
 // The tags with which model families mark reasoning and tool calls.
 #pragma once
 
+#include <stdbool.h>
+
 #define THINK_OPEN_TAG "<think>"
 #define THINK_CLOSE_TAG "</think>"
 #define CALL_OPEN_TAG "<tool_call>"
 #define CALL_CLOSE_TAG "</tool_call>"
 
-#define CHANNEL_OPEN_TAG "<|channel>thought"
+#define CHANNEL_BARE_TAG "<|channel>"
+#define CHANNEL_OPEN_TAG CHANNEL_BARE_TAG "thought"
 #define CHANNEL_CLOSE_TAG "<channel|>"
 #define GEMMA_CALL_OPEN_TAG "<|tool_call>"
 #define GEMMA_CALL_CLOSE_TAG "<tool_call|>"
@@ -31,6 +34,11 @@ typedef struct {
 static inline Tags thought_tags(ThoughtFormat format) {
     return format == THOUGHTS_CHANNEL ? (Tags){CHANNEL_OPEN_TAG, CHANNEL_CLOSE_TAG}
                                       : (Tags){THINK_OPEN_TAG, THINK_CLOSE_TAG};
+}
+
+// Gemma 4 may think again anywhere in its answer, even with thinking off, and writes stray tags.
+static inline bool thoughts_recur(ThoughtFormat format) {
+    return format == THOUGHTS_CHANNEL;
 }
 
 // What a template writes between the reasoning and the answer. It starts with a line break.

@@ -5,6 +5,8 @@
 #include "base/json.h"
 #include "text/markup.h"
 
+#define THOUGHT_SEPARATOR "\n\n"
+
 typedef struct ReplyParser ReplyParser;
 
 typedef struct {
@@ -13,7 +15,7 @@ typedef struct {
 } ToolSchema;
 
 typedef enum {
-    REPLY_REASONING,      // more of it, without its tags and outer white space
+    REPLY_REASONING,      // more of it, without its tags and outer white space; THOUGHT_SEPARATOR joins thoughts
     REPLY_TEXT,           // more of the answer, without the blank lines after reasoning or around calls
     REPLY_CALL_BEGIN,     // the tool's name
     REPLY_CALL_ARGUMENTS, // more of the open call's arguments, which join to a JSON object
@@ -21,7 +23,7 @@ typedef enum {
 } ReplyEventKind;
 
 typedef enum {
-    REASONING_NONE,     // tags are plain text
+    REASONING_NONE,     // tags are plain text, unless thoughts recur
     REASONING_POSSIBLE, // the reply may open with a thought
     REASONING_OPEN,     // the prompt ended inside one
 } ReasoningStart;
@@ -30,6 +32,7 @@ typedef enum {
 typedef struct {
     ReasoningStart reasoning;
     ThoughtFormat thoughts;
+    bool answer_has_form; // a grammar shapes it, so a thought's tags in it are its text
     CallFormat calls;
     const ToolSchema *tools;
     size_t tool_count;

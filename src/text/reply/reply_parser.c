@@ -22,8 +22,10 @@ struct ReplyParser {
     Buffer unread;
     size_t thought_checked; // bytes of `unread` known to begin no closing tag
     Buffer blanks;          // held until it is known what follows them
-    bool after_tag;         // no text has come since the thought began or ended, or a call ended
-    Buffer held;            // what may be calls, as it was written
+    bool after_tag;         // no text has come since a call ended, or a thought before the answer
+    Buffer thought_blanks;  // apart from the answer's, which wait out a thought
+    bool has_text, has_reasoning, thought_has_text;
+    Buffer held; // what may be calls, as it was written
     CallReader call;
     bool call_is_open; // its name was sent, and its end was not
     StopFilter stops;
@@ -47,10 +49,28 @@ static void emit(ReplyParser *parser, ReplyEventKind kind, Str text) {
         buffer_append_str(&parser->event, text);
 }
 
-static void enter_after_tag(ReplyParser *parser, Stage stage) {
-    parser->stage = stage;
+static void enter_answer_after_tag(ReplyParser *parser) {
+    parser->stage = STAGE_ANSWER;
     parser->after_tag = true;
     buffer_truncate(&parser->blanks, 0);
+}
+
+// Text that a thought or a stray tag interrupts goes on as if that were not there.
+static void resume_answer(ReplyParser *parser) {
+    parser->stage = STAGE_ANSWER;
+    if (!parser->has_text) enter_answer_after_tag(parser);
+}
+
+static void enter_thought(ReplyParser *parser) {
+    parser->stage = STAGE_THOUGHT;
+    parser->thought_checked = 0;
+    parser->thought_has_text = false;
+    buffer_truncate(&parser->thought_blanks, 0);
+    if (parser->has_reasoning) buffer_append_text(&parser->thought_blanks, THOUGHT_SEPARATOR);
+}
+
+static bool may_think_anywhere(const ReplyParserOptions *options) {
+    return thoughts_recur(options->thoughts) && !options->answer_has_form;
 }
 
 static size_t size_without_end_blanks(Str text) {
@@ -106,12 +126,26 @@ static void add_text(ReplyParser *parser, Str text) {
         buffer_append_str(&parser->blanks, input_take_blanks(&input));
         send_blanks(parser);
         send_text(parser, input.rest);
+        parser->has_text = true;
     }
     buffer_append_str(&parser->blanks, str_slice(text, size, text.size));
     if (parser->options.calls == CALLS_NONE && !parser->after_tag) send_blanks(parser);
 }
 
+static Match accept_channel_tag(ReplyParser *parser, Input *input) {
+    if (!may_think_anywhere(&parser->options)) return MATCH_NO;
+    Match open = input_accept(input, CHANNEL_OPEN_TAG);
+    if (open == MATCH_YES) enter_thought(parser);
+    if (open != MATCH_NO) return open;
+    Match stray = input_accept(input, CHANNEL_BARE_TAG);
+    if (stray == MATCH_NO) stray = input_accept(input, CHANNEL_CLOSE_TAG);
+    if (stray == MATCH_YES) resume_answer(parser);
+    return stray;
+}
+
 static bool step_answer(ReplyParser *parser, Input *input) {
+    Match channel = accept_channel_tag(parser, input);
+    if (channel != MATCH_NO) return channel == MATCH_YES;
     Match call = accept_call_tag(parser, input);
     if (call == MATCH_YES) parser->stage = STAGE_CALL;
     if (call == MATCH_NO) add_text(parser, input_take_plain(input));
@@ -120,7 +154,7 @@ static bool step_answer(ReplyParser *parser, Input *input) {
 
 static void leave_call(ReplyParser *parser) {
     if (parser->call.name.size) {
-        enter_after_tag(parser, STAGE_ANSWER);
+        enter_answer_after_tag(parser);
         add_text(parser, str_trim(buffer_str(&parser->call.stray)));
         parser->outcome.call_was_cut = parser->call_is_open;
         parser->call_is_open = false;
@@ -156,15 +190,15 @@ static bool step_answer_call(ReplyParser *parser, Input *input) {
 
 static void add_thought(ReplyParser *parser, Str text) {
     Input input = {text, true};
-    if (parser->after_tag) input_take_blanks(&input);
+    if (!parser->thought_has_text) input_take_blanks(&input);
     Str solid = input_take(&input, size_without_end_blanks(input.rest));
     if (solid.size) {
-        emit(parser, REPLY_REASONING, buffer_str(&parser->blanks));
+        emit(parser, REPLY_REASONING, buffer_str(&parser->thought_blanks));
         emit(parser, REPLY_REASONING, solid);
-        buffer_truncate(&parser->blanks, 0);
-        parser->after_tag = false;
+        buffer_truncate(&parser->thought_blanks, 0);
+        parser->has_reasoning = parser->thought_has_text = true;
     }
-    buffer_append_str(&parser->blanks, input.rest);
+    buffer_append_str(&parser->thought_blanks, input.rest);
 }
 
 static void release_held_thought(ReplyParser *parser) {
@@ -215,7 +249,7 @@ static void read_thought(ReplyParser *parser, Input *input) {
     if (close != MATCH_YES) return;
     release_held_thought(parser);
     input_accept(input, tag);
-    enter_after_tag(parser, STAGE_ANSWER);
+    resume_answer(parser);
 }
 
 // The whole reply.
@@ -225,21 +259,25 @@ static void read_opening(ReplyParser *parser, Input *input) {
     Match open = input_accept(input, thought_tags(parser->options.thoughts).open);
     if (open == MATCH_UNDECIDED) return;
     if (open == MATCH_YES || parser->options.reasoning == REASONING_OPEN)
-        enter_after_tag(parser, STAGE_THOUGHT);
+        enter_thought(parser);
     else
         parser->stage = STAGE_ANSWER;
 }
 
 static void read_answer(ReplyParser *parser, Input *input) {
-    while (input->rest.size && !parser->stops.stopped)
+    while (input->rest.size && !parser->stops.stopped && parser->stage >= STAGE_ANSWER)
         if (!(parser->stage == STAGE_CALL ? step_answer_call : step_answer)(parser, input)) break;
 }
 
 static void read_unread(ReplyParser *parser, bool is_last) {
     Input input = {buffer_str(&parser->unread), is_last};
     if (parser->stage == STAGE_OPENING) read_opening(parser, &input);
-    if (parser->stage != STAGE_OPENING && parser->stage < STAGE_ANSWER) read_thought(parser, &input);
-    if (parser->stage >= STAGE_ANSWER) read_answer(parser, &input);
+    while (parser->stage != STAGE_OPENING) {
+        if (parser->stage < STAGE_ANSWER) read_thought(parser, &input);
+        if (parser->stage < STAGE_ANSWER) break;
+        read_answer(parser, &input);
+        if (parser->stage >= STAGE_ANSWER) break;
+    }
     buffer_drop_front(&parser->unread, parser->unread.size - input.rest.size);
 }
 
@@ -247,7 +285,7 @@ static void read_unread(ReplyParser *parser, bool is_last) {
 static void promote_held_calls(ReplyParser *parser) {
     Buffer calls = parser->held;
     parser->held = (Buffer){.failed = calls.failed};
-    enter_after_tag(parser, STAGE_ANSWER);
+    enter_answer_after_tag(parser);
     read_answer(parser, &(Input){buffer_str(&calls), true});
     buffer_free(&calls);
 }
@@ -272,7 +310,8 @@ ReplyParser *reply_parser_create(const ReplyParserOptions *options) {
     ReplyParser *parser = calloc(1, sizeof(*parser));
     if (!parser) return NULL;
     parser->options = *options;
-    parser->stage = options->reasoning == REASONING_NONE ? STAGE_ANSWER : STAGE_OPENING;
+    bool may_think = options->reasoning != REASONING_NONE || may_think_anywhere(options);
+    parser->stage = may_think ? STAGE_OPENING : STAGE_ANSWER;
     if (stop_filter_init(&parser->stops, options->stops, options->stop_count)) return parser;
     reply_parser_destroy(parser);
     return NULL;
@@ -283,6 +322,7 @@ void reply_parser_destroy(ReplyParser *parser) {
     buffer_free(&parser->partial);
     buffer_free(&parser->unread);
     buffer_free(&parser->blanks);
+    buffer_free(&parser->thought_blanks);
     buffer_free(&parser->held);
     buffer_free(&parser->event);
     call_reader_free(&parser->call);
@@ -316,7 +356,7 @@ ReplyOutcome reply_parser_finish(ReplyParser *parser, bool complete) {
     ReplyOutcome outcome = parser->outcome;
     outcome.stop_index = parser->stops.found;
     outcome.out_of_memory |= parser->partial.failed || parser->unread.failed || parser->blanks.failed ||
-                             parser->held.failed || parser->event.failed || parser->stops.held.failed ||
-                             call_reader_failed(&parser->call);
+                             parser->thought_blanks.failed || parser->held.failed || parser->event.failed ||
+                             parser->stops.held.failed || call_reader_failed(&parser->call);
     return outcome;
 }

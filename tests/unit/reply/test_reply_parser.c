@@ -76,9 +76,45 @@ TEST(reads_gemmas_form) {
     check(gemma, "<|tool_call>f{}", "[text]<|tool_call>f{}");
 }
 
+#define THOUGHT(text) CHANNEL_OPEN_TAG "\n" text CHANNEL_CLOSE_TAG
+
+TEST(gemma_may_think_anywhere) {
+    static const char *const cases[][2] = {
+        {"Hello<channel|>", "[text]Hello"},
+        {"Hello" THOUGHT("secret"), "[text]Hello[think]secret"},
+        {"<|channel>" THOUGHT("") "Hello", "[text]Hello"},
+        {"\n" THOUGHT("") "\nHello" THOUGHT("") "<channel|>", "[text]Hello"},
+        {THOUGHT("a\n") THOUGHT("") THOUGHT("b") "c" THOUGHT(" d "), "[think]a\n\nb[text]c[think]\n\nd"},
+        {"one" THOUGHT("a") " two <channel|>three", "[text]one[think]a[text] two three"},
+        {"one\n" THOUGHT("") "two", "[text]one\ntwo"},
+        {"a<|channel>thought\nb<chan", "[text]a[think]b<chan"},
+        {"a<|channel>", "[text]a"},
+        {"a<|chan", "[text]a<|chan"},
+    };
+    ReplyParserOptions off = {.thoughts = THOUGHTS_CHANNEL};
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        check(gemma, cases[i][0], cases[i][1]);
+        check(off, cases[i][0], cases[i][1]);
+    }
+    check(gemma, GEMMA_CALL("") THOUGHT("a") GEMMA_CALL("s:" QUOTED(THOUGHT(""))),
+          "[call f]{}[end][think]a[call f]{\"s\":\"<|channel>thought\\n<channel|>\"}[end]");
+    check(gemma, "a<|channel>thought\nb" GEMMA_CALL(""), "[text]a[think]b[call f]{}[end]");
+    off.stops = &STR("bc");
+    off.stop_count = 1;
+    check(off, "ab" THOUGHT("bc") "cd", "[text]a[think]bc[stop 0]");
+}
+
+TEST(tags_in_other_answers_are_text) {
+    ReplyParserOptions formed = gemma;
+    formed.answer_has_form = true;
+    check(formed, THOUGHT("a") "\"" THOUGHT("b") "\"", "[think]a[text]\"" THOUGHT("b") "\"");
+    check(thinking(xml), "a</think>b<think>c</think>" THOUGHT(""), "[think]a[text]b<think>c</think>" THOUGHT(""));
+}
+
 TEST(any_cut_of_gemmas_form_gives_the_same_events) {
     static const char *const pieces[] = {CHANNEL_OPEN_TAG,
                                          CHANNEL_CLOSE_TAG,
+                                         CHANNEL_BARE_TAG,
                                          "<|tool_call>call:f{",
                                          "<|tool_call>call:f{s:",
                                          "}<tool_call|>",
@@ -292,6 +328,8 @@ int main(void) {
         cmocka_unit_test(a_key_with_a_nul_is_no_argument),
         cmocka_unit_test(reads_parallel_calls),
         cmocka_unit_test(reads_gemmas_form),
+        cmocka_unit_test(gemma_may_think_anywhere),
+        cmocka_unit_test(tags_in_other_answers_are_text),
         cmocka_unit_test(any_cut_of_gemmas_form_gives_the_same_events),
         cmocka_unit_test(types_values_by_the_schema),
         cmocka_unit_test(forgives_small_slips),
