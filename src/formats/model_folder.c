@@ -94,9 +94,18 @@ bool model_folder_safetensors(Arena *arena, const char *folder, Buffer *paths, E
            (paths->size || add_path(paths, first_listed, error)); // to be reported as missing
 }
 
+// Such as Q4_K_M or IQ2_XS.
+static bool names_a_quant(const char *name) {
+    for (const char *at = name; (at = strpbrk(at, "Qq")); at++)
+        if (at[1] >= '1' && at[1] <= '8' && at[2] == '_') return true;
+    return false;
+}
+
 bool gguf_is_companion(const char *name) {
-    return strcasestr(name, "mmproj") || strncasecmp(name, "imatrix", 7) == 0 || strcasestr(name, "imatrix.gguf") ||
-           strncasecmp(name, "mtp-", 4) == 0;
+    // A model that was quantized with an importance matrix may say so too.
+    bool is_importance =
+        (strncasecmp(name, "imatrix", 7) == 0 || strcasestr(name, "imatrix.gguf")) && !names_a_quant(name);
+    return is_importance || strcasestr(name, "mmproj") || strncasecmp(name, "mtp-", 4) == 0;
 }
 
 bool model_folder_ggufs(Arena *arena, const char *folder, Buffer *paths, Error *error) {

@@ -1,4 +1,5 @@
 #include "formats/checkpoint.h"
+#include "formats/model_folder.h"
 #include "support/model_files.h"
 
 #include <sys/stat.h>
@@ -174,6 +175,13 @@ static void write_part(const char *name, uint32_t index, const char *tensor, uin
     write_model_file(&folder, name, &file);
 }
 
+TEST(a_model_may_be_named_after_its_importance_matrix) {
+    assert_false(gguf_is_companion("Qwen3.5-4B-IQ4_XS-imatrix.gguf"));
+    assert_false(gguf_is_companion("imatrix-m-q8_0.gguf"));
+    assert_true(gguf_is_companion("Qwen3.5-4B-imatrix.gguf"));
+    assert_true(gguf_is_companion("mmproj-Q8_0.gguf"));
+}
+
 TEST(a_split_gguf_needs_all_its_parts) {
     assert_refused("", "no GGUF or safetensors model");
     write_part("m-00001-of-00002.gguf", 0, "a", 2);
@@ -318,6 +326,7 @@ int main(void) {
         IN_FOLDER(a_file_cut_anywhere_is_refused),
         IN_FOLDER(foreign_files_are_named),
         IN_FOLDER(bad_gguf_headers_are_refused),
+        cmocka_unit_test(a_model_may_be_named_after_its_importance_matrix),
         IN_FOLDER(a_split_gguf_needs_all_its_parts),
         IN_FOLDER(bad_safetensors_headers_are_refused),
         IN_FOLDER(unused_tensors_of_other_types_do_not_stop_a_model),
