@@ -107,6 +107,15 @@ def test_the_changed_tool_is_named(server):
         server.wait_for_log(f"tool '{name}' was (changed|added|removed); --pin-prefix would keep", start)
 
 
+def test_a_change_in_the_first_words_of_a_known_conversation_is_named(server):
+    turns = [user("What is the time of the test?"), {"role": "assistant", "content": "Late."}, user("And now?")]
+    caches = [
+        server.chat([{"role": "system", "content": f"{time}. {filler('the clock')}"}, *turns], max_tokens=1)["cache"]
+        for time in ("10:41", "10:42")
+    ]
+    assert [(cache["reason"], cache.get("message")) for cache in caches] == [("cold", None), ("prompt_changed", 0)]
+
+
 def log_of(tmp_path, *flags):
     template = tmp_path / "template.jinja"
     template.write_text(
