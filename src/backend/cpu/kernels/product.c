@@ -4,7 +4,7 @@
 enum {
     WIDE_BYTES = 21 * 1024, // a stretch of a panel that stays in the L1 cache
     WIDE_TILES_MIN = 4,     // that repay widening
-    STREAM_DISTANCE = 768,  // how far ahead to fetch weights that are read only once
+    AHEAD_BYTES = 8192,     // of weights that are read only once: fetched before their use, over all streams
 };
 
 typedef void TileKernel(Tile *tile);
@@ -161,7 +161,8 @@ typedef float TileSums[TILE_ROWS * PANEL];
 static void sum_streams(const Matrix *matrix, int first, int stride, const uint8_t *operand, int row_count,
                         TileSums *sums) {
     const uint8_t *records = panel_at(matrix, first);
-    ptrdiff_t distance = STREAM_DISTANCE;
+    int stream_count = CEIL_DIV(matrix->panel_count - first, stride);
+    ptrdiff_t distance = AHEAD_BYTES / stream_count;
     if (codebook_has_grid(matrix->layout.codebook)) distance += record_map(matrix->layout, PANEL).codes;
     Tile tile = {
         .records = records,
@@ -170,7 +171,7 @@ static void sum_streams(const Matrix *matrix, int first, int stride, const uint8
         .columns = matrix->columns,
         .sums = *sums,
         .ahead = {(uintptr_t)(records + distance), (uintptr_t)lookahead_bytes(matrix->layout)},
-        .stream_count = CEIL_DIV(matrix->panel_count - first, stride),
+        .stream_count = stream_count,
         .stream_bytes = (ptrdiff_t)matrix->panel_bytes * stride,
     };
     memset(sums, 0, tile.stream_count * sizeof *sums);

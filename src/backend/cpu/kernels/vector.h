@@ -133,9 +133,10 @@ ALWAYS_INLINE float sum_of_squares(const float *values, int count) {
     return strip_total(sum);
 }
 
-// Asks for memory that will be needed soon. The address need not be valid.
+// Asks for memory that will be needed soon. The address need not be valid. It goes to the L2 cache, which can wait for
+// more lines at once than the L1.
 ALWAYS_INLINE void fetch(uintptr_t address, ptrdiff_t bytes) {
-    UNROLLED for (ptrdiff_t i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch((const void *)(address + i));
+    UNROLLED for (ptrdiff_t i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch((const void *)(address + i), 0, 2);
 }
 
 // Memory that a kernel asks for, bit by bit, while it works on something else.
