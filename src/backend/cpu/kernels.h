@@ -10,7 +10,7 @@ enum {
     STRIP = 16,             // floats that every set treats alike; a long sum has this many parts
     PANEL_OUTPUTS_MAX = 32, // rows and vectors are padded with zeros to a multiple of it
     PRODUCT_ROWS_MAX = 256,
-    STREAMS_MAX = 4,
+    STREAMS_MAX = 2,
     HEAD_SIZE_MAX = 512,
     QUERIES_MAX = 48,
     DELTA_ROWS_MAX = 64,
