@@ -225,15 +225,17 @@ static void thin(Lease *lease) {
     buffer_free(&found);
 }
 
-// The path's deepest tips and forks, or NULL: after the last reply, before it, and where its request took the
+// Counts the path's deepest tips and forks: after the last reply, before it, and where its request took the
 // conversation up. The next turn resumes at the third if that request was a side request, or if it rewrites its end.
-static void find_resume_points(Lease *lease, Entry *points[RESUME_POINTS]) {
+static int find_resume_points(Lease *lease, Entry *points[RESUME_POINTS]) {
     Buffer found = path_snapshots(lease);
-    for (size_t i = 0, count = 0; !found.failed && count < RESUME_POINTS && i < BUFFER_COUNT(&found, Entry *); i++) {
+    int count = 0;
+    for (size_t i = 0; !found.failed && count < RESUME_POINTS && i < BUFFER_COUNT(&found, Entry *); i++) {
         Entry *snapshot = BUFFER_ITEMS(&found, Entry *)[i];
         if (snapshot->role == SNAPSHOT_TIP || snapshot->role == SNAPSHOT_FORK) points[count++] = snapshot;
     }
     buffer_free(&found);
+    return count;
 }
 
 // Returns whether there were any.
@@ -249,9 +251,8 @@ static bool remove_overtaken(Lease *lease) {
 
 // The conversation was not idle, so this turn's snapshots will be written instead of the last one's.
 static void put_off_writes(Lease *lease) {
-    Entry *points[RESUME_POINTS] = {0};
-    find_resume_points(lease, points);
-    for (int i = 0; i < RESUME_POINTS && points[i]; i++) points[i]->write_time = 0;
+    Entry *points[RESUME_POINTS];
+    for (int i = 0, count = find_resume_points(lease, points); i < count; i++) points[i]->write_time = 0;
 }
 
 static void resume_from(Lease *lease, Entry *source) {
@@ -305,10 +306,10 @@ void snapshots_take_last(Lease *lease) {
 void snapshots_leave(Lease *lease) {
     for (int i = 0; i < lease->shared_count; i++) mark_used(lease, lease->path[i]);
     thin(lease);
-    Entry *points[RESUME_POINTS] = {0};
-    find_resume_points(lease, points);
-    for (int i = 0; i < RESUME_POINTS && points[i]; i++) cache_write_when_idle(lease->cache, points[i]);
-    if (!points[1] || points[1]->end != reply_opener(lease)) return;
+    Entry *points[RESUME_POINTS];
+    int count = find_resume_points(lease, points);
+    for (int i = 0; i < count; i++) cache_write_when_idle(lease->cache, points[i]);
+    if (count < 2 || points[1]->end != reply_opener(lease)) return;
     tree_pair(points[0], points[1]);
     points[0]->reply_count = points[0]->end - lease->request.token_count;
 }
