@@ -40,7 +40,7 @@ e2e_tests = HEARTH_BINARY=$(1)/hearth $(VENV)/bin/pytest -q tests/e2e $(PYTEST_F
 
 .PHONY: hearth all configured run install package test test-unit test-e2e test-neon test-package test-oracle \
 	check-gpu oracle-setup linters lint lint-format lint-python lint-shell lint-c lint-macos \
-	format sanitize sanitize-threads fuzz clean
+	format sanitize sanitize-threads fuzz sanitize-build threads-build fuzz-build clean
 .NOTPARALLEL:
 
 hearth: configured
@@ -164,24 +164,31 @@ format: linters
 	@clang-format-$(LLVM) -i $(C_FILES)
 	$(VENV)/bin/ruff format --quiet
 
-sanitize: export LSAN_OPTIONS = suppressions=$(CURDIR)/tests/support/leak_suppressions.txt:print_suppressions=0
-sanitize: $(VENV)/test.done
-	@$(call packages,build run sanitize)
+sanitize-build:
+	@$(call packages,build sanitize)
 	@$(call configure_checked,sanitize,'-DHEARTH_SANITIZE=address$(comma)undefined')
 	@ninja -j$(JOBS) -C $(BUILD)/sanitize
+
+sanitize: export LSAN_OPTIONS = suppressions=$(CURDIR)/tests/support/leak_suppressions.txt:print_suppressions=0
+sanitize: sanitize-build $(VENV)/test.done
+	@$(call packages,run)
 	$(call unit_tests,$(BUILD)/sanitize)
 	$(call e2e_tests,$(BUILD)/sanitize) -k 'not 16k and not 30k and not dozen'
 
-sanitize-threads:
+threads-build:
 	@$(call packages,build sanitize)
 	@$(call configure_checked,threads,-DHEARTH_SANITIZE=thread)
 	@ninja -j$(JOBS) -C $(BUILD)/threads $(THREAD_TESTS)
+
+sanitize-threads: threads-build
 	$(call unit_tests,$(BUILD)/threads) -R '^($(subst $(space),|,$(THREAD_TESTS)))$$'
 
-fuzz:
+fuzz-build:
 	@$(call packages,build sanitize)
 	@$(call configure_checked,fuzz,'-DHEARTH_SANITIZE=address$(comma)undefined' -DHEARTH_FUZZ=ON)
 	@ninja -j$(JOBS) -C $(BUILD)/fuzz $(basename $(notdir $(FUZZERS)))
+
+fuzz: fuzz-build
 	@printf '%s\n' $(FUZZERS) | xargs -P $(JOBS) -n 1 tools/fuzz.sh $(BUILD)/fuzz $(FUZZ_SECONDS)
 
 clean:
