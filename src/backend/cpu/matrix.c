@@ -30,6 +30,10 @@ static void fill_lookup(WeightLayout layout) {
     for (int entry = 0; table->grid && entry < 1 << table->entry_bits; entry++) {
         for (int i = 0; i < table->entry_codes; i++)
             lookup->grid[entry] |= (uint32_t)codebook_entry_code(table, entry, i) << (i % 4 * 8 + i / 4 * 4);
+        uint32_t upper_half = lookup->grid[entry] & 0xffff0000;
+        if (entry < FOLDED_ENTRIES_MAX)
+            lookup->folded_grid[entry] =
+                (uint16_t)(lookup->grid[entry] | upper_half >> fold_shift(grid_shape(layout.codebook)));
         if (table->signs >= SIGNS_PER_BYTE)
             lookup->grid[entry | 1 << ENTRY_SIGN_BIT] = lookup->grid[entry] | 0x88888888;
     }

@@ -17,6 +17,8 @@
 
 #include "formats/weight_type.h"
 
+#include <stdalign.h>
+
 #define ALWAYS_INLINE static inline __attribute__((always_inline))
 
 enum { STEP_COLUMNS = 4, UNIT_STEPS = 8, UNIT_COLUMNS = STEP_COLUMNS * UNIT_STEPS };
@@ -75,6 +77,8 @@ enum { STEP_COLUMNS = 4, UNIT_STEPS = 8, UNIT_COLUMNS = STEP_COLUMNS * UNIT_STEP
     X(iq1_m, iq1_m, none, iq1_m, LEVELS(5), TWO_LEVELS(16, 3), .codebook = CODEBOOK_IQ1_M)                             \
     X(iq1_s, iq1_s, none, iq3_s, LEVELS(5), TWO_LEVELS(32, 3), .codebook = CODEBOOK_IQ1_S)
 
+enum { CACHE_LINE = 64, FOLDED_ENTRIES_MAX = 512 };
+
 // A codebook in the form that kernels look it up in.
 typedef struct {
     uint8_t levels[16]; // plus code_zero
@@ -82,6 +86,8 @@ typedef struct {
     // An entry's codes. Byte i has column i's in its low nibble, and column 4 + i's in its high one. Where whole
     // entries have one sign, it is the top bit of their number.
     uint32_t grid[1 << 12];
+    // A small grid again, each entry's upper half moved down by fold_shift into the gaps of its lower half.
+    alignas(CACHE_LINE) uint16_t folded_grid[FOLDED_ENTRIES_MAX];
 } Lookup;
 
 typedef struct Matrix {
@@ -150,6 +156,15 @@ ALWAYS_INLINE GridShape grid_shape(Codebook codebook) {
 }
 
 enum { GROUP_SIGN_BIT = 12, ENTRY_SIGN_BIT = 11 };
+
+// An entry has four codes of 3 bits, a byte apart, or eight of 2 bits, a nibble apart.
+ALWAYS_INLINE int fold_shift(GridShape grid) {
+    return grid.entries == UNIT_STEPS ? 12 : 14;
+}
+
+ALWAYS_INLINE uint32_t entry_mask(GridShape grid) {
+    return grid.entries == UNIT_STEPS ? 0x07070707 : 0x33333333;
+}
 
 ALWAYS_INLINE bool has_sign_words(GridShape grid) {
     return grid.entries && grid.signs <= SIGNS_EVEN;

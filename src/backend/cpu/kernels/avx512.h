@@ -100,6 +100,26 @@ ALWAYS_INLINE Ints ints_look_up(const uint32_t *table, Ints indexes) {
     return (Ints)_mm512_i32gather_epi32((__m512i)indexes, table, 4);
 }
 
+#define HAS_PAIRS_LOOK_UP // only this layer has permutes wide enough to beat a gather
+
+// Looks up both halves of each lane in a table of 256 or 512 entries. A permute covers 64 of them, and the higher bits
+// of an index choose between the permutes.
+ALWAYS_INLINE Ints pairs_look_up(const uint16_t *table, int size, Ints indexes) {
+    enum { PART = 64, PARTS_MAX = 8 };
+    __m512i found[PARTS_MAX];
+    UNROLLED for (ptrdiff_t part = 0; part < size / PART; part++) {
+        const uint16_t *entries = table + part * PART;
+        found[part] = _mm512_permutex2var_epi16(_mm512_loadu_si512(entries), (__m512i)indexes,
+                                                _mm512_loadu_si512(entries + PART / 2));
+    }
+    UNROLLED for (int apart = 1; apart < size / PART; apart *= 2) {
+        __mmask32 higher = _mm512_test_epi16_mask((__m512i)indexes, _mm512_set1_epi16((short)(apart * PART)));
+        UNROLLED for (int part = 0; part < size / PART; part += 2 * apart) found[part] =
+            _mm512_mask_blend_epi16(higher, found[part], found[part + apart]);
+    }
+    return (Ints)found[0];
+}
+
 ALWAYS_INLINE Ints bytes_look_up(const uint8_t table[16], Ints bytes) {
     return (Ints)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), (__m512i)bytes);
 }

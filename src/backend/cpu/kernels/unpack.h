@@ -115,7 +115,7 @@ ALWAYS_INLINE void widen_subfactors(WeightLayout layout, const uint8_t *record, 
 // What a unit's steps are taken from, for one vector of outputs.
 typedef struct {
     const uint8_t *words;
-    Ints signs, tops, entry;
+    Ints signs, tops, entry, folded_entries[2];
 } Unit;
 
 ALWAYS_INLINE Unit unit_at(WeightLayout layout, RecordMap map, const uint8_t *record, ptrdiff_t index, ptrdiff_t v) {
@@ -129,14 +129,33 @@ ALWAYS_INLINE Unit unit_at(WeightLayout layout, RecordMap map, const uint8_t *re
     return unit;
 }
 
-ALWAYS_INLINE Ints look_up_entry(GridShape grid, const Lookup *lookup, const Unit *unit, int index) {
+#ifdef HAS_PAIRS_LOOK_UP
+// Entries `index` and `index + 2` are found together, one in each half of a lane.
+ALWAYS_INLINE Ints look_up_folded_entry(GridShape grid, const Lookup *lookup, Unit *unit, int index) {
+    Ints *both = &unit->folded_entries[index % 2];
+    bool is_first = index % 4 < 2;
+    if (is_first) {
+        Ints entries = load_plane(unit->words, index / 4, 0) >> index % 4 * 8 & 0x00ff00ff;
+        if (grid.top_bits)
+            entries |= (moved(unit->tops, index, 8) & 1U << 8) | (moved(unit->tops, index + 2, 24) & 1U << 24);
+        *both = pairs_look_up(lookup->folded_grid, 256 << grid.top_bits, entries);
+    }
+    Ints folded = is_first ? *both & 0xffff : *both >> 16;
+    return (folded | folded << fold_shift(grid)) & entry_mask(grid);
+}
+#endif
+
+ALWAYS_INLINE Ints look_up_entry(GridShape grid, const Lookup *lookup, Unit *unit, int index) {
+#ifdef HAS_PAIRS_LOOK_UP
+    if (256 << grid.top_bits <= FOLDED_ENTRIES_MAX) return look_up_folded_entry(grid, lookup, unit, index);
+#endif
     Ints entries = load_plane(unit->words, index / 4, 0) >> index % 4 * 8 & 255;
     if (grid.top_bits) entries |= moved(unit->tops, index * grid.top_bits, 8) & ((1U << grid.top_bits) - 1) << 8;
     if (grid.signs == SIGNS_PER_GROUP) entries |= unit->signs;
     return ints_look_up(lookup->grid, entries);
 }
 
-// Steps must come in order, since an entry may serve two.
+// Steps must come in order, since one lookup may serve several.
 ALWAYS_INLINE Ints grid_codes(GridShape grid, const Lookup *lookup, Unit *unit, int step) {
     if (grid.entries == UNIT_STEPS)
         return look_up_entry(grid, lookup, unit, step) | (moved(unit->signs, step / 2 + step % 2 * 4, 3) & 0x08080808);

@@ -11,17 +11,17 @@
 #define JOINED(a, b) a##_##b
 #define JOIN(a, b) JOINED(a, b)
 
-#include STRING_OF(INSTRUCTION_SET.h)
-
-// Gives a function that other files call its own symbol in each set.
-#define KERNEL(name) JOIN(name, INSTRUCTION_SET)
-
 // A loop whose bound is a constant once its function is inlined. Unrolling it lets arrays live in registers.
 #ifndef UNROLLED
 #define UNROLLED _Pragma("GCC unroll 16")
 #endif
 
-enum { STRIP_VECTORS = STRIP / LANES, PANEL_VECTORS = 2, PANEL = PANEL_VECTORS * LANES, CACHE_LINE = 64 };
+#include STRING_OF(INSTRUCTION_SET.h)
+
+// Gives a function that other files call its own symbol in each set.
+#define KERNEL(name) JOIN(name, INSTRUCTION_SET)
+
+enum { STRIP_VECTORS = STRIP / LANES, PANEL_VECTORS = 2, PANEL = PANEL_VECTORS * LANES };
 
 // Adding it rounds to an integer, and leaves that in the low bits.
 #define ROUNDER 0x1.8p23F
