@@ -105,8 +105,8 @@ ALWAYS_INLINE Ints ints_look_up(const uint32_t *table, Ints indexes) {
 // Looks up both halves of each lane in a table of 256 or 512 entries. A permute covers 64 of them, and the higher bits
 // of an index choose between the permutes.
 ALWAYS_INLINE Ints pairs_look_up(const uint16_t *table, int size, Ints indexes) {
-    enum { PART = 64, PARTS_MAX = 8 };
-    __m512i found[PARTS_MAX];
+    enum { PART = 64 };
+    __m512i found[FOLDED_ENTRIES_MAX / PART];
     UNROLLED for (ptrdiff_t part = 0; part < size / PART; part++) {
         const uint16_t *entries = table + part * PART;
         found[part] = _mm512_permutex2var_epi16(_mm512_loadu_si512(entries), (__m512i)indexes,
