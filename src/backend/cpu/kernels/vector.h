@@ -139,6 +139,12 @@ ALWAYS_INLINE void fetch(uintptr_t address, ptrdiff_t bytes) {
     UNROLLED for (ptrdiff_t i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch((const void *)(address + i), 0, 2);
 }
 
+// Asks for one of `shares` even shares of those bytes.
+ALWAYS_INLINE void fetch_share(uintptr_t address, ptrdiff_t bytes, int share, int shares) {
+    ptrdiff_t lines = CEIL_DIV(bytes, CACHE_LINE), first = lines * share / shares, end = lines * (share + 1) / shares;
+    fetch(address + first * CACHE_LINE, (end - first) * CACHE_LINE);
+}
+
 // Memory that a kernel asks for, bit by bit, while it works on something else.
 typedef struct {
     uintptr_t address, stride;
