@@ -42,6 +42,7 @@ typedef struct {
     const Kernels *kernels;
     Pool *pool;
     int thread_count;
+    int weight_streams; // that each thread reads at once
     KvType kv_type;
     size_t memory_limit, slab_bytes;
 

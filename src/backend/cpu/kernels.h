@@ -10,6 +10,7 @@ enum {
     STRIP = 16,             // floats that every set treats alike; a long sum has this many parts
     PANEL_OUTPUTS_MAX = 32, // rows and vectors are padded with zeros to a multiple of it
     PRODUCT_ROWS_MAX = 256,
+    STREAMS_MAX = 2,
     HEAD_SIZE_MAX = 512,
     QUERIES_MAX = 48,
     DELTA_ROWS_MAX = 64,
@@ -92,6 +93,8 @@ typedef struct {
     void (*make_operand)(const Matrix *matrix, const float *values, int row, uint8_t *operand);
     // `first_row` is a multiple of tile_rows.
     void (*multiply)(const Product *product, int panel, int first_row, int row_count);
+    // For at most half of tile_rows. Takes up to STREAMS_MAX panels: `first`, and every `stride`th after it.
+    void (*multiply_streams)(const Product *product, int first, int stride, int row_count);
 
     void (*store_token)(const float *key, const float *value, int head_size, int token, uint16_t *page_head);
     // Adds a page to each query's partial, and meanwhile fetches `next`.
@@ -121,3 +124,6 @@ typedef struct {
 
 // `name` is that of an instruction set, or "auto" or NULL for the best that this processor has.
 const Kernels *kernels_choose(const char *name, Error *error);
+
+// How many panels a core of this processor should read by turns, up to STREAMS_MAX. It changes no bit.
+int kernels_stream_count(void);

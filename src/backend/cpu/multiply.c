@@ -1,11 +1,18 @@
 // Shares out products whose operands are ready.
 #include "backend/cpu/context.h"
 
+// Below this, threads would wait long for the last item.
+enum { ITEMS_PER_THREAD = 4 };
+
 typedef struct {
     const Kernels *kernels;
     const ProductTask *tasks;
     int count;
 } TaskList;
+
+static bool has_few_rows(const Kernels *kernels, const ProductTask *task) {
+    return task->row_count <= kernels->tile_rows / 2;
+}
 
 static int band_rows(const Kernels *kernels, const ProductTask *task) {
     int tiles = CEIL_DIV(task->row_count, kernels->tile_rows);
@@ -21,25 +28,37 @@ static const ProductTask *task_of_item(const TaskList *list, int item) {
     return &list->tasks[low];
 }
 
-// An item is one panel times one band of rows.
+// With few rows a matrix is cut into a few parts, and an item is one panel of each. With many, an item is one panel
+// times one band of rows.
 static void multiply_items(void *context, __attribute__((unused)) int thread, int begin, int end) {
     const TaskList *list = context;
     const ProductTask *task = task_of_item(list, begin);
     for (int item = begin; item < end; item++) {
         if (item == task->first_item + task->item_count) task++;
         int index = item - task->first_item, panels = task->product.matrix->panel_count;
-        int band = band_rows(list->kernels, task), first_row = index / panels * band;
-        list->kernels->multiply(&task->product, index % panels, first_row, MIN(band, task->row_count - first_row));
+        if (has_few_rows(list->kernels, task)) {
+            list->kernels->multiply_streams(&task->product, index, task->item_count, task->row_count);
+        } else {
+            int band = band_rows(list->kernels, task), first_row = index / panels * band;
+            list->kernels->multiply(&task->product, index % panels, first_row, MIN(band, task->row_count - first_row));
+        }
     }
 }
 
 void cpu_multiply(const Cpu *cpu, ProductTask *tasks, int count) {
-    int items = 0;
+    int all_panels = 0, items = 0;
     bool are_alike = true;
+    for (int i = 0; i < count; i++) {
+        all_panels += tasks[i].product.matrix->panel_count;
+        are_alike &= tasks[i].row_count == tasks->row_count;
+    }
+    int streams = MAX(MIN(all_panels / (ITEMS_PER_THREAD * cpu->thread_count), cpu->weight_streams), 1);
     for (ProductTask *task = tasks; task < tasks + count; task++) {
-        are_alike &= task->row_count == tasks->row_count;
+        int panels = task->product.matrix->panel_count;
         task->first_item = items;
-        task->item_count = task->product.matrix->panel_count * CEIL_DIV(task->row_count, band_rows(cpu->kernels, task));
+        task->item_count = has_few_rows(cpu->kernels, task)
+                               ? CEIL_DIV(panels, streams)
+                               : panels * CEIL_DIV(task->row_count, band_rows(cpu->kernels, task));
         items += task->item_count;
     }
     (are_alike ? pool_run : pool_run_singly)(cpu->pool, items, multiply_items, &(TaskList){cpu->kernels, tasks, count});

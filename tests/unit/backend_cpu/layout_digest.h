@@ -13,7 +13,11 @@ static inline uint64_t mix_floats(uint64_t digest, const float *values, int coun
 }
 
 static inline void multiply_batch(const Kernels *kernels, const Product *product, int rows) {
-    for (int panel = 0; panel < product->matrix->panel_count; panel++) kernels->multiply(product, panel, 0, rows);
+    int panels = product->matrix->panel_count, items = CEIL_DIV(panels, STREAMS_MAX);
+    if (rows <= kernels->tile_rows / 2)
+        for (int item = 0; item < items; item++) kernels->multiply_streams(product, item, items, rows);
+    else
+        for (int panel = 0; panel < panels; panel++) kernels->multiply(product, panel, 0, rows);
 }
 
 // Multiplies the rows `batch` at a time.

@@ -4,7 +4,7 @@
 enum {
     WIDE_BYTES = 21 * 1024, // a stretch of a panel that stays in the L1 cache
     WIDE_TILES_MIN = 4,     // that repay widening
-    AHEAD_BYTES = 6144,     // how far ahead to fetch weights that are read only once
+    AHEAD_BYTES = 8192,     // of weights that are read only once: fetched before their use, over all streams
 };
 
 typedef void TileKernel(Tile *tile);
@@ -31,18 +31,18 @@ ALWAYS_INLINE WeightLayout completed(WeightLayout layout, const Matrix *matrix) 
     static const WeightLayout name = {__VA_ARGS__};                                                                    \
     MAY_BE_UNUSED static inline void name##_one_row(Tile *tile) {                                                      \
         WeightLayout layout = completed(name, tile->matrix);                                                           \
-        multiply_tile(layout, layout, 1, lookahead_bytes(name), tile);                                                 \
+        multiply_tile(layout, layout, 1, tile->stream_count, lookahead_bytes(name), tile);                             \
     }                                                                                                                  \
     MAY_BE_UNUSED static inline void name##_half_tile(Tile *tile) {                                                    \
         WeightLayout layout = completed(name, tile->matrix);                                                           \
-        multiply_tile(layout, layout, TILE_ROWS / 2, lookahead_bytes(name), tile);                                     \
+        multiply_tile(layout, layout, TILE_ROWS / 2, tile->stream_count, lookahead_bytes(name), tile);                 \
     }                                                                                                                  \
     MAY_BE_UNUSED static inline void name##_whole_tile(Tile *tile) {                                                   \
         WeightLayout layout = completed(name, tile->matrix);                                                           \
-        multiply_tile(layout, layout, TILE_ROWS, lookahead_bytes(name), tile);                                         \
+        multiply_tile(layout, layout, TILE_ROWS, 1, lookahead_bytes(name), tile);                                      \
     }                                                                                                                  \
     MAY_BE_UNUSED static inline void name##_wide_tile(Tile *tile) {                                                    \
-        multiply_tile(name, widened(name), TILE_ROWS, lookahead_bytes(name) / 2, tile);                                \
+        multiply_tile(name, widened(name), TILE_ROWS, 1, lookahead_bytes(name) / 2, tile);                             \
     }                                                                                                                  \
     MAY_BE_UNUSED static inline void name##_widen(const Matrix *matrix, const uint8_t *records, int count,             \
                                                   uint8_t *to) {                                                       \
@@ -62,15 +62,15 @@ static const LayoutKernels *kernels_of(const Matrix *matrix) {
 #else
 static void any_one_row(Tile *tile) {
     WeightLayout layout = tile->matrix->layout;
-    multiply_tile(layout, layout, 1, 0, tile);
+    multiply_tile(layout, layout, 1, tile->stream_count, 0, tile);
 }
 
 static void any_wide_tile(Tile *tile) {
     WeightLayout layout = tile->matrix->layout;
     if (is_integer(layout))
-        multiply_integers(layout, widened(layout), TILE_ROWS, 0, tile);
+        multiply_integers(layout, widened(layout), TILE_ROWS, 1, 0, tile);
     else
-        multiply_floats((WeightLayout){.floats = FLOAT_F32}, TILE_ROWS, tile);
+        multiply_floats((WeightLayout){.floats = FLOAT_F32}, TILE_ROWS, 1, tile);
 }
 
 static void any_widen(const Matrix *matrix, const uint8_t *records, int count, uint8_t *to) {
@@ -98,46 +98,35 @@ static void apply_factors(const Matrix *matrix, int panel, int row_count, float 
 }
 
 // Each stretch of the panel is unpacked once for all tiles of rows, and they fetch the next stretch between them.
-static void add_stretches(const Matrix *matrix, int panel, const uint8_t *operand, int row_count, float *sums) {
+static void sum_panel(const Matrix *matrix, int panel, const uint8_t *operand, int first_row, int row_count,
+                      float *sums) {
     alignas(CACHE_LINE) uint8_t wide[WIDE_BYTES];
     WeightLayout layout = matrix->layout;
     const LayoutKernels *kernels = kernels_of(matrix);
     ptrdiff_t record_bytes = record_map(layout, PANEL).size, row_bytes = operand_row_bytes(matrix);
     int blocks = matrix->columns / block_columns(layout), tiles = CEIL_DIV(row_count, TILE_ROWS);
-    int stretches = CEIL_DIV(blocks, WIDE_BYTES / (int)wide_block_bytes(layout));
-    int stretch = CEIL_DIV(blocks, stretches);
     bool widens = kernels->wide_tile && (tiles >= WIDE_TILES_MIN || !kernels->whole_tile);
+    bool is_read_once = tiles == 1 && !widens;
+    int stretches = is_read_once ? 1 : CEIL_DIV(blocks, WIDE_BYTES / (int)wide_block_bytes(layout));
+    int stretch = CEIL_DIV(blocks, stretches);
     // Entries of a grid take so long to look up that even a last few rows are better off with the widened records.
     int last_rows = codebook_has_grid(layout.codebook) && row_count > TILE_ROWS ? 0 : TILE_ROWS / 2;
     int wide_rows = widens ? row_count - last_rows : 0;
     uintptr_t stride = (uintptr_t)CEIL_DIV(lookahead_bytes(layout), tiles);
+    memset(sums, 0, (size_t)tiles * TILE_ROWS * PANEL * sizeof *sums);
     for (int block = 0; block < blocks; block += stretch) {
         const uint8_t *records = panel_at(matrix, panel) + block * record_bytes;
         int count = MIN(stretch, blocks - block);
         ptrdiff_t skipped = operand_columns_bytes(layout, block * block_columns(layout)) * TILE_ROWS;
-        Tile tile = {.matrix = matrix, .columns = count * block_columns(layout)};
-        tile.ahead = (Lookahead){(uintptr_t)(records + count * record_bytes), stride};
+        Tile tile = {.matrix = matrix, .columns = count * block_columns(layout), .stream_count = 1};
+        tile.ahead = (Lookahead){(uintptr_t)records + (is_read_once ? AHEAD_BYTES : count * record_bytes), stride};
         if (wide_rows > 0) kernels->widen(matrix, records, count, wide);
         for (int row = 0; row < row_count; row += TILE_ROWS) {
             tile.records = row < wide_rows ? wide : records;
-            tile.operand = operand + row * row_bytes + skipped;
+            tile.operand = operand + (first_row + row) * row_bytes + skipped;
             tile.sums = sums + (ptrdiff_t)row * PANEL;
             (row < wide_rows ? kernels->wide_tile : packed_kernel(kernels, row_count - row))(&tile);
         }
-    }
-}
-
-static void sum_panel(const Matrix *matrix, int panel, const uint8_t *operand, int first_row, int row_count,
-                      float *sums) {
-    TileKernel *only_tile = row_count <= TILE_ROWS ? packed_kernel(kernels_of(matrix), row_count) : NULL;
-    operand += first_row * operand_row_bytes(matrix);
-    memset(sums, 0, sizeof *sums * PANEL * ROUND_UP(row_count, TILE_ROWS));
-    if (only_tile) {
-        const uint8_t *records = panel_at(matrix, panel);
-        Lookahead ahead = {(uintptr_t)records + AHEAD_BYTES, (uintptr_t)lookahead_bytes(matrix->layout)};
-        only_tile(&(Tile){records, operand, matrix, matrix->columns, sums, ahead});
-    } else {
-        add_stretches(matrix, panel, operand, row_count, sums);
     }
     apply_factors(matrix, panel, row_count, sums);
 }
@@ -166,6 +155,38 @@ void KERNEL(multiply)(const Product *product, int panel, int first_row, int row_
     sum_panel(product->matrix, panel, product->operand, first_row, row_count, sums);
     if (product->up) sum_panel(product->up, panel, product->up_operand, first_row, row_count, up_sums);
     write_outputs(product, panel, first_row, row_count, sums, up_sums);
+}
+
+typedef float TileSums[TILE_ROWS * PANEL];
+
+static void sum_streams(const Matrix *matrix, int first, int stride, const uint8_t *operand, int row_count,
+                        TileSums *sums) {
+    const uint8_t *records = panel_at(matrix, first);
+    int stream_count = CEIL_DIV(matrix->panel_count - first, stride);
+    ptrdiff_t distance = AHEAD_BYTES / stream_count;
+    if (codebook_has_grid(matrix->layout.codebook)) distance += record_map(matrix->layout, PANEL).codes;
+    Tile tile = {
+        .records = records,
+        .operand = operand,
+        .matrix = matrix,
+        .columns = matrix->columns,
+        .sums = *sums,
+        .ahead = {(uintptr_t)(records + distance), (uintptr_t)lookahead_bytes(matrix->layout)},
+        .stream_count = stream_count,
+        .stream_bytes = (ptrdiff_t)matrix->panel_bytes * stride,
+    };
+    memset(sums, 0, tile.stream_count * sizeof *sums);
+    packed_kernel(kernels_of(matrix), row_count)(&tile);
+    for (int stream = 0; stream < tile.stream_count; stream++)
+        apply_factors(matrix, first + stream * stride, row_count, sums[stream]);
+}
+
+void KERNEL(multiply_streams)(const Product *product, int first, int stride, int row_count) {
+    alignas(CACHE_LINE) TileSums sums[STREAMS_MAX], up_sums[STREAMS_MAX];
+    sum_streams(product->matrix, first, stride, product->operand, row_count, sums);
+    if (product->up) sum_streams(product->up, first, stride, product->up_operand, row_count, up_sums);
+    for (int panel = first, stream = 0; panel < product->matrix->panel_count; panel += stride, stream++)
+        write_outputs(product, panel, 0, row_count, sums[stream], up_sums[stream]);
 }
 
 static float wide_subfactor(const uint8_t *subfactors, ptrdiff_t index, ptrdiff_t lane) {

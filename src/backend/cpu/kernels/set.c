@@ -11,6 +11,7 @@ const Kernels KERNEL(kernels) = {
     .read_row = KERNEL(read_row),
     .make_operand = KERNEL(make_operand),
     .multiply = KERNEL(multiply),
+    .multiply_streams = KERNEL(multiply_streams),
     .store_token = KERNEL(store_token),
     .attend_page = KERNEL(attend_page),
     .score_page = KERNEL(score_page),

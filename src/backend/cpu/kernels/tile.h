@@ -6,6 +6,8 @@
 
 #include <stdalign.h>
 
+enum { FLOAT_TURN_COLUMNS = 8 };
+
 typedef struct {
     const uint8_t *records; // of the panel
     const uint8_t *operand; // the first row's first record
@@ -13,10 +15,17 @@ typedef struct {
     int columns;
     float *sums;     // [row][PANEL], added to
     Lookahead ahead; // moves on once a unit, or once a column of floats
+    // The kernels for few rows may take several panels, by short turns: most cores read faster from several places at
+    // once than from one. Each panel has a whole tile of sums.
+    int stream_count;
+    ptrdiff_t stream_bytes; // from one panel to the next
 } Tile;
 
 #define EACH_SUM(rows, r, v)                                                                                           \
     UNROLLED for (ptrdiff_t r = 0; r < (rows); r++) UNROLLED for (ptrdiff_t v = 0; v < PANEL_VECTORS; v++)
+
+#define EACH_UNIT(unit) _Pragma("GCC unroll 1") for (ptrdiff_t unit = 0; unit < units; unit++)
+#define EACH_STREAM(s) _Pragma("GCC unroll 1") for (ptrdiff_t s = 0; s < streams; s++)
 
 ALWAYS_INLINE Vec vec_load_all(const uint8_t *bytes) {
     float value;
@@ -118,28 +127,45 @@ ALWAYS_INLINE void finish_block(WeightLayout layout, FloatFormat format, int row
     }
 }
 
-ALWAYS_INLINE void multiply_integers(WeightLayout layout, WeightLayout stored, int rows, ptrdiff_t fetch_bytes,
-                                     Tile *tile) {
-    alignas(CACHE_LINE) uint8_t subfactors[SUBFACTOR_BYTES_MAX];
+// Streams take turns by blocks, or by units where a block has subfactors.
+ALWAYS_INLINE void multiply_integers(WeightLayout layout, WeightLayout stored, int rows, int streams,
+                                     ptrdiff_t fetch_bytes, Tile *tile) {
+    alignas(CACHE_LINE) uint8_t subfactors[STREAMS_MAX][SUBFACTOR_BYTES_MAX];
     const bool is_wide = stored.subscale_bits == WIDE_SUBFACTOR_BITS;
     const Lookup *lookup = tile->matrix->lookup;
-    Block block = {tile->records, tile->operand, subfactors, record_map(stored, PANEL), operand_record_bytes(layout)};
+    const Block first = {tile->records, tile->operand, NULL, record_map(stored, PANEL), operand_record_bytes(layout)};
+    const uint8_t *record = first.record, *operand = first.operand;
+    const ptrdiff_t apart = tile->stream_bytes, units = block_units(layout);
     Lookahead ahead = tile->ahead;
     float *sums = tile->sums;
+#define BLOCK(s)                                                                                                       \
+    ((Block){record + (s) * apart, operand, is_wide ? record + first.map.subfactors : subfactors[s], first.map,        \
+             first.row_bytes})
+#define ADD_UNIT(s, unit, totals)                                                                                      \
+    add_unit(layout, stored, rows, lookup, BLOCK(s), unit, ahead.address + (unit) * ahead.stride + (s) * apart,        \
+             fetch_bytes, totals)
     for (int left = tile->columns; left > 0; left -= layout.block) {
-        if (is_wide)
-            block.subfactors = block.record + block.map.subfactors;
-        else if (layout.subscale_bits)
-            widen_subfactors(stored, block.record, subfactors);
-        TileInts totals;
-        start_block(layout, rows, block, totals);
-#pragma GCC unroll 1
-        for (ptrdiff_t unit = 0; unit < block_units(layout); unit++, ahead.address += ahead.stride)
-            add_unit(layout, stored, rows, lookup, block, unit, ahead.address, fetch_bytes, totals);
-        finish_block(layout, stored.floats, rows, block, totals, sums);
-        block.record += block.map.size;
-        block.operand += TILE_ROWS * block.row_bytes;
+        TileInts totals[STREAMS_MAX];
+        if (layout.subscale_bits) {
+            EACH_STREAM(s) {
+                if (!is_wide) widen_subfactors(stored, record + s * apart, subfactors[s]);
+                start_block(layout, rows, BLOCK(s), totals[s]);
+            }
+            EACH_UNIT(unit) EACH_STREAM(s) ADD_UNIT(s, unit, totals[s]);
+            EACH_STREAM(s) finish_block(layout, stored.floats, rows, BLOCK(s), totals[s], sums + s * TILE_ROWS * PANEL);
+        } else {
+            EACH_STREAM(s) {
+                start_block(layout, rows, BLOCK(s), totals[0]);
+                EACH_UNIT(unit) ADD_UNIT(s, unit, totals[0]);
+                finish_block(layout, stored.floats, rows, BLOCK(s), totals[0], sums + s * TILE_ROWS * PANEL);
+            }
+        }
+        ahead.address += units * ahead.stride;
+        record += first.map.size;
+        operand += TILE_ROWS * first.row_bytes;
     }
+#undef ADD_UNIT
+#undef BLOCK
     tile->ahead = ahead;
 }
 
@@ -160,22 +186,28 @@ ALWAYS_INLINE void add_float_columns(WeightLayout stored, int rows, const uint8_
     EACH_SUM(rows, r, v) vec_store(tile_sums + r * PANEL + v * LANES, sums[r][v]);
 }
 
-ALWAYS_INLINE void multiply_floats(WeightLayout stored, int rows, Tile *tile) {
-    const uint8_t *record = tile->records, *operand = tile->operand;
-    int count = stored.code_bits ? stored.block : tile->columns;
-    for (int left = tile->columns; left > 0; left -= count) {
-        add_float_columns(stored, rows, record, operand, count, tile->ahead, tile->sums);
-        record += record_map(stored, PANEL).size;
-        operand += (ptrdiff_t)count * TILE_ROWS * operand_record_bytes(stored);
+ALWAYS_INLINE void multiply_floats(WeightLayout stored, int rows, int streams, Tile *tile) {
+    int turn = stored.code_bits ? stored.block : streams == 1 ? tile->columns : FLOAT_TURN_COLUMNS;
+    for (int column = 0; column < tile->columns; column += turn) {
+        int count = MIN(turn, tile->columns - column);
+        const uint8_t *record = tile->records + column / block_columns(stored) * record_map(stored, PANEL).size;
+        EACH_STREAM(s) {
+            ptrdiff_t apart = s * tile->stream_bytes;
+            add_float_columns(
+                stored, rows, record + apart, tile->operand + column * TILE_ROWS * operand_record_bytes(stored), count,
+                (Lookahead){tile->ahead.address + apart, tile->ahead.stride}, tile->sums + s * TILE_ROWS * PANEL);
+        }
         tile->ahead.address += count * tile->ahead.stride;
     }
 }
 
 // The records are in `stored`, which is `layout` or its widened form.
-ALWAYS_INLINE void multiply_tile(WeightLayout layout, WeightLayout stored, int rows, ptrdiff_t fetch_bytes,
+ALWAYS_INLINE void multiply_tile(WeightLayout layout, WeightLayout stored, int rows, int streams, ptrdiff_t fetch_bytes,
                                  Tile *tile) {
-    if (is_integer(layout))
-        multiply_integers(layout, stored, rows, fetch_bytes, tile);
+    if (!is_integer(layout))
+        multiply_floats(stored, rows, streams, tile);
+    else if (SPECIALISES && streams == 1) // as a constant, it keeps the totals in registers
+        multiply_integers(layout, stored, rows, 1, fetch_bytes, tile);
     else
-        multiply_floats(stored, rows, tile);
+        multiply_integers(layout, stored, rows, streams, fetch_bytes, tile);
 }
