@@ -13,25 +13,19 @@
 enum { SETTLED_SECONDS = 3 };
 
 typedef struct {
-    const TensorBytes *source;
-    uint64_t offset;
-    size_t size;
-} Piece;
-
-typedef struct {
-    Buffer pieces;
+    Buffer pieces; // of TensorExtent
     XXH128_hash_t *hashes;
 } Work;
 
 static bool hash_piece(void *context, size_t index, Error *error) {
     const Work *work = context;
-    const Piece *piece = &BUFFER_ITEMS(&work->pieces, Piece)[index];
+    const TensorExtent *piece = &BUFFER_ITEMS(&work->pieces, TensorExtent)[index];
     char *chunk = malloc(READ_BYTES);
     bool ok = chunk || FAIL_NO_MEMORY(error);
     XXH128_hash_t chained[2] = {0};
     for (size_t done = 0; ok && done < piece->size; done += READ_BYTES) {
         size_t size = MIN(READ_BYTES, piece->size - done);
-        ok = file_read_at(piece->source->descriptor, piece->source->path, piece->offset + done, chunk, size, error);
+        ok = file_read_at(piece->at.descriptor, piece->at.path, piece->at.offset + done, chunk, size, error);
         if (ok) chained[1] = XXH3_128bits(chunk, size);
         chained[0] = XXH3_128bits(chained, sizeof chained);
     }
@@ -41,7 +35,7 @@ static bool hash_piece(void *context, size_t index, Error *error) {
 }
 
 static bool hash_all(Work *work, Str description, Key *digest, Error *error) {
-    size_t count = BUFFER_COUNT(&work->pieces, Piece), size = count * sizeof *work->hashes;
+    size_t count = BUFFER_COUNT(&work->pieces, TensorExtent), size = count * sizeof *work->hashes;
     work->hashes = malloc(size + 1);
     bool ok = work->hashes ? parallel_for(count, hash_piece, work, error) : FAIL_NO_MEMORY(error);
     if (ok) *digest = key_of((Str[]){description, {(const char *)work->hashes, size}}, 2);
@@ -50,15 +44,14 @@ static bool hash_all(Work *work, Str description, Key *digest, Error *error) {
 }
 
 // Lists the bytes to hash and where they lie. False if a file changed so lately that it could again, unseen.
-static bool add_source(const TensorBytes *source, size_t size, Buffer *pieces, Buffer *identity) {
-    for (size_t done = 0; done < size; done += PIECE_BYTES)
-        buffer_append(pieces, &(Piece){source, source->offset + done, MIN(PIECE_BYTES, size - done)}, sizeof(Piece));
+static bool add_source(TensorExtent source, Buffer *pieces, Buffer *identity) {
+    tensor_extent_cut(source, PIECE_BYTES, pieces);
     struct stat info;
-    if (size == 0) return true;
-    if (fstat(source->descriptor, &info) != 0) return false;
+    if (source.size == 0) return true;
+    if (fstat(source.at.descriptor, &info) != 0) return false;
     uint64_t facts[] = {
-        info.st_dev,   info.st_ino, (uint64_t)info.st_size, (uint64_t)info.st_mtime, (uint64_t)info.st_ctime,
-        source->offset};
+        info.st_dev,     info.st_ino, (uint64_t)info.st_size, (uint64_t)info.st_mtime, (uint64_t)info.st_ctime,
+        source.at.offset};
     buffer_append(identity, facts, sizeof facts);
     return time(NULL) - info.st_ctime >= SETTLED_SECONDS;
 }
@@ -73,14 +66,9 @@ bool weights_digest(const Checkpoint *checkpoint, Store *store, Key *digest, Err
         buffer_printf(&description, "%s %s %d %d %d %lld %lld\n", tensor->name, weight_type_name(tensor->type),
                       layout.code_bits, layout.group, (int)layout.floats, (long long)tensor->rows,
                       (long long)tensor->columns);
-        size_t packed = tensor->stored_bytes, apart = 0;
-        if (tensor->scales.path) {
-            packed = weight_packed_bytes(tensor->type, layout, (size_t)(tensor->rows * tensor->columns));
-            apart = (tensor->stored_bytes - packed) / (tensor->offsets.path ? 2 : 1);
-        }
-        is_settled &= add_source(&tensor->data, packed, &work.pieces, &identity);
-        is_settled &= add_source(&tensor->scales, apart, &work.pieces, &identity);
-        is_settled &= add_source(&tensor->offsets, tensor->offsets.path ? apart : 0, &work.pieces, &identity);
+        TensorExtent extents[TENSOR_EXTENTS_MAX];
+        int count = tensor_extents(tensor, extents);
+        for (int e = 0; e < count; e++) is_settled &= add_source(extents[e], &work.pieces, &identity);
     }
     bool ok = !(work.pieces.failed || description.failed || identity.failed) || FAIL_NO_MEMORY(error);
     Key note = key_of((Str[]){STR("weights digest 1"), buffer_str(&description), buffer_str(&identity)}, 3);

@@ -43,6 +43,10 @@ static size_t shared(size_t bytes, MemoryLimits limits) {
     return limits.share > 0 ? (size_t)((double)bytes * limits.share) : bytes;
 }
 
+size_t plan_host_share(MemoryLimits limits) {
+    return shared(plan_process(limits, false).models, limits);
+}
+
 // What a model has in one memory: the host's or a GPU's.
 typedef struct {
     const DeviceFacts *device; // NULL for the host

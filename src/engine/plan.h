@@ -18,6 +18,7 @@ typedef struct {
 } ProcessPlan;
 
 ProcessPlan plan_process(MemoryLimits limits, bool on_device);
+size_t plan_host_share(MemoryLimits limits); // one model's, before any GPU's driver takes its part
 size_t plan_device_limit(MemoryLimits limits, const DeviceFacts *device);
 
 typedef struct {

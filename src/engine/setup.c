@@ -151,6 +151,11 @@ static bool load_model(Scheduler *scheduler, EngineInfo *info, const Checkpoint 
     return scheduler->speculation.features || FAIL_NO_MEMORY(error);
 }
 
+// The page cache must hold the files beside what is made of them. Experts that stream are never read whole.
+static size_t read_ahead_limit(const EngineOptions *options) {
+    return options->place.experts == EXPERTS_STREAM ? 0 : plan_host_share(options->memory) / 3 * 2;
+}
+
 bool setup_load(Scheduler *scheduler, EngineInfo *info, const Checkpoint *checkpoint, const EngineOptions *options,
                 void (*wake)(void *context), void *context, Error *error) {
     CacheOptions cache = {.is_off = options->no_cache,
@@ -160,9 +165,11 @@ bool setup_load(Scheduler *scheduler, EngineInfo *info, const Checkpoint *checkp
                           .context = context};
     DraftSetup drafts;
     Loading loading;
+    ReadAhead *ahead = model_read_ahead(checkpoint, read_ahead_limit(options));
     bool ok = arrange(checkpoint, options, cache.store != NULL, info, &drafts, &loading, error) &&
-              load_model(scheduler, info, checkpoint, options, &drafts, &loading, error) &&
-              create_cache(scheduler, info, checkpoint, &drafts, cache, error);
+              load_model(scheduler, info, checkpoint, options, &drafts, &loading, error);
+    read_ahead_stop(ahead);
+    ok = ok && create_cache(scheduler, info, checkpoint, &drafts, cache, error);
     draft_setup_close(&drafts);
     scorer_source_close(&loading.scorer);
     return ok;

@@ -20,6 +20,24 @@ size_t tensor_data_bytes(const Tensor *tensor, size_t count) {
     return weight_packed_bytes(tensor->type, tensor->layout, count);
 }
 
+int tensor_extents(const Tensor *tensor, TensorExtent extents[TENSOR_EXTENTS_MAX]) {
+    extents[0] = (TensorExtent){tensor->data, tensor->stored_bytes};
+    if (!tensor->scales.path) return 1;
+    int apart = tensor->offsets.path ? 2 : 1;
+    extents[0].size = weight_packed_bytes(tensor->type, tensor->layout, (size_t)(tensor->rows * tensor->columns));
+    extents[1] = (TensorExtent){tensor->scales, (tensor->stored_bytes - extents[0].size) / (size_t)apart};
+    extents[2] = (TensorExtent){tensor->offsets, extents[1].size};
+    return 1 + apart;
+}
+
+void tensor_extent_cut(TensorExtent extent, size_t piece_bytes, Buffer *pieces) {
+    for (size_t done = 0; done < extent.size; done += piece_bytes) {
+        TensorExtent piece = {extent.at, MIN(piece_bytes, extent.size - done)};
+        piece.at.offset += done;
+        buffer_append(pieces, &piece, sizeof piece);
+    }
+}
+
 Tensor tensor_in_memory(const char *name, WeightType type, WeightLayout layout, int64_t rows, int64_t columns,
                         const void *bytes) {
     size_t count = (size_t)(rows * columns);

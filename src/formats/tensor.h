@@ -1,7 +1,7 @@
 // One stored matrix, and reading its rows in the plain form that back ends repack from.
 #pragma once
 
-#include "base/error.h"
+#include "base/buffer.h"
 #include "formats/weight_type.h"
 
 // Where bytes are: `offset` into an open file, or into `memory` if that is set.
@@ -37,6 +37,19 @@ size_t tensor_data_bytes(const Tensor *tensor, size_t count);
 
 // What `count` weights take in a file, with their scales and offsets.
 size_t tensor_stored_bytes(WeightType type, WeightLayout layout, size_t count);
+
+typedef struct {
+    TensorBytes at;
+    size_t size;
+} TensorExtent;
+
+enum { TENSOR_EXTENTS_MAX = 3 };
+
+// Where a checkpoint's tensor lies: its data, and then any scales and offsets that are kept apart. Returns how many.
+int tensor_extents(const Tensor *tensor, TensorExtent extents[TENSOR_EXTENTS_MAX]);
+
+// Appends the extent to `pieces`, as extents of at most `piece_bytes`.
+void tensor_extent_cut(TensorExtent extent, size_t piece_bytes, Buffer *pieces);
 
 // Describes a matrix whose stored bytes are in memory, and borrows them and the name. `columns` is a whole number of
 // blocks. MLX's bytes are all the codes, then all the scales, then all the offsets.

@@ -106,6 +106,7 @@ static const Tensor *require(Loader *loader, TensorName name, int64_t rows, int6
                                          "the tensor %s is %" PRId64 " x %" PRId64 ", but the settings need %" PRId64
                                          " x %" PRId64,
                                          full_name, tensor->rows, tensor->columns, MAX(rows, 1), columns));
+    if (loader->load_order) buffer_append(loader->load_order, (const void *)&tensor, sizeof(const Tensor *));
     loader->info->parameters += (uint64_t)count;
     count_weights(loader, tensor->stored_bytes, 0);
     loader->info->type_bytes[tensor->type] += tensor->stored_bytes;

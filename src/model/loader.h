@@ -20,6 +20,7 @@ typedef struct {
     ModelInfo *info; // counts layers and weights as they are loaded
     Error *error;
     _Atomic size_t *loaded_bytes; // may be NULL
+    Buffer *load_order;           // may be NULL; gains a pointer to each tensor that is taken
     const Placement *placement;   // NULL for a drafter
     LayerInfo *layer;             // that a model's loader has entered, in `info`; or NULL
     bool in_mixture;              // what is loaded is computed with the layer's experts
@@ -31,7 +32,7 @@ typedef struct {
     Quantization quantization; // of float matrices
 } Loader;
 
-// Call once the first eight members are set.
+// Call once the first nine members are set.
 void loader_begin(Loader *loader);
 
 // Sets where names are looked up.

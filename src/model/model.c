@@ -13,6 +13,7 @@ struct Model {
     Trunk *trunk;
     ModelInfo drafter_counts;
     ModelLimits limits;
+    Buffer *load_order;
 };
 
 static void describe_sequence_memory(ModelInfo *info) {
@@ -76,6 +77,7 @@ static bool read_model(Model *model, const Checkpoint *checkpoint, const Drafter
                      .info = &model->info,
                      .error = error,
                      .loaded_bytes = model->limits.loaded_bytes,
+                     .load_order = model->load_order,
                      .placement = &model->limits.placement,
                      .quantization = model->limits.quantization};
     loader_begin(&loader);
@@ -104,6 +106,18 @@ bool model_describe_with(const Checkpoint *checkpoint, Quantization quantization
     *info = model.info;
     arena_free(&model.arena);
     return ok;
+}
+
+ReadAhead *model_read_ahead(const Checkpoint *checkpoint, size_t bytes_max) {
+    Buffer order = {0};
+    Model model = {.load_order = &order};
+    Error ignored; // loading reports it
+    ReadAhead *ahead = NULL;
+    if (read_model(&model, checkpoint, NULL, NULL, &ignored))
+        ahead = read_ahead_start(BUFFER_ITEMS(&order, const Tensor *), BUFFER_COUNT(&order, const Tensor *), bytes_max);
+    arena_free(&model.arena);
+    buffer_free(&order);
+    return ahead;
 }
 
 static bool prepare(const Model *model, Backend *backend, const ModelLimits *limits, Error *error) {
