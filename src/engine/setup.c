@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "cache/digest.h"
 #include "engine/arrange.h"
+#include "formats/read_ahead.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -151,9 +152,16 @@ static bool load_model(Scheduler *scheduler, EngineInfo *info, const Checkpoint 
     return scheduler->speculation.features || FAIL_NO_MEMORY(error);
 }
 
-// The page cache must hold the files beside what is made of them. Experts that stream are never read whole.
-static size_t read_ahead_limit(const EngineOptions *options) {
-    return options->place.experts == EXPERTS_STREAM ? 0 : plan_host_share(options->memory) / 3 * 2;
+// The page cache must hold the files beside what is made of them.
+static ReadAhead *start_reading(const Checkpoint *checkpoint, MemoryLimits limits) {
+    size_t bytes_max = MIN(plan_host_share(limits) / 3 * 2, host_memory_bytes() / 2);
+    Buffer order = {0};
+    Error ignored; // loading reports it
+    ReadAhead *ahead = NULL;
+    if (model_load_order(checkpoint, &order, &ignored))
+        ahead = read_ahead_start(BUFFER_ITEMS(&order, const Tensor *), BUFFER_COUNT(&order, const Tensor *), bytes_max);
+    buffer_free(&order);
+    return ahead;
 }
 
 bool setup_load(Scheduler *scheduler, EngineInfo *info, const Checkpoint *checkpoint, const EngineOptions *options,
@@ -165,9 +173,13 @@ bool setup_load(Scheduler *scheduler, EngineInfo *info, const Checkpoint *checkp
                           .context = context};
     DraftSetup drafts;
     Loading loading;
-    ReadAhead *ahead = model_read_ahead(checkpoint, read_ahead_limit(options));
-    bool ok = arrange(checkpoint, options, cache.store != NULL, info, &drafts, &loading, error) &&
-              load_model(scheduler, info, checkpoint, options, &drafts, &loading, error);
+    ReadAhead *ahead = start_reading(checkpoint, options->memory); // first, since a GPU takes a second to answer
+    bool ok = arrange(checkpoint, options, cache.store != NULL, info, &drafts, &loading, error);
+    if (ok && sizes_stream_from_disk(&loading.arrangement.sizes)) {
+        read_ahead_stop(ahead);
+        ahead = NULL;
+    }
+    ok = ok && load_model(scheduler, info, checkpoint, options, &drafts, &loading, error);
     read_ahead_stop(ahead);
     ok = ok && create_cache(scheduler, info, checkpoint, &drafts, cache, error);
     draft_setup_close(&drafts);

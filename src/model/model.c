@@ -108,16 +108,11 @@ bool model_describe_with(const Checkpoint *checkpoint, Quantization quantization
     return ok;
 }
 
-ReadAhead *model_read_ahead(const Checkpoint *checkpoint, size_t bytes_max) {
-    Buffer order = {0};
-    Model model = {.load_order = &order};
-    Error ignored; // loading reports it
-    ReadAhead *ahead = NULL;
-    if (read_model(&model, checkpoint, NULL, NULL, &ignored))
-        ahead = read_ahead_start(BUFFER_ITEMS(&order, const Tensor *), BUFFER_COUNT(&order, const Tensor *), bytes_max);
+bool model_load_order(const Checkpoint *checkpoint, Buffer *order, Error *error) {
+    Model model = {.load_order = order};
+    bool ok = read_model(&model, checkpoint, NULL, NULL, error) && (!order->failed || FAIL_NO_MEMORY(error));
     arena_free(&model.arena);
-    buffer_free(&order);
-    return ahead;
+    return ok;
 }
 
 static bool prepare(const Model *model, Backend *backend, const ModelLimits *limits, Error *error) {

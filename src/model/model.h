@@ -2,7 +2,6 @@
 #pragma once
 
 #include "formats/quantize.h"
-#include "formats/read_ahead.h"
 #include "model/drafter.h"
 #include "model/placement.h"
 
@@ -61,8 +60,8 @@ bool model_describe(const Checkpoint *checkpoint, ModelInfo *info, Error *error)
 bool model_describe_with(const Checkpoint *checkpoint, Quantization quantization, const DrafterSource *drafter,
                          ModelInfo *info, Error *error);
 
-// As read_ahead_start, for the tensors that loading takes, in its order.
-ReadAhead *model_read_ahead(const Checkpoint *checkpoint, size_t bytes_max);
+// Appends a pointer to each tensor that loading takes without a drafter, in its order. Checks as model_describe does.
+bool model_load_order(const Checkpoint *checkpoint, Buffer *order, Error *error);
 
 typedef struct {
     int max_rows, max_spans, max_draws; // of one step

@@ -12,15 +12,15 @@ static inline uint64_t mix_floats(uint64_t digest, const float *values, int coun
     return digest;
 }
 
-static inline void multiply_batch(const Kernels *kernels, const Product *product, int rows) {
-    int panels = product->matrix->panel_count, items = CEIL_DIV(panels, STREAMS_MAX);
+static inline void multiply_batch(const Kernels *kernels, const Product *product, int rows, int streams) {
+    int panels = product->matrix->panel_count, items = CEIL_DIV(panels, streams);
     if (rows <= kernels->tile_rows / 2)
         for (int item = 0; item < items; item++) kernels->multiply_streams(product, item, items, rows);
     else
         for (int panel = 0; panel < panels; panel++) kernels->multiply(product, panel, 0, rows);
 }
 
-// Multiplies the rows `batch` at a time.
+// Multiplies the rows `batch` at a time, with each number of streams in turn.
 static inline uint64_t layout_digest(int kind_index, const Kernels *kernels, int batch) {
     enum { STRIDE = ROUND_UP(LAYOUT_OUTPUTS, PANEL_OUTPUTS_MAX) };
     static const float factors[] = {0.7F, -3};
@@ -45,7 +45,7 @@ static inline uint64_t layout_digest(int kind_index, const Kernels *kernels, int
             kernels->make_operand(&matrix, values, row, operand);
         }
         Product product = {.matrix = &matrix, .operand = operand, .output = outputs[first], .output_stride = STRIDE};
-        multiply_batch(kernels, &product, rows);
+        multiply_batch(kernels, &product, rows, 1 + first / batch % STREAMS_MAX);
     }
     kernels->read_row(&matrix, LAYOUT_OUTPUTS - 1, values);
     uint64_t digest = mix_floats(0, values, LAYOUT_COLUMNS);

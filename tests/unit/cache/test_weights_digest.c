@@ -1,6 +1,6 @@
 // The digest of a model's weights names its records on disk, so it must stay what released versions computed.
 #include "cache/digest.h"
-#include "support/temporary.h"
+#include "support/model_files.h"
 
 #include <sodium/utils.h>
 
@@ -31,8 +31,19 @@ TEST(an_mlx_folder_keeps_its_digest) {
     check_digest(KINDLING "/mlx-4bit", "6cc824f81e6dae39a18cec3a74168617");
 }
 
+// A large tensor is hashed in pieces, whose size is part of the definition.
+TEST(a_tensor_of_several_pieces_keeps_its_digest) {
+    Temporary folder = temporary_create();
+    write_json(&folder, "config.json", "{}");
+    write_safetensors(&folder, "model.safetensors",
+                      "{'w': {'dtype': 'F32', 'shape': [4352, 1024], 'data_offsets': [0, 17825792]}}", 17 * MIB);
+    check_digest(folder.path, "05bac652d369ed8bed07dbb40e43d9e9");
+    temporary_destroy(&folder);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {cmocka_unit_test(a_gguf_file_keeps_its_digest),
-                                       cmocka_unit_test(an_mlx_folder_keeps_its_digest)};
+                                       cmocka_unit_test(an_mlx_folder_keeps_its_digest),
+                                       cmocka_unit_test(a_tensor_of_several_pieces_keeps_its_digest)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -43,6 +43,30 @@ TEST(experts_windows_and_shared_layers_are_counted) {
     assert_int_equal(info.experts.layers, 0);
 }
 
+TEST(the_load_order_goes_by_layer_and_leaves_out_the_drafter) {
+    Error error;
+    Buffer order = {0};
+    Checkpoint *checkpoint = checkpoint_open(KINDLING "/kindling-Q4_K_M.gguf", &error);
+    assert_ok(checkpoint, error);
+    ModelInfo info;
+    assert_ok(model_describe(checkpoint, &info, &error) && model_load_order(checkpoint, &order, &error), error);
+    size_t bytes = 0;
+    long last_layer = 0;
+    for (size_t i = 0; i < BUFFER_COUNT(&order, const Tensor *); i++) {
+        const Tensor *tensor = BUFFER_ITEMS(&order, const Tensor *)[i];
+        bytes += tensor->stored_bytes;
+        if (strncmp(tensor->name, "blk.", 4) != 0) continue;
+        long layer = strtol(tensor->name + 4, NULL, 10);
+        assert_in_range(layer, last_layer, last_layer + 1);
+        last_layer = layer;
+    }
+    assert_true(info.has_mtp); // whose layer has the next number
+    assert_int_equal(last_layer, info.layers - 1);
+    assert_int_equal(bytes, info.weight_bytes);
+    buffer_free(&order);
+    checkpoint_close(checkpoint);
+}
+
 TEST(faults_in_gguf_files_are_named) {
     enum { HIDDEN = -1 };
     static const struct {
@@ -172,6 +196,7 @@ TEST(settings_that_cannot_be_followed_are_named) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(experts_windows_and_shared_layers_are_counted),
+        cmocka_unit_test(the_load_order_goes_by_layer_and_leaves_out_the_drafter),
         cmocka_unit_test(faults_in_gguf_files_are_named),
         cmocka_unit_test(both_forms_of_gemmas_settings_agree),
         cmocka_unit_test(each_setting_that_changes_the_numbers_changes_the_signature),
