@@ -221,7 +221,9 @@ def test_variables_place_the_cache(env, tmp_path, variables, cache):
 
 
 @pytest.mark.parametrize("model", ["gone.gguf", "models/gone.gguf", "./acme/model", "a/b/c", "../x", "acme/model:"])
-def test_a_missing_path_is_not_sent_to_the_hub(hub, env, model):
+def test_a_missing_path_is_not_sent_to_the_hub(hub, env, model, tmp_path, monkeypatch):
+    (tmp_path / "empty").mkdir()
+    monkeypatch.chdir(tmp_path / "empty")
     assert f"{model}: no such file or folder" in refusal(env, model)
     assert hub.requests == []
 
