@@ -59,4 +59,8 @@ static inline bool place_streams_to_gpu(const ModelSizes *sizes) {
     return placement->streamed_layers && sizes->parts[placement_mixture_part(placement, 0)].device.is_device;
 }
 
+static inline bool place_streams_from_disk(const ModelSizes *sizes) {
+    return sizes->placement.streamed_layers && !place_streams_to_gpu(sizes);
+}
+
 void place_describe(Buffer *out, const ModelSizes *sizes); // "layers 0-19 on cpu; layers 20-63 on cuda:0"

@@ -175,7 +175,7 @@ bool setup_load(Scheduler *scheduler, EngineInfo *info, const Checkpoint *checkp
     Loading loading;
     ReadAhead *ahead = start_reading(checkpoint, options->memory); // first, since a GPU takes a second to answer
     bool ok = arrange(checkpoint, options, cache.store != NULL, info, &drafts, &loading, error);
-    if (ok && sizes_stream_from_disk(&loading.arrangement.sizes)) {
+    if (ok && place_streams_from_disk(&loading.arrangement.sizes)) {
         read_ahead_stop(ahead);
         ahead = NULL;
     }

@@ -47,11 +47,5 @@ static inline size_t part_fixed_bytes(const PartSizes *part) {
     return part->weights + part->drafter + part->scorer + part->expert_cache + part->scratch;
 }
 
-// Experts that stream to a GPU come from RAM instead.
-static inline bool sizes_stream_from_disk(const ModelSizes *sizes) {
-    const Placement *placement = &sizes->placement;
-    return placement->streamed_layers && !sizes->parts[placement_mixture_part(placement, 0)].device.is_device;
-}
-
 // The most of the slabs' bytes, from 0 to 1, that can lie on a part, whatever their kinds.
 double part_slab_share(const ModelSizes *sizes, const PartSizes *part);

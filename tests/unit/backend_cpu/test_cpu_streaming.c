@@ -1,10 +1,10 @@
 // Experts that stream from a file give the bits of resident ones, inside their budget.
 #include "backend/expert_cache.h"
 #include "fixture.h"
+#include "support/page_cache.h"
 #include "support/temporary.h"
 
 #include <fcntl.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -215,17 +215,6 @@ TEST(a_file_that_is_replaced_is_still_read) {
     remove_file(file);
 }
 
-static size_t cached_pages(const ExpertFile *file) {
-    unsigned char is_cached[1024] = {0};
-    size_t count = 0;
-    void *mapped = mmap(NULL, file->bytes, PROT_READ, MAP_SHARED, file->descriptor, 0);
-    assert_true(mapped != MAP_FAILED && file->bytes <= sizeof is_cached * 4096);
-    assert_int_equal(mincore(mapped, file->bytes, (void *)is_cached), 0);
-    munmap(mapped, file->bytes);
-    for (size_t i = 0; i < sizeof is_cached; i++) count += is_cached[i] & 1;
-    return count;
-}
-
 TEST(streaming_leaves_nothing_in_the_page_cache) {
     ExpertFile *file = write_file(small);
     Stack stack;
@@ -233,9 +222,9 @@ TEST(streaming_leaves_nothing_in_the_page_cache) {
 #ifdef POSIX_FADV_DONTNEED
     posix_fadvise(file->descriptor, 0, 0, POSIX_FADV_DONTNEED);
 #endif
-    size_t before = cached_pages(file); // all, on a file system in memory
+    size_t before = cached_bytes(file->descriptor, 0, file->bytes); // all, on a file system in memory
     assert_ok(open_stack(&stack, file, least_cache(file)) && run_rows(&stack, 0, ROWS, actual), stack.fixture.error);
-    size_t after = cached_pages(file);
+    size_t after = cached_bytes(file->descriptor, 0, file->bytes);
     fixture_close(&stack.fixture);
     remove_file(file);
     if (before) skip();

@@ -216,8 +216,8 @@ TEST(any_plan_that_fits_stays_inside_every_limit) {
                 host += bytes;
         }
         assert_true(host <= problem.limits.host_bytes);
-        if (!sizes->on_device) assert_int_equal(sizes_stream_from_disk(sizes), sizes->placement.streamed_layers > 0);
-        if (sizes->parts[sizes->part_count - 1].device.is_device) assert_false(sizes_stream_from_disk(sizes));
+        if (!sizes->on_device) assert_int_equal(place_streams_from_disk(sizes), sizes->placement.streamed_layers > 0);
+        if (sizes->parts[sizes->part_count - 1].device.is_device) assert_false(place_streams_from_disk(sizes));
         assert_int_equal(sizes->placement.first_layers[sizes->part_count - 1], 0);
         assert_int_equal(sizes->weights +
                              (size_t)sizes->placement.streamed_layers * problem.info->each_layer[0].expert_bytes,

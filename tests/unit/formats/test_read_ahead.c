@@ -1,11 +1,11 @@
 #include "formats/read_ahead.h"
 
 #include "base/clock.h"
+#include "support/page_cache.h"
 #include "support/temporary.h"
 #include "support/testing.h"
 
 #include <fcntl.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 // The tensor's codes span two pieces. Its scales and offsets lie before them, and the gaps are wider than any that the
@@ -24,17 +24,6 @@ typedef struct {
     char path[128];
     Tensor tensor;
 } ColdFile;
-
-static size_t cached_bytes(const ColdFile *file, size_t offset, size_t size) {
-    static unsigned char is_cached[FILE_BYTES / (4 * KIB)];
-    size_t page = (size_t)sysconf(_SC_PAGESIZE), count = 0;
-    void *mapped = mmap(NULL, size, PROT_READ, MAP_SHARED, file->tensor.data.descriptor, (off_t)offset);
-    assert_true(mapped != MAP_FAILED);
-    assert_int_equal(mincore(mapped, size, (void *)is_cached), 0);
-    munmap(mapped, size);
-    for (size_t i = 0; i < size / page; i++) count += is_cached[i] & 1;
-    return count * page;
-}
 
 // It is all one hole, which takes pages only once it is read.
 static void create_file(ColdFile *file) {
@@ -60,14 +49,15 @@ static bool holes_are_cached(void) {
     char byte;
     create_file(&file);
     assert_int_equal(pread(file.tensor.data.descriptor, &byte, 1, 0), 1);
-    bool are_cached = cached_bytes(&file, 0, MIB) > 0;
+    bool are_cached = cached_bytes(file.tensor.data.descriptor, 0, MIB) > 0;
     remove_file(&file);
     return are_cached;
 }
 
 static size_t cached_tensor_bytes(const ColdFile *file) {
-    return cached_bytes(file, 0, SCALE_BYTES) + cached_bytes(file, OFFSETS_AT, SCALE_BYTES) +
-           cached_bytes(file, CODES_AT, CODE_BYTES);
+    int descriptor = file->tensor.data.descriptor;
+    return cached_bytes(descriptor, 0, SCALE_BYTES) + cached_bytes(descriptor, OFFSETS_AT, SCALE_BYTES) +
+           cached_bytes(descriptor, CODES_AT, CODE_BYTES);
 }
 
 TEST(every_part_of_a_tensor_is_read_and_not_the_rest_of_its_file) {
@@ -81,7 +71,7 @@ TEST(every_part_of_a_tensor_is_read_and_not_the_rest_of_its_file) {
         usleep(1000);
     read_ahead_stop(ahead);
     assert_int_equal(cached_tensor_bytes(&file), bytes);
-    assert_int_equal(cached_bytes(&file, UNUSED_AT, MIB), 0);
+    assert_int_equal(cached_bytes(file.tensor.data.descriptor, UNUSED_AT, MIB), 0);
     remove_file(&file);
 }
 
@@ -89,7 +79,7 @@ TEST(tensors_past_the_limit_are_left_alone) {
     ColdFile file;
     create_file(&file);
     assert_null(read_ahead_start((const Tensor *[]){&file.tensor, &file.tensor}, 2, 2 * file.tensor.stored_bytes - 1));
-    assert_int_equal(cached_bytes(&file, 0, FILE_BYTES), 0);
+    assert_int_equal(cached_bytes(file.tensor.data.descriptor, 0, FILE_BYTES), 0);
     remove_file(&file);
 }
 
