@@ -85,6 +85,7 @@ typedef struct {
         const Vector *bias; // may be NULL
         Rows *output;
     } parts[PROJECTION_PARTS_MAX];
+    bool gelu_by_tanh; // OP_PROJECT_GELU applies ACTIVATION_GELU_TANH in place of its own formula
 } Projection;
 
 typedef enum { ACTIVATION_SILU, ACTIVATION_GELU_TANH } Activation;
@@ -136,12 +137,20 @@ typedef struct {
     Rows *output; // ROWS_RESIDUAL rows, other than the input, that are set to y. If NULL, y is added to the input
 } Moe;
 
+// What is added to the position of an image's row, for pair i.
+typedef enum {
+    ROPE_ONE_AXIS,    // nothing
+    ROPE_INTERLEAVED, // by i % 3: nothing, its `down`, or its `across`
+    ROPE_HALVES,      // its `down` in the first half of the pairs, and its `across` in the second
+} RopeAxes;
+
 // Rotates pair i of a head by the f32 product position * frequencies[i], and multiplies it by `magnitude`.
 typedef struct {
     const Vector *frequencies;
     int pair_count;      // dimensions from 2 * pair_count on are left alone
     bool adjacent_pairs; // (2i, 2i + 1) rather than (i, i + pair_count)
     float magnitude;
+    RopeAxes axes;
 } Rope;
 
 // Norms and rotates each query and key head, stores keys and values in the pages as 16-bit floats, and attends
@@ -160,6 +169,8 @@ typedef struct {
     // A row sees no key this far behind it, or further; 0 for no limit. A model's layers that have a window keep their
     // keys and values in the window pages.
     int window;
+    // An image's row also sees the `rows_after` it. The window still counts back from its own position.
+    bool sees_whole_images;
 
     // What drafters add.
     bool is_drafters; // `layer` is among the drafter's layers, which have their own part of a page
@@ -228,10 +239,29 @@ typedef struct {
     const Vector *input_bias; // may be NULL
     const Vector *weight, *bias;
     float epsilon;
+    Rows *normed; // NULL, or other ROWS_RESIDUAL rows that take the second result, so that x only gains the first bias
 } LayerNorm;
 
+enum { LOOKUP_TAPS = 4 };
+
+// Adds learned positions to ROWS_RESIDUAL rows. In the order of k, for k below LOOKUP_TAPS:
+//
+//     output += taps[2 * k + 1] * table[taps[2 * k]]
+typedef struct {
+    const Vector *table; // [entry][the output's width]
+    const Rows *taps;    // ROWS_RESIDUAL. An index is a whole number, and is clamped to the table
+} RowLookup;
+
+// output = min(max(x, low), high), where x is the input, or with gates ACTIVATION_GELU_TANH(gates) * input. The rows
+// have one width and any roles, and the output may be the input.
+typedef struct {
+    float low, high;   // may be infinite
+    const Rows *gates; // NULL, or ROWS_RESIDUAL rows
+} RowClamp;
+
 // Hands ROWS_RESIDUAL rows to the host and back, in the middle of a step. `function` runs once, on the thread that
-// submitted the step, and may run a step of another back end. If it fails, so does the step.
+// submitted the step, and may run a step of another back end. If it fails, so does the step. A call that neither reads
+// nor writes is a pause, in which other back ends' steps may have the device.
 typedef struct {
     Rows *rows;
     bool reads, writes; // `values`, which is [row of the step][width]
@@ -266,6 +296,14 @@ typedef enum {
     OP_ATTEND_SPANS, // as OP_ATTEND, but within each span, which has no pages; with `sees_ahead`, of any length
     OP_LAYER_NORM,   // of the output, by `layer_norm`
 
+    // The ops of images.
+    OP_PLACE_IMAGES, // each row of the output, which is ROWS_RESIDUAL, that has ImageRow.values becomes those
+    OP_LOOK_UP,      // into the output, by `lookup`
+    OP_CLAMP,        // of the input into the output, by `clamp`
+    // Begins a projector: output[row] = input[n * row] to input[n * row + n - 1], side by side, where the output is n
+    // times as wide. Both are ROWS_RESIDUAL, and the input is as the vision step left it.
+    OP_FOLD,
+
     OP_CALL_HOST, // the input is its rows if it reads them, and the output is if it writes them
     OP_KIND_COUNT,
 } OpKind;
@@ -286,6 +324,8 @@ typedef struct {
         RowCopy copy;
         RowMix mix;
         LayerNorm layer_norm;
+        RowLookup lookup;
+        RowClamp clamp;
         HostCall host;
     };
 } Op;
@@ -312,4 +352,8 @@ void op_mix(Pass *pass, const RowMix *mix);
 void op_project_gelu(Pass *pass, const Rows *residual, const Projection *projection);
 void op_attend_spans(Pass *pass, const Attention *attention);
 void op_layer_norm(Pass *pass, Rows *residual, const LayerNorm *norm);
+void op_place_images(Pass *pass, Rows *residual);
+void op_look_up(Pass *pass, const RowLookup *lookup, Rows *residual);
+void op_clamp(Pass *pass, const Rows *input, RowClamp clamp, Rows *output);
+void op_fold(Pass *pass, const Rows *patches, Rows *tokens);
 void op_call_host(Pass *pass, const HostCall *call);

@@ -30,6 +30,13 @@ typedef struct {
     Slab *state;
 } InlineSnapshot;
 
+// What a row has of an image. A token's is all zeros.
+typedef struct {
+    const float *values; // the row itself, in host memory, for OP_PLACE_IMAGES
+    int down, across;    // its place in the image's grid, for a Rope with axes
+    int rows_after;      // that the image has; all in the span if a layer `sees_whole_images`
+} ImageRow;
+
 // Consecutive rows of one sequence. A sequence appears at most once in a step.
 typedef struct {
     const int32_t *tokens;
@@ -41,8 +48,10 @@ typedef struct {
     // Indexed and shared as `pages` are. Only those that hold a row, or one of the `window - 1` positions before the
     // first, are there; the other entries may be anything. NULL if no layer has a window.
     Slab *const *window_pages;
-    // NULL, or for each row the position that it is rotated to in place of its own, after a sparse prefill.
+    // NULL, or for each row the position that it is rotated to in place of its own, after a sparse prefill or an
+    // image with a grid.
     const int32_t *rotations;
+    const ImageRow *image_rows; // one for each row, or NULL if all are tokens
     // Stands before the first row, and is advanced past the last. At position 0 it counts as zero, whatever it holds.
     // NULL if the model has no delta layers.
     Slab *state;
@@ -99,12 +108,15 @@ typedef struct {
     ScoredToken top[TOP_TOKENS_MAX]; // likeliest first
 } Sampled;
 
-// A model has at most one program of each kind. A vision tower would be a further kind.
+// A model has at most one program of each kind.
 typedef enum {
     PROGRAM_MAIN,
     // The drafter's. It ends in a sample, has at most 16 rows a span, and leaves the model's own KV and state alone.
     PROGRAM_DRAFT,
     PROGRAM_ENCODE, // of a model that embeds or reranks, and has no other. Each span is a whole input
+    // A tower has these two, on a back end of its own. Their steps have one span, with no tokens and no slabs.
+    PROGRAM_VISION,    // its rows are an image's patches
+    PROGRAM_PROJECTOR, // its rows are the image's tokens. It follows a vision step, whose rows keep their contents
     PROGRAM_COUNT,
 } ProgramKind;
 

@@ -5,6 +5,7 @@
 #include "cache/store/store.h"
 #include "cache/tree/branch.h"
 #include "cache/tree/report.h"
+#include "model/vision/image_layout.h"
 
 typedef struct {
     int32_t token;
@@ -58,9 +59,28 @@ typedef struct {
     void (*on_end)(void *context, const JobResult *result);  // the last call, made exactly once
 } JobListener;
 
+// Gives an image's pixels. The engine asks only when it has to compute the image, and never on its own thread.
+typedef struct ImageSource {
+    // Fills image_pixel_bytes(layout) bytes. If it fails, the job fails with its error.
+    bool (*draw)(struct ImageSource *source, const ImageLayout *layout, uint8_t *pixels, Error *error);
+    // From any thread. The engine holds a source from engine_submit on, and perhaps a little past the job's on_end.
+    void (*hold)(struct ImageSource *source);
+    void (*release)(struct ImageSource *source);
+} ImageSource;
+
+typedef struct {
+    Key digest;     // of all that decides its pixels, apart from the layout
+    ImageSize size; // upright and not yet resized, as image_layout was given it
+    // In the prompt. Its pieces are the first runs of `piece_tokens` from here on that all have this token's id.
+    int first_token;
+    ImageSource *source;
+} JobImage;
+
 typedef struct {
     const int32_t *prompt;
     size_t prompt_count;
+    const JobImage *images; // in the prompt's order
+    size_t image_count;
     Key scope;        // it shares work only with jobs of the same one
     StoreEpoch epoch; // in which its request began: it keeps nothing if the cache has been cleared since
     // Positions that later prompts are likely to share up to, for the cache; 0 if unknown.

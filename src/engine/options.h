@@ -4,6 +4,7 @@
 #include "cache/store/store.h"
 #include "engine/placement/placement_search.h"
 #include "model/model.h"
+#include "model/vision/image_layout.h"
 
 typedef struct {
     const char *source;   // "auto" or NULL, "none", "lookup", "mtp", or a drafter as hub_resolve takes it
@@ -18,10 +19,17 @@ typedef struct {
 } SparseOptions;
 
 typedef struct {
+    bool is_off;        // the tower's room is left to the cache
+    const char *mmproj; // the path of the tower's file; NULL for the tower in the model's own files, if they have one
+    int image_tokens;   // the most that one image is given; 0 for the tower's default
+} VisionOptions;
+
+typedef struct {
     BackendOptions backend;
     PlaceOptions place;
     DraftOptions draft;
     SparseOptions sparse;
+    VisionOptions vision;
     Quantization quantization;
     Yarn yarn;
     int context;       // 0 for the model's own
@@ -44,6 +52,7 @@ enum {
 
 typedef struct {
     ModelInfo model;
+    VisionInfo vision;
     int context, prefill_chunk, parallel;
     const char *backend_description, *arithmetic_id;
     KvType kv_type;

@@ -77,6 +77,22 @@ void op_layer_norm(Pass *pass, Rows *residual, const LayerNorm *norm) {
     record(pass, &(Op){OP_LAYER_NORM, .output = residual, .layer_norm = *norm});
 }
 
+void op_place_images(Pass *pass, Rows *residual) {
+    record(pass, &(Op){OP_PLACE_IMAGES, .output = residual});
+}
+
+void op_look_up(Pass *pass, const RowLookup *lookup, Rows *residual) {
+    record(pass, &(Op){OP_LOOK_UP, .output = residual, .lookup = *lookup});
+}
+
+void op_clamp(Pass *pass, const Rows *input, RowClamp clamp, Rows *output) {
+    record(pass, &(Op){OP_CLAMP, input, output, .clamp = clamp});
+}
+
+void op_fold(Pass *pass, const Rows *patches, Rows *tokens) {
+    record(pass, &(Op){OP_FOLD, .input = patches, .output = tokens});
+}
+
 Op op_of_host_call(const HostCall *call) {
     return (Op){OP_CALL_HOST, call->reads ? call->rows : NULL, call->writes ? call->rows : NULL, .host = *call};
 }
@@ -236,7 +252,24 @@ static bool check_layer_norm(const Op *op, Error *error) {
     const LayerNorm *norm = &op->layer_norm;
     int width = rows_width(op->output);
     return check_vector(norm->input_bias, width, error) && check_vector(norm->weight, width, error) &&
-           check_vector(norm->bias, width, error);
+           check_vector(norm->bias, width, error) && (!norm->normed || check_room(norm->normed, width, error));
+}
+
+static bool check_look_up(const Op *op, Error *error) {
+    return check_room(op->lookup.taps, 2 * LOOKUP_TAPS, error) &&
+           check_vector(op->lookup.table, rows_width(op->output), error);
+}
+
+static bool check_clamp(const Op *op, Error *error) {
+    int width = rows_width(op->input);
+    return (rows_width(op->output) == width && (!op->clamp.gates || rows_width(op->clamp.gates) == width)) ||
+           FAIL(error, STATUS_INVALID, "rows of %d are clamped with rows of another width", width);
+}
+
+static bool check_fold(const Op *op, Error *error) {
+    return rows_width(op->output) % rows_width(op->input) == 0 ||
+           FAIL(error, STATUS_INVALID, "rows of %d do not fold into rows of %d", rows_width(op->input),
+                rows_width(op->output));
 }
 
 // State.
@@ -342,8 +375,12 @@ static const struct {
     [OP_ATTEND_SPANS] = {"attend_spans", ATTENTION, .check = check_attend_spans},
     [OP_LAYER_NORM] = {"layer_norm",
                        {VECTOR(layer_norm.input_bias), VECTOR(layer_norm.weight), VECTOR(layer_norm.bias),
-                        UPDATES(output)},
+                        UPDATES(output), WRITES(layer_norm.normed)},
                        .check = check_layer_norm},
+    [OP_PLACE_IMAGES] = {"place_images", .operands = {UPDATES(output)}},
+    [OP_LOOK_UP] = {"look_up", {VECTOR(lookup.table), READS(lookup.taps), UPDATES(output)}, .check = check_look_up},
+    [OP_CLAMP] = {"clamp", {READS(input), READS(clamp.gates), WRITES(output)}, .check = check_clamp},
+    [OP_FOLD] = {"fold", {NAMES(input), WRITES(output)}, .check = check_fold},
     [OP_CALL_HOST] = {"call_host", .operands = {READS(input), NAMES(host.rows), WRITES(output)}},
 };
 

@@ -84,6 +84,18 @@ bool workload_record(Workload *workload, ProgramKind kind, Forward *forward, con
     return ops ? workload_add(workload, kind, ops, count, error) : FAIL_NO_MEMORY(error);
 }
 
+static bool program_names(const Program *program, const Rows *rows) {
+    for (const Op *op = program->ops; op < program->ops + program->count; op++)
+        for (const Operand *operand = op_operands(op); operand->use; operand++)
+            if (operand_get(op, operand) == rows) return true;
+    return false;
+}
+
+int workload_row_capacity(const Workload *workload, const Rows *rows) {
+    bool is_projectors = workload->max_projector_rows && !program_names(&workload->programs[PROGRAM_VISION], rows);
+    return is_projectors ? workload->max_projector_rows : workload->max_rows;
+}
+
 uint64_t workload_state_digest(const Workload *workload) {
     const Program *program = &workload->programs[PROGRAM_MAIN];
     uint64_t digest = 0;

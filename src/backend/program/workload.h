@@ -20,6 +20,7 @@ typedef struct {
     // The caller sets these, before it adds the programs.
     int max_rows, max_spans, max_samples; // of one step
     int max_positions;
+    int max_projector_rows;    // of a tower's PROGRAM_PROJECTOR, which has fewer than max_rows
     bool weighs_keys;          // steps may ask for key weights
     size_t expert_cache_bytes; // for all the experts that stream, on each part that has any
 
@@ -54,6 +55,9 @@ bool workload_add(Workload *workload, ProgramKind kind, Op *ops, int count, Erro
 // A digest of the state that the main program declares for the model itself, layer by layer. It is the same with and
 // without a drafter. Stored caches are keyed by it, so it must not change for a given model.
 uint64_t workload_state_digest(const Workload *workload);
+
+// How many rows of a step these must hold: fewer than max_rows if only a projector uses them.
+int workload_row_capacity(const Workload *workload, const Rows *rows);
 
 // The main program ends in its sample.
 static inline int step_first_op(const Step *step, const Program *program) {

@@ -11,9 +11,11 @@ typedef enum {
     DEPARTS_NOWHERE, // one of the two ends there
     DEPARTS_AT_GAP,  // so the texts may well be the same
     DEPARTS_IN_TEXT,
+    DEPARTS_IN_IMAGE, // both have an image there, but not the same
 } Departure;
 
-// Of the first two tokens that differ.
+// Of the first two tokens that differ. An image's rows have negative keys.
 static inline Departure departure_between(int32_t seen, int32_t token) {
+    if (seen < 0 || token < 0) return seen < 0 && token < 0 ? DEPARTS_IN_IMAGE : DEPARTS_IN_TEXT;
     return (seen | token) >> GAP_SHIFT ? DEPARTS_AT_GAP : DEPARTS_IN_TEXT;
 }

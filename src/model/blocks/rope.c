@@ -55,7 +55,8 @@ static Rope create_rope(Loader *loader, const RopeConfig *rope, const float *div
         bool is_still = i >= pair_count - rope->still_pairs || divisor >= STILL_DIVISOR;
         frequencies[i] = is_still ? 0 : scaled_frequency(rope, i) / divisor;
     }
-    return (Rope){loader_vector(loader, frequencies, pair_count), pair_count, rope->adjacent_pairs, magnitude(rope)};
+    return (Rope){loader_vector(loader, frequencies, pair_count), pair_count, rope->adjacent_pairs, magnitude(rope),
+                  rope->axes};
 }
 
 // GGUF may store a divisor for each frequency as a tensor. That is how it gives Llama 3's scaling, and the pairs that

@@ -13,6 +13,7 @@ typedef struct {
     int still_pairs; // the last of those dimensions' pairs, which do not turn
     double base;
     bool adjacent_pairs;
+    RopeAxes axes;       // matters only to images, whose own keys it follows from, so it is not signed
     bool needs_divisors; // the GGUF tensor rope_freqs, which others may have too
     RopeScaling scaling;
     double factor, original_context;

@@ -94,7 +94,7 @@ static const TensorName WORDS = {"token_embd.weight", "embeddings.word_embedding
 static LayerNorm load_layer_norm(Loader *loader, TensorName module, const Vector *input_bias) {
     int width = loader->config->hidden_size;
     const Vector *weight = load_vector(loader, WEIGHT_OF(module), width);
-    return (LayerNorm){input_bias, weight, load_vector(loader, BIAS_OF(module), width), loader->config->epsilon};
+    return (LayerNorm){input_bias, weight, load_vector(loader, BIAS_OF(module), width), loader->config->epsilon, NULL};
 }
 
 static void load_biased_part(Loader *loader, Projection *projection, TensorName module, int outputs, Rows *output) {

@@ -136,7 +136,8 @@ static void add_attention(Network *network) {
     attention->window = e->window;
     attention->gated = !is_plain;
     if (!is_plain) attention->query_norm = attention->key_norm = make_norm(network, e->head_size);
-    attention->rope = (Rope){make_vector(network, e->head_size / 4, 0.5F), e->head_size / 4, is_plain, 1.1F};
+    attention->rope =
+        (Rope){make_vector(network, e->head_size / 4, 0.5F), e->head_size / 4, is_plain, .magnitude = 1.1F};
     attention->queries = add_part(network, e->type, e->query_heads * e->head_size * (is_plain ? 1 : 2));
     attention->keys = add_part(network, e->type, e->kv_heads * e->head_size);
     attention->values = add_part(network, e->type, e->kv_heads * e->head_size);

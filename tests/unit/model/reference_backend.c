@@ -210,19 +210,27 @@ static void mix_experts(ReferencePass *pass, const Rows *residual, const Moe *mo
     free(input);
 }
 
-static void rotate(double *head, const Rope *rope, int position) {
+static ImageRow image_of(const Row *row) {
+    const Span *span = row->span;
+    return span->image_rows ? span->image_rows[row->position - span->first_position] : (ImageRow){0};
+}
+
+static int position_of_pair(const Row *row, const Rope *rope, size_t pair) {
+    const Span *span = row->span;
+    int position = span->rotations ? span->rotations[row->position - span->first_position] : row->position;
+    int offsets[3] = {0, image_of(row).down, image_of(row).across};
+    if (rope->axes == ROPE_HALVES) return position + offsets[pair < (size_t)rope->pair_count / 2 ? 1 : 2];
+    return position + offsets[rope->axes == ROPE_INTERLEAVED ? pair % 3 : 0];
+}
+
+static void rotate(double *head, const Rope *rope, const Row *row) {
     for (size_t i = 0; i < (size_t)rope->pair_count; i++) {
-        double angle = (float)position * (float)values(rope->frequencies)[i];
+        double angle = (float)position_of_pair(row, rope, i) * (float)values(rope->frequencies)[i];
         double *x = head + (rope->adjacent_pairs ? 2 * i : i), *y = x + (rope->adjacent_pairs ? 1 : rope->pair_count);
         double turned = *x * cos(angle) - *y * sin(angle);
         *y = (*x * sin(angle) + *y * cos(angle)) * rope->magnitude;
         *x = turned * rope->magnitude;
     }
-}
-
-static int rotation_of(const Row *row) {
-    const Span *span = row->span;
-    return span->rotations ? span->rotations[row->position - span->first_position] : row->position;
 }
 
 static size_t own_page_count(const Workload *workload) {
@@ -244,7 +252,7 @@ static void store_key_and_value(const Row *row, const Attention *attention, int 
     memcpy(key + size, at(attention->values, row) + head * size, size * sizeof *key);
     normalize(key, attention->head_size, attention->key_norm);
     normalize(key + size, attention->head_size, attention->value_norm);
-    rotate(key, &attention->rope, rotation_of(row));
+    rotate(key, &attention->rope, row);
 }
 
 static void attend_head(const Row *row, const Attention *attention, int head) {
@@ -253,7 +261,8 @@ static void attend_head(const Row *row, const Attention *attention, int head) {
     double *query = at(attention->queries, row) + (size_t)head * size * (attention->gated ? 2 : 1), total = 0;
     double *out = memset(at(attention->output, row) + (size_t)head * size, 0, (size_t)size * sizeof *out);
     normalize(query, size, attention->query_norm);
-    rotate(query, &attention->rope, rotation_of(row));
+    rotate(query, &attention->rope, row);
+    if (attention->sees_whole_images) end += image_of(row).rows_after;
     for (int p = first; p < end; p++) {
         const double *key = key_and_value(row, attention, p, head / (attention->query_heads / attention->kv_heads));
         double weight = exp(dot(query, key, size) * attention->scale);
@@ -415,24 +424,27 @@ static void project_gelu(ReferencePass *pass, const Rows *residual, const Projec
     FOR_EACH_ROW (pass) {
         for (int p = 0; p < projection->part_count; p++) {
             double *x = at(projection->parts[p].output, row);
-            for (int i = 0; i < height(projection->parts[p].matrix); i++) x[i] *= (1 + erf(x[i] / sqrt(2))) / 2;
+            for (int i = 0; i < height(projection->parts[p].matrix); i++)
+                x[i] = projection->gelu_by_tanh ? activate(ACTIVATION_GELU_TANH, x[i])
+                                                : x[i] * (1 + erf(x[i] / sqrt(2))) / 2;
         }
     }
 }
 
-static void norm_and_rotate(double *heads, int count, const Attention *attention, Norm norm, int position) {
+static void norm_and_rotate(double *heads, int count, const Attention *attention, Norm norm, const Row *row) {
     for (; count > 0; count--, heads += attention->head_size) {
         normalize(heads, attention->head_size, norm);
-        rotate(heads, &attention->rope, position);
+        rotate(heads, &attention->rope, row);
     }
 }
 
 static void attend_spans(ReferencePass *pass, const Attention *attention) {
     int size = attention->head_size, group = attention->query_heads / attention->kv_heads;
     FOR_EACH_ROW (pass) {
-        norm_and_rotate(at(attention->queries, row), attention->query_heads, attention, attention->query_norm,
-                        row->position);
-        norm_and_rotate(at(attention->keys, row), attention->kv_heads, attention, attention->key_norm, row->position);
+        norm_and_rotate(at(attention->queries, row), attention->query_heads, attention, attention->query_norm, row);
+        norm_and_rotate(at(attention->keys, row), attention->kv_heads, attention, attention->key_norm, row);
+        for (int head = 0; head < attention->kv_heads; head++)
+            normalize(at(attention->values, row) + head * size, size, attention->value_norm);
     }
     FOR_EACH_ROW (pass) {
         const Row *first = row - row->position, *end = attention->sees_ahead ? first + row->span->row_count : row + 1;
@@ -455,11 +467,41 @@ static void layer_norm(ReferencePass *pass, Rows *rows, const LayerNorm *norm) {
     FOR_EACH_ROW (pass) {
         double *x = at(rows, row), mean = 0;
         for (int i = 0; norm->input_bias && i < width; i++) x[i] += values(norm->input_bias)[i];
+        if (norm->normed) x = memcpy(at(norm->normed, row), x, (size_t)width * sizeof *x);
         for (int i = 0; i < width; i++) mean += x[i] / width;
         for (int i = 0; i < width; i++) x[i] -= mean;
         normalize(x, width, (Norm){norm->weight, norm->epsilon});
         for (int i = 0; i < width; i++) x[i] += values(norm->bias)[i];
     }
+}
+
+static void place_images(ReferencePass *pass, Rows *residual) {
+    FOR_EACH_ROW (pass)
+        for (int i = 0; image_of(row).values && i < width_of(residual); i++)
+            at(residual, row)[i] = image_of(row).values[i];
+}
+
+static void look_up(ReferencePass *pass, const RowLookup *lookup, Rows *residual) {
+    size_t width = (size_t)width_of(residual);
+    FOR_EACH_ROW (pass) {
+        const double *tap = at(lookup->taps, row);
+        for (int k = 0; k < LOOKUP_TAPS; k++, tap += 2)
+            for (size_t i = 0; i < width; i++)
+                at(residual, row)[i] += tap[1] * values(lookup->table)[(size_t)tap[0] * width + i];
+    }
+}
+
+static void clamp(ReferencePass *pass, const Rows *input, RowClamp bounds, Rows *output) {
+    FOR_EACH_ROW (pass) {
+        for (int i = 0; i < width_of(output); i++) {
+            double gate = bounds.gates ? activate(ACTIVATION_GELU_TANH, at(bounds.gates, row)[i]) : 1;
+            at(output, row)[i] = fmin(fmax(gate * at(input, row)[i], bounds.low), bounds.high);
+        }
+    }
+}
+
+static void fold(const ReferencePass *pass, const Rows *patches, Rows *tokens) {
+    memcpy(values(tokens), values(patches), (size_t)pass->row_count * width_of(tokens) * sizeof(double));
 }
 
 static void run_op(ReferencePass *pass, const Op *op) {
@@ -481,6 +523,10 @@ static void run_op(ReferencePass *pass, const Op *op) {
     case OP_PROJECT_GELU: project_gelu(pass, op->input, &op->projection); break;
     case OP_ATTEND_SPANS: attend_spans(pass, &op->attention); break;
     case OP_LAYER_NORM: layer_norm(pass, op->output, &op->layer_norm); break;
+    case OP_PLACE_IMAGES: place_images(pass, op->output); break;
+    case OP_LOOK_UP: look_up(pass, &op->lookup, op->output); break;
+    case OP_CLAMP: clamp(pass, op->input, op->clamp, op->output); break;
+    case OP_FOLD: fold(pass, op->input, op->output); break;
     case OP_CALL_HOST: call_host(pass, &op->host); break;
     case OP_KIND_COUNT: break;
     }

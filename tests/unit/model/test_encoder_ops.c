@@ -70,7 +70,7 @@ static void prepare(Layer *layer, bool sees_ahead) {
     Attention *attention = &layer->attention;
     *attention =
         (Attention){.query_heads = 2, .kv_heads = 1, .head_size = HEAD_SIZE, .scale = 0.1F, .sees_ahead = sees_ahead};
-    if (!sees_ahead) attention->rope = (Rope){vector(layer, HEAD_SIZE / 2), HEAD_SIZE / 2, false, 1};
+    if (!sees_ahead) attention->rope = (Rope){vector(layer, HEAD_SIZE / 2), HEAD_SIZE / 2, .magnitude = 1};
     attention->queries = add_part(layer, &layer->qkv, ROWS_PROJECTED, WIDTH);
     attention->keys = add_part(layer, &layer->qkv, ROWS_PROJECTED, HEAD_SIZE);
     attention->values = add_part(layer, &layer->qkv, ROWS_PROJECTED, HEAD_SIZE);

@@ -52,7 +52,7 @@ static void route_rows(void *context, __attribute__((unused)) int thread, int be
 }
 
 void cpu_route(CpuPass *pass, const Rows *residual, const Moe *moe, Rows *scores, Route *routes, int *chosen_by) {
-    Projection scoring = {moe->router_norm, 1, {{.matrix = moe->experts->router, .output = scores}}};
+    Projection scoring = {moe->router_norm, 1, .parts = {{.matrix = moe->experts->router, .output = scores}}};
     cpu_project(pass, residual, &scoring);
     for_each_row(pass, route_rows, &(Routing){moe, scores, routes});
     memset(chosen_by, 0, EXPERTS_MAX * sizeof *chosen_by);
