@@ -1,0 +1,125 @@
+#include "model/blocks/delta_block.h"
+
+#include "model/config/config_gguf.h"
+#include "model/config/config_json.h"
+
+#include <math.h>
+
+static const TensorName convolution_name = {"ssm_conv1d.weight", "linear_attn.conv1d.weight"};
+
+static int value_width(const Config *config) {
+    return config->delta_value_heads * DELTA_HEAD_SIZE;
+}
+
+static int channel_count(const Config *config) {
+    return 2 * config->delta_key_heads * DELTA_HEAD_SIZE + value_width(config);
+}
+
+DeltaRule load_shared_delta_rule(Loader *loader) {
+    const Config *config = loader->config;
+    DeltaRule rule = {
+        .key_heads = config->delta_key_heads,
+        .value_heads = config->delta_value_heads,
+        .tiled_heads = loader->is_gguf,
+        .output_norm.epsilon = config->epsilon,
+    };
+    rule.qkv = loader_rows(loader, ROWS_PROJECTED, channel_count(config));
+    rule.z = loader_rows(loader, ROWS_PROJECTED, value_width(config));
+    rule.a = loader_rows(loader, ROWS_PROJECTED, rule.value_heads);
+    rule.b = loader_rows(loader, ROWS_PROJECTED, rule.value_heads);
+    rule.output = loader_rows(loader, ROWS_OPERAND, value_width(config));
+    return rule;
+}
+
+static float rate_from_logarithm(float logarithm) {
+    return (float)-exp((double)logarithm);
+}
+
+DeltaBlock load_delta_block(Loader *loader, DeltaRule rule) {
+    int heads = rule.value_heads, width = value_width(loader->config), channels = channel_count(loader->config);
+    Projection input = {.norm = load_input_norm(loader)};
+    load_projection_part(loader, &input, (TensorName){"attn_qkv.weight", "linear_attn.in_proj_qkv.weight"}, channels,
+                         rule.qkv);
+    load_projection_part(loader, &input, (TensorName){"attn_gate.weight", "linear_attn.in_proj_z.weight"}, width,
+                         rule.z);
+    load_projection_part(loader, &input, (TensorName){"ssm_alpha.weight", "linear_attn.in_proj_a.weight"}, heads,
+                         rule.a);
+    load_projection_part(loader, &input, (TensorName){"ssm_beta.weight", "linear_attn.in_proj_b.weight"}, heads,
+                         rule.b);
+
+    rule.convolution = load_vector(loader, convolution_name, channels * DELTA_CONV_WIDTH);
+    rule.decay_rate = load_mapped_vector(loader, (TensorName){"ssm_a", "linear_attn.A_log"}, heads,
+                                         loader->is_gguf ? NULL : rate_from_logarithm);
+    TensorName bias = {"ssm_dt.bias", "linear_attn.dt_bias"}, ollamas_bias = {"ssm_dt", NULL};
+    rule.decay_bias =
+        load_vector(loader, loader->is_gguf && loader_find(loader, ollamas_bias) ? ollamas_bias : bias, heads);
+    // Unlike the other norms, this one is stored whole in every format.
+    rule.output_norm.weight =
+        load_vector(loader, (TensorName){"ssm_norm.weight", "linear_attn.norm.weight"}, DELTA_HEAD_SIZE);
+
+    TensorName output = {"ssm_out.weight", "linear_attn.out_proj.weight"};
+    return (DeltaBlock){input, rule, load_matrix(loader, output, loader->config->hidden_size, width)};
+}
+
+// Converters add 1 to the norms. MLX's also moves the convolution's taps off the last axis, which gives it away.
+bool hybrid_is_unconverted(Loader *loader) {
+    for (int i = 0; !loader->is_gguf && i < loader->config->layers; i++) {
+        loader_enter_layer(loader, i);
+        const Tensor *convolution = loader_find(loader, convolution_name);
+        if (convolution) return convolution->columns != 1;
+    }
+    return !loader->is_gguf;
+}
+
+static bool check_delta_shape(int64_t key_size, int64_t value_size, int64_t convolution_width, Error *error) {
+    if (key_size == DELTA_HEAD_SIZE && value_size == DELTA_HEAD_SIZE && convolution_width == DELTA_CONV_WIDTH)
+        return true;
+    return FAIL(error, STATUS_UNSUPPORTED,
+                "delta-rule layers need heads of %d and a convolution of %d, not heads of %d and %d and one of %d",
+                DELTA_HEAD_SIZE, DELTA_CONV_WIDTH, config_count(key_size), config_count(value_size),
+                config_count(convolution_width));
+}
+
+bool hybrid_read_json(const Json *text, Config *config, Error *error) {
+    if (config->experts.count)
+        config->experts.shared_width = setting_count(text, "shared_expert_intermediate_size", -1);
+    config_flag_layers(config->is_delta_layer, setting_count(text, "full_attention_interval", 4));
+    config->delta_key_heads = setting_count(text, "linear_num_key_heads", -1);
+    config->delta_value_heads = setting_count(text, "linear_num_value_heads", -1);
+    return config_refuse_flag(text, "use_sliding_window", error) &&
+           config_layer_types_from_json(text, config->layers, "linear_attention", config->is_delta_layer, error) &&
+           check_delta_shape(setting_count(text, "linear_key_head_dim", DELTA_HEAD_SIZE),
+                             setting_count(text, "linear_value_head_dim", DELTA_HEAD_SIZE),
+                             setting_count(text, "linear_conv_kernel_dim", DELTA_CONV_WIDTH), error);
+}
+
+bool hybrid_read_gguf(const Checkpoint *checkpoint, Config *config, Error *error) {
+    GgufSection model = config_section(checkpoint, config);
+    if (config->experts.count)
+        config->experts.shared_width = section_count(model, "expert_shared_feed_forward_length", -1);
+    config_flag_layers(config->is_delta_layer, section_count(model, "full_attention_interval", 4));
+    const GgufValue *recurrent = section_find(model, "attention.recurrent_layers");
+    for (size_t i = 0; i < MIN(gguf_array_count(recurrent), LAYERS_MAX); i++)
+        config->is_delta_layer[i] = gguf_integer_at(recurrent, i, 0) != 0;
+    // Ollama's files give each layer's KV heads, which are 0 in a delta layer.
+    const GgufValue *kv_heads = section_find(model, "attention.head_count_kv");
+    for (int i = 0; i < (int)MIN(gguf_array_count(kv_heads), LAYERS_MAX); i++) {
+        int heads = section_count_at(model, "attention.head_count_kv", i);
+        if (heads == 0) config->is_delta_layer[i] = true;
+        config->kv_heads = MAX(config->kv_heads, heads);
+    }
+    config->delta_key_heads = section_count(model, "ssm.group_count", -1);
+    config->delta_value_heads = section_count(model, "ssm.time_step_rank", -1);
+    return check_delta_shape(section_count(model, "ssm.state_size", -1),
+                             section_count(model, "ssm.inner_size", -1) / MAX(config->delta_value_heads, 1),
+                             section_count(model, "ssm.conv_kernel", -1), error);
+}
+
+bool hybrid_check(const Config *config, Error *error) {
+    return (!config->experts.count ||
+            config_check_range("shared expert size", config->experts.shared_width, 1, CONFIG_WIDTH_MAX, error)) &&
+           config_check_grouping("delta value head count", config->delta_value_heads, config->delta_key_heads, error);
+}
+
+// From the model cards. They also offer a presence penalty against endless repetition, but not for code.
+const ModelSampling hybrid_sampling = {.temperature = 1, .top_p = 0.95F, .top_k = 20, .without_thinking = {0.7F, 0.8F}};
