@@ -18,7 +18,7 @@ include(cmake/dependencies.cmake)
 include(cmake/targets.cmake)
 
 # Each folder may use only those before it.
-foreach(folder base formats hub text backend model cache engine chat pool server cli)
+foreach(folder base image formats hub text backend model cache engine chat pool server cli)
     add_subdirectory(src/${folder})
 endforeach()
 

@@ -8,7 +8,11 @@ class Hearth < Formula
   depends_on "cmake" => :build
   depends_on "ninja" => :build
   depends_on arch: :arm64
+  depends_on "giflib"
+  depends_on "jpeg-turbo"
+  depends_on "libdeflate"
   depends_on "libmd"
+  depends_on "libpng"
   depends_on "libsodium"
   depends_on "libuv"
   depends_on "llhttp"
@@ -16,6 +20,7 @@ class Hearth < Formula
   depends_on "pcre2"
   depends_on "sqlite"
   depends_on "utf8proc"
+  depends_on "webp"
   depends_on "xxhash"
   depends_on "yyjson"
   depends_on "zstd"

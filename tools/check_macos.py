@@ -20,7 +20,8 @@ ROOT = Path(__file__).resolve().parent.parent
 # Only these are taken from the system, whose other headers are Linux's.
 LIBRARY_HEADERS = (
     "cmocka.h curl llhttp.h pcre2.h sha1.h sodium sodium.h sqlite3.h utf8proc.h uv uv.h xxhash.h yyjson.h "
-    "zconf.h zlib.h zstd.h zstd_errors.h"
+    "zconf.h zlib.h zstd.h zstd_errors.h "
+    "gif_lib.h jconfig.h jmorecfg.h jpeglib.h libdeflate.h png.h pngconf.h pnglibconf.h webp"
 ).split()
 FLAGS = "-target aarch64-macos.15.0 -mcpu=apple_m1 -std=gnu17 -O0 -g0 -fno-sanitize=all".split()
 WARNINGS = ["-Wall", "-Wextra", "-Werror"]  # for the product; a test need only compile

@@ -12,7 +12,8 @@ packages_of() {
     build)
         echo gcc make libc6-dev cmake ninja-build python3-venv libpcre2-dev libutf8proc-dev libsodium-dev libmd-dev \
             libxxhash-dev libsqlite3-dev libuv1-dev zlib1g-dev libzstd-dev libcmocka-dev 'libllhttp-dev|node-llhttp' \
-            'libcurl4-openssl-dev|libcurl4-gnutls-dev' libvulkan-dev
+            'libcurl4-openssl-dev|libcurl4-gnutls-dev' libvulkan-dev libpng-dev libdeflate-dev libjpeg-dev libwebp-dev \
+            libgif-dev
         [[ $(uname -m) == x86_64 ]] || echo glslang-tools
         ;;
     run) echo ca-certificates libedit2 ;;
@@ -34,7 +35,10 @@ packages_of() {
 # macOS itself has libcurl, libedit and zlib. It has SQLite too, but a build whose F_FULLFSYNC is only a barrier.
 formulae_of() {
     case $1 in
-    build) echo cmake cmocka libmd libsodium libuv llhttp ninja pcre2 sqlite utf8proc xxhash yyjson zstd ;;
+    build)
+        echo cmake cmocka giflib jpeg-turbo libdeflate libmd libpng libsodium libuv llhttp ninja pcre2 sqlite utf8proc \
+            webp xxhash yyjson zstd
+        ;;
     python) echo python@3.13 ;;
     esac
 }

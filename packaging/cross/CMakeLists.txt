@@ -72,6 +72,52 @@ library(uv libuv1 FILES src/*.c ${parts} HEADERS include/uv.h INCLUDE include sr
 target_compile_options(uv PRIVATE -fno-strict-aliasing)
 install(DIRECTORY ${SOURCES}/libuv1/include/uv DESTINATION include)
 
+library(gif giflib FILES dgif_lib.c gifalloc.c openbsd-reallocarray.c HEADERS gif_lib.h)
+library(deflate libdeflate HEADERS libdeflate.h INCLUDE .
+    FILES lib/adler32.c lib/crc32.c lib/deflate_decompress.c lib/utils.c lib/zlib_decompress.c lib/arm/*.c)
+
+# Only PNGs that are no screenshots go through libpng, so it does without its kernels. It takes any Mac for one with fp.h.
+file(READ ${SOURCES}/libpng1.6/scripts/pnglibconf.h.prebuilt options)
+string(REGEX REPLACE "#define PNG_(SIMPLIFIED_)?WRITE_[A-Z_a-z0-9]*SUPPORTED\n" "" options "${options}")
+file(CONFIGURE OUTPUT ${generated}/png/pnglibconf.h CONTENT "${options}" @ONLY)
+library(png libpng1.6 HEADERS png.h pngconf.h INCLUDE ../zlib DEFINE PNG_ARM_NEON_OPT=0 __cmath__
+    FILES png.c pngerror.c pngget.c pngmem.c pngread.c pngrio.c pngrtran.c pngrutil.c pngset.c pngtrans.c)
+target_compile_options(png PRIVATE -include math.h)
+install(FILES ${generated}/png/pnglibconf.h DESTINATION include)
+
+library(webp libwebp INCLUDE . FILES src/dec/*.c src/utils/*.c src/dsp/alpha_processing.c src/dsp/cpu.c src/dsp/dec.c
+    src/dsp/dec_clip_tables.c src/dsp/filters.c src/dsp/lossless.c src/dsp/rescaler.c src/dsp/upsampling.c src/dsp/yuv.c
+    src/dsp/*_neon.c DEFINE WEBP_USE_THREAD)
+library(webpdemux libwebp INCLUDE . FILES src/demux/demux.c)
+install(DIRECTORY ${SOURCES}/libwebp/src/webp DESTINATION include FILES_MATCHING PATTERN *.h)
+
+# The function keeps the names that libjpeg-turbo's templates read to itself.
+function(configure_jpeg)
+    set(JPEG_LIB_VERSION 62)
+    set(VERSION 2.1.5)
+    set(LIBJPEG_TURBO_VERSION_NUMBER 2001005)
+    set(BITS_IN_JSAMPLE 8)
+    set(INLINE inline)
+    set(THREAD_LOCAL __thread)
+    set(SIZE_T 8)
+    foreach(feature MEM_SRCDST_SUPPORTED WITH_SIMD HAVE_BUILTIN_CTZL HAVE_VLD1_S16_X3 HAVE_VLD1_U16_X2 HAVE_VLD1Q_U8_X4)
+        set(${feature} ON)
+    endforeach()
+    foreach(header jconfig.h jconfigint.h jversion.h simd/arm/neon-compat.h)
+        get_filename_component(name ${header} NAME)
+        configure_file(${SOURCES}/libjpeg-turbo/${header}.in ${generated}/jpeg/${name})
+    endforeach()
+endfunction()
+configure_jpeg()
+set(parts comapi dapimin dapistd datasrc dcoefct dcolor ddctmgr dhuff dinput dmainct dmarker dmaster dmerge dphuff dpostct
+    dsample error idctflt idctfst idctint idctred memmgr memnobs quant1 quant2 utils)
+list(TRANSFORM parts REPLACE "(.+)" "j\\1.c")
+set(kernels ccolor cgray cphuff csample dcolor dmerge dsample fdctfst fdctint idctfst idctint idctred quanti)
+list(TRANSFORM kernels REPLACE "(.+)" "simd/arm/j\\1-neon.c")
+library(jpeg libjpeg-turbo FILES ${parts} ${kernels} simd/arm/aarch64/jsimd.c simd/arm/aarch64/jchuff-neon.c
+    HEADERS jpeglib.h jmorecfg.h DEFINE NEON_INTRINSICS)
+install(FILES ${generated}/jpeg/jconfig.h DESTINATION include)
+
 # libcurl and Vulkan are loaded from the user's system. Their headers are the same for every 64-bit Unix.
 file(GLOB curl /usr/include/*-linux-gnu/curl)
 list(GET curl 0 curl)

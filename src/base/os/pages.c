@@ -19,3 +19,13 @@ void *pages_map(size_t size, bool huge, Error *error) {
 void pages_unmap(void *pages, size_t size) {
     if (pages) munmap(pages, MAX(size, 1));
 }
+
+void pages_prefer_huge(void *memory, size_t size) {
+#ifdef MADV_HUGEPAGE
+    const size_t huge = 2 * MIB, before = -(uintptr_t)memory % huge;
+    if (size >= before + huge) madvise((char *)memory + before, (size - before) / huge * huge, MADV_HUGEPAGE);
+#else
+    (void)memory;
+    (void)size;
+#endif
+}

@@ -7,3 +7,6 @@
 // Huge pages make long or strided reads faster, but are touched 2 MiB at a time.
 void *pages_map(size_t size, bool huge, Error *error);
 void pages_unmap(void *pages, size_t size); // takes NULL
+
+// For a large allocation that is about to be filled, which takes far fewer page faults with huge pages.
+void pages_prefer_huge(void *memory, size_t size);

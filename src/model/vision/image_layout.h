@@ -4,6 +4,7 @@
 
 #include "base/buffer.h"
 #include "base/error.h"
+#include "image/resize.h"
 
 typedef enum { TOWER_NONE, TOWER_SMOLVLM, TOWER_QWEN, TOWER_GEMMA4 } TowerKind;
 
@@ -22,8 +23,6 @@ typedef struct {
 typedef struct {
     int width, height;
 } ImageSize;
-
-typedef enum { RESIZE_BICUBIC, RESIZE_LANCZOS } ResizeFilter; // Pillow's, on 8-bit RGB
 
 // A piece is what the tower encodes alone: a whole image, or a tile, or the overview that follows the tiles.
 typedef struct {
