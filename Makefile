@@ -33,6 +33,7 @@ LLAMA_RELEASE := 0.3.36
 LLAMA_CPP_SOURCE ?= $(CACHE)/llama_cpp_python-$(LLAMA_RELEASE)/vendor/llama.cpp
 LLAMA_PROGRAMS := $(CACHE)/llama-programs-9222
 LLAMA_QUANTIZE ?= $(LLAMA_PROGRAMS)/bin/llama-quantize
+QUANTIZERS := $(CACHE)/quantizers-$(shell $(SHA256) <tests/requirements/quantizers.txt | cut -c1-12)
 
 C_FILES = $(shell find src tests tools -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 SHELL_FILES = .ci/run packaging/completions/hearth.bash $(shell find packaging tests tools -name '*.sh')
@@ -122,11 +123,19 @@ $(ORACLE)/mlx.done: $(ORACLE)/dflash.done
 	$(ORACLE)/bin/pip install -q --no-compile 'mlx[cpu]==0.32.5'
 	@touch $@
 
+# Only their Python files are read, so one platform's wheels serve all. They stay out of the environment, where
+# transformers would take them up.
+$(QUANTIZERS): | $(ORACLE)/oracle.done
+	rm -rf $@.part
+	$(ORACLE)/bin/pip install -q --no-compile --no-deps --platform manylinux_2_17_x86_64 --python-version 3.11 \
+		--target $@.part -r tests/requirements/quantizers.txt
+	rm -f $@.part/*.so && mv $@.part $@
+
 # Optional: the tests that need it are skipped without it.
 $(LLAMA_PROGRAMS)/bin/llama-quantize:
 	-if command -v micromamba >/dev/null; then micromamba create -qy -p $(LLAMA_PROGRAMS) -c conda-forge 'llama.cpp=9222=cpu*'; fi
 
-oracle-setup: $(ORACLE)/mlx.done $(filter $(LLAMA_PROGRAMS)/%,$(LLAMA_QUANTIZE)) $(LLAMA_CPP_SOURCE)
+oracle-setup: $(ORACLE)/mlx.done $(QUANTIZERS) $(filter $(LLAMA_PROGRAMS)/%,$(LLAMA_QUANTIZE)) $(LLAMA_CPP_SOURCE)
 
 test: test-unit test-e2e $(if $(IS_MACOS),,test-neon)
 
@@ -174,7 +183,7 @@ test-package: package $(VENV)/test.done
 test-oracle: all oracle-setup
 	@$(call packages,run oracle)
 	HEARTH_BINARY=$(BUILD)/hearth LLAMA_CPP_SOURCE=$(LLAMA_CPP_SOURCE) LLAMA_QUANTIZE=$(LLAMA_QUANTIZE) \
-		OMP_NUM_THREADS=1 $(ORACLE)/bin/pytest -q -n $(ORACLE_JOBS) --dist loadfile tests/oracle $(PYTEST_FLAGS)
+		QUANTIZERS=$(QUANTIZERS) OMP_NUM_THREADS=1 $(ORACLE)/bin/pytest -q -n $(ORACLE_JOBS) --dist loadfile tests/oracle $(PYTEST_FLAGS)
 
 linters: $(VENV)/lint.done
 	@$(call packages,lint)

@@ -5,6 +5,7 @@
 #include "formats/gguf_reader.h"
 #include "formats/model_folder.h"
 #include "formats/safetensors.h"
+#include "formats/schemes/join.h"
 
 #include <stdlib.h>
 
@@ -36,21 +37,25 @@ bool checkpoint_read_settings(const Checkpoint *checkpoint, const char *name, Ar
     return *settings && (json_is(*settings, JSON_OBJECT) || FAIL(error, STATUS_INVALID, "%s: not an object", path));
 }
 
-static bool read_configs(Checkpoint *checkpoint, Error *error) {
+static bool read_configs(Checkpoint *checkpoint, Scheme *scheme, Error *error) {
     Arena *arena = &checkpoint->table.arena;
     if (!checkpoint_read_settings(checkpoint, "config.json", arena, &checkpoint->config, error)) return false;
     if (!checkpoint->config)
         return FAIL(error, STATUS_NOT_FOUND, "%s: the folder has no config.json", checkpoint->path);
-    if (!safetensors_check_scheme(checkpoint->config, error)) {
+    const Json *modelopt;
+    if (!checkpoint_read_settings(checkpoint, SCHEME_MODELOPT_FILE, arena, &modelopt, error)) return false;
+    if (!scheme_read(checkpoint->config, modelopt, scheme, error)) {
         error_prefix(error, "%s", checkpoint->path);
         return false;
     }
     return checkpoint_read_settings(checkpoint, "generation_config.json", arena, &checkpoint->generation_config, error);
 }
 
-// Some of the text model's weights are optional, so an unreadable one must not pass for an absent one.
+// Some of the text model's weights are optional, so an unreadable one must not pass for an absent one. Stacks of
+// experts have names that end in _proj.
 static bool is_text_weight(const char *name) {
-    return tensor_is_of_text_model(name) && str_ends_with(str_from(name), STR(".weight"));
+    return tensor_is_of_text_model(name) &&
+           (str_ends_with(str_from(name), STR(".weight")) || str_ends_with(str_from(name), STR("_proj")));
 }
 
 static bool refuse_entry(const TensorEntry *entry, Error *error) {
@@ -77,8 +82,8 @@ static bool open_safetensors(Checkpoint *checkpoint, const Buffer *paths, Error 
     TensorTable *table = &checkpoint->table;
     for (size_t i = 0; i < BUFFER_COUNT(paths, const char *); i++)
         if (!safetensors_open(table, BUFFER_ITEMS(paths, const char *)[i], error)) return false;
-    return read_configs(checkpoint, error) && tensor_table_sort(table, error) &&
-           safetensors_join_mlx(table, checkpoint->config, error);
+    Scheme scheme;
+    return read_configs(checkpoint, &scheme, error) && scheme_join_tensors(&scheme, table, error);
 }
 
 static bool open_only_gguf(Checkpoint *checkpoint, Buffer *paths, Error *error) {

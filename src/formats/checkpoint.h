@@ -23,7 +23,7 @@ const FileStamp *checkpoint_file_stamp(const Checkpoint *checkpoint, size_t inde
 // Fails if one has been written since, so that what was read of it may be a mixture. Takes NULL.
 bool checkpoint_check_unchanged(const Checkpoint *checkpoint, Error *error);
 
-// An MLX matrix is one tensor, named X.weight, that includes X.scales and X.biases. Tensors that Hearth cannot
+// A quantized matrix is one tensor, named X.weight, that includes its scales. Tensors that Hearth cannot
 // read and the text model does not use, such as integer buffers, count as absent.
 const Tensor *checkpoint_tensor(const Checkpoint *checkpoint, const char *name); // NULL if absent
 const Tensor *checkpoint_require_tensor(const Checkpoint *checkpoint, const char *name, Error *error);

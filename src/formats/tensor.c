@@ -1,10 +1,13 @@
 #include "formats/tensor.h"
 
-#include "base/os/file.h"
+#include "base/os/parallel.h"
 #include "formats/affine_rounding.h"
+#include "formats/schemes/storage.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
+
+#define HOLD_PIECE_BYTES (4 * MIB)
 
 static size_t scale_bytes(WeightLayout layout, size_t count) {
     return count / (size_t)layout.block * float_format_size(layout.floats);
@@ -21,13 +24,56 @@ size_t tensor_data_bytes(const Tensor *tensor, size_t count) {
 }
 
 int tensor_extents(const Tensor *tensor, TensorExtent extents[TENSOR_EXTENTS_MAX]) {
-    extents[0] = (TensorExtent){tensor->data, tensor->stored_bytes};
-    if (!tensor->scales.path) return 1;
-    int apart = tensor->offsets.path ? 2 : 1;
-    extents[0].size = weight_packed_bytes(tensor->type, tensor->layout, (size_t)(tensor->rows * tensor->columns));
-    extents[1] = (TensorExtent){tensor->scales, (tensor->stored_bytes - extents[0].size) / (size_t)apart};
+    if (tensor->storage.kind) return storage_extents(tensor, extents);
+    size_t count = (size_t)(tensor->rows * tensor->columns);
+    extents[0] = (TensorExtent){tensor->data, tensor_data_bytes(tensor, count)};
+    if (!weight_type_is_mlx(tensor->type) || tensor->is_converted) return 1;
+    extents[1] = (TensorExtent){tensor->scales, scale_bytes(tensor->layout, count)};
     extents[2] = (TensorExtent){tensor->offsets, extents[1].size};
-    return 1 + apart;
+    return tensor->layout.has_offset ? 3 : 2;
+}
+
+typedef struct {
+    TensorExtent extent;
+    char *bytes;
+} ExtentCopy;
+
+static bool copy_piece(void *context, size_t index, Error *error) {
+    const ExtentCopy *copy = context;
+    size_t skip = index * HOLD_PIECE_BYTES;
+    return tensor_bytes_read(&copy->extent.at, skip, copy->bytes + skip,
+                             MIN(HOLD_PIECE_BYTES, copy->extent.size - skip), error);
+}
+
+static bool needs_holding(const Tensor *tensor) {
+    return storage_is_transposed(tensor->storage) && !tensor->data.memory;
+}
+
+// Lays the tensor's extents end to end in `bytes`, and returns their size.
+static size_t point_at_memory(Tensor *tensor, const void *bytes) {
+    TensorExtent extents[TENSOR_EXTENTS_MAX];
+    size_t size = 0;
+    for (int i = 0, count = tensor_extents(tensor, extents); i < count; size += extents[i++].size)
+        *tensor_part(tensor, i) = (TensorBytes){.memory = bytes, .offset = size};
+    return size;
+}
+
+bool tensor_hold(Tensor *tensor, void **bytes, Error *error) {
+    *bytes = NULL;
+    if (!needs_holding(tensor)) return true;
+    TensorExtent extents[TENSOR_EXTENTS_MAX];
+    int count = tensor_extents(tensor, extents);
+    Tensor held = *tensor;
+    char *memory = malloc(point_at_memory(&held, NULL) + 1);
+    bool ok = memory || FAIL_NO_MEMORY(error);
+    for (int i = 0; ok && i < count; i++) {
+        ExtentCopy copy = {extents[i], memory + tensor_part(&held, i)->offset};
+        size_t pieces = CEIL_DIV(extents[i].size, HOLD_PIECE_BYTES);
+        ok = pieces == 1 ? copy_piece(&copy, 0, error) : parallel_for(pieces, copy_piece, &copy, error);
+    }
+    if (ok) point_at_memory(tensor, *bytes = memory);
+    if (!ok) free(memory);
+    return ok;
 }
 
 void tensor_extent_cut(TensorExtent extent, size_t piece_bytes, Buffer *pieces) {
@@ -95,28 +141,23 @@ bool tensor_rows_create(TensorRows *rows, const Tensor *tensor, int64_t row_capa
 }
 
 void tensor_rows_destroy(TensorRows *rows) {
-    void *arrays[] = {rows->floats,     rows->codes,   rows->scales, rows->offsets, rows->subscales,
-                      rows->suboffsets, rows->entries, rows->signs,  rows->factors, rows->staging};
+    void *arrays[] = {rows->floats,  rows->codes, rows->scales,  rows->offsets, rows->subscales, rows->suboffsets,
+                      rows->entries, rows->signs, rows->factors, rows->staging, rows->held_bytes};
     for (size_t i = 0; i < COUNT_OF(arrays); i++) free(arrays[i]);
     *rows = (TensorRows){0};
-}
-
-static bool read_bytes(const TensorBytes *bytes, size_t skip, void *out, size_t size, Error *error) {
-    if (!bytes->memory) return file_read_at(bytes->descriptor, bytes->path, bytes->offset + skip, out, size, error);
-    memcpy(out, (const char *)bytes->memory + bytes->offset + skip, size);
-    return true;
 }
 
 // Rows are whole blocks and follow one another, so a tensor reads as one run of weights.
 static bool read_weights(const Tensor *tensor, size_t first, size_t count, const TensorRows *rows, Error *error) {
     WeightLayout layout = tensor->layout;
     size_t skip = tensor_data_bytes(tensor, first), size = tensor_data_bytes(tensor, count);
-    if (!layout.code_bits) return read_bytes(&tensor->data, skip, rows->floats, size, error);
+    if (!layout.code_bits) return tensor_bytes_read(&tensor->data, skip, rows->floats, size, error);
+    if (tensor->storage.kind) return storage_read(tensor, first, count, rows, error);
 
     const void *packed = rows->staging;
     if (tensor->data.memory)
         packed = (const char *)tensor->data.memory + tensor->data.offset + skip;
-    else if (!read_bytes(&tensor->data, skip, rows->staging, size, error))
+    else if (!tensor_bytes_read(&tensor->data, skip, rows->staging, size, error))
         return false;
     WeightArrays arrays = {rows->codes,      rows->scales,  rows->offsets, rows->subscales,
                            rows->suboffsets, rows->entries, rows->signs};
@@ -129,8 +170,8 @@ static bool read_weights(const Tensor *tensor, size_t first, size_t count, const
 
     skip = scale_bytes(layout, first);
     size = scale_bytes(layout, count);
-    return read_bytes(&tensor->scales, skip, rows->scales, size, error) &&
-           (!layout.has_offset || read_bytes(&tensor->offsets, skip, rows->offsets, size, error));
+    return tensor_bytes_read(&tensor->scales, skip, rows->scales, size, error) &&
+           (!layout.has_offset || tensor_bytes_read(&tensor->offsets, skip, rows->offsets, size, error));
 }
 
 size_t tensor_read_chunk(const Tensor *tensor, size_t first, size_t end, TensorChunk *chunk, Error *error) {
@@ -154,11 +195,23 @@ static bool check_rows(const Tensor *tensor, int64_t first_row, int64_t row_coun
                 tensor->name, row_count, first_row, tensor->rows);
 }
 
+// The rows keep the tensor's bytes, so that those are read once for all its rows.
+static bool hold_in_rows(Tensor *tensor, TensorRows *rows, Error *error) {
+    if (!needs_holding(tensor)) return true;
+    if (rows->held_bytes && rows->held_from.path == tensor->data.path && rows->held_from.offset == tensor->data.offset)
+        return point_at_memory(tensor, rows->held_bytes) > 0;
+    free(rows->held_bytes);
+    rows->held_from = tensor->data;
+    return tensor_hold(tensor, &rows->held_bytes, error);
+}
+
 bool tensor_read_rows(const Tensor *tensor, int64_t first_row, int64_t row_count, TensorRows *rows, Error *error) {
-    if (!check_rows(tensor, first_row, row_count, rows->row_capacity, error)) return false;
+    Tensor held = *tensor;
+    if (!check_rows(tensor, first_row, row_count, rows->row_capacity, error) || !hold_in_rows(&held, rows, error))
+        return false;
     for (int64_t row = 0; rows->factors && row < row_count; row++)
         rows->factors[row] = tensor_row_factor(tensor, first_row + row);
-    return read_weights(tensor, (size_t)(first_row * tensor->columns), (size_t)(row_count * tensor->columns), rows,
+    return read_weights(&held, (size_t)(first_row * tensor->columns), (size_t)(row_count * tensor->columns), rows,
                         error);
 }
 
@@ -193,11 +246,10 @@ static void widen_chunk(WeightLayout layout, const TensorRows *rows, size_t coun
         for (size_t i = 0; i < count; i++) out[i] = float_from_f16(halves[i]);
 }
 
-bool tensor_read_floats(const Tensor *tensor, int64_t first_row, int64_t row_count, float *out, Error *error) {
-    if (!check_rows(tensor, first_row, row_count, row_count, error)) return false;
+static bool read_floats(const Tensor *tensor, int64_t first_row, int64_t row_count, float *out, Error *error) {
     size_t first = (size_t)(first_row * tensor->columns), count = (size_t)(row_count * tensor->columns);
     if (tensor->type == WEIGHT_F32)
-        return read_bytes(&tensor->data, first * sizeof *out, out, count * sizeof *out, error);
+        return tensor_bytes_read(&tensor->data, first * sizeof *out, out, count * sizeof *out, error);
     TensorChunk chunk;
     for (size_t done = 0, taken; done < count; done += taken) {
         taken = tensor_read_chunk(tensor, first + done, first + count, &chunk, error);
@@ -209,4 +261,13 @@ bool tensor_read_floats(const Tensor *tensor, int64_t first_row, int64_t row_cou
         for (int64_t column = 0; column < tensor->columns; column++) *out++ *= factor;
     }
     return true;
+}
+
+bool tensor_read_floats(const Tensor *tensor, int64_t first_row, int64_t row_count, float *out, Error *error) {
+    Tensor held = *tensor;
+    void *bytes = NULL;
+    bool ok = check_rows(tensor, first_row, row_count, row_count, error) && tensor_hold(&held, &bytes, error) &&
+              read_floats(&held, first_row, row_count, out, error);
+    free(bytes);
+    return ok;
 }

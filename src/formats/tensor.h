@@ -14,6 +14,28 @@ typedef struct {
 
 enum { TENSOR_RANK_MAX = 5 };
 
+// How codes and zero points lie in a file. Streams fill their words from the low bits.
+typedef enum {
+    STORAGE_PLAIN,  // as the type and the layout say
+    STORAGE_PACKED, // a stream of codes for each row. Zero points are u32 [word][grid column], streams along the rows
+    STORAGE_SIGNED, // codes i8 [row][column], and zero points i8 in the shape of the scales
+    // These two are transposed. Scales are [grid column][row], and zero points a stream for each grid column.
+    STORAGE_GPTQ, // u32 [word][row], a stream for each row
+    STORAGE_AWQ,  // a stream of nibbles for each column. A word has rows 0, 2, 4, 6, 1, 3, 5, 7, of zero points too
+} StorageKind;
+
+// Unless the kind is plain, a stored weight is (code - zero point) * scale, with one scale and zero point for each
+// block of a grid. Reading gives each of the layout's groups its block's scale, and an offset for the zero point.
+typedef struct {
+    StorageKind kind;
+    FloatFormat floats; // of the stored scales
+    int64_t block_rows, block_columns;
+    bool has_zeros;       // at `offsets`. Without them, integer codes count from the middle of their range
+    int zero_bias;        // is added to each stored zero point
+    int64_t stored_rows;  // of the whole matrix, if it is transposed
+    int64_t skipped_rows; // by a view: rows that the stored scales cover before its first
+} Storage;
+
 typedef struct {
     const char *name;
     WeightType type;
@@ -21,9 +43,10 @@ typedef struct {
     int rank;
     int64_t shape[TENSOR_RANK_MAX]; // in weights, outermost first, whatever the file's convention
     int64_t rows, columns;          // the last dimension is the columns; the others multiply to the rows
-    size_t stored_bytes;            // with scales and offsets
+    size_t stored_bytes;            // with the layout's scales and offsets
     TensorBytes data;
-    TensorBytes scales, offsets; // MLX keeps these apart
+    TensorBytes scales, offsets; // safetensors keep these apart
+    Storage storage;
     // Where the layout has factors, row r's is factors[r / factor_rows]. NULL: all are 1.
     const float *factors;
     int64_t factor_rows;
@@ -48,6 +71,14 @@ enum { TENSOR_EXTENTS_MAX = 3 };
 // Where a checkpoint's tensor lies: its data, and then any scales and offsets that are kept apart. Returns how many.
 int tensor_extents(const Tensor *tensor, TensorExtent extents[TENSOR_EXTENTS_MAX]);
 
+// A row of a transposed tensor is spread all over its bytes. This reads those into memory, and points the tensor at
+// them; the caller frees `*bytes`. For any other tensor it only sets `*bytes` to NULL.
+bool tensor_hold(Tensor *tensor, void **bytes, Error *error);
+
+static inline TensorBytes *tensor_part(Tensor *tensor, int extent) {
+    return extent == 0 ? &tensor->data : extent == 1 ? &tensor->scales : &tensor->offsets;
+}
+
 // Appends the extent to `pieces`, as extents of at most `piece_bytes`.
 void tensor_extent_cut(TensorExtent extent, size_t piece_bytes, Buffer *pieces);
 
@@ -69,6 +100,8 @@ typedef struct {
     uint8_t *signs;      // [row][column / 8], with a grid; the first column's is the lowest bit
     float *factors;      // [row]
     void *staging;       // the stored bytes on their way
+    void *held_bytes;    // of the transposed tensor that was last read, which lies at `held_from`
+    TensorBytes held_from;
 } TensorRows;
 
 bool tensor_rows_create(TensorRows *rows, const Tensor *tensor, int64_t row_capacity, Error *error);
@@ -90,12 +123,12 @@ typedef struct {
 } TensorChunk;
 
 // Reads as many of the weights from `first` to `end` as fit, counting through the rows. Both lie between stored
-// blocks. Returns how many, or 0 with an error.
+// blocks. A transposed tensor must be held. Returns how many, or 0 with an error.
 size_t tensor_read_chunk(const Tensor *tensor, size_t first, size_t end, TensorChunk *chunk, Error *error);
 
 static inline float tensor_row_factor(const Tensor *tensor, int64_t row) {
     return tensor->factors ? tensor->factors[row / tensor->factor_rows] : 1;
 }
 
-// The weights' values, as [row][column]. Allocates nothing.
+// The weights' values, as [row][column]. Allocates only to hold a transposed tensor.
 bool tensor_read_floats(const Tensor *tensor, int64_t first_row, int64_t row_count, float *out, Error *error);

@@ -145,13 +145,17 @@ bool tensor_table_join_factors(TensorTable *table, Tensor *tensor, const TensorE
     return true;
 }
 
+TensorEntry *tensor_table_find_ending(const TensorTable *table, const char *name, size_t cut, const char *ending) {
+    char other[TENSOR_NAME_BYTES];
+    size_t kept = strlen(name) - cut;
+    if (kept + strlen(ending) >= sizeof other) return NULL;
+    snprintf(other, sizeof other, "%.*s%s", (int)kept, name, ending);
+    return tensor_table_find(table, other);
+}
+
 TensorEntry *tensor_table_find_beside(const TensorTable *table, const char *weight_name, const char *part) {
-    char name[TENSOR_NAME_BYTES];
-    Str module = str_from(weight_name);
-    if (!str_ends_with(module, STR(".weight"))) return NULL;
-    module.size -= strlen(".weight");
-    int size = snprintf(name, sizeof name, "%.*s.%s", STR_ARGS(module), part);
-    return size < (int)sizeof name ? tensor_table_find(table, name) : NULL;
+    if (!str_ends_with(str_from(weight_name), STR(".weight"))) return NULL;
+    return tensor_table_find_ending(table, weight_name, strlen("weight"), part);
 }
 
 void tensor_table_free(TensorTable *table) {

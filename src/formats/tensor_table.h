@@ -23,8 +23,12 @@ typedef struct {
     char start[64]; // the first bytes, padded with NULs
 } ModelFile;
 
+// The types of safetensors that quantized matrices are made of.
+typedef enum { DTYPE_OTHER, DTYPE_FLOAT, DTYPE_U32, DTYPE_I32, DTYPE_U8, DTYPE_I8, DTYPE_E4M3, DTYPE_E8M0 } Dtype;
+
 typedef struct {
     Tensor tensor;
+    Dtype dtype;         // in safetensors. With DTYPE_OTHER the tensor's shape is not set
     const char *problem; // NULL, or why Hearth cannot read it: "has the type I64, which ..."
 } TensorEntry;
 
@@ -56,6 +60,8 @@ bool tensor_table_add(TensorTable *table, const ModelFile *file, const TensorEnt
 bool tensor_table_sort(TensorTable *table, Error *error);
 TensorEntry *tensor_table_find(const TensorTable *table, const char *name);
 TensorEntry *tensor_table_find_beside(const TensorTable *table, const char *weight_name, const char *part); // X.part
+// The tensor whose name is `name` without its last `cut` bytes, and then `ending`.
+TensorEntry *tensor_table_find_ending(const TensorTable *table, const char *name, size_t cut, const char *ending);
 
 // Gives an NVFP4 tensor the values of `source`, times `unit`, as its factors: one, or one for each matrix of a stack.
 bool tensor_table_join_factors(TensorTable *table, Tensor *tensor, const TensorEntry *source, float unit, Error *error);

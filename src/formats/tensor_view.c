@@ -1,5 +1,7 @@
 #include "formats/tensor_view.h"
 
+#include "formats/schemes/storage.h"
+
 Tensor tensor_view_rows(const Tensor *tensor, int64_t first_row, int64_t row_count) {
     size_t skipped = (size_t)(first_row * tensor->columns);
     size_t packed = weight_packed_bytes(tensor->type, tensor->layout, skipped);
@@ -11,9 +13,13 @@ Tensor tensor_view_rows(const Tensor *tensor, int64_t first_row, int64_t row_cou
     view.shape[0] = view.rows = row_count;
     view.shape[1] = view.columns;
     view.stored_bytes = tensor_stored_bytes(view.type, view.layout, (size_t)(row_count * view.columns));
-    view.data.offset += tensor_data_bytes(tensor, skipped);
-    view.scales.offset += apart_each;
-    view.offsets.offset += apart_each;
+    if (view.storage.kind) {
+        storage_skip_rows(&view, first_row);
+    } else {
+        view.data.offset += tensor_data_bytes(tensor, skipped);
+        view.scales.offset += apart_each;
+        view.offsets.offset += apart_each;
+    }
     if (view.factors) view.factors += first_row / view.factor_rows;
     return view;
 }

@@ -41,6 +41,9 @@ static const WeightDescription descriptions[WEIGHT_TYPE_COUNT] = {
     [WEIGHT_MLX_MXFP4] = {"MLX mxfp4", -1, {4, 0, 32, 32, 0, false, FLOAT_E8M0, CODEBOOK_E2M1}},
     [WEIGHT_MLX_NVFP4] = {"MLX nvfp4", -1, {4, 0, 16, 16, 0, false, FLOAT_E4M3, CODEBOOK_E2M1}},
     [WEIGHT_MLX_MXFP8] = {"MLX mxfp8", -1, {8, 0, 32, 32, 0, false, FLOAT_E8M0, CODEBOOK_E4M3}},
+    [WEIGHT_FP8] = {"FP8", -1, {8, 0, 64, 64, 0, false, FLOAT_F32, CODEBOOK_E4M3}},
+    [WEIGHT_FP4] = {"FP4", -1, {4, 0, 16, 16, 0, false, FLOAT_E4M3, CODEBOOK_E2M1}},
+    [WEIGHT_INT] = {"INT", -1, {4, 8, 32, 32, 0, false, FLOAT_BF16, CODEBOOK_NONE}},
 };
 
 const char *weight_type_name(WeightType type) {

@@ -25,10 +25,14 @@
 //     MXFP4        4                     E2M1      32         32                                E8M0
 //     NVFP4        4                     E2M1      16         16                                E4M3
 //     MXFP8        8                     E4M3      32         32                                E8M0
+//     FP8          8                     E4M3      32, 64     group                             f32
+//     INT          4          8                    32         32                                f16, bf16
 //     IQ3_S, _XXS  4                     a grid    32         256    4                          f16
 //     IQ2_S, _XS   4                     a grid    16         256    4                          f16
 //     IQ2_XXS      4                     a grid    32         256    4                          f16
 //     IQ1_M, _S    4                     a grid    16, 32     256    3                          f16
+//
+// FP8 may also have MXFP8's layout, FP4 has NVFP4's or MXFP4's, and INT mostly has one of MLX affine's.
 //
 // The bits of a subscale hold an unsigned number where there are offsets, and so do a suboffset's. With a grid they
 // hold n, and the subscale is 2n + 1. Otherwise they hold a signed number.
@@ -72,6 +76,9 @@ typedef enum {
     WEIGHT_IQ2_XXS,
     WEIGHT_IQ1_M,
     WEIGHT_IQ1_S,
+    WEIGHT_FP8, // these three are of the schemes in schemes/scheme.h
+    WEIGHT_FP4,
+    WEIGHT_INT,
     WEIGHT_TYPE_COUNT,
 } WeightType;
 
@@ -92,14 +99,14 @@ enum {
 
 const char *weight_type_name(WeightType type);
 bool weight_type_from_gguf(uint32_t id, WeightType *type);
-int weight_type_gguf_id(WeightType type); // -1 for MLX's types
+int weight_type_gguf_id(WeightType type); // -1 for those of safetensors
 
-// MLX keeps codes, scales and offsets in separate tensors.
+// MLX keeps codes, scales and offsets in separate tensors, and so do the other schemes of safetensors.
 static inline bool weight_type_is_mlx(WeightType type) {
-    return type >= WEIGHT_MLX_AFFINE && type <= WEIGHT_MLX_MXFP8;
+    return (type >= WEIGHT_MLX_AFFINE && type <= WEIGHT_MLX_MXFP8) || (type >= WEIGHT_FP8 && type <= WEIGHT_INT);
 }
 
-// For MLX affine, whose layout varies by tensor, this is its usual one: 4 bits, groups of 64, bf16.
+// For a type whose layout varies by tensor, this is its usual one: for MLX affine 4 bits, groups of 64, bf16.
 WeightLayout weight_type_layout(WeightType type);
 WeightLayout weight_mlx_layout(int code_bits, int group, FloatFormat floats);
 

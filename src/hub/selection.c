@@ -1,6 +1,7 @@
 #include "hub/selection.h"
 
 #include "formats/model_folder.h"
+#include "formats/schemes/scheme.h"
 #include "formats/tensor_table.h"
 #include "hub/download.h"
 #include "hub/quant.h"
@@ -109,6 +110,7 @@ static bool select_safetensors(HubSelection *selection, Error *error) {
         "modules.json",
         "sentence_bert_config.json",
         "1_Pooling/config.json",
+        SCHEME_MODELOPT_FILE,
         INDEX_NAME,
     };
     const HubListing *listing = selection->listing;

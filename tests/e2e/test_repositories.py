@@ -173,11 +173,16 @@ def unsupported(fault):
     if fault == "tokenizer":
         return {name: content for name, content in files.items() if name != "tokenizer.json"}, "tokenizer.json"
     if fault == "scheme":
-        return files | {"config.json": json.dumps(config | {"quantization": {"quant_method": "awq"}}).encode()}, "awq"
+        config["quantization"] = {"quant_method": "awq", "version": "gemv"}
+        return files | {"config.json": json.dumps(config).encode()}, "awq and version gemv"
+    if fault == "modelopt":
+        config["quantization"] = {"quant_method": "modelopt"}
+        settings = b'{"quantization": {"quant_algo": "W4A8_AWQ"}}'
+        return files | {"config.json": json.dumps(config).encode(), "hf_quant_config.json": settings}, "W4A8_AWQ"
     return files | {"config.json": b'{"model_type": "mamba"}'}, "mamba"
 
 
-@pytest.mark.parametrize("fault", ["architecture", "type", "tokenizer", "scheme", "model_type"])
+@pytest.mark.parametrize("fault", ["architecture", "type", "tokenizer", "scheme", "modelopt", "model_type"])
 def test_what_cannot_run_is_refused_before_its_download(hub, env, fault):
     hub.files, cause = unsupported(fault)
     for verb in (["serve", NAME, "--port", 0], ["run", NAME, "Hi"], ["pull", NAME], ["doctor", NAME]):

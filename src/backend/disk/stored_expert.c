@@ -1,5 +1,8 @@
 #include "backend/disk/stored_expert.h"
 
+#include "formats/schemes/storage.h"
+#include "formats/tensor_view.h"
+
 // Large enough for a disk, and small enough to stay in a core's cache while it is packed.
 #define PIECE_BYTES (384 * KIB)
 
@@ -23,15 +26,16 @@ static const DirectFile *keep_open(ExpertFiles *files, const TensorBytes *bytes,
     return open->file;
 }
 
-static TensorBytes *tensor_part(Tensor *tensor, int part) {
-    return part == 0 ? &tensor->data : part == 1 ? &tensor->scales : &tensor->offsets;
-}
-
-static size_t part_bytes(const Tensor *tensor, int part, int64_t rows) {
-    size_t count = (size_t)(rows * tensor->columns), data = weight_packed_bytes(tensor->type, tensor->layout, count);
-    size_t apart = tensor_stored_bytes(tensor->type, tensor->layout, count) - data;
-    if (part == 0) return data;
-    return tensor->layout.has_offset ? apart / 2 : part == 1 ? apart : 0;
+static size_t staging_bytes(const Tensor *tensor, int piece_rows) {
+    size_t most = 0;
+    for (int64_t first = 0; first < tensor->rows; first += piece_rows) {
+        Tensor piece = tensor_view_rows(tensor, first, MIN(piece_rows, tensor->rows - first));
+        TensorExtent extents[TENSOR_EXTENTS_MAX];
+        size_t size = 0;
+        for (int part = tensor_extents(&piece, extents); part-- > 0;) size += direct_buffer_bytes(extents[part].size);
+        most = MAX(most, size);
+    }
+    return most;
 }
 
 static const Tensor *expert_tensor(const ExpertWeights *weights, int expert, int index) {
@@ -44,10 +48,11 @@ static bool describe_matrix(ExpertShape *shape, int index, const Tensor *tensor,
     if (!shape->packing->measure(tensor, panel_outputs, &packed_bytes, error)) return false;
     int outputs = (int)tensor->rows, panel_count = CEIL_DIV(outputs, panel_outputs);
     int pieces = MAX((int)CEIL_DIV(tensor->stored_bytes, PIECE_BYTES), CEIL_DIV(outputs, PIECE_ROWS_MAX));
-    int panels = CEIL_DIV(panel_count, pieces);
+    int panels = storage_is_transposed(tensor->storage) ? panel_count : CEIL_DIV(panel_count, pieces);
     shape->matrices[index].tensor = (Tensor){.name = "an expert",
                                              .type = tensor->type,
                                              .layout = tensor->layout,
+                                             .storage = tensor->storage,
                                              .rank = 2,
                                              .rows = tensor->rows,
                                              .columns = tensor->columns};
@@ -56,23 +61,21 @@ static bool describe_matrix(ExpertShape *shape, int index, const Tensor *tensor,
     shape->matrices[index].first_byte = shape->slot_bytes;
     shape->slot_bytes += ROUND_UP(packed_bytes, 64);
     shape->stored_bytes += tensor->stored_bytes;
-    size_t staging = 0;
-    for (int part = 0; part < 3; part++)
-        staging += direct_buffer_bytes(part_bytes(tensor, part, (int64_t)panels * panel_outputs));
-    shape->staging_bytes = MAX(shape->staging_bytes, staging);
+    shape->staging_bytes = MAX(shape->staging_bytes, staging_bytes(tensor, panels * panel_outputs));
     return true;
 }
 
 static bool locate_matrix(StoredExpert *expert, int index, Tensor tensor, ExpertFiles *files, Error *error) {
     const Tensor *first = &expert->shape->matrices[index].tensor;
-    if (tensor.type != first->type)
+    if (tensor.type != first->type || !storage_is_alike(tensor.storage, first->storage))
         return FAIL(error, STATUS_UNSUPPORTED, "%s is stored in another type than its layer's first", tensor.name);
     if (tensor.data.memory || tensor.is_converted)
         return FAIL(error, STATUS_UNSUPPORTED, "%s cannot stream, since it is not read as it is from a file",
                     tensor.name);
-    for (int part = 0; part < 3 && part_bytes(&tensor, part, 1); part++) {
-        expert->matrices[index].parts[part].offset = tensor_part(&tensor, part)->offset;
-        expert->matrices[index].parts[part].file = keep_open(files, tensor_part(&tensor, part), error);
+    TensorExtent extents[TENSOR_EXTENTS_MAX];
+    for (int part = 0, count = tensor_extents(&tensor, extents); part < count; part++) {
+        expert->matrices[index].parts[part].offset = extents[part].at.offset;
+        expert->matrices[index].parts[part].file = keep_open(files, &extents[part].at, error);
         if (!expert->matrices[index].parts[part].file) return false;
     }
     if (!tensor.factors) return true;
@@ -111,14 +114,15 @@ bool expert_piece_read(const StoredExpert *expert, int index, uint8_t *slot, uin
     piece->panel_outputs = shape->packing->panel_outputs;
     piece->first_panel = index * shape->matrices[m].piece_panels;
     int first_row = piece->first_panel * piece->panel_outputs;
-    tensor->rows = MIN(shape->matrices[m].piece_panels * piece->panel_outputs, piece->outputs - first_row);
-    for (int part = 0; part < 3 && expert->matrices[m].parts[part].file; part++) {
-        uint64_t offset = expert->matrices[m].parts[part].offset + part_bytes(tensor, part, first_row);
-        size_t size = part_bytes(tensor, part, tensor->rows);
+    int rows = MIN(shape->matrices[m].piece_panels * piece->panel_outputs, piece->outputs - first_row);
+    *tensor = tensor_view_rows(tensor, first_row, rows);
+    TensorExtent extents[TENSOR_EXTENTS_MAX];
+    for (int part = 0, count = tensor_extents(tensor, extents); part < count; part++) {
+        uint64_t offset = expert->matrices[m].parts[part].offset + extents[part].at.offset;
+        size_t size = extents[part].size;
         const void *bytes = direct_file_read(expert->matrices[m].parts[part].file, offset, size, staging, error);
         if (!bytes) return false;
-        tensor_part(tensor, part)->memory = bytes;
-        tensor->stored_bytes += size;
+        *tensor_part(tensor, part) = (TensorBytes){.memory = bytes};
         staging += direct_buffer_bytes(size);
     }
     if (!expert->matrices[m].factors) return true;

@@ -48,6 +48,10 @@ static bool list_work(const Checkpoint *checkpoint, Work *work, Error *error) {
         buffer_printf(&work->description, "%s %s %d %d %d %lld %lld\n", tensor->name, weight_type_name(tensor->type),
                       layout.code_bits, layout.group, (int)layout.floats, (long long)tensor->rows,
                       (long long)tensor->columns);
+        Storage storage = tensor->storage;
+        if (storage.kind) // config.json has a say in how the same bytes are read
+            buffer_printf(&work->description, "stored as %d %d %lld %lld %d\n", (int)storage.kind, (int)storage.floats,
+                          (long long)storage.block_rows, (long long)storage.block_columns, storage.zero_bias);
         TensorExtent extents[TENSOR_EXTENTS_MAX];
         int count = tensor_extents(tensor, extents);
         for (int e = 0; e < count; e++) tensor_extent_cut(extents[e], PIECE_BYTES, &work->pieces);

@@ -39,7 +39,7 @@ static void gather_stacked(Gathering *gathering, const char *module, const char 
 
 static bool have_one_layout(const Tensor *a, const Tensor *b) {
     return a->type == b->type && a->layout.code_bits == b->layout.code_bits && a->layout.group == b->layout.group &&
-           a->layout.floats == b->layout.floats;
+           a->layout.floats == b->layout.floats && a->layout.has_offset == b->layout.has_offset;
 }
 
 static void gather_separate(Gathering *gathering, const char *module, int role) {

@@ -150,7 +150,12 @@ const Matrix *loader_hand_over(Loader *loader, const Tensor *matrix) {
     if (loader->failed) return NULL;
     if (!loader->backend)
         return keep_shape(loader, &(MatrixShape){(int)matrix->rows, (int)matrix->columns}, sizeof(MatrixShape));
-    return checked(loader, loader->backend->table->matrix_create(placed_backend(loader), matrix, loader->error));
+    Tensor held = *matrix; // once, for all the back end's threads
+    void *bytes;
+    if (!tensor_hold(&held, &bytes, loader->error)) return checked(loader, NULL);
+    Matrix *created = loader->backend->table->matrix_create(placed_backend(loader), &held, loader->error);
+    free(bytes);
+    return checked(loader, created);
 }
 
 const Matrix *load_matrix(Loader *loader, TensorName name, int outputs, int inputs) {

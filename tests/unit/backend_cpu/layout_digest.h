@@ -27,7 +27,9 @@ static inline uint64_t layout_digest(int kind_index, const Kernels *kernels, int
     static _Alignas(64) uint8_t panels[STRIDE * LAYOUT_COLUMNS * 4], operand[(LAYOUT_ROWS + 8) * LAYOUT_COLUMNS * 4];
     static float values[LAYOUT_COLUMNS], outputs[LAYOUT_ROWS][STRIDE];
     WeightKind kind = weight_kind(kind_index);
-    Random random = {(uint64_t)kind_index};
+    // Further types must not change the seeds of the kinds after them, whose digest is pinned.
+    Random random = {
+        (uint64_t)(kind_index < WEIGHT_TYPE_COUNT ? kind_index : kind_index - WEIGHT_TYPE_COUNT + WEIGHT_FP8)};
     Tensor tensor = random_tensor_with_layout(&random, kind.type, kind.layout, LAYOUT_OUTPUTS, LAYOUT_COLUMNS, 1);
     tensor.factors = weight_has_factors(kind.layout) ? factors : NULL;
     tensor.factor_rows = 20;

@@ -178,10 +178,13 @@ TEST(every_set_and_batch_gives_the_same_bits) {
 // Stored caches are keyed by the arithmetic id. If the kernels change this digest, change the id in cpu.c too.
 TEST(the_arithmetic_id_names_these_bits) {
     Error error;
-    uint64_t all = 0;
-    for (int i = 0; i < WEIGHT_KIND_COUNT; i++)
-        all = mix64(all + layout_digest(i, kernels_choose(NULL, &error), LAYOUT_ROWS));
-    assert_int_equal(all, 0x4eecc1d205fbe708);
+    uint64_t of_schemes = 0, of_others = 0;
+    for (int i = 0; i < WEIGHT_KIND_COUNT; i++) {
+        uint64_t *all = weight_kind(i).type >= WEIGHT_FP8 ? &of_schemes : &of_others;
+        *all = mix64(*all + layout_digest(i, kernels_choose(NULL, &error), LAYOUT_ROWS));
+    }
+    assert_int_equal(of_others, 0x4eecc1d205fbe708);
+    assert_int_equal(of_schemes, 0x9b0e508fdbe7d8ee);
 }
 
 TEST(a_tensor_that_cannot_be_repacked_is_named) {

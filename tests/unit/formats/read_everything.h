@@ -2,7 +2,10 @@
 #pragma once
 
 #include "formats/checkpoint.h"
+#include "formats/tensor_view.h"
 #include "support/fuzz_folder.h"
+
+#include <math.h>
 
 static inline void read_everything(const Tensor *tensor) {
     Error error;
@@ -12,6 +15,11 @@ static inline void read_everything(const Tensor *tensor) {
     if (!tensor_rows_create(&rows, tensor, 1, &error)) abort();
     if (!tensor_read_rows(tensor, tensor->rows - 1, 1, &rows, &error)) abort();
     tensor_rows_destroy(&rows);
+    float *last_row = values + (tensor->rows - 1) * tensor->columns;
+    Tensor view = tensor_view_rows(tensor, tensor->rows - 1, 1);
+    if (!tensor_read_floats(&view, 0, 1, values, &error)) abort();
+    for (int64_t i = 0; i < tensor->columns; i++)
+        if (values[i] != last_row[i] && !isnan(last_row[i])) abort();
     free(values);
 }
 

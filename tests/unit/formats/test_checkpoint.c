@@ -213,7 +213,7 @@ TEST(bad_safetensors_headers_are_refused) {
         {"{" TENSOR("w", "F32", "[3]", "[0,8]") "}", "its shape needs 12"},
         {"{" TENSOR("w", "F32", "[-1]", "[0,8]") "}", "impossible shape"},
         {"{" TENSOR("w", "F32", "[4294967296,4294967296]", "[0,0]") "}", "impossible shape"},
-        {"{" TENSOR("w", "I8", "[1]", "[0,9223372036854775807]") "}", "lies past"},
+        {"{" TENSOR("w", "I16", "[1]", "[0,9223372036854775807]") "}", "lies past"},
         {"{" TENSOR("lm_head.weight", "F8_E4M3", "[8]", "[0,8]") "}", "tensor lm_head.weight has the type F8_E4M3"},
     };
     write_json(&folder, "config.json", "{}");
@@ -273,11 +273,24 @@ TEST(a_stale_index_gives_way_to_the_files_that_are_there) {
     assert_tensor_count("", 1);
 }
 
+#define METHOD(name, rest) "{'quantization_config':{'quant_method':'" name "'," rest "}}"
+
 TEST(other_quantization_schemes_are_named) {
     const char *cases[][2] = {
-        {"{'quantization_config':{'quant_method':'gptq','bits':4}}", "quantized with gptq"},
-        {"{'quantization_config':{'quant_method':'awq'}}", "quantized with awq"},
-        {"{'text_config':{'quantization_config':{'quant_method':'fp8'}}}", "quantized with fp8"},
+        {"{'text_config':{'quantization_config':{'quant_method':'bitsandbytes'}}}", "quantized with bitsandbytes"},
+        {METHOD("fp8", "'fmt':'e5m2'"), "fp8 and the format e5m2"},
+        {METHOD("awq", "'version':'GEMV'"), "awq and version GEMV"},
+        {METHOD("awq", "'bits':8"), "awq at other than 4 bits"},
+        {METHOD("gptq", "'group_size':128,'desc_act':true"), "gptq and desc_act"},
+        {METHOD("gptq", "'group_size':128,'dynamic':{'+:.*':{'desc_act':true}}"), "gptq and desc_act"},
+        {METHOD("gptq", "'checkpoint_format':'marlin'"), "gptq and the format marlin"},
+        {METHOD("gptq", "'group_size':16"), "gptq at 4 bits in groups of 16"},
+        {METHOD("compressed-tensors", "'config_groups':{'g':{'format':'marlin-24'}}"), "the format marlin-24"},
+        {METHOD("compressed-tensors", "'config_groups':{'g':{'weights':{'actorder':'group'}}}"), "actorder"},
+        {METHOD("compressed-tensors", "'config_groups':{'g':{'weights':{'num_bits':0}}}"), "at 0 bits"},
+        {METHOD("compressed-tensors", "'sparsity_config':{'format':'sparse-24-bitmask'}"), "sparse-24-bitmask"},
+        {METHOD("compressed-tensors", "'transform_config':{'config_groups':{'R1':{}}}"), "rotations"},
+        {METHOD("modelopt", "'quantized_layers':{'m':{'quant_algo':'NVFP4_AWQ'}}"), "modelopt NVFP4_AWQ"},
         {"{'quantization_config':{'quant_method':'mxfp4'}}", "quantized with mxfp4"},
         {"{'quantization':{'mode':'nf4'}}", "quantized with nf4"},
         {"{'quantization':{'bits':4,'m':{'bits':1}}}", "tensor m.weight is MLX affine with 1 bits"},
@@ -290,6 +303,35 @@ TEST(other_quantization_schemes_are_named) {
     }
     write_json(&folder, "config.json", "{'quantization':{'bits':4,'m':{'bits':8,'group_size':32}}}");
     assert_tensor_count("", 1);
+}
+
+#define GPTQ_MATRIX(zeros_shape, rest)                                                                                 \
+    "{" TENSOR("m.qweight", "I32", "[8,8]", "[0,256]") "," TENSOR("m.scales", "F16", "[2,8]", "[0,32]") "," TENSOR(    \
+        "m.qzeros", "I32", zeros_shape, "[0,8]") rest "}"
+#define FP8_MATRIX(scales_shape, rest)                                                                                 \
+    "{" TENSOR("m.weight", "F8_E4M3", "[4,64]", "[0,256]") "," TENSOR("m.weight_scale", "F32", scales_shape, "[0,16]") \
+        rest "}"
+
+// The data are all zeros, so g_idx puts the second group's columns in the first.
+TEST(a_quantized_matrix_is_read_only_if_all_its_parts_are_understood) {
+    const char *gptq = METHOD("gptq", "'group_size':32"), *modelopt = METHOD("modelopt", "'quant_algo':'FP8'");
+    const char *cases[][3] = {
+        {gptq, GPTQ_MATRIX("[2,1]", ""), NULL},
+        {gptq, GPTQ_MATRIX("[1,2]", ""), "tensor m.weight has scales or zero points that do not fit"},
+        {gptq, GPTQ_MATRIX("[2,1]", "," TENSOR("m.g_idx", "I32", "[64]", "[0,256]")), "activation order"},
+        {"{}", GPTQ_MATRIX("[2,1]", ""), "tensor m.weight has the type I32, and no scales of a scheme"},
+        {modelopt, FP8_MATRIX("[4,1]", ""), NULL},
+        {modelopt, FP8_MATRIX("[1,4]", ""), "do not fit"},
+        {modelopt, FP8_MATRIX("[4]", "," TENSOR("m.pre_quant_scale", "F32", "[64]", "[0,256]")), "corrects its input"},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        write_json(&folder, "config.json", cases[i][0]);
+        write_safetensors(&folder, "model.safetensors", cases[i][1], 256);
+        if (cases[i][2])
+            assert_refused("", cases[i][2]);
+        else
+            assert_tensor_count("", 1);
+    }
 }
 
 #define SMALL_FLOATS(scales_shape, scales_end, rest)                                                                   \
@@ -333,6 +375,7 @@ int main(void) {
         IN_FOLDER(shards_are_found_with_or_without_an_index),
         IN_FOLDER(a_stale_index_gives_way_to_the_files_that_are_there),
         IN_FOLDER(other_quantization_schemes_are_named),
+        IN_FOLDER(a_quantized_matrix_is_read_only_if_all_its_parts_are_understood),
         IN_FOLDER(mlx_scales_of_bytes_must_fit_a_mode),
         cmocka_unit_test(an_mlx_matrix_is_one_tensor),
     };

@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 #include <stdatomic.h>
+#include <stdlib.h>
 
 // Keeps row and column numbers, and their matmuls with small factors, inside an int.
 enum { DIMENSION_MAX = 1 << 24 };
@@ -95,7 +96,11 @@ Matrix *matrix_repack(const Tensor *tensor, int panel_outputs, Region *region, P
     if (!matrix || !matrix_describe(tensor, panel_outputs, matrix, error)) return NULL;
     matrix->panels = region_alloc(region, (size_t)matrix->panel_count * matrix->panel_bytes, error);
     if (!matrix->panels) return NULL;
-    Repack repack = {.tensor = tensor, .matrix = matrix, .error = error};
+    Tensor held = *tensor;
+    void *bytes;
+    if (!tensor_hold(&held, &bytes, error)) return NULL;
+    Repack repack = {.tensor = &held, .matrix = matrix, .error = error};
     pool_run(pool, matrix->panel_count, pack_panels, &repack);
+    free(bytes);
     return atomic_load(&repack.failed) ? NULL : matrix;
 }

@@ -39,8 +39,10 @@ enum { STEP_COLUMNS = 4, UNIT_STEPS = 8, UNIT_COLUMNS = STEP_COLUMNS * UNIT_STEP
     X(f16, f16, f16, f32, .floats = FLOAT_F16)                                                                         \
     X(bf16, bf16, bf16, f32, .floats = FLOAT_BF16)                                                                     \
     X(mxfp8, mxfp8, none, f32, .code_bits = 8, ONE_LEVEL(32, E8M0), .codebook = CODEBOOK_E4M3)                         \
+    X(fp8, fp8, none, f32, .code_bits = 8, ONE_LEVEL(64, F32), .codebook = CODEBOOK_E4M3)                              \
     X(centred2, centred2, none, centred2, .code_bits = 2, .code_zero = 1, ONE_LEVEL(64, F16))                          \
     X(centred4, centred4, centred4, centred4, LEVELS(4), ONE_LEVEL(32, F16))                                           \
+    X(centred4_bf16, centred4_bf16, none, centred4, LEVELS(4), ONE_LEVEL(32, BF16))                                    \
     X(centred5, centred5, centred5, centred5, LEVELS(5), ONE_LEVEL(32, F16))                                           \
     X(centred8, centred8, centred8, none, LEVELS(8), ONE_LEVEL(32, F16))                                               \
     X(nested2, nested2, none, nested2, .code_bits = 2, TWO_LEVELS(16, 4), .has_offset = true)                          \

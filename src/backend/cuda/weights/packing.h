@@ -88,9 +88,10 @@ typedef struct {
     AFFINE_PACKINGS(X, 28, 2)                                                                                          \
     AFFINE_PACKINGS(X, 31, 3)                                                                                          \
     AFFINE_PACKINGS(X, 34, 5)                                                                                          \
-    AFFINE_PACKINGS(X, 37, 6)
+    AFFINE_PACKINGS(X, 37, 6)                                                                                          \
+    X(40, 8, 64, SCALING_HALF, 0, CODEBOOK_E4M3, 0, 0)
 
-enum { MOST_USED_PACKINGS = 14, PACKING_COUNT = 40 };
+enum { MOST_USED_PACKINGS = 14, PACKING_COUNT = 41 };
 
 PACKING_INLINE bool packing_is_nested(Packing packing) {
     return packing.scaling >= SCALING_NESTED;
