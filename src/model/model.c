@@ -3,6 +3,7 @@
 #include "model/blocks/blocks.h"
 #include "model/config/family.h"
 #include "model/drafters/mtp.h"
+#include "model/drafters/published.h"
 #include "model/families/families.h"
 
 #include <assert.h>
@@ -125,6 +126,7 @@ static bool read_model(Model *model, const Checkpoint *checkpoint, const Drafter
     describe_layers(&model->workload.programs[PROGRAM_MAIN], &model->info);
     if (!write_signature(config, &model->workload, &model->info, error)) return false;
     model->info.has_mtp = mtp_is_in(checkpoint, config);
+    model->info.published_drafter = drafter_published_for(checkpoint, &model->info);
     return model->info.attention_layers > 0 || FAIL(error, STATUS_UNSUPPORTED, "the model has no attention layer");
 }
 

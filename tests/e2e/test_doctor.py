@@ -20,6 +20,7 @@ def test_a_sound_machine_passes_and_nothing_private_is_printed_or_left(tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
     exact = ["drafted = plain", "batched = alone", "resumed = fresh", "restarted = fresh"]
     assert [verdicts[check] for check in exact] == ["ok"] * 4
+    assert verdicts.pop("reads prose") == verdicts.pop("reads code") == "skipped"  # since the model is so small
     assert set(verdicts) == {*exact, "memory", "disk", "bandwidth", "speed at 64", "speed at 300"}
     assert "private-name" not in result.stdout and tmp_path.name not in result.stdout
     assert list((tmp_path / "cache").iterdir()) == []

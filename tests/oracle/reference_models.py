@@ -1,5 +1,6 @@
 """Models in transformers, in float32, and how far a server's log-probabilities are from theirs."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -9,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from harness import BINARY, KINDLING_GGUF, KINDLING_MLX
+from harness import BINARY, KINDLING_GGUF, KINDLING_MLX, backend_flags, private_environment
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, Qwen3_5TextConfig
 
@@ -55,6 +56,16 @@ def position_differences(logprobs, model, prompt):
 
 def differences(server, model, prompt, count=16):
     return np.concatenate(position_differences(sampled_logprobs(server, prompt, count), model, prompt))
+
+
+def doctors_reading(model, home):
+    """Its verdicts on the two passages, which come first. The other checks are not waited for."""
+    command = [BINARY, "doctor", model, "--context", "1024", *backend_flags()]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=private_environment(home)) as process:
+        lines = list(itertools.islice((line for line in process.stdout if " reads " in line), 2))
+        process.terminate()
+    print("", *lines, sep="\n", end="")
+    return [line.split()[0] for line in lines]
 
 
 def drafted_rounds(model, drafter, width, prompt):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from harness import DEVICE, KINDLING_BF16, KINDLING_GGUF, KINDLING_MLX, Server, user
-from reference_models import dequantized_gguf, dequantized_mlx, differences
+from reference_models import dequantized_gguf, dequantized_mlx, differences, doctors_reading
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 CONVERSATIONS = [
@@ -38,17 +38,22 @@ def chat_differences(path, model, tokenizer):
     return np.concatenate(found)
 
 
+def smollm2():
+    from huggingface_hub import snapshot_download
+
+    patterns = {"allow_patterns": ["*.json", "model.safetensors"], "ignore_patterns": ["*/*"]}
+    return snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", **patterns)
+
+
+def test_the_smallest_trained_model_passes_the_doctors_reading(tmp_path):
+    assert doctors_reading(smollm2(), tmp_path) == ["ok", "ok"]
+
+
 @pytest.mark.parametrize("name", ["kindling", "smollm2"])
 def test_bf16_checkpoints_match(name):
     path = KINDLING_BF16
     if name == "smollm2":
-        from huggingface_hub import snapshot_download
-
-        path = snapshot_download(
-            "HuggingFaceTB/SmolLM2-135M-Instruct",
-            allow_patterns=["*.json", "model.safetensors"],
-            ignore_patterns=["*/*"],
-        )
+        path = smollm2()
     elif not path.exists():
         pytest.skip(f"{path} is absent")
     model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)

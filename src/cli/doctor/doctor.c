@@ -6,6 +6,7 @@
 #include "cli/doctor/exactness.h"
 #include "cli/doctor/kernels.h"
 #include "cli/doctor/machine.h"
+#include "cli/doctor/perplexity.h"
 #include "cli/doctor/speed.h"
 #include "cli/options/cache_flags.h"
 #include "cli/options/model_choice.h"
@@ -85,6 +86,9 @@ static void describe(Report *report, const EngineInfo *info) {
     report_fact(report, "device", "%s; arithmetic %s\n", info->backend_description, info->arithmetic_id);
     MissedGpu miss = devices_missed_gpu();
     if (miss.has_driver) report_advise(report, "The GPU is not used: %s.", miss.cause.message);
+    if (info->model.published_drafter)
+        report_advise(report, "A drafter is published for this model, and should make its replies faster: --draft %s",
+                      info->model.published_drafter);
 }
 
 static bool check_without_cache(Doctor *doctor, const ChatModel *model) {
@@ -102,7 +106,8 @@ static bool check_without_cache(Doctor *doctor, const ChatModel *model) {
                       "smaller quant.",
                       info->context, info->model.context, info->plan.sizes.on_device ? "--device-memory" : "--memory");
     doctor->stage = "compute";
-    bool ok = exactness_check_drafts(report, model, error) && exactness_check_batches(report, model, error) &&
+    bool ok = perplexity_check(report, model, error) && exactness_check_drafts(report, model, error) &&
+              exactness_check_batches(report, model, error) &&
               exactness_hold_conversation(model, doctor->turns, error) &&
               speed_measure(model, &doctor->flags.depths, &doctor->speeds, error);
     doctor->peak_bytes = host_resident_bytes().peak;

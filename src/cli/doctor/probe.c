@@ -58,10 +58,11 @@ static JobId submit(Engine *engine, DoctorProbe *probe, ProbeRun *run, Error *er
     const JobRequest request = {
         .prompt = BUFFER_ITEMS(&probe->prompt, int32_t),
         .prompt_count = BUFFER_COUNT(&probe->prompt, int32_t),
-        .max_tokens = PROBE_REPLY_TOKENS,
+        .max_tokens = probe->prompt_scores ? 1 : PROBE_REPLY_TOKENS,
         .sampling = {.temperature = probe->temperature, .top_p = 1, .top_k = 20, .repeat_penalty = 1, .seed = 1},
         .wants_logprobs = !probe->is_timed,
-        .top_count = probe->is_timed ? 0 : PROBE_TOP_TOKENS,
+        .top_count = probe->is_timed || probe->prompt_scores ? 0 : PROBE_TOP_TOKENS,
+        .prompt_scores = probe->prompt_scores,
         .no_draft = !probe->drafts,
         .listener = {.context = probe, .on_token = on_token, .on_end = on_end},
     };

@@ -11,7 +11,8 @@ typedef struct {
     Buffer prompt; // int32_t items
     float temperature;
     bool drafts;
-    bool is_timed; // asks for no log-probabilities, as most requests do not
+    bool is_timed;              // asks for no log-probabilities, as most requests do not
+    ScoredToken *prompt_scores; // as in JobRequest; such a probe has a reply of one token
 
     ScoredToken reply[PROBE_REPLY_TOKENS][1 + PROBE_TOP_TOKENS]; // the chosen token, then the likeliest
     int reply_count;

@@ -74,6 +74,8 @@ static void describe_for_people(Buffer *out, const Description *description) {
     buffer_append_text(out, "sampling    ");
     plan_append_sampling(out, &info->sampling);
     buffer_append_char(out, '\n');
+    if (info->published_drafter)
+        buffer_printf(out, "drafter     one is published for this model: --draft %s\n", info->published_drafter);
     describe_plan(out, description);
 }
 
@@ -112,6 +114,7 @@ static void describe_as_json(Buffer *out, const Description *description) {
     json_put_text(&writer, "family", info->family);
     json_put_text(&writer, "purpose", purpose_name(info->purpose));
     for (size_t i = 0; i < COUNT_OF(counts); i++) json_put_integer(&writer, counts[i].key, counts[i].value);
+    json_put_text(&writer, "published_drafter", info->published_drafter);
     json_begin_object(&writer, "type_bytes");
     for (int type = 0; type < WEIGHT_TYPE_COUNT; type++) {
         if (info->type_bytes[type]) json_put_integer(&writer, weight_type_name(type), (int64_t)info->type_bytes[type]);

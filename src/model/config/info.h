@@ -80,6 +80,7 @@ typedef struct {
     char signature[512]; // all but the tensors that decides the model's numbers
     bool has_mtp;        // in its own checkpoint
     DrafterInfo drafter;
+    const char *published_drafter; // the hub name of one that was made for this model and is not in use, or NULL
     LayerInfo each_layer[LAYERS_MAX];
     struct {
         const char *pooling; // "mean", "first" or "last"

@@ -159,6 +159,8 @@ void put_model_status(JsonWriter *json, ModelPool *pool, const PoolModel *model)
     put_progress(json, pool, model);
     json_put_integer(json, "requests", model->users + model->waiters);
     json_put_text(json, "family", model->info.family);
+    json_put_text(json, "published_drafter",
+                  (model->chat ? &engine_info(model->chat->engine)->model : &model->info)->published_drafter);
     if (model->path)
         put_size(json, "parameters", model->info.parameters);
     else
