@@ -145,6 +145,14 @@ def test_short_last_blocks_stacks_and_long_rows(scheme, shape, tmp_path):
     assert_same_weights(read_back(tmp_path, settings, stored)[name], unpacked[name], scheme)
 
 
+def test_the_shards_of_a_table_share_its_scale(tmp_path):
+    settings, pack = SCHEMES["modelopt-fp8"]
+    parts, values = pack(random_matrix(6, 160))
+    shards = {f"table.shard_{i}.weight": codes for i, codes in enumerate(parts["weight"].chunk(2))}
+    weights = read_back(tmp_path, settings, shards | {"table.weight_scale": parts["weight_scale"]})
+    assert_same_weights(np.concatenate([weights[name] for name in shards]), values, "fp8")
+
+
 def test_widths_that_the_shapes_do_not_tell_follow_the_targets(tmp_path):
     (narrow, pack_narrow), (wide, pack_wide) = SCHEMES["packed-128"], packed_scheme(8, 64, True)
     groups = {"a": narrow["config_groups"]["group_0"], "b": wide["config_groups"]["group_0"] | {"targets": ["re:.*w$"]}}

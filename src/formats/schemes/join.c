@@ -243,6 +243,14 @@ static bool join_parts(Joining *joining) {
     return joining->joined.storage.kind ? check_column_order(joining, order) : misfit(joining);
 }
 
+// The shards of Flash-Next's table, X.shard_N.weight, have one scale between them.
+static TensorEntry *scale_of_shards(const Joining *joining) {
+    const char *name = joining->joined.name, *shard = strstr(name, ".shard_");
+    if (!shard || joining->weight->dtype != DTYPE_E4M3) return NULL;
+    TensorEntry *scale = tensor_table_find_ending(joining->table, name, strlen(shard), ".weight_scale");
+    return scale && count_of(scale) == 1 ? scale : NULL;
+}
+
 static bool join_entry(const Scheme *scheme, TensorTable *table, TensorEntry *weight, Error *error) {
     if (weight->dtype <= DTYPE_FLOAT || weight->tensor.rank < 2 || weight->tensor.rank > 3) return true;
     Joining joining = {.scheme = scheme, .table = table, .weight = weight, .joined = weight->tensor, .error = error};
@@ -250,6 +258,8 @@ static bool join_entry(const Scheme *scheme, TensorTable *table, TensorEntry *we
     joining.scales = is_transposed ? beside(&joining, "scales") : part(&joining, "_scale_inv");
     joining.zeros = is_transposed ? beside(&joining, "qzeros") : part(&joining, "_zero_point");
     if (!joining.scales && !is_transposed) joining.scales = part(&joining, "_scale");
+    bool is_shared = !joining.scales;
+    if (is_shared) joining.scales = scale_of_shards(&joining);
     if (!joining.scales) return true;
 
     Tensor *tensor = &joining.joined;
@@ -263,6 +273,7 @@ static bool join_entry(const Scheme *scheme, TensorTable *table, TensorEntry *we
     tensor->scales = joining.scales->tensor.data;
     if (joining.zeros) tensor->offsets = joining.zeros->tensor.data;
     *weight = (TensorEntry){.tensor = *tensor};
+    if (is_shared) return true;
     joining.scales->problem = "is part of a quantized matrix";
     joining.scales->dtype = DTYPE_OTHER;
     return true;
