@@ -67,7 +67,10 @@ static int next_durable_stop(const Lease *lease) {
     return (lease->last_durable + DURABLE_INTERVAL) / LADDER_ALIGNMENT * LADDER_ALIGNMENT;
 }
 
+// A snapshot that would fall within an image whose rows see each other is put off to that image's end.
 static void consider(const Lease *lease, int *stop, int position) {
+    while (position > 0 && position < lease->request.token_count && key_is_joined(lease->request.keys[position]))
+        position++;
     if (position > lease->position && position < *stop) *stop = position;
 }
 

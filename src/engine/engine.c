@@ -109,7 +109,7 @@ static Job *start_jobs(Engine *engine) {
 static bool prompt_continues(const Job *newer, const Job *job) {
     int count = job->result.prompt_tokens;
     return newer->result.prompt_tokens >= count &&
-           memcmp(newer->tokens, job->tokens, (size_t)count * sizeof *job->tokens) == 0;
+           memcmp(job_keys(newer), job_keys(job), (size_t)count * sizeof *job->tokens) == 0;
 }
 
 static void cancel_if_superseded(Job *job, const Job *newer) {

@@ -53,6 +53,7 @@ enum {
 typedef struct {
     ModelInfo model;
     VisionInfo vision;
+    Key tower_key; // names all that decides an image's rows, but for the image
     int context, prefill_chunk, parallel;
     const char *backend_description, *arithmetic_id;
     KvType kv_type;

@@ -106,6 +106,8 @@ static bool read_model(Model *model, const Checkpoint *checkpoint, const Drafter
         .query_heads = config->query_heads,
         .experts = {.count = config->experts.count, .chosen = config->experts.chosen},
         .sampling = config->sampling,
+        .tower = config->family->tower == TOWER_QWEN && !config->rope.axes ? TOWER_NONE : config->family->tower,
+        .sees_whole_images = config->sees_whole_images && config->window.size,
     };
     Loader loader = {.checkpoint = checkpoint,
                      .config = config,
@@ -116,6 +118,7 @@ static bool read_model(Model *model, const Checkpoint *checkpoint, const Drafter
                      .loaded_bytes = model->limits.loaded_bytes,
                      .load_order = model->load_order,
                      .placement = &model->limits.placement,
+                     .sees = model->limits.sees,
                      .quantization = model->limits.quantization};
     loader_begin(&loader);
     model->trunk = config->family->load(&loader);

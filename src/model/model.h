@@ -21,9 +21,11 @@ typedef struct {
     int max_positions;
     _Atomic size_t *loaded_bytes; // counts the stored bytes of the weights as they load; may be NULL
     Placement placement;
-    size_t scorer_bytes;       // that placing it must leave free on its first device
-    bool weighs_keys;          // steps may ask for key weights
-    Quantization quantization; // of float matrices
+    size_t tower_bytes, image_bytes; // that placing it must leave free on its first device, and on the host
+    size_t scorer_bytes;             // that placing it must leave free on its first device
+    bool sees;                       // steps may have an image's rows
+    bool weighs_keys;                // steps may ask for key weights
+    Quantization quantization;       // of float matrices
     Yarn yarn;
 } ModelLimits;
 

@@ -121,6 +121,10 @@ typedef struct {
     int index;
 } SpanRow;
 
+static inline ImageRow image_row_at(const Span *span, int index) {
+    return span->image_rows ? span->image_rows[index] : (ImageRow){0};
+}
+
 static inline SpanRow locate_row(const CpuPass *pass, int row) {
     int span = pass->cpu->row_spans[row];
     return (SpanRow){&pass->step->spans[span], row - pass->cpu->span_first_rows[span]};

@@ -33,7 +33,8 @@ static bool prepare_program(Cpu *cpu, const Program *program, Error *error) {
 static bool allocate_scratch(Cpu *cpu, Error *error) {
     size_t max_rows = (size_t)cpu->workload.max_rows;
     for (Rows *rows = cpu->newest_rows; rows; rows = rows->older) {
-        size_t count = max_rows * (size_t)rows->stride + PANEL_OUTPUTS_MAX; // factors are read a panel at a time
+        size_t count = (size_t)workload_row_capacity(&cpu->workload, rows) * (size_t)rows->stride +
+                       PANEL_OUTPUTS_MAX; // factors are read a panel at a time
         rows->values = region_alloc(&cpu->activations, count * sizeof(float), error);
         if (!rows->values) return false;
     }

@@ -98,6 +98,10 @@ StoreResult store_get(Store *store, const Record *record);
 StoreResult store_get_note(Store *store, Key key, Buffer *out); // appends
 StoreResult store_put_note(Store *store, Key key, Str content); // of no model
 
+// A leaf stands alone below its root, and is evicted as a snapshot is. It displaces nothing that is worth more.
+StoreResult store_put_leaf(Store *store, Key key, Key root, StoreEpoch epoch, Str content);
+StoreResult store_get_leaf(Store *store, Key key, Buffer *out); // appends
+
 StoreResult store_find(Store *store, Key key); // or why it is gone, as in StoreMatch
 bool store_has(Store *store, Key key);
 void store_touch(Store *store, Key key);  // marks it as used, and so the chain above it; stored with the next write

@@ -118,7 +118,7 @@ bool store_settle(Store *store);
 // The arguments of a change that its caller waits for only while the disk answers.
 typedef struct {
     Store *store;
-    Key key;
+    Record record; // without its piece, if one is to be written
     Buffer data;
     StoreResult result;
     Error error;

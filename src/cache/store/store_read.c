@@ -62,6 +62,10 @@ StoreResult store_get_note(Store *store, Key key, Buffer *out) {
     return out->failed ? STORE_UNREADABLE : STORE_OK;
 }
 
+StoreResult store_get_leaf(Store *store, Key key, Buffer *out) {
+    return store_has(store, key) ? store_get_note(store, key, out) : STORE_MISSING;
+}
+
 bool store_verify(Store *store, uint64_t *good_records, uint64_t *bad_records, Error *error) {
     if (store_begin_change(store, LOCK_WAITS_LONG, error) != STORE_OK) return false;
     store_audit(store);

@@ -245,16 +245,26 @@ void store_write(Store *store, const Record *records, size_t count, StoreResult 
     for (size_t i = 0; i < count; i++) results[i] = result;
 }
 
-static void put_note(void *arguments) {
+static void put_record(void *arguments) {
     StoreChange *change = arguments;
-    Record note = {
-        .kind = RECORD_NOTE, .key = change->key, .pieces = {{change->data.data, change->data.size}}, .piece_count = 1};
-    store_write(change->store, &note, 1, &change->result);
+    Record record = change->record;
+    record.pieces[record.piece_count++] = (RecordPiece){change->data.data, change->data.size};
+    store_write(change->store, &record, 1, &change->result);
+}
+
+static StoreResult put(Store *store, Record record, Str content) {
+    static const ErrandKind kind = {DISK_WRITES, put_record, store_discard_change, 0};
+    StoreChange change = {.store = store, .record = record};
+    store_run_change(&kind, &change, content);
+    return change.result;
 }
 
 StoreResult store_put_note(Store *store, Key key, Str content) {
-    static const ErrandKind kind = {DISK_WRITES, put_note, store_discard_change, 0};
-    StoreChange change = {.store = store, .key = key};
-    store_run_change(&kind, &change, content);
-    return change.result;
+    return put(store, (Record){.kind = RECORD_NOTE, .key = key}, content);
+}
+
+// On disk it is a snapshot at position 0, which is its own chain.
+StoreResult store_put_leaf(Store *store, Key key, Key root, StoreEpoch epoch, Str content) {
+    return put(store, (Record){RECORD_SNAPSHOT, key, root, .parent = root, .epoch = epoch, .is_optional = true},
+               content);
 }

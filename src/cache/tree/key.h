@@ -23,6 +23,18 @@ Key key_below(Key parent, RecordKind kind, const int32_t *tokens, int token_coun
 // The owner's scope is all zeros, and leaves a key as it is.
 Key key_in_scope(Key key, Key scope);
 
+// What stands for an image's row among a sequence's tokens. It is negative, and has 30 bits of the image's digest. A
+// row is joined to the one before it if that one attends to it, so that nothing may end between the two.
+enum { ROW_JOINED = 1 << 30 };
+
+static inline int32_t image_row_key(uint64_t digest, bool is_joined) {
+    return INT32_MIN + (is_joined ? ROW_JOINED : 0) + (int32_t)(digest % ROW_JOINED);
+}
+
+static inline bool key_is_joined(int32_t key) {
+    return key < 0 && key >= INT32_MIN + ROW_JOINED;
+}
+
 static inline bool key_equal(Key a, Key b) {
     return memcmp(a.bytes, b.bytes, sizeof a.bytes) == 0;
 }

@@ -10,6 +10,7 @@ static void append_part(Buffer *out, const MemoryPlan *plan, int index) {
     buffer_printf(out, "weights %s, ", SIZE_TEXT(part->weights));
     if (index == 0) buffer_printf(out, "drafter %s, ", SIZE_TEXT(part->drafter));
     if (part->scorer) buffer_printf(out, "scorer %s, ", SIZE_TEXT(part->scorer));
+    if (part->tower) buffer_printf(out, "vision tower %s, ", SIZE_TEXT(part->tower));
     if (part->expert_cache) buffer_printf(out, "cache of experts %s, ", SIZE_TEXT(part->expert_cache));
     buffer_printf(out, "scratch %s, cache %s", SIZE_TEXT(part->scratch), SIZE_TEXT(plan_part_slabs(plan, index)));
 }
@@ -32,6 +33,7 @@ void plan_append_model(Buffer *out, const MemoryPlan *plan) {
     if (sizes->for_devices)
         buffer_printf(out, ", %s %s", place_streams_from_ram(sizes) ? "experts" : "rows in passing",
                       SIZE_TEXT(sizes->for_devices));
+    if (sizes->images) buffer_printf(out, ", images %s", SIZE_TEXT(sizes->images));
     buffer_printf(out, ", tokenizer %s, index, log and disk queue %s; the longest context that fits is %d tokens",
                   SIZE_TEXT(sizes->tokenizer), SIZE_TEXT(plan->cache_index + plan->reply_log + plan->staging),
                   plan->longest_context);

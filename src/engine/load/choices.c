@@ -2,12 +2,14 @@
 
 #include "engine/placement/placement_history.h"
 #include "engine/schedule/batch.h"
+#include "engine/vision/image_encoder.h"
 
 enum {
     DEFAULT_PARALLEL = 8,
     CPU_SAMPLES_WITH_DRAFTS = 24, // past this many rows a CPU is bound by arithmetic, and drafts gain nothing
     EXPERT_CHUNK_MIN = 512,       // each expert gets only a few of a chunk's rows
     STREAMING_CHUNK_MIN = 1024,   // a chunk reads nearly every expert
+    SMALLER_IMAGE_TOKENS = 1024,  // where memory is short
 };
 
 static bool choose_limits(EngineInfo *info, const EngineOptions *options, Error *error) {
@@ -38,15 +40,18 @@ static int chunk_for(const EngineInfo *info, const EngineOptions *options, const
 }
 
 // A step has room for the drafts' rows beside a whole chunk, and for one row of every job however small the chunk is.
+// Those may come with a whole image, where its rows see each other.
 static ModelLimits step_limits(const EngineInfo *info, const EngineOptions *options, bool has_drafts,
                                const Devices *devices, Pace pace) {
     int with_drafts = pacer(devices, pace)->is_device ? BATCH_SAMPLES_MAX : CPU_SAMPLES_WITH_DRAFTS;
     int samples = has_drafts ? MAX(info->parallel, with_drafts) : info->parallel;
-    int rows = MAX(chunk_for(info, options, devices, pace), info->parallel);
+    int image = info->vision.sees_whole_images ? info->vision.most_tokens : 0;
+    int rows = MAX(chunk_for(info, options, devices, pace), info->parallel + image);
     return (ModelLimits){.max_rows = rows + (has_drafts ? samples : 0),
                          .max_spans = info->parallel,
                          .max_samples = samples,
                          .max_positions = info->context,
+                         .sees = info->vision.kind != TOWER_NONE,
                          .quantization = options->quantization,
                          .yarn = options->yarn};
 }
@@ -70,11 +75,17 @@ static void place(const EngineOptions *options, bool has_disk, const EngineInfo 
                             .context = options->context};
     if (!problem.devices.items[0].is_device) problem.options.gpu_layers = 0;
     const ScorerSource *scorer = &choices->scorer;
+    const TowerInfo *tower = &choices->vision.info;
+    const DeviceFacts *first = problem.devices.items;
     for (Pace pace = 0; pace < PACE_COUNT; pace++) {
         problem.steps[pace] = step_limits(info, options, has_drafts, &problem.devices, pace);
         if (scorer->checkpoint)
             problem.steps[pace].scorer_bytes =
                 sizes_estimate_scorer(&scorer->info, problem.devices.items, scorer->context);
+        if (!info->vision.kind) continue;
+        problem.steps[pace].tower_bytes = sizes_estimate_tower(tower, first);
+        problem.steps[pace].image_bytes =
+            image_encoder_host_bytes(tower, model) + (first->is_device ? tower->passing_bytes : 0);
     }
     choices->placed = place_as_before(&problem, has_disk ? options->store : NULL, options->name);
     choices->limits = problem.steps[choices->placed.pace];
@@ -87,11 +98,38 @@ static bool stays_in_place(const ModelSizes *sizes) {
            sizes->parts[sizes->part_count - 1].device.is_device == sizes->on_device;
 }
 
-// A drafter that nobody asked for must not push weights off their device, nor take half of the context.
+// A drafter or a tower that nobody asked for must not push weights off their device, nor take half of the context.
 static bool costs_too_much(const PlacedModel *with, const PlacedModel *without, int context) {
     if (!without->longest_context) return false;
     if (stays_in_place(&without->sizes) != stays_in_place(&with->sizes)) return stays_in_place(&without->sizes);
     return MIN(with->longest_context, context) <= MIN(without->longest_context, context) / 2;
+}
+
+// Where the tower costs too much, it takes smaller images, or else is left out. --image-tokens insists on it.
+static bool add_tower(const Checkpoint *checkpoint, const EngineOptions *options, bool has_disk, EngineInfo *info,
+                      bool has_drafts, LoadChoices *choices, Error *error) {
+    VisionSetup *vision = &choices->vision;
+    if (!vision_setup_open(vision, checkpoint, &info->model, options, error)) return false;
+    const PlacedModel without = choices->placed;
+    while (vision->info.vision.kind) {
+        info->vision = vision->info.vision;
+        place(options, has_disk, info, &info->model, has_drafts, choices);
+        if (options->vision.image_tokens ||
+            (without.longest_context && !costs_too_much(&choices->placed, &without, info->context)))
+            return true;
+        choices->has_smaller_images = info->vision.most_tokens > SMALLER_IMAGE_TOKENS;
+        if (choices->has_smaller_images) {
+            if (!vision_setup_limit(vision, &info->model, SMALLER_IMAGE_TOKENS, error)) return false;
+            continue;
+        }
+        error_set(&vision->problem, STATUS_NO_MEMORY,
+                  "its %zu MiB would cost too much of the speed or the context. To have it anyway, set --image-tokens",
+                  CEIL_DIV(choices->limits.tower_bytes, MIB));
+        vision_setup_close(vision);
+        info->vision = vision->info.vision;
+        place(options, has_disk, info, &info->model, has_drafts, choices);
+    }
+    return true;
 }
 
 bool choose_load(const Checkpoint *checkpoint, const EngineOptions *options, bool has_disk, EngineInfo *info,
@@ -120,6 +158,12 @@ bool choose_load(const Checkpoint *checkpoint, const EngineOptions *options, boo
             choices->dropped_drafter = true;
         }
     }
+    if (!add_tower(checkpoint, options, has_disk, info, has_drafts, choices, error)) return false;
     info->prefill_chunk = chunk_for(info, options, &choices->devices, choices->placed.pace);
     return true;
+}
+
+void choices_close(LoadChoices *choices) {
+    scorer_source_close(&choices->scorer);
+    vision_setup_close(&choices->vision);
 }

@@ -4,6 +4,7 @@
 
 #include "engine/sparse/scorer.h"
 #include "engine/speculative/draft_setup.h"
+#include "engine/vision/vision_setup.h"
 
 typedef struct {
     Devices devices; // all that were on offer
@@ -11,9 +12,12 @@ typedef struct {
     ModelLimits limits;
     bool dropped_drafter;
     ScorerSource scorer;
+    VisionSetup vision;
+    bool has_smaller_images; // than the tower's default, for want of memory
 } LoadChoices;
 
 // Fills the model and the limits in `info`. Whether or not it succeeds, the caller must close `drafts` and the
-// scorer's source.
+// choices.
 bool choose_load(const Checkpoint *checkpoint, const EngineOptions *options, bool has_disk, EngineInfo *info,
                  DraftSetup *drafts, LoadChoices *choices, Error *error);
+void choices_close(LoadChoices *choices);

@@ -15,21 +15,23 @@ enum { READER_THREADS = 6, SPARSE_THRESHOLD = 8192 };
 #define SPARSE_SHARE 0.2F
 
 // The files that a load reads, and the digests of those that name records on disk. The model's covers the weights of a
-// drafter in its own file.
+// drafter or a tower in its own files.
 typedef struct {
-    const Checkpoint *model, *drafter, *scorer; // the last two may be NULL
-    WeightsDigest model_digest, drafter_digest;
+    const Checkpoint *model, *drafter, *scorer, *mmproj; // all but the first may be NULL
+    WeightsDigest model_digest, drafter_digest, mmproj_digest;
 } Sources;
 
 static bool begin_digests(Sources *sources, const Store *store, Error *error) {
     return !store || (weights_digest_begin(sources->model, &sources->model_digest, error) &&
-                      (!sources->drafter || weights_digest_begin(sources->drafter, &sources->drafter_digest, error)));
+                      (!sources->drafter || weights_digest_begin(sources->drafter, &sources->drafter_digest, error)) &&
+                      (!sources->mmproj || weights_digest_begin(sources->mmproj, &sources->mmproj_digest, error)));
 }
 
 static bool finish_digests(Sources *sources, Store *store, Error *error) {
     return !store ||
            (weights_digest_finish(sources->model, store, &sources->model_digest, error) &&
-            (!sources->drafter || weights_digest_finish(sources->drafter, store, &sources->drafter_digest, error)));
+            (!sources->drafter || weights_digest_finish(sources->drafter, store, &sources->drafter_digest, error)) &&
+            (!sources->mmproj || weights_digest_finish(sources->mmproj, store, &sources->mmproj_digest, error)));
 }
 
 static bool check_unchanged(const Sources *sources, Error *error) {
@@ -59,7 +61,7 @@ static bool create_cache(Scheduler *scheduler, const EngineInfo *info, const Sou
     cache.backend = scheduler->backend;
     cache.has_state = model->delta_layers > 0;
     cache.window = model->window.size;
-    cache.step_rows = info->prefill_chunk;
+    cache.step_rows = MAX(info->prefill_chunk, info->vision.sees_whole_images ? info->vision.most_tokens : 0);
     cache.has_drafts = draft_setup_has_drafts(drafts);
     cache.drafter_name = model->drafter.name;
     cache.slab_budget = info->plan.slabs;
@@ -94,19 +96,50 @@ static void take_free_memory(ModelSizes *sizes, const Devices *devices) {
             if (strcmp(device->name, part->device.name) == 0) part->device.available = device->available;
 }
 
-// The scorer lives on the model's first device.
+// The scorer and the tower live on the model's first device.
+static BackendOptions first_device_options(const EngineOptions *options, const LoadChoices *choices) {
+    const DeviceFacts *first = &choices->placed.sizes.parts->device;
+    BackendOptions own =
+        devices_options(&options->backend, &choices->devices, first->is_device ? 0 : choices->devices.count - 1);
+    own.device = first->name;
+    return own;
+}
+
 static bool load_scorer(Sparse *sparse, const EngineOptions *options, const LoadChoices *choices, PartSizes *part,
                         Error *error) {
     if (!choices->scorer.checkpoint) return true;
-    BackendOptions own =
-        devices_options(&options->backend, &choices->devices, part->device.is_device ? 0 : choices->devices.count - 1);
-    own.device = part->device.name;
+    BackendOptions own = first_device_options(options, choices);
     sparse->threshold = options->sparse.threshold ? options->sparse.threshold : SPARSE_THRESHOLD;
     sparse->share = options->sparse.share > 0 ? options->sparse.share : SPARSE_SHARE;
     sparse->scorer =
         scorer_load(&choices->scorer, &own, MIN(part->device.preferred_rows, choices->limits.max_rows), error);
     if (sparse->scorer) part->scorer = sizes_measure_scorer(scorer_backend(sparse->scorer));
     return sparse->scorer != NULL;
+}
+
+static bool start_image_encoder(Scheduler *scheduler, EngineInfo *info, const EngineOptions *options,
+                                const Sources *sources, LoadChoices *choices, const CacheOptions *cache, Error *error) {
+    if (!info->vision.kind) return true;
+    const Backend *backend = scheduler->backend;
+    Key weights = (sources->mmproj ? sources->mmproj_digest : sources->model_digest).key;
+    Str parts[] = {{(const char *)weights.bytes, sizeof weights.bytes},
+                   str_from(choices->vision.info.signature),
+                   str_from((backend->part_count ? backend->parts[0] : backend)->arithmetic_id),
+                   str_from(cache->store ? cache->name : "")};
+    info->tower_key = key_of(parts, COUNT_OF(parts) - 1);
+    ImageEncoderOptions own = {.backend = first_device_options(options, choices),
+                               .tower_bytes = choices->limits.tower_bytes,
+                               .keeps_nothing = cache->is_off,
+                               .store = cache->store,
+                               .name = cache->name,
+                               .root = key_of(parts, COUNT_OF(parts)),
+                               .wake = cache->wake,
+                               .context = cache->context};
+    own.backend.kv_type = KV_F16;
+    scheduler->image_rows = malloc((size_t)choices->limits.max_rows * sizeof *scheduler->image_rows);
+    if (!scheduler->image_rows) return FAIL_NO_MEMORY(error);
+    scheduler->image_encoder = image_encoder_start(&choices->vision, &info->model, &own, error);
+    return scheduler->image_encoder != NULL;
 }
 
 // These are warnings and not errors, since a setting for all models may suit only some.
@@ -131,6 +164,11 @@ static bool load_model(Scheduler *scheduler, EngineInfo *info, const Checkpoint 
     if (!plan_may_fit(&sizes, has_disk, options->memory, least_context, error)) return false;
     if (choices->scorer.checkpoint && !scorer_source_check(&choices->scorer, checkpoint, error)) return false;
     if (choices->dropped_drafter) log_warning("drafting by lookup alone: there is no room for the MTP layer");
+    if (choices->vision.problem.status)
+        log_warning("the model will not see images, since its tower is left out: %s", choices->vision.problem.message);
+    if (choices->has_smaller_images)
+        log_warning("an image gets at most %d tokens, since memory is short. --image-tokens can raise that",
+                    info->vision.most_tokens);
     name_idle_options(options, &info->model, &choices->devices);
     Backend *backend = scheduler->backend = open_backend(&options->backend, choices, error);
     if (!backend) return false;
@@ -188,19 +226,22 @@ bool load_engine(Scheduler *scheduler, EngineInfo *info, const Checkpoint *check
         read_ahead_stop(ahead);
         ahead = NULL;
     }
-    Sources sources = {.model = checkpoint, .scorer = choices.scorer.checkpoint};
+    Sources sources = {.model = checkpoint, .scorer = choices.scorer.checkpoint, .mmproj = choices.vision.files};
     if (ok && draft_setup_source(&drafts)) sources.drafter = drafts.opened;
-    ok = ok && begin_digests(&sources, cache.store, error) &&
+    ok = ok && vision_setup_keep_files(&choices.vision, error) && begin_digests(&sources, cache.store, error) &&
          load_model(scheduler, info, checkpoint, options, &drafts, &choices, error);
     read_ahead_stop(ahead);
     ok = ok && check_unchanged(&sources, error) && finish_digests(&sources, cache.store, error) &&
-         create_cache(scheduler, info, &sources, &drafts, cache, error);
+         create_cache(scheduler, info, &sources, &drafts, cache, error) &&
+         start_image_encoder(scheduler, info, options, &sources, &choices, &cache, error);
     draft_setup_close(&drafts);
-    scorer_source_close(&choices.scorer);
+    choices_close(&choices);
     return ok;
 }
 
 void unload_engine(Scheduler *scheduler) {
+    image_encoder_stop(scheduler->image_encoder);
+    free(scheduler->image_rows);
     sparse_free(&scheduler->sparse);
     cache_destroy(scheduler->cache);
     if (scheduler->backend) scheduler->backend->table->destroy(scheduler->backend);

@@ -15,13 +15,22 @@ bool preflight_estimate(const Checkpoint *checkpoint, const EngineOptions *optio
     *info = described.model;
     if (ok) *sizes = choices.placed.sizes;
     draft_setup_close(&drafts);
-    scorer_source_close(&choices.scorer);
+    choices_close(&choices);
     return ok;
 }
 
 bool preflight_describe(const Checkpoint *model, ModelInfo *info, Error *error) {
     return encoder_purpose(model) == PURPOSE_CHAT ? model_describe(model, info, error)
                                                   : encoder_describe(model, QUANTIZE_NONE, info, error);
+}
+
+bool preflight_vision(const Checkpoint *checkpoint, const ModelInfo *model, const EngineOptions *options,
+                      VisionInfo *vision, Error *error) {
+    VisionSetup setup;
+    bool ok = vision_setup_open(&setup, checkpoint, model, options, error);
+    *vision = setup.info.vision;
+    vision_setup_close(&setup);
+    return ok;
 }
 
 bool preflight_is_supported(const Checkpoint *model, Error *error) {

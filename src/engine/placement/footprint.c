@@ -83,8 +83,10 @@ ModelSizes sizes_estimate(const ModelInfo *info, const Devices *devices, const M
         .parts[0] = {.weights = info->weight_bytes,
                      .drafter = drafter_bytes(info, on_device),
                      .scorer = limits->scorer_bytes,
+                     .tower = limits->tower_bytes,
                      .slab_bytes[SLAB_PAGE] = info->drafter.kv_bytes_per_token * PAGE_TOKENS},
         .on_device = on_device,
+        .images = limits->image_bytes,
         .tokenizer =
             MIB + (size_t)info->vocabulary * TOKENIZER_BYTES_PER_TOKEN + (on_device ? info->drafter.host_bytes : 0),
         .window_pages = CEIL_DIV(info->window.size + limits->max_rows, PAGE_TOKENS) + 1,
@@ -120,6 +122,14 @@ size_t sizes_measure_scorer(const Backend *backend) {
     return used.weights + used.scratch + used.slabs + (backend->is_device ? 0 : HUGE_PAGE_SLACK);
 }
 
+// Each set of rows may end inside a huge page. A GPU's attention has a copy of its heads, beside its staged input.
+size_t sizes_estimate_tower(const TowerInfo *tower, const DeviceFacts *device) {
+    size_t weights = tower->weight_bytes + tower->weight_bytes / REPACKING_SHARE;
+    size_t rows = tower->row_bytes + tower->staging_bytes + tower->passing_bytes;
+    if (device->is_device) return weights + rows - tower->operand_bytes / 2 + DEVICE_KERNEL_BYTES / 2;
+    return weights + rows + (size_t)device->threads * CPU_THREAD_BYTES + CPU_KERNEL_BYTES + 2 * HUGE_PAGE_SLACK;
+}
+
 static void measure_part(PartSizes *part, const ModelInfo *info, const Backend *backend, bool has_drafter) {
     BackendMemory used = backend->table->memory(backend);
     part->weights = used.weights - MIN(used.weights, has_drafter ? info->drafter.weight_bytes : 0);
@@ -140,7 +150,8 @@ ModelSizes sizes_measure(const ModelSizes *estimate, const ModelInfo *info, cons
         measure_part(&sizes.parts[i], info, backend->part_count ? backend->parts[i] : backend, i == 0);
     for (PartSizes *part = sizes.parts; part < end; part++)
         for (const PartSizes *other = sizes.parts; other < end; other++)
-            if (strcmp(other->device.name, part->device.name) == 0) part->device.available += part_fixed_bytes(other);
+            if (strcmp(other->device.name, part->device.name) == 0)
+                part->device.available += part_fixed_bytes(other) - other->tower;
     add_up(&sizes);
     return sizes;
 }

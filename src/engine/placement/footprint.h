@@ -3,11 +3,13 @@
 
 #include "backend/devices.h"
 #include "model/model.h"
+#include "model/vision/tower.h"
 
 typedef struct {
     DeviceFacts device; // `available` is as if this model were not loaded
     size_t weights, drafter, expert_cache, scratch;
     size_t scorer;                   // all of it, with its own KV; only on the first part
+    size_t tower;                    // likewise, with its largest image; set aside until the first one comes
     size_t slab_bytes[SLAB_JOURNAL]; // its part of each kind that the cache keeps
 } PartSizes;
 
@@ -26,6 +28,7 @@ typedef struct {
 
     // On the host, beside the parts:
     size_t for_devices; // the experts that stream to GPUs, and rows on their way between parts
+    size_t images;      // their pixels and their rows
     size_t tokenizer;   // with the template, and the tables for token masks
 
     // An encoder has no cache. Its `page_bytes` are the activations of PAGE_TOKENS rows, which a plan adds to its
@@ -46,11 +49,13 @@ ModelSizes sizes_measure(const ModelSizes *estimate, const ModelInfo *info, cons
 size_t sizes_estimate_scorer(const ModelInfo *info, const DeviceFacts *device, int context);
 size_t sizes_measure_scorer(const Backend *backend);
 
+size_t sizes_estimate_tower(const TowerInfo *tower, const DeviceFacts *device); // it is never measured, so it errs high
+
 size_t sizes_of_sequence(const ModelSizes *sizes, int context); // its slabs, with those that it needs to resume
 int sizes_longest_context(const ModelSizes *sizes, size_t slab_bytes);
 
 static inline size_t part_fixed_bytes(const PartSizes *part) {
-    return part->weights + part->drafter + part->scorer + part->expert_cache + part->scratch;
+    return part->weights + part->drafter + part->scorer + part->tower + part->expert_cache + part->scratch;
 }
 
 // The most of the slabs' bytes, from 0 to 1, that can lie on a part, whatever their kinds.

@@ -75,7 +75,7 @@ static Domain domain_of(const ModelSizes *sizes, const DeviceFacts *device, size
     Domain domain = {.device = device, .limit = limit};
     for (const PartSizes *part = sizes->parts; part < sizes->parts + sizes->part_count; part++) {
         if (device ? strcmp(part->device.name, device->name) != 0 : device_has_own_memory(&part->device)) continue;
-        domain.weights += part->weights + part->drafter + part->scorer + part->expert_cache;
+        domain.weights += part->weights + part->drafter + part->scorer + part->tower + part->expert_cache;
         domain.rest += part->scratch;
         domain.slab_share = fmin(domain.slab_share + part_slab_share(sizes, part), 1);
     }
@@ -104,6 +104,7 @@ static Domain divide_host(const ModelSizes *sizes, bool has_disk, MemoryLimits l
                              plan_process(plan_settle_limits(limits, &sizes->parts[0].device), sizes->gpu_count > 0)};
     Domain host = domain_of(sizes, NULL, shared(plan->process.models, limits));
     host.weights += sizes->for_devices;
+    host.rest += sizes->images;
     host.rest += (size_t)MAX(sizes->gpu_count - 1, 0) * DEVICE_RUNTIME_BYTES;
     size_t left = room_of(&host);
     plan->cache_index = clamp(left / INDEX_SHARE, MIB, 128 * MIB);

@@ -11,6 +11,8 @@ static bool check_token(int32_t token, const char *place, const EngineInfo *info
 }
 
 static bool check_request(const JobRequest *request, const EngineInfo *info, Error *error) {
+    if (request->image_count && request->prompt_scores)
+        return FAIL(error, STATUS_INVALID, "a prompt with images has no log-probabilities");
     if (request->prompt_count == 0) return FAIL(error, STATUS_INVALID, "the prompt is empty");
     if (request->prompt_count >= (size_t)info->context)
         return FAIL(error, STATUS_TOO_LARGE, "prompt is too long: %zu tokens > %d maximum", request->prompt_count,
@@ -26,6 +28,7 @@ void job_free(Job *job) {
     edits_free(&job->edits);
     repeats_free(&job->repeats);
     thinning_free(&job->thinning);
+    prompt_images_free(&job->images);
     free(job->tokens);
     free(job->stop_tokens);
     free(job);
@@ -46,7 +49,8 @@ Job *job_create(const JobRequest *request, const EngineInfo *info, Error *error)
     job->next_scores = request->prompt_scores;
     job->score_stride = 1 + request->top_count;
     job->repeats_prompt = request->repeats_prompt;
-    job->sparsity = request->no_sparse_prefill || request->prompt_scores ? SPARSITY_SETTLED : SPARSITY_UNDECIDED;
+    job->sparsity = request->no_sparse_prefill || request->prompt_scores || request->image_count ? SPARSITY_SETTLED
+                                                                                                 : SPARSITY_UNDECIDED;
     job->scope = request->scope;
     job->epoch = request->epoch;
     job->system_end = request->system_end;
@@ -74,15 +78,17 @@ Job *job_create(const JobRequest *request, const EngineInfo *info, Error *error)
     }
     memcpy(job->tokens, request->prompt, request->prompt_count * sizeof *job->tokens);
     for (size_t i = 0; i < request->stop_token_count; i++) job->stop_tokens[i] = request->stop_tokens[i];
-    return job;
+    if (prompt_images_create(&job->images, request, info, job->tokens, job->token_limit, error)) return job;
+    job_free(job);
+    return NULL;
 }
 
 static void ignore_end(void *context, const JobResult *result) {
     (void)context, (void)result;
 }
 
-// The checks refuse a conversation that is longer than this run's context. They also refuse one from a sparse prefill,
-// since the ids that mark its gaps lie outside the vocabulary.
+// The checks refuse a conversation that is longer than this run's context. They also refuse one from a sparse prefill
+// or with images, since the keys of gaps and of images' rows lie outside the vocabulary.
 Job *job_create_upkeep(const LeaseRequest *request, const EngineInfo *info) {
     Error ignored;
     Job *job = job_create(&(JobRequest){.prompt = request->keys,
@@ -101,7 +107,7 @@ Job *job_create_upkeep(const LeaseRequest *request, const EngineInfo *info) {
 LeaseRequest job_lease_request(const Job *job) {
     if (job_is_upkeep(job)) return job->upkeep;
     const Thinning *thinning = &job->thinning;
-    return (LeaseRequest){.keys = thinning->dropped ? thinning->keys : job->tokens,
+    return (LeaseRequest){.keys = thinning->dropped ? thinning->keys : job_keys(job),
                           .token_count = job->token_count - thinning->dropped,
                           .token_limit = job->token_limit - thinning->dropped,
                           .fresh_count = job_is_scoring(job) ? job->token_count - 1 - job->scored_count : 0,
@@ -178,6 +184,7 @@ static bool append_token(Job *job, int32_t token, Error *error) {
     if (!check_finite(job, token, job->token_count, error)) return false;
     if (token == SAMPLED_NOTHING_ALLOWED)
         return FAIL(error, STATUS_INVALID, "the request's biases and constraints allow no token");
+    if (job->images.keys) job->images.keys[job->token_count] = token;
     job->tokens[job->token_count++] = token;
     thinning_extend(&job->thinning, job->tokens, job->token_count);
     return edits_add_reply_token(&job->edits, job->tokens, job->token_count) || FAIL_NO_MEMORY(error);

@@ -7,6 +7,7 @@
 #include "engine/sparse/thinning.h"
 #include "engine/speculative/draft_policy.h"
 #include "engine/speculative/repeats.h"
+#include "engine/vision/prompt_images.h"
 
 typedef enum { SPARSITY_UNDECIDED, SPARSITY_WAITING, SPARSITY_SETTLED } Sparsity; // it waits for the scorer
 
@@ -36,6 +37,7 @@ typedef struct Job {
     Sparsity sparsity;
     Thinning thinning; // a lease's positions count only the tokens that it keeps
     double score_seconds;
+    PromptImages images; // a job that has any is never thinned
 
     // The scheduler's. A job has no lease while it waits for memory or for another's prefill.
     Lease *lease;
@@ -71,6 +73,17 @@ void job_fail(Job *job, const Error *error);
 Sample job_unmasked_sample(const Job *job);
 void job_take_token(Job *job, const Sampled *sampled); // may end the job
 void job_take_score(Job *job, const Sampled *sampled); // of the prompt's next token; may fail the job
+
+// Gives a span from the lease its inputs and its positions. `image_rows` is as in prompt_images_place.
+static inline void job_place(const Job *job, Span *span, ImageRow *image_rows) {
+    thinning_place(&job->thinning, job->tokens, span);
+    prompt_images_place(&job->images, span, image_rows);
+}
+
+// What tells its sequence from others, gaps aside. The prompt's part of it never changes.
+static inline const int32_t *job_keys(const Job *job) {
+    return job->images.keys ? job->images.keys : job->tokens;
+}
 
 static inline bool job_is_scoring(const Job *job) {
     return job->next_scores && job->scored_count < job->result.prompt_tokens - 1;

@@ -8,9 +8,11 @@
 #include <assert.h>
 
 enum { SHARED_TOKENS_MIN = 2 * PAGE_TOKENS }; // of a common prefix that is worth waiting for
+enum { IMAGES_AHEAD_MAX = 16 };               // that a job has encoded before it needs them
 
 void scheduler_release(Scheduler *scheduler, Job *job, LeaseEnd end) {
     sparse_release(&scheduler->sparse, job);
+    prompt_images_release(&job->images, scheduler->image_encoder);
     if (!job->lease) return;
     lease_end(job->lease, job->is_tainted ? LEASE_TAINTED : end);
     job->lease = NULL;
@@ -125,6 +127,26 @@ static void admit_jobs(Scheduler *scheduler) {
     }
 }
 
+// An image that cannot be encoded spoils nothing that has been computed. Returns whether a job waits for room.
+static bool hold_images(Scheduler *scheduler, int count) {
+    bool is_crowded = false;
+    for (int i = 0; i < scheduler->job_count; i++) {
+        Job *job = scheduler->jobs[i];
+        Error error;
+        if (!job->is_ready || !job->images.image_count) continue;
+        if (prompt_images_hold(&job->images, scheduler->image_encoder, lease_position(job->lease), count, &error)) {
+            is_crowded |= prompt_images_wait_for_room(&job->images);
+            continue;
+        }
+        scheduler_release(scheduler, job, LEASE_KEEP);
+        if (error.status >= STATUS_NO_MEMORY)
+            fail_job(scheduler, job, &error);
+        else
+            job_fail(job, &error); // the image is at fault
+    }
+    return is_crowded;
+}
+
 // Makes room by moving the youngest job that holds memory to the cache. False if `needy` is the only one.
 static bool suspend_youngest(Scheduler *scheduler, const Job *needy) {
     if (!others_hold_memory(scheduler, needy)) return false;
@@ -142,7 +164,27 @@ static RowClaim claim_of(const Scheduler *scheduler, const Job *job) {
         return (RowClaim){.remaining = job->token_count, .ready = scorer_ready_rows(scheduler->sparse.scorer)};
     if (!job->is_ready) return (RowClaim){0};
     int rows = job_pending_rows(job), ready = MIN(rows - job_is_scoring(job), lease_row_limit(job->lease));
+    ready = MIN(ready, MAX(prompt_images_ready_end(&job->images) - lease_position(job->lease), 0));
     return (RowClaim){job->result.reply_tokens > 0 && rows == 1, rows, ready, 0};
+}
+
+// Where an image's rows see each other, a span stops short of one that it would cut. The oldest job that has come to
+// such an image gets all of it, and is then the step's only prefill.
+static void keep_images_whole(const Scheduler *scheduler, RowClaim *claims) {
+    const RowClaim *favoured = NULL;
+    for (int i = 0; i < scheduler->job_count; i++) {
+        const Job *job = scheduler->jobs[i];
+        if (!job->is_ready || !claims[i].granted) continue;
+        int position = lease_position(job->lease);
+        const ImagePiece *piece = prompt_images_cut(&job->images, position + claims[i].granted);
+        if (!piece) continue;
+        claims[i].granted = piece->begin - position;
+        if (claims[i].granted || favoured) continue;
+        claims[i].granted = piece->end - position;
+        favoured = &claims[i];
+    }
+    for (RowClaim *claim = claims; favoured && claim < claims + scheduler->job_count; claim++)
+        if (claim != favoured && !claim->is_decoding) claim->granted = 0;
 }
 
 // A reply that ended on drafts has one more step, which brings its state up to date for the next turn to resume from:
@@ -190,11 +232,11 @@ static bool run_scorer(Scheduler *scheduler, const RowClaim *claims) {
     return false;
 }
 
-static void add_span(Batch *batch, Job *job, int rows) {
+static void add_span(const Scheduler *scheduler, Batch *batch, Job *job, int rows) {
     Span span;
     Error error;
     if (!reserve_span(job, rows, &span, &error)) return; // it has its room already
-    thinning_place(&job->thinning, job->tokens, &span);
+    job_place(job, &span, scheduler->image_rows ? scheduler->image_rows + batch->step.row_count : NULL);
     if (!span.unfolded_count && !span.tentative_count) lease_add_inline_snapshots(job->lease, &span);
     if (rows == job_pending_rows(job) && job->token_count < job->token_limit && !job->has_ended)
         span.sample_count = 1 + job->draft_count;
@@ -301,10 +343,12 @@ Tick scheduler_tick(Scheduler *scheduler) {
     check_invariants(scheduler);
     uint64_t released_before = scheduler->released_leases;
     admit_jobs(scheduler);
+    if (!hold_images(scheduler, 1)) hold_images(scheduler, IMAGES_AHEAD_MAX);
 
     RowClaim claims[ENGINE_PARALLEL_MAX];
     for (int i = 0; i < scheduler->job_count; i++) claims[i] = claim_of(scheduler, scheduler->jobs[i]);
     row_budget_divide(&scheduler->row_budget, claims, scheduler->job_count);
+    keep_images_whole(scheduler, claims);
     for (int i = 0; i < scheduler->job_count; i++)
         if (claims[i].granted) make_room(scheduler, scheduler->jobs[i], claims[i].granted);
     double start = clock_seconds();
@@ -313,7 +357,8 @@ Tick scheduler_tick(Scheduler *scheduler) {
     Batch batch;
     batch_begin(&batch);
     for (int i = 0; i < scheduler->job_count; i++)
-        if (claims[i].granted && scheduler->jobs[i]->is_ready) add_span(&batch, scheduler->jobs[i], claims[i].granted);
+        if (claims[i].granted && scheduler->jobs[i]->is_ready)
+            add_span(scheduler, &batch, scheduler->jobs[i], claims[i].granted);
     if (batch.step.span_count == 0 && has_scored) return TICK_WORKED;
     if (batch.step.span_count == 0)
         return notice_device_loss(scheduler) || scheduler->released_leases != released_before ? TICK_WORKED

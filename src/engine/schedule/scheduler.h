@@ -18,6 +18,8 @@ typedef struct {
     RowBudget row_budget;
     Speculation speculation;
     Sparse sparse;
+    ImageEncoder *image_encoder;    // NULL if the model cannot see
+    ImageRow *image_rows;           // [row of a step]
     Job *jobs[ENGINE_PARALLEL_MAX]; // oldest first
     int job_count;
     uint64_t released_leases;
@@ -26,7 +28,7 @@ typedef struct {
 
 typedef enum {
     TICK_WORKED,
-    TICK_WAITING, // every job waits for the disk
+    TICK_WAITING, // every job waits for the disk, or for an image
 } Tick;
 
 // Starts the jobs that can start, and runs one step. A job that ends stays in `jobs`, with its lease, until released.

@@ -196,7 +196,7 @@ bool speculation_draft(Speculation *speculation, Job *const *jobs, int job_count
         Error no_room;
         if (!choices[i].width || !lease_reserve_with_drafts(job->lease, job->unfolded_count, rows, &span, &no_room))
             continue;
-        thinning_place(&job->thinning, job->tokens, &span);
+        job_place(job, &span, NULL);
         job->draft_count = choices[i].width;
         job->draft_source = choices[i].uses_model ? SOURCE_MODEL : repeat_source(job);
         if (choices[i].uses_model)

@@ -10,7 +10,7 @@
 Trunk load_trunk(Loader *loader, bool gates_attention) {
     const Config *config = loader->config;
     int vocabulary = config->vocabulary, hidden = config->hidden_size;
-    Trunk trunk = {.residual = loader_rows(loader, ROWS_RESIDUAL, hidden)};
+    Trunk trunk = {.residual = loader_rows(loader, ROWS_RESIDUAL, hidden), .sees = loader->sees};
     loader_enter_trunk(loader);
     trunk.embedding = load_matrix(loader, (TensorName){"token_embd.weight", "embed_tokens.weight"}, vocabulary, hidden);
     trunk.head.norm = load_norm(loader, (TensorName){"output_norm.weight", "norm.weight"}, hidden);
@@ -67,6 +67,7 @@ Attention load_window_attention(Loader *loader) {
     Attention attention =
         create_attention(loader, config->window.kv_heads, config->window.head_size, load_window_rope(loader), false);
     attention.window = config->window.size;
+    attention.sees_whole_images = loader->sees && config->sees_whole_images;
     return attention;
 }
 

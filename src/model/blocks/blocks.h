@@ -7,6 +7,7 @@
 typedef struct Trunk {
     const Matrix *embedding;
     Rows *residual;
+    bool sees;
     bool scales_embedding;
     RowSum scale_embedding; // in `residual`
     Head head;
@@ -14,6 +15,11 @@ typedef struct Trunk {
     Rows *ffn_hidden;              // NULL if no layer is dense
     const struct Drafter *drafter; // may be NULL
 } Trunk;
+
+// Follows the embedding, before that is scaled.
+static inline void trunk_place_images(const Trunk *trunk, Pass *pass) {
+    if (trunk->sees) op_place_images(pass, trunk->residual);
+}
 
 // What a family's forward pass sees of a drafter. Each kind of drafter's own type begins with this one.
 typedef struct Drafter {

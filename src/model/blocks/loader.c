@@ -35,7 +35,8 @@ void loader_enter_head(Loader *loader) {
 
 void loader_begin(Loader *loader) {
     // Multimodal checkpoints, their MLX conversions, and text-only ones.
-    static const char *const trunk_prefixes[] = {"model.language_model.", "language_model.model.", "model."};
+    static const char *const trunk_prefixes[] = {"model.language_model.", "model.text_model.", "language_model.model.",
+                                                 "language_model.", "model."};
     loader->is_gguf = checkpoint_gguf(loader->checkpoint) != NULL;
     for (size_t i = 0; i < COUNT_OF(trunk_prefixes); i++) {
         loader->trunk_prefix = loader->is_gguf ? "" : trunk_prefixes[i];

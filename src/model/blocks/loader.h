@@ -27,6 +27,7 @@ typedef struct Loader {
     bool in_moe;                  // what is loaded is computed with the layer's experts
     bool failed;
     bool is_gguf;
+    bool sees; // steps may have an image's rows
     const char *trunk_prefix;
     char prefix[64];
     bool norms_lack_one;           // stored norm weights are w in x * (1 + w)

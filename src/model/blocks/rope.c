@@ -56,7 +56,7 @@ static Rope create_rope(Loader *loader, const RopeConfig *rope, const float *div
         frequencies[i] = is_still ? 0 : scaled_frequency(rope, i) / divisor;
     }
     return (Rope){loader_vector(loader, frequencies, pair_count), pair_count, rope->adjacent_pairs, magnitude(rope),
-                  rope->axes};
+                  loader->sees ? rope->axes : ROPE_ONE_AXIS};
 }
 
 // GGUF may store a divisor for each frequency as a tensor. That is how it gives Llama 3's scaling, and the pairs that

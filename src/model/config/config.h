@@ -50,7 +50,8 @@ typedef struct {
         int kv_heads, head_size;
         RopeConfig rope;
     } window;
-    int shared_kv_layers; // the last layers, which store no KV
+    int shared_kv_layers;   // the last layers, which store no KV
+    bool sees_whole_images; // in the layers with a window. An image's keys say so, and so it is not signed
 
     void *own; // the settings that only its family knows, in a type of that family's
 } Config;

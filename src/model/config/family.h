@@ -24,6 +24,7 @@ typedef struct Family {
     bool may_have_mtp;             // Qwen3.5's kind of MTP layer
     const ModelSampling *sampling; // its makers' advice, for what the files do not say; NULL if there is none
     JsonDefaults defaults;
+    TowerKind tower; // that its models may have. Its forward pass then calls trunk_place_images
     // Its signature, by which stored caches are keyed, is older than the digest of its ops' state, and so leaves that
     // out. A new family leaves this unset.
     bool signs_own_state;

@@ -9,6 +9,8 @@ enum { LAYERS_MAX = 512 };
 // A model of any purpose but the first is an encoder: it reads each input whole, and generates nothing.
 typedef enum { PURPOSE_CHAT, PURPOSE_EMBEDDING, PURPOSE_RERANKING } ModelPurpose;
 
+typedef enum { TOWER_NONE, TOWER_SMOLVLM, TOWER_QWEN, TOWER_GEMMA4 } TowerKind;
+
 typedef enum {
     DRAFTER_NONE,
     DRAFTER_MTP,    // a draft step takes one row, the newest token, and samples the next
@@ -77,8 +79,10 @@ typedef struct {
     Quantization quantization;            // if any matrix was quantized as it loaded; sizes are those of the results
     size_t kv_bytes_per_token, state_bytes;
     ModelSampling sampling;
-    char signature[512]; // all but the tensors that decides the model's numbers
-    bool has_mtp;        // in its own checkpoint
+    char signature[512];    // all but the tensors that decides the model's numbers
+    bool has_mtp;           // in its own checkpoint
+    TowerKind tower;        // whose rows it can take
+    bool sees_whole_images; // an image's rows attend to each other
     DrafterInfo drafter;
     const char *published_drafter; // the hub name of one that was made for this model and is not in use, or NULL
     LayerInfo each_layer[LAYERS_MAX];

@@ -1,6 +1,7 @@
 // BERT, and two relatives. XLM-R's positions begin after its padding token's, and its reranker's head has other names.
 // nomic has RoPE in place of learned positions, and SwiGLU in place of GELU. All norm after each block, not before it.
 #include "formats/tensor_view.h"
+#include "model/blocks/modules.h"
 #include "model/config/config_gguf.h"
 #include "model/config/config_json.h"
 #include "model/encoders/network.h"
@@ -53,20 +54,7 @@ static void forward(const void *model, Pass *pass) {
     encoder_pool(encoder, pass);
 }
 
-// Loading. A module is named without the suffixes of its tensors.
-
-typedef struct {
-    char gguf[NAME_MAX_BYTES], safetensors[NAME_MAX_BYTES];
-} NameText;
-
-static TensorName suffixed(NameText *text, TensorName module, const char *suffix) {
-    snprintf(text->gguf, sizeof text->gguf, "%s.%s", module.gguf, suffix);
-    snprintf(text->safetensors, sizeof text->safetensors, "%s.%s", module.safetensors, suffix);
-    return (TensorName){text->gguf, text->safetensors};
-}
-
-#define WEIGHT_OF(module) suffixed(&(NameText){.gguf = ""}, module, "weight")
-#define BIAS_OF(module) suffixed(&(NameText){.gguf = ""}, module, "bias")
+// Loading.
 
 typedef struct {
     TensorName embedding_norm, attention_output, attention_norm, down, ffn_norm;
@@ -90,17 +78,6 @@ static const ModuleNames NOMIC_NAMES = {
     .layers = "encoder.layers",
 };
 static const TensorName WORDS = {"token_embd.weight", "embeddings.word_embeddings.weight"};
-
-static LayerNorm load_layer_norm(Loader *loader, TensorName module, const Vector *input_bias) {
-    int width = loader->config->hidden_size;
-    const Vector *weight = load_vector(loader, WEIGHT_OF(module), width);
-    return (LayerNorm){input_bias, weight, load_vector(loader, BIAS_OF(module), width), loader->config->epsilon, NULL};
-}
-
-static void load_biased_part(Loader *loader, Projection *projection, TensorName module, int outputs, Rows *output) {
-    load_projection_part(loader, projection, WEIGHT_OF(module), outputs, output);
-    projection->parts[projection->part_count - 1].bias = load_vector(loader, BIAS_OF(module), outputs);
-}
 
 static void load_bert_inputs(Loader *loader, const Bert *bert, BertLayer *layer) {
     int width = loader->config->hidden_size;

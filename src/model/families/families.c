@@ -22,6 +22,21 @@ bool family_has_name(const Family *family, Str name) {
     return str_is(name, family->gguf_architecture);
 }
 
+// The files say for how many of its turns each axis lasts. Published models use every turn, which is all that a Rope
+// can.
+static bool interleaves_axes(const Checkpoint *checkpoint, const Config *config) {
+    const Json *whole = checkpoint_config(checkpoint), *text = json_get(whole, "text_config");
+    const Json *rope = json_get(text ? text : whole, "rope_parameters");
+    const GgufValue *stored = checkpoint_gguf(checkpoint)
+                                  ? section_find(config_section(checkpoint, config), "rope.dimension_sections")
+                                  : NULL;
+    for (size_t axis = 1; axis < 3; axis++) {
+        int64_t turns = json_integer_or(json_at(json_get(rope, "mrope_section"), axis), axis == 1 ? 11 : 10);
+        if (gguf_integer_at(stored, axis, turns) < (config->rope.dimensions / 2 + 2 - (int)axis) / 3) return false;
+    }
+    return true;
+}
+
 bool family_read_config(const Family *family, const Checkpoint *checkpoint, Arena *arena, Config *config,
                         Error *error) {
     *config = (Config){.family = family};
@@ -29,8 +44,12 @@ bool family_read_config(const Family *family, const Checkpoint *checkpoint, Aren
         config->own = arena_alloc(arena, family->own_config_size);
         if (!config->own) return FAIL_NO_MEMORY(error);
     }
-    return (checkpoint_gguf(checkpoint) ? config_from_gguf : config_from_json)(checkpoint, config, error) &&
-           config_check(config, error);
+    if (!(checkpoint_gguf(checkpoint) ? config_from_gguf : config_from_json)(checkpoint, config, error) ||
+        !config_check(config, error))
+        return false;
+    if (family->tower == TOWER_QWEN)
+        config->rope.axes = interleaves_axes(checkpoint, config) ? ROPE_INTERLEAVED : ROPE_ONE_AXIS;
+    return true;
 }
 
 bool families_read_config(const Checkpoint *checkpoint, Arena *arena, Config *config, Error *error) {

@@ -54,6 +54,7 @@ static void forward(const void *model, Pass *pass) {
     Rows *residual = gemma->trunk.residual, *branch = gemma->branch;
 
     op_embed(pass, gemma->trunk.embedding, residual);
+    trunk_place_images(&gemma->trunk, pass);
     if (gemma->has_per_layer_inputs) {
         op_project(pass, residual, &gemma->inputs.projection); // before the scale, which it would only divide out
         op_embed(pass, gemma->inputs.table, gemma->inputs.combine.output);
@@ -299,6 +300,8 @@ static bool read_json(const Checkpoint *checkpoint, const Json *text, Config *co
     Str model_type = json_string_or(json_get(checkpoint_config(checkpoint), "model_type"), STR(""));
     bool is_unified = str_starts_with(model_type, STR("gemma4_unified")); // the same text model, with other defaults
     config->window.size = setting_count(text, "sliding_window", is_unified ? 1024 : 512);
+    const Json *two_way = json_get(text, "use_bidirectional_attention");
+    config->sees_whole_images = two_way ? json_is_text(two_way, "vision") : is_unified;
     config->logit_cap = (float)setting_number(text, "final_logit_softcapping", 0);
     own(config)->per_layer_width = setting_count(text, "hidden_size_per_layer_input", is_unified ? 0 : 256);
     config->shared_kv_layers = setting_count(text, "num_kv_shared_layers", 0);
@@ -346,6 +349,7 @@ static bool read_gguf(const Checkpoint *checkpoint, Config *config, Error *error
     own(config)->per_layer_width = section_count(model, "embedding_length_per_layer_input", 0);
     config->logit_cap = (float)section_number(model, "final_logit_softcapping", 0);
     own(config)->keys_are_values = keys_are_values(checkpoint, config);
+    config->sees_whole_images = !own(config)->per_layer_width; // no setting says so, but only E2B and E4B are causal
     return true;
 }
 
@@ -368,6 +372,7 @@ const Family family_gemma4 = {
     .name = "gemma4",
     .model_types = {"gemma4_text", "gemma4_unified", "gemma4_unified_text"},
     .gguf_architecture = "gemma4",
+    .tower = TOWER_GEMMA4,
     .experts = EXPERTS_MAY_JOIN_FFN,
     .sampling = &sampling,
     .defaults.tied_head = true,

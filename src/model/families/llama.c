@@ -23,6 +23,7 @@ static void forward(const void *model, Pass *pass) {
     Rows *residual = llama->trunk.residual;
 
     op_embed(pass, llama->trunk.embedding, residual);
+    trunk_place_images(&llama->trunk, pass);
     for (const LlamaLayer *layer = llama->layers; layer < llama->layers + llama->layer_count; layer++) {
         op_project(pass, residual, &layer->attention.input);
         op_attend(pass, &layer->attention.attention);
@@ -81,7 +82,9 @@ static const ModelSampling qwen_sampling = {
 
 const Family family_llama = {
     .name = "llama",
+    .model_types = {"idefics3", "smolvlm"},
     .gguf_architecture = "llama",
+    .tower = TOWER_SMOLVLM,
     .read_json = read_json,
     .read_gguf = read_llama_gguf,
     .signs_own_state = true,

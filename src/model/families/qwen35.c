@@ -23,6 +23,7 @@ static void forward(const void *model, Pass *pass) {
     Rows *residual = qwen->trunk.residual;
 
     op_embed(pass, qwen->trunk.embedding, residual);
+    trunk_place_images(&qwen->trunk, pass);
     for (const QwenLayer *layer = qwen->layers; layer < qwen->layers + qwen->layer_count; layer++) {
         if (layer->is_delta) {
             op_project(pass, residual, &layer->delta.input);
@@ -71,6 +72,7 @@ const Family family_qwen35 = {
     .name = "qwen3.5",
     .model_types = {"qwen3_5", "qwen3_5_text"},
     .gguf_architecture = "qwen35",
+    .tower = TOWER_QWEN,
     .may_have_mtp = true,
     .sampling = &hybrid_sampling,
     .defaults.rotated_share = 0.25,
@@ -85,6 +87,7 @@ const Family family_qwen35_moe = {
     .name = "qwen3.5-moe",
     .model_types = {"qwen3_5_moe", "qwen3_5_moe_text"},
     .gguf_architecture = "qwen35moe",
+    .tower = TOWER_QWEN,
     .experts = EXPERTS_REPLACE_FFN,
     .may_have_mtp = true,
     .sampling = &hybrid_sampling,

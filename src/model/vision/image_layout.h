@@ -5,8 +5,7 @@
 #include "base/buffer.h"
 #include "base/error.h"
 #include "image/resize.h"
-
-typedef enum { TOWER_NONE, TOWER_SMOLVLM, TOWER_QWEN, TOWER_GEMMA4 } TowerKind;
+#include "model/config/info.h"
 
 typedef struct {
     TowerKind kind;          // TOWER_NONE if the model cannot see
@@ -16,6 +15,7 @@ typedef struct {
     int most_tokens;
     int longest_side; // to which SmolVLM scales an image before it cuts tiles; 0 if it cuts none
     int tile_side;
+    bool rows_are_padding;   // an image's rows have the id 0 in the model, and not the placeholder's
     bool has_grid_positions; // an image's tokens have positions in two dimensions, and take up only its longer side
     bool sees_whole_images;  // an image's tokens attend to each other, so they are computed in one step
 } VisionInfo;

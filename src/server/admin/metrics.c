@@ -150,6 +150,8 @@ static void put_model_memory(Page *page, const PoolModel *model) {
     } parts[] = {{"weights", plan->sizes.weights},
                  {"drafter", plan->sizes.drafter},
                  {"scorer", plan->sizes.parts->scorer},
+                 {"tower", plan->sizes.parts->tower},
+                 {"images", plan->sizes.images},
                  {"expert_cache", plan->sizes.expert_cache},
                  {"for_devices", plan->sizes.for_devices},
                  {"scratch", plan->sizes.scratch},

@@ -25,6 +25,7 @@ static void put_placement(JsonWriter *json, const MemoryPlan *plan) {
         put_size(json, "weights", part->weights);
         put_size(json, "drafter", part->drafter);
         put_size(json, "scorer", part->scorer);
+        put_size(json, "tower", part->tower);
         put_size(json, "expert_cache", part->expert_cache);
         put_size(json, "scratch", part->scratch);
         put_size(json, "cache", plan_part_slabs(plan, i));
@@ -46,6 +47,8 @@ void put_plan(JsonWriter *json, const MemoryPlan *plan) {
     put_size(json, "weights", plan->sizes.weights);
     put_size(json, "drafter", plan->sizes.drafter);
     put_size(json, "scorer", plan->sizes.parts->scorer);
+    put_size(json, "tower", plan->sizes.parts->tower);
+    put_size(json, "images", plan->sizes.images);
     put_size(json, "expert_cache", plan->sizes.expert_cache);
     put_size(json, "scratch", plan->sizes.scratch);
     put_size(json, "for_devices", plan->sizes.for_devices);

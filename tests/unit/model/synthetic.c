@@ -462,3 +462,97 @@ void synthetic_write_drafter(const char *path, const SyntheticShape *model, cons
         add_dflash(&writer, model, drafter);
     write_file(writer, path);
 }
+
+static void add_module(Writer *writer, const char *module, int outputs, int inputs, bool has_bias) {
+    char name[96];
+    snprintf(name, sizeof name, "%s.weight", module);
+    if (inputs)
+        add_typed_matrix(writer, name, inputs % 32 ? WEIGHT_F16 : writer->type, outputs, inputs, 1);
+    else
+        add_norm(writer, name, outputs);
+    snprintf(name, sizeof name, "%s.bias", module);
+    if (has_bias) add_vector(writer, name, outputs, 0, 0.3F);
+}
+
+static void add_tower_layer(Writer *writer, const SyntheticTower *tower, int layer) {
+    static const char *const bounds[] = {"input_min", "input_max", "output_min", "output_max"};
+    bool is_gemma = strcmp(tower->projector, "gemma4v") == 0, is_qwen = tower->projector[0] == 'q';
+    int width = tower->width, ffn = tower->ffn, head = is_gemma ? width / tower->heads : 0, apart = is_qwen ? 0 : width;
+    const struct {
+        const char *name;
+        int outputs, inputs; // a norm has no inputs, and what this tower lacks no outputs
+    } modules[] = {
+        {"ln1", width, 0},
+        {"attn_qkv", is_qwen * 3 * width, width},
+        {"attn_q", apart, width},
+        {"attn_k", apart, width},
+        {"attn_v", apart, width},
+        {"attn_k_norm", head, 0},
+        {"attn_out", width, width},
+        {"attn_post_norm", is_gemma * width, 0},
+        {"ln2", width, 0},
+        {"ffn_gate", is_gemma * ffn, width},
+        {"ffn_up", ffn, width},
+        {"ffn_down", width, ffn},
+        {"ffn_post_norm", is_gemma * width, 0},
+    };
+    char name[80];
+    for (size_t i = 0; i < COUNT_OF(modules); i++) {
+        snprintf(name, sizeof name, "v.blk.%d.%s", layer, modules[i].name);
+        if (modules[i].outputs) add_module(writer, name, modules[i].outputs, modules[i].inputs, !is_gemma);
+        for (size_t k = 0; tower->clamps && modules[i].outputs && modules[i].inputs && k < COUNT_OF(bounds); k++) {
+            snprintf(name, sizeof name, "v.blk.%d.%s.%s", layer, modules[i].name, bounds[k]);
+            add_vector(writer, name, 1, k % 2 ? 1.5F : -1.5F, 0.1F);
+        }
+    }
+    snprintf(name, sizeof name, "v.blk.%d.attn_q_norm.weight", layer);
+    if (head) add_vector(writer, name, head, 1 / sqrtf((float)head), 0.02F);
+}
+
+static void add_tower_ends(Writer *writer, const SyntheticTower *tower) {
+    int width = tower->width, merged = tower->merged_side * tower->merged_side * width, side = tower->image_side / 16;
+    bool is_embedder = strcmp(tower->projector, "gemma4uv") == 0, is_gemma = tower->projector[0] == 'g';
+    int pixels = 3 * 16 * 16 * (is_embedder ? tower->merged_side * tower->merged_side : 1);
+    add_module(writer, "v.patch_embd", width, pixels, is_embedder || !is_gemma);
+    add_tensor(writer, "v.position_embd.weight",
+               (Content){WEIGHT_F32, is_gemma ? 2 * tower->image_side : side * side, width, .deviation = 0.5F});
+    if (is_embedder) {
+        add_module(writer, "v.patch_norm.1", pixels, 0, true);
+        add_module(writer, "v.patch_norm.2", width, 0, true);
+        add_module(writer, "v.patch_norm.3", width, 0, true);
+    } else if (is_gemma && !tower->clamps) {
+        add_vector(writer, "v.std_bias", width, 0, 3);
+        add_norm(writer, "v.std_scale", width);
+    }
+    if (is_gemma) {
+        add_module(writer, "mm.input_projection", tower->output_width, width, false);
+        return;
+    }
+    add_module(writer, "v.post_ln", width, 0, true);
+    if (tower->projector[0] != 'q') {
+        add_module(writer, "mm.model.fc", tower->output_width, merged, false);
+        return;
+    }
+    add_matrix(writer, "v.patch_embd.weight.1", width, pixels);
+    add_module(writer, "mm.0", merged, merged, true);
+    add_module(writer, "mm.2", tower->output_width, merged, true);
+}
+
+void synthetic_write_tower(const char *path, const SyntheticTower *tower, WeightType type) {
+    Writer writer = {.shape = &(SyntheticShape){.architecture = "clip.vision"}, .type = type, .layer = -1};
+    begin_key(&writer, "general.architecture", GGUF_STRING);
+    put_string(&writer.metadata, "clip");
+    begin_key(&writer, "clip.projector_type", GGUF_STRING);
+    put_string(&writer.metadata, tower->projector);
+    add_count(&writer, "block_count", tower->layers);
+    add_count(&writer, "embedding_length", tower->width);
+    add_count(&writer, "feed_forward_length", tower->ffn);
+    add_count(&writer, "attention.head_count", tower->heads);
+    add_count(&writer, "patch_size", 16);
+    add_count(&writer, "image_size", tower->image_side);
+    add_count(&writer, "spatial_merge_size", tower->merged_side);
+    add_count(&writer, "projection_dim", tower->output_width);
+    add_tower_ends(&writer, tower);
+    for (int layer = 0; layer < tower->layers; layer++) add_tower_layer(&writer, tower, layer);
+    write_file(writer, path);
+}

@@ -38,6 +38,16 @@ void synthetic_write(const char *path, const SyntheticShape *shape, WeightType t
 void synthetic_write_with_tokenizer(const char *path, SyntheticShape shape, WeightType type, const Gguf *source);
 
 typedef struct {
+    const char *projector; // "idefics3", "qwen3vl_merger", "gemma4v" or "gemma4uv"
+    int layers, width, ffn, heads;
+    int image_side, merged_side; // a patch has 16 pixels a side
+    int output_width;
+    bool clamps; // as Gemma's small variants do; the others standardize
+} SyntheticTower;
+
+void synthetic_write_tower(const char *path, const SyntheticTower *tower, WeightType type); // an mmproj file
+
+typedef struct {
     SyntheticShape stack;   // its architecture is "dflash", or another for an MTP layer, whose shape is the model's
     int block_size, window; // a window applies to all layers but the last of a first-version drafter
     int selector_rank;      // 0 for the first version

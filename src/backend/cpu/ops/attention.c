@@ -29,7 +29,8 @@ typedef struct {
 
 typedef struct {
     const CpuPass *pass;
-    const Attention *attention;
+    const Attention *attention; // with its heads padded to whole strips, as they are in the pages
+    int head_size;              // in the rows
     KvType kv_type;
     bool has_own_pages; // in the room of the matmuls' operands, since the spans have none
     int group;
@@ -97,11 +98,19 @@ Needs cpu_attention_needs(const Cpu *cpu, const Attention *attention) {
                    .private = partial * 2 * QUERIES_MAX + decoded};
 }
 
+// A key's padding is zeros, so it does not matter that a query's is the start of the next head.
+static Attention with_padded_heads(const Attention *attention) {
+    Attention padded = *attention;
+    padded.head_size = ROUND_UP(attention->head_size, STRIP);
+    return padded;
+}
+
 // Each span may leave its last page part empty.
 Needs cpu_span_attention_needs(const Cpu *cpu, const Attention *attention) {
-    Needs needs = cpu_attention_needs(cpu, attention);
+    Attention padded = with_padded_heads(attention);
+    Needs needs = cpu_attention_needs(cpu, &padded);
     size_t pages = (size_t)cpu->workload.max_rows / PAGE_TOKENS + (size_t)cpu->workload.max_spans;
-    needs.operands = pages * attention->kv_heads * page_head_bytes(KV_F16, attention->head_size);
+    needs.operands = pages * attention->kv_heads * page_head_bytes(KV_F16, padded.head_size);
     return needs;
 }
 
@@ -133,28 +142,41 @@ static int visible_begin(const Attention *attention, int position) {
 }
 
 static int visible_end(const Attention *attention, const Span *span, int position) {
-    return attention->sees_ahead ? span->first_position + span->row_count : position + 1;
+    if (attention->sees_ahead) return span->first_position + span->row_count;
+    return position + 1 +
+           (attention->sees_whole_images ? image_row_at(span, position - span->first_position).rows_after : 0);
 }
 
-static float *query_head(const Attention *attention, int row, int head) {
-    return row_at(attention->queries, row) + (ptrdiff_t)head * attention->head_size * (attention->gated ? 2 : 1);
+static float *query_head(const AttentionPlan *plan, int row, int head) {
+    const Attention *attention = plan->attention;
+    return row_at(attention->queries, row) + (ptrdiff_t)head * plan->head_size * (attention->gated ? 2 : 1);
 }
 
 typedef struct {
     float cosines[HEAD_SIZE_MAX / 2], sines[HEAD_SIZE_MAX / 2];
 } Rotation;
 
-static void find_rotation(const Rope *rope, int position, Rotation *rotation) {
+static void find_rotation(const Rope *rope, SpanRow at, Rotation *rotation) {
+    int position = at.span->rotations ? at.span->rotations[at.index] : at.span->first_position + at.index;
+    ImageRow image = image_row_at(at.span, at.index);
+    int offsets[] = {0, image.down, image.across};
     for (int i = 0; i < rope->pair_count; i++) {
-        SineCosine pair = elementary_sincos((float)position * rope->frequencies->values[i]);
+        int axis = rope->axes == ROPE_INTERLEAVED ? i % 3 : 0;
+        if (rope->axes == ROPE_HALVES) axis = i < rope->pair_count / 2 ? 1 : 2;
+        SineCosine pair = elementary_sincos((float)(position + offsets[axis]) * rope->frequencies->values[i]);
         rotation->cosines[i] = (float)pair.cosine * rope->magnitude;
         rotation->sines[i] = (float)pair.sine * rope->magnitude;
     }
 }
 
+static float *copy_head(const AttentionPlan *plan, const float *head, float *padded) {
+    memset(padded + plan->head_size, 0, (size_t)(plan->attention->head_size - plan->head_size) * sizeof *head);
+    return memcpy(padded, head, (size_t)plan->head_size * sizeof *head);
+}
+
 static void norm_and_rotate(const AttentionPlan *plan, Norm norm, const Rotation *rotation, float *head) {
     const Rope *rope = &plan->attention->rope;
-    apply_norm(plan->pass->cpu, norm, head, plan->attention->head_size, head);
+    apply_norm(plan->pass->cpu, norm, head, plan->head_size, head);
     ptrdiff_t stride = rope->adjacent_pairs ? 2 : 1, partner = rope->adjacent_pairs ? 1 : rope->pair_count;
     for (int i = 0; i < rope->pair_count; i++, head += stride) {
         float x = head[0], y = head[partner];
@@ -182,18 +204,20 @@ static void store_rows(void *context, __attribute__((unused)) int thread, int be
         SpanRow at = locate_row(plan->pass, row);
         int position = at.span->first_position + at.index;
         Rotation rotation;
-        find_rotation(&attention->rope, at.span->rotations ? at.span->rotations[at.index] : position, &rotation);
+        find_rotation(&attention->rope, at, &rotation);
         for (int head = 0; !attention->only_stores && head < attention->query_heads; head++) {
-            float *query = query_head(attention, row, head);
-            norm_and_rotate(plan, attention->query_norm, &rotation, query);
+            float padded[HEAD_SIZE_MAX], *query = query_head(plan, row, head);
+            norm_and_rotate(plan, attention->query_norm, &rotation, copy_head(plan, query, padded));
+            memcpy(query, padded, (size_t)plan->head_size * sizeof *query);
             if (plan->kv_type != KV_F16) cpu->kernels->hadamard(query, attention->head_size, false);
         }
         for (int head = 0; attention->keys && head < attention->kv_heads; head++) {
-            ptrdiff_t first = (ptrdiff_t)head * attention->head_size;
-            float key[HEAD_SIZE_MAX], *value = row_at(attention->values, row) + first; // the rows may be the same
-            memcpy(key, row_at(attention->keys, row) + first, (size_t)attention->head_size * sizeof *key);
+            ptrdiff_t first = (ptrdiff_t)head * plan->head_size;
+            float key[HEAD_SIZE_MAX], value[HEAD_SIZE_MAX];
+            copy_head(plan, row_at(attention->keys, row) + first, key);
+            copy_head(plan, row_at(attention->values, row) + first, value);
             norm_and_rotate(plan, attention->key_norm, &rotation, key);
-            apply_norm(cpu, attention->value_norm, value, attention->head_size, value);
+            apply_norm(cpu, attention->value_norm, value, plan->head_size, value);
             void *page = page_head(plan, at.span, position / PAGE_TOKENS, head);
             if (plan->kv_type == KV_F16)
                 cpu->kernels->store_token(key, value, attention->head_size, position % PAGE_TOKENS, page);
@@ -215,7 +239,7 @@ static void attend_segment(const AttentionPlan *plan, const Band *band, int kv_h
     Queries queries = {.head_size = attention->head_size, .scale = attention->scale};
     for (int row = 0; row < band->row_count; row++) {
         for (int head = kv_head * plan->group; head < (kv_head + 1) * plan->group; head++, queries.count++) {
-            queries.queries[queries.count] = query_head(attention, band->first_row + row, head);
+            queries.queries[queries.count] = query_head(plan, band->first_row + row, head);
             queries.begins[queries.count] = visible_begin(attention, band->first_position + row);
             queries.ends[queries.count] = visible_end(attention, band->span, band->first_position + row);
         }
@@ -244,11 +268,13 @@ static void write_outputs(const AttentionPlan *plan, const Band *band, int kv_he
     int head_size = attention->head_size;
     for (int i = 0; i < band->row_count * plan->group; i++) {
         int row = band->first_row + i / plan->group, head = kv_head * plan->group + i % plan->group;
-        const float *gates = attention->gated ? query_head(attention, row, head) + head_size : NULL;
+        const float *gates = attention->gated ? query_head(plan, row, head) + head_size : NULL;
         Partial *total = partial_at(totals, head_size, i);
         if (plan->kv_type != KV_F16) plan->pass->cpu->kernels->hadamard_back(total->values, head_size);
-        plan->pass->cpu->kernels->finish_partial(total, gates, head_size,
-                                                 row_at(attention->output, row) + (ptrdiff_t)head * head_size);
+        float padded[HEAD_SIZE_MAX];
+        plan->pass->cpu->kernels->finish_partial(total, gates, head_size, padded);
+        memcpy(row_at(attention->output, row) + (ptrdiff_t)head * plan->head_size, padded,
+               (size_t)plan->head_size * sizeof *padded);
     }
 }
 
@@ -338,9 +364,11 @@ static void plan_span(AttentionPlan *plan, const Span *span, int first_row) {
 
 static void attend(CpuPass *pass, const Attention *attention, bool has_own_pages) {
     Pool *pool = pass->cpu->pool;
+    Attention padded = with_padded_heads(attention);
     AttentionPlan plan = {
         .pass = pass,
-        .attention = attention,
+        .attention = &padded,
+        .head_size = attention->head_size,
         .kv_type = has_own_pages ? KV_F16 : kv_type_of(pass->cpu, attention),
         .has_own_pages = has_own_pages,
         .group = attention->query_heads / attention->kv_heads,

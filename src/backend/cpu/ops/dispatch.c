@@ -8,10 +8,10 @@
 #include "backend/cpu/ops/matmul.h"
 #include "backend/cpu/ops/rows.h"
 
-static bool attention_supported(const Attention *attention, Error *error) {
-    if (attention->head_size < STRIP || attention->head_size > HEAD_SIZE_MAX || attention->head_size % STRIP)
+static bool attention_supported(const Attention *attention, int multiple, Error *error) {
+    if (attention->head_size < multiple || attention->head_size > HEAD_SIZE_MAX || attention->head_size % multiple)
         return FAIL(error, STATUS_UNSUPPORTED, "the head size is %d, but the CPU takes multiples of %d up to %d",
-                    attention->head_size, STRIP, HEAD_SIZE_MAX);
+                    attention->head_size, multiple, HEAD_SIZE_MAX);
     if (!attention->only_stores && attention->query_heads / attention->kv_heads > QUERIES_MAX)
         return FAIL(error, STATUS_UNSUPPORTED, "%d query heads share %d KV heads, but the CPU takes groups of 1 to %d",
                     attention->query_heads, attention->kv_heads, QUERIES_MAX);
@@ -30,8 +30,8 @@ bool cpu_op_supported(const Op *op, Error *error) {
     case OP_DELTA_RULE:
     case OP_SAMPLE:
     case OP_CALL_HOST: return true;
-    case OP_ATTEND:
-    case OP_ATTEND_SPANS: return attention_supported(&op->attention, error);
+    case OP_ATTEND: return attention_supported(&op->attention, STRIP, error);
+    case OP_ATTEND_SPANS: return attention_supported(&op->attention, op->attention.gated ? STRIP : 1, error);
     case OP_LAYER_NORM:
         return op->output->width % STRIP == 0 ||
                FAIL(error, STATUS_UNSUPPORTED, "the hidden size is %d, but the CPU takes multiples of %d",
@@ -62,7 +62,9 @@ Needs cpu_op_needs(const Cpu *cpu, const Op *op) {
     case OP_ATTEND_SPANS: return cpu_span_attention_needs(cpu, &op->attention);
     case OP_DELTA_RULE: return cpu_delta_needs(cpu, &op->rule);
     case OP_SAMPLE: return needs_of_both(cpu_matmul_needs(cpu, &op->head.matrix, 1), cpu_sample_needs(cpu, &op->head));
-    case OP_CALL_HOST: return (Needs){.shared = sizeof(float) * cpu->workload.max_rows * op->host.rows->width};
+    case OP_CALL_HOST:
+        return (Needs){.shared =
+                           sizeof(float) * workload_row_capacity(&cpu->workload, op->host.rows) * op->host.rows->width};
     default: return cpu_row_op_needs(op);
     }
 }

@@ -92,7 +92,8 @@ static void project(CpuPass *pass, const Rows *residual, const Projection *proje
     for (int i = 0; i < projection->part_count; i++) {
         PanelMatmul *matmul = add_matmul(&batch, projection->parts[i].matrix, projection->parts[i].output);
         if (projection->parts[i].bias) matmul->bias = projection->parts[i].bias->values;
-        matmul->applies_gelu = applies_gelu;
+        matmul->applies_gelu = applies_gelu && !projection->gelu_by_tanh;
+        matmul->applies_tanh_gelu = applies_gelu && projection->gelu_by_tanh;
     }
     run_batch(&batch);
 }

@@ -125,14 +125,67 @@ static void layer_norm_rows(void *context, __attribute__((unused)) int thread, i
     for (int row = begin; row < end; row++) {
         float *values = row_at(op->output, row);
         if (norm->input_bias) kernels->add_scaled(values, norm->input_bias->values, 1, op->output->width);
+        if (norm->normed) values = memcpy(row_at(norm->normed, row), values, padded_bytes(op->output->width));
         kernels->layer_norm(values, norm->weight->values, norm->bias->values, norm->epsilon, op->output->width);
     }
 }
 
+static void place_image_rows(void *context, __attribute__((unused)) int thread, int begin, int end) {
+    const RowWork *work = context;
+    const Rows *residual = op_of(work)->output;
+    for (int row = begin; row < end; row++) {
+        SpanRow at = locate_row(work->pass, row);
+        const float *values = image_row_at(at.span, at.index).values;
+        if (values) memcpy(row_at(residual, row), values, (size_t)residual->width * sizeof *values);
+    }
+}
+
+static void look_up_rows(void *context, __attribute__((unused)) int thread, int begin, int end) {
+    const RowWork *work = context;
+    const Op *op = op_of(work);
+    const Vector *table = op->lookup.table;
+    size_t width = (size_t)op->output->width, last = table->count / width - 1;
+    for (int row = begin; row < end; row++) {
+        const float *tap = row_at(op->lookup.taps, row);
+        for (int k = 0; k < LOOKUP_TAPS; k++, tap += 2) {
+            size_t entry = tap[0] > 0 ? (size_t)MIN(tap[0], (float)last) : 0;
+            work->pass->cpu->kernels->add_scaled(row_at(op->output, row), table->values + entry * width, tap[1],
+                                                 (int)width);
+        }
+    }
+}
+
+static void clamp_rows(void *context, __attribute__((unused)) int thread, int begin, int end) {
+    const RowWork *work = context;
+    const Op *op = op_of(work);
+    for (int row = begin; row < end; row++) {
+        const float *gates = op->clamp.gates ? row_at(op->clamp.gates, row) : NULL;
+        work->pass->cpu->kernels->clamp(row_at(op->input, row), gates, op->clamp, op->output->width,
+                                        row_at(op->output, row));
+        clear_padding(op->output, row);
+    }
+}
+
+static void fold_rows(void *context, __attribute__((unused)) int thread, int begin, int end) {
+    const Op *op = op_of(context);
+    int width = op->input->width, count = op->output->width / width;
+    for (int row = begin; row < end; row++)
+        for (int i = 0; i < count; i++)
+            memcpy(row_at(op->output, row) + i * width, row_at(op->input, row * count + i),
+                   (size_t)width * sizeof(float));
+}
+
 static PoolWork *const row_ops[OP_KIND_COUNT] = {
-    [OP_SUM] = sum_rows,     [OP_COPY] = copy_rows,
-    [OP_SHIFT] = shift_rows, [OP_STORE_RING] = store_ring_rows,
-    [OP_MIX] = mix_rows,     [OP_LAYER_NORM] = layer_norm_rows,
+    [OP_SUM] = sum_rows,
+    [OP_COPY] = copy_rows,
+    [OP_SHIFT] = shift_rows,
+    [OP_STORE_RING] = store_ring_rows,
+    [OP_MIX] = mix_rows,
+    [OP_LAYER_NORM] = layer_norm_rows,
+    [OP_PLACE_IMAGES] = place_image_rows,
+    [OP_LOOK_UP] = look_up_rows,
+    [OP_CLAMP] = clamp_rows,
+    [OP_FOLD] = fold_rows,
 };
 
 bool cpu_has_row_op(const Op *op) {

@@ -25,6 +25,7 @@ typedef struct {
     Activation activation;
     bool adds;
     bool applies_gelu; // the one with erf, after the bias
+    bool applies_tanh_gelu;
     float cap;
     float *output;
     ptrdiff_t output_stride, factor_stride;
@@ -89,6 +90,8 @@ typedef struct {
     void (*normalize)(const float *input, const float *weight, float epsilon, int count, float *output);
     void (*layer_norm)(float *values, const float *weight, const float *bias, float epsilon, int count); // unpadded
     void (*gate_by_silu)(float *values, const float *gates, int count);
+    void (*clamp)(const float *input, const float *gates, RowClamp bounds, int count,
+                  float *output);                                                  // gates may be NULL
     void (*add_scaled)(float *total, const float *values, float scale, int count); // of any count
 
     void (*read_row)(const Matrix *matrix, int row, float *values);

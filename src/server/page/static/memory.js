@@ -19,7 +19,7 @@ const shares = (models) => models.flatMap(({ plan, cache }) =>
   plan.parts.map((part) => ({ ...part, usage: cache, share: plan.cache ? part.cache / plan.cache : 0 })));
 
 const modelParts = (here) => [
-  ["reply", "weights", sum(here, (part) => part.weights + part.drafter + part.scorer + part.expert_cache)],
+  ["reply", "weights", sum(here, (part) => part.weights + part.drafter + part.scorer + part.tower + part.expert_cache)],
   ["computed", "running", sum(here, ({ usage, share }) => share * usage.held)],
   ["reused", "cache", sum(here, ({ usage, share }) => share * Math.max(usage.used - usage.held, 0))],
 ];

@@ -145,6 +145,7 @@ static void write_outputs(const PanelMatmul *matmul, int panel, int first_row, i
             if (how.cap != 0) sum = vec_tanh(sum / how.cap) * how.cap;
             if (how.bias) sum += vec_load(how.bias + first_output + i);
             if (how.applies_gelu) sum = vec_gelu(sum);
+            if (how.applies_tanh_gelu) sum = vec_activate(ACTIVATION_GELU_TANH, sum);
             if (how.adds) sum += vec_load(output + i);
             vec_store(output + i, sum);
         }

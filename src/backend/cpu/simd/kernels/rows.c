@@ -22,6 +22,14 @@ void KERNEL(gate_by_silu)(float *values, const float *gates, int count) {
     for (int i = 0; i < count; i += LANES) vec_store(values + i, vec_load(values + i) * vec_silu(vec_load(gates + i)));
 }
 
+void KERNEL(clamp)(const float *input, const float *gates, RowClamp bounds, int count, float *output) {
+    for (int i = 0; i < count; i += LANES) {
+        Vec x = vec_load(input + i);
+        if (gates) x *= vec_activate(ACTIVATION_GELU_TANH, vec_load(gates + i));
+        vec_store(output + i, vec_min(vec_all(bounds.high), vec_max(vec_all(bounds.low), x)));
+    }
+}
+
 void KERNEL(add_scaled)(float *total, const float *values, float scale, int count) {
     int i = 0;
     for (; i + LANES <= count; i += LANES)

@@ -8,6 +8,7 @@ const Kernels KERNEL(kernels) = {
     .normalize = KERNEL(normalize),
     .layer_norm = KERNEL(layer_norm),
     .gate_by_silu = KERNEL(gate_by_silu),
+    .clamp = KERNEL(clamp),
     .add_scaled = KERNEL(add_scaled),
     .read_row = KERNEL(read_row),
     .make_operand = KERNEL(make_operand),

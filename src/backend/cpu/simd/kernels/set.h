@@ -6,6 +6,7 @@
 void KERNEL(normalize)(const float *input, const float *weight, float epsilon, int count, float *output);
 void KERNEL(layer_norm)(float *values, const float *weight, const float *bias, float epsilon, int count);
 void KERNEL(gate_by_silu)(float *values, const float *gates, int count);
+void KERNEL(clamp)(const float *input, const float *gates, RowClamp bounds, int count, float *output);
 void KERNEL(add_scaled)(float *total, const float *values, float scale, int count);
 
 void KERNEL(read_row)(const Matrix *matrix, int row, float *values);
