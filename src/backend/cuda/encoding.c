@@ -1,8 +1,10 @@
 #include "backend/cuda/encoding.h"
 
+#include "backend/cuda/attention/spans.h"
 #include "backend/cuda/deltanet/delta_rule.h"
 #include "backend/cuda/driver.h"
 #include "backend/cuda/matmul/gemv_plan.h"
+#include "backend/cuda/rows/encoder_rows.h"
 #include "backend/cuda/rows/row_moves.h"
 #include "backend/cuda/rows/row_sum.h"
 #include "backend/cuda/sample/sample.h"
@@ -11,7 +13,7 @@ static bool is_matmul(const Instruction *instruction) {
     if (!instruction) return false;
     OpKind kind = instruction->op->kind;
     return kind == OP_PROJECT || kind == OP_PROJECT_GATED || kind == OP_PROJECT_ADD || kind == OP_PROJECT_SET ||
-           kind == OP_SAMPLE;
+           kind == OP_PROJECT_GELU || kind == OP_SAMPLE;
 }
 
 static bool needs_staging(const Instruction *instruction) {
@@ -75,6 +77,14 @@ static cudaError_t launch_sum(const Launch *launch, const Instruction *instructi
                           *staged && next->op->kind == OP_SAMPLE);
 }
 
+static cudaError_t launch_layer_norm(const Launch *launch, const Instruction *instruction, const DeviceStep *step,
+                                     bool *staged) {
+    const Instruction *next = instruction->next;
+    *staged = next_stages_its_rows(instruction) && next->op->kind != OP_SAMPLE;
+    return rows_layer_norm(launch, step, &instruction->op->layer_norm, instruction->op->output,
+                           *staged ? &next->matmul.staging : NULL);
+}
+
 static cudaError_t launch_moe(Lowering *lowering, GpuEncoder *encoder, const Instruction *instruction,
                               const StepShape *shape, bool *staged) {
     const Moe *moe = instruction->moe.moe;
@@ -111,6 +121,7 @@ static cudaError_t launch_instruction(Lowering *lowering, GpuEncoder *encoder, c
     case OP_EMBED: return embed_tokens(launch, step, op->matrix, op->output);
     case OP_PROJECT:
     case OP_PROJECT_GATED:
+    case OP_PROJECT_GELU:
     case OP_PROJECT_ADD:
     case OP_PROJECT_SET: return launch_matmul(lowering, instruction, step, staged);
     case OP_MIX_EXPERTS: return launch_moe(lowering, encoder, instruction, &step->shape, staged);
@@ -124,7 +135,12 @@ static cudaError_t launch_instruction(Lowering *lowering, GpuEncoder *encoder, c
     case OP_SHIFT: return rows_shift(launch, step, &op->copy, lowering->ring_offset);
     case OP_STORE_RING: return rows_store_ring(launch, step, op->input, lowering->ring_offset);
     case OP_MIX: return rows_mix(launch, step, &op->mix);
-    default: return cudaErrorInvalidValue; // the runner makes the host calls, and lowering refuses any other op
+    case OP_ATTEND_SPANS: return span_attention_launch(launch, step, &op->attention, lowering->span_scratch);
+    case OP_LAYER_NORM: return launch_layer_norm(launch, instruction, step, staged);
+    case OP_PLACE_IMAGES: return cudaSuccess;
+    case OP_LOOK_UP: return rows_look_up(launch, step, &op->lookup, op->output);
+    case OP_CLAMP: return rows_clamp(launch, step, &op->clamp, op->input, op->output);
+    default: return cudaErrorInvalidValue; // the runner makes host calls and folds, and lowering refuses any other op
     }
 }
 

@@ -1,5 +1,6 @@
 #include "backend/cuda/lowering.h"
 
+#include "backend/cuda/attention/spans.h"
 #include "backend/cuda/deltanet/delta_rule.h"
 #include "backend/cuda/driver.h"
 #include "backend/cuda/rows/row_sum.h"
@@ -18,6 +19,7 @@ typedef struct {
     Instruction *instruction; // of the op that is being lowered
     // The most that any operation needs.
     size_t next_slice_bytes, attention_bytes[ATTENTION_KINDS], delta_bytes, sample_bytes, moe_bytes;
+    size_t span_bytes;
     StreamUse *last_use; // in this program
     Error *error;
     bool ok;
@@ -40,10 +42,10 @@ static void *allocate(Lowerer *lowerer, size_t size) {
     return lowerer->ok ? cuda_pointer(memory) : NULL;
 }
 
-static void allocate_rows(Lowerer *lowerer, Rows *rows) {
+static void allocate_rows(Lowerer *lowerer, Rows *rows, int count) {
     size_t width = (size_t)rows->width;
     size_t row_bytes = rows->role == ROWS_OPERAND ? ROUND_UP(width, RECORD_COLUMNS) * 2 : width * sizeof(float);
-    rows->capacity = ROUND_UP(lowerer->workload->max_rows, ROW_CAPACITY_UNIT);
+    rows->capacity = ROUND_UP(count, ROW_CAPACITY_UNIT);
     rows->data = allocate(lowerer, (size_t)rows->capacity * row_bytes);
 }
 
@@ -52,7 +54,7 @@ static Staging staging_of(Lowerer *lowerer, const Rows *residual, Norm norm) {
     if (!staging->operand.data) {
         size_t column_bytes = (size_t)residual->capacity * sizeof(float);
         staging->operand = (Rows){.role = ROWS_OPERAND, .width = residual->width};
-        allocate_rows(lowerer, &staging->operand);
+        allocate_rows(lowerer, &staging->operand, residual->capacity);
         staging->square_stride = ROUND_UP(residual->width / TILE_OUTPUTS, 4);
         staging->squares = allocate(lowerer, (size_t)staging->square_stride * column_bytes);
         staging->row_scales = allocate(lowerer, column_bytes);
@@ -105,11 +107,23 @@ static void lower_project_gated(Lowerer *lowerer, const Rows *residual, const Ga
     *lowerer->instruction = (Instruction){.residual = residual, .matmul = matmul};
 }
 
+static void lower_project_gelu(Lowerer *lowerer, const Rows *residual, const Projection *projection) {
+    if (projection->part_count != 1)
+        lowerer->ok = FAIL(lowerer->error, STATUS_UNSUPPORTED, "on CUDA a projection with GELU has one part");
+    lower_project(lowerer, residual, projection);
+    Matmul *matmul = &lowerer->instruction->matmul;
+    matmul->kind = MATMUL_GELU;
+    matmul->gated = *projection->parts[0].output;
+    if (projection->gelu_by_tanh) matmul->activation = ACTIVATION_GELU_TANH;
+}
+
 static void lower_to_residual(Lowerer *lowerer, const Rows *operand, const Matrix *matrix, Rows *residual,
                               bool replaces) {
     size_t row_tiles = (size_t)residual->capacity / GEMV_ROWS_MAX; // no tile has fewer rows
     lowerer->next_slice_bytes = MAX(lowerer->next_slice_bytes, row_tiles * (size_t)tile_count(matrix) * sizeof(int));
     Matmul matmul = matmul_of(MATMUL_ADD, matrix);
+    // Only decoding has so few rows that it needs slices.
+    if (!lowerer->workload->programs[PROGRAM_MAIN].count) matmul.slice_records = matmul.records, matmul.slice_count = 1;
     matmul.input = *operand;
     matmul.parts[0].output = residual->data;
     matmul.replaces = replaces;
@@ -120,6 +134,13 @@ static void lower_sum(Lowerer *lowerer, const RowSum *sum) {
     lowerer->ok = lowerer->ok && row_sum_check(sum, lowerer->error);
     sum->output->is_summed |= row_sum_can_stage(sum);
     *lowerer->instruction = (Instruction){.residual = sum->output};
+}
+
+static void lower_layer_norm(Lowerer *lowerer, const Rows *rows, const LayerNorm *norm) {
+    if (rows->width > ROW_SUM_RUN_MAX)
+        lowerer->ok = FAIL(lowerer->error, STATUS_UNSUPPORTED, "on CUDA a layer norm has up to %d columns, not %d",
+                           ROW_SUM_RUN_MAX, rows->width);
+    *lowerer->instruction = (Instruction){.residual = norm->normed ? norm->normed : rows};
 }
 
 static void lower_mix_experts(Lowerer *lowerer, const Rows *residual, const Moe *moe) {
@@ -159,6 +180,15 @@ static void lower(Lowerer *lowerer, const Op *op) {
     case OP_DELTA_RULE: lowerer->delta_bytes = delta_rule_scratch_bytes(lowerer->workload); break;
     case OP_SAMPLE: lower_sample(lowerer, op->input, &op->head); break;
     case OP_SUM: lower_sum(lowerer, &op->sum); break;
+    case OP_PROJECT_GELU: lower_project_gelu(lowerer, op->input, &op->projection); break;
+    case OP_ATTEND_SPANS:
+        lowerer->span_bytes = MAX(lowerer->span_bytes, span_attention_scratch_bytes(lowerer->workload, &op->attention));
+        break;
+    case OP_LAYER_NORM: lower_layer_norm(lowerer, op->output, &op->layer_norm); break;
+    case OP_PLACE_IMAGES:
+    case OP_LOOK_UP:
+    case OP_CLAMP:
+    case OP_FOLD:
     case OP_EMBED:
     case OP_COPY:
     case OP_SHIFT:
@@ -188,11 +218,13 @@ bool lowering_build(Lowering *lowering, Error *error) {
     ExpertStream *experts = &lowering->backend.experts;
     Lowerer lowerer = {.lowering = lowering, .workload = workload, .error = error, .ok = true};
     lowering->ring_offset = delta_rule_state_bytes(workload);
-    for (RowsLink *link = lowering->rows; link; link = link->next) allocate_rows(&lowerer, &link->rows);
+    for (RowsLink *link = lowering->rows; link; link = link->next)
+        allocate_rows(&lowerer, &link->rows, workload_row_capacity(workload, &link->rows));
     for (int i = 0; i < PROGRAM_COUNT; i++) lower_program(&lowerer, &lowering->programs[i], &workload->programs[i]);
     lowering->next_slices = allocate(&lowerer, lowerer.next_slice_bytes);
     for (int i = 0; i < ATTENTION_KINDS; i++)
         lowering->attention_scratch[i] = allocate(&lowerer, lowerer.attention_bytes[i]);
+    lowering->span_scratch = allocate(&lowerer, lowerer.span_bytes);
     lowering->delta_scratch = allocate(&lowerer, lowerer.delta_bytes);
     lowering->sample_scratch = allocate(&lowerer, lowerer.sample_bytes);
     lowering->moe_scratch = allocate(&lowerer, lowerer.moe_bytes);

@@ -11,7 +11,7 @@
 typedef struct Instruction {
     const Op *op;
     struct Instruction *next; // NULL after the last
-    const Rows *residual;     // that a matmul, a sum or a MoE block stages or adds to
+    const Rows *residual;     // that a matmul, a sum, a layer norm or a MoE block stages or adds to
     union {
         Matmul matmul; // also of a sample; complete but for its row count, its `next_slices` and the logits
         MoeCall moe;
@@ -28,6 +28,7 @@ typedef struct {
     void *next_slices;
     void *attention_scratch[ATTENTION_KINDS];
     void *delta_scratch, *sample_scratch, *moe_scratch;
+    void *span_scratch;
     ExpertMoves *expert_moves; // NULL unless experts stream
 } Lowering;
 

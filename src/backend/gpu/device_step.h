@@ -8,6 +8,8 @@ typedef struct {
     int32_t span;
     int32_t sample;          // index among the step's samples, or -1
     int32_t rotation_offset; // from its position to the one that it is rotated to
+    int32_t down, across;    // as in ImageRow
+    int32_t rows_after;
 } DeviceRow;
 
 // The fields mean what those of a Span do.

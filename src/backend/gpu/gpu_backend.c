@@ -1,6 +1,7 @@
 #include "backend/gpu/gpu_backend.h"
 
 #include "backend/bandwidth.h"
+#include "backend/gpu/op_limits.h"
 #include "base/os/clock.h"
 #include "base/os/host.h"
 
@@ -37,7 +38,7 @@ static bool prepare(Backend *base, const Workload *workload, Error *error) {
     GpuBackend *backend = own(base);
     backend->workload = *workload;
     upload_release_buffers(&backend->uploader);
-    return runner_prepare(&backend->runner, &backend->workload, error) &&
+    return gpu_check_ops(workload, error) && runner_prepare(&backend->runner, &backend->workload, error) &&
            expert_stream_prepare(&backend->experts, workload->expert_cache_bytes, &backend->scratch_bytes, error) &&
            backend->kernels->prepare(backend, &backend->slabs.sizes, error) &&
            gpu_wait(&backend->gpu, GPU_QUEUE_COMPUTE, error);
@@ -117,7 +118,7 @@ static BackendMemory memory(const Backend *base) {
                            .expert_cache = backend->experts.cache_bytes,
                            .scratch = backend->scratch_bytes + runner->kept_bytes + runner->device_tables.size,
                            .slabs = backend->slabs.bytes,
-                           .host = runner->host_rows.size + backend->experts.host_bytes,
+                           .host = runner->host_rows.size + runner->image_rows.size + backend->experts.host_bytes,
                            .available = available_bytes(backend->gpu.device)};
 }
 

@@ -44,23 +44,25 @@ static bool keep_pinned(Runner *runner, size_t size, GpuMemory *memory, Error *e
 bool runner_prepare(Runner *runner, const Workload *workload, Error *error) {
     runner->workload = workload;
     runner->encoder.gpu = runner->gpu;
-    size_t logits = 0, features = 0, host_row = 0, samples = (size_t)workload->max_samples;
-    int host_calls = 0;
+    size_t logits = 0, features = 0, host_rows = 0, image_row = 0, samples = (size_t)workload->max_samples;
+    int cuts = 0;
     for (int i = 0; i < PROGRAM_COUNT; i++) {
         const ProgramFacts *facts = &runner->facts[i];
-        runner->facts[i] = step_program_facts(&workload->programs[i]);
+        runner->facts[i] = step_program_facts(workload, &workload->programs[i]);
         logits = MAX(logits, logit_bytes(facts));
         features = MAX(features, feature_bytes(facts));
-        host_row = MAX(host_row, facts->host_row_bytes);
-        host_calls = MAX(host_calls, facts->host_call_count);
+        host_rows = MAX(host_rows, facts->host_bytes);
+        image_row = MAX(image_row, (size_t)facts->image_width * sizeof(float));
+        cuts = MAX(cuts, facts->cut_count);
     }
     size_t key_weights = (size_t)(1 + workload->weighed_heads) * (size_t)workload->max_positions * sizeof(float);
-    return replays_create(&runner->replays, 1 + host_calls, error) &&
+    return replays_create(&runner->replays, 1 + cuts, error) &&
            keep_on_device(runner, samples * logits, &runner->logits, error) &&
            (!workload->weighed_heads || keep_on_device(runner, key_weights, &runner->key_weights, error)) &&
            keep_pinned(runner, samples * sizeof(Sampled), &runner->sampled, error) &&
            keep_pinned(runner, samples * features, &runner->features, error) &&
-           keep_pinned(runner, (size_t)workload->max_rows * host_row, &runner->host_rows, error) &&
+           keep_pinned(runner, host_rows, &runner->host_rows, error) &&
+           keep_pinned(runner, (size_t)workload->max_rows * image_row, &runner->image_rows, error) &&
            allocate_tables(runner, step_tables_usual_bytes(workload, &runner->facts[PROGRAM_MAIN]), error);
 }
 
@@ -119,7 +121,7 @@ static bool send_tables(Runner *runner, const Step *step, DeviceStep *tables, Er
                        gpu_memory_slice(runner->host_tables, 0, writer.size), error);
 }
 
-// The ops between two host calls.
+// The ops between two that the runner makes itself.
 typedef struct {
     const DeviceStep *step;
     int first_op, end_op;
@@ -157,7 +159,8 @@ static bool run_section(Runner *runner, const Section *section, GpuCommands **re
 }
 
 static bool call_host(Runner *runner, const HostCall *call, int row_count, Error *error) {
-    GpuMemory rows = runner->encoding->rows_memory(call->rows, row_count);
+    GpuMemory rows =
+        call->reads || call->writes ? runner->encoding->rows_memory(call->rows, row_count) : (GpuMemory){0};
     GpuMemory pinned = gpu_memory_slice(runner->host_rows, 0, rows.size);
     if ((call->reads && !encode_copy(runner, pinned, rows, error)) || !submit_commands(runner, error) ||
         !gpu_wait(runner->gpu, GPU_QUEUE_COMPUTE, error))
@@ -169,18 +172,73 @@ static bool call_host(Runner *runner, const HostCall *call, int row_count, Error
     return ok && (!call->writes || encode_copy(runner, rows, pinned, error));
 }
 
-// A step that runs only the head has the shape of a whole one, so it is never replayed.
+static bool has_image_values(const Span *span, int row) {
+    return row < span->row_count && span->image_rows && span->image_rows[row].values;
+}
+
+// Copies the images' rows to their places in pinned memory, and returns whether there are any.
+static bool gather_images(const Runner *runner, const Step *step) {
+    size_t bytes = (size_t)runner->facts[step->program].image_width * sizeof(float), offset = 0;
+    bool has_any = false;
+    for (const Span *span = step->spans; bytes && span < step->spans + step->span_count; span++) {
+        for (int row = 0; row < span->row_count; row++, offset += bytes) {
+            if (!has_image_values(span, row)) continue;
+            memcpy((char *)runner->image_rows.host + offset, span->image_rows[row].values, bytes);
+            has_any = true;
+        }
+    }
+    return has_any;
+}
+
+// Each run of images' rows is one copy.
+static bool place_images(Runner *runner, const Step *step, const Rows *rows, Error *error) {
+    size_t bytes = (size_t)runner->facts[step->program].image_width * sizeof(float);
+    for (int i = 0, first_row = 0; i < step->span_count; first_row += step->spans[i++].row_count) {
+        const Span *span = &step->spans[i];
+        for (int first = 0, end = 0; first < span->row_count; first = ++end) {
+            while (has_image_values(span, end)) end++;
+            size_t offset = (size_t)(first_row + first) * bytes, size = (size_t)(end - first) * bytes;
+            if (!size) continue;
+            GpuMemory to = gpu_memory_slice(runner->encoding->rows_memory(rows, first_row + end), offset, size);
+            if (!encode_copy(runner, to, gpu_memory_slice(runner->image_rows, offset, size), error)) return false;
+        }
+    }
+    return true;
+}
+
+static bool fold(Runner *runner, const Op *op, int row_count, Error *error) {
+    int patches = row_count * (rows_width(op->output) / rows_width(op->input));
+    if (patches > runner->workload->max_rows)
+        return FAIL(error, STATUS_INVALID, "%d rows cannot be folded from a step of at most %d", patches,
+                    runner->workload->max_rows);
+    return encode_copy(runner, runner->encoding->rows_memory(op->output, row_count),
+                       runner->encoding->rows_memory(op->input, patches), error);
+}
+
+static bool ends_section(const Op *op, bool has_images) {
+    return op->kind == OP_CALL_HOST || op->kind == OP_FOLD || (op->kind == OP_PLACE_IMAGES && has_images);
+}
+
+static bool run_between_sections(Runner *runner, const Step *step, const Op *op, int row_count, Error *error) {
+    if (op->kind == OP_PLACE_IMAGES) return place_images(runner, step, op->output, error);
+    return op->kind == OP_FOLD ? fold(runner, op, row_count, error) : call_host(runner, &op->host, row_count, error);
+}
+
+// A step that runs only the head, or that places images, has the shape of an ordinary one, so it is never replayed.
 static bool run_program(Runner *runner, const Step *asked, const DeviceStep *step, Error *error) {
     const Program *program = &runner->workload->programs[step->shape.program];
-    GpuCommands **recorded =
-        asked->is_head_only || runner->forbids_replays ? NULL : replays_find(&runner->replays, step->shape);
+    bool has_images = !asked->is_head_only && gather_images(runner, asked);
+    bool may_replay = !asked->is_head_only && !has_images && !runner->forbids_replays;
+    GpuCommands **recorded = may_replay ? replays_find(&runner->replays, step->shape) : NULL;
     Section section = {step, step_first_op(asked, program), step_first_op(asked, program)};
     for (int i = 0;; i++, section.first_op = ++section.end_op) {
-        if (!runner->facts[step->shape.program].host_call_count) section.end_op = program->count;
-        while (section.end_op < program->count && program->ops[section.end_op].kind != OP_CALL_HOST) section.end_op++;
+        if (!runner->facts[step->shape.program].cut_count && !has_images) section.end_op = program->count;
+        while (section.end_op < program->count && !ends_section(&program->ops[section.end_op], has_images))
+            section.end_op++;
         if (!run_section(runner, &section, recorded ? recorded + i : NULL, error)) return false;
         if (section.end_op == program->count) return true;
-        if (!call_host(runner, &program->ops[section.end_op].host, step->shape.row_count, error)) return false;
+        if (!run_between_sections(runner, asked, &program->ops[section.end_op], step->shape.row_count, error))
+            return false;
     }
 }
 

@@ -1,5 +1,5 @@
-// Runs steps: sends a step's tables, has each section of its program encoded or replayed, makes the host calls between
-// the sections, and fetches the results.
+// Runs steps: sends a step's tables, has each section of its program encoded or replayed, makes the host calls and the
+// plain copies between the sections, and fetches the results.
 //
 // Invariants:
 // 1. The device's lock is held from a submit that succeeds until its wait, but not during a host call.
@@ -14,7 +14,8 @@
 // How a back end's kernels are encoded. These only record, since the commands may be ones that replay, and they keep a
 // failure in the commands. They put the barriers that they need between their own kernels, and none at either end.
 typedef struct {
-    // Encodes the ops from `first_op` to before `end_op` of the step's program. None of them is a host call.
+    // Encodes the ops from `first_op` to before `end_op` of the step's program. None of them is a host call or a
+    // fold, and OP_PLACE_IMAGES is among them only where it has nothing to do.
     void (*ops)(void *context, GpuEncoder *encoder, const DeviceStep *step, int first_op, int end_op);
     // Encodes only the sampling of OP_SAMPLE, for a step of one sample, from a row of the runner's `logits`.
     void (*resample)(void *context, GpuEncoder *encoder, const DeviceStep *step, GpuMemory logits);
@@ -33,8 +34,8 @@ typedef struct {
     GpuMemory logits;      // f32 [sample][vocabulary], which OP_SAMPLE must leave as the raw logits
     GpuMemory key_weights; // as in DeviceStep
     GpuMemory host_tables, device_tables;
-    GpuMemory sampled, features, host_rows; // pinned
-    size_t kept_bytes;                      // on the device, beside the tables
+    GpuMemory sampled, features, host_rows, image_rows; // pinned
+    size_t kept_bytes;                                  // on the device, beside the tables
     Replays replays;
     bool forbids_replays; // the back end sets it if its encoding waits for the device
 

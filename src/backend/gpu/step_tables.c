@@ -9,7 +9,7 @@ enum {
     TABLE_ALIGNMENT = 16,
 };
 
-ProgramFacts step_program_facts(const Program *program) {
+ProgramFacts step_program_facts(const Workload *workload, const Program *program) {
     ProgramFacts facts = {0};
     for (int i = 0; i < program->count; i++) {
         const Op *op = &program->ops[i];
@@ -20,8 +20,16 @@ ProgramFacts step_program_facts(const Program *program) {
             facts.vocabulary = matrix_shape(op->head.matrix).outputs;
             facts.features = op->head.features;
         } else if (op->kind == OP_CALL_HOST) {
-            facts.host_call_count++;
-            facts.host_row_bytes = MAX(facts.host_row_bytes, (size_t)rows_width(op->host.rows) * sizeof(float));
+            facts.cut_count++;
+            const Rows *rows = op->host.reads || op->host.writes ? op->host.rows : NULL;
+            size_t values = rows ? (size_t)workload_row_capacity(workload, rows) * (size_t)rows_width(rows) : 0;
+            facts.host_bytes = MAX(facts.host_bytes, values * sizeof(float));
+        } else if (op->kind == OP_FOLD) {
+            facts.cut_count++;
+        } else if (op->kind == OP_PLACE_IMAGES) {
+            facts.image_width = rows_width(op->output);
+        } else if (op->kind == OP_ATTEND) {
+            facts.sees_whole_images |= op->attention.sees_whole_images;
         }
     }
     return facts;
@@ -45,10 +53,23 @@ static bool check_span(const Workload *workload, const ProgramFacts *facts, cons
     return true;
 }
 
+// The kernels count on each row seeing at least as far as the one before it, and no further than the span.
+static bool check_whole_images(const Span *span, Error *error) {
+    for (int row = span->row_count - 1, most = 0; span->image_rows && row >= 0; row--) {
+        int after = span->image_rows[row].rows_after;
+        if (after < 0 || after > most)
+            return FAIL(error, STATUS_INVALID, "row %d of a span of %d cannot see %d rows ahead", row, span->row_count,
+                        after);
+        most = after + 1;
+    }
+    return true;
+}
+
 bool step_check(const Workload *workload, const ProgramFacts *facts, const Step *step, StepShape *shape, Error *error) {
     *shape = (StepShape){.span_count = step->span_count, .shortest_span = INT32_MAX, .program = (int)step->program};
     for (const Span *span = step->spans; span < step->spans + step->span_count; span++) {
         if (!check_span(workload, facts, span, error)) return false;
+        if (facts->sees_whole_images && !step->is_head_only && !check_whole_images(span, error)) return false;
         shape->uses_journal |= span->tentative_count || span->unfolded_count;
         shape->row_count += span->row_count;
         shape->sample_count += span->sample_count;
@@ -58,12 +79,13 @@ bool step_check(const Workload *workload, const ProgramFacts *facts, const Step 
     if (step->key_weights && (shape->row_count != 1 || !workload->weighed_heads))
         return FAIL(error, STATUS_INVALID, "key weights need one row, and a workload that weighs keys");
     if (step->key_weights) shape->weighed_keys = step->spans->first_position + 1;
-    if (shape->row_count >= 1 && shape->row_count <= workload->max_rows && shape->span_count <= workload->max_spans &&
+    int max_rows = workload_step_rows(workload, step->program);
+    if (shape->row_count >= 1 && shape->row_count <= max_rows && shape->span_count <= workload->max_spans &&
         shape->sample_count <= workload->max_samples && shape->sample_count == step->sample_count)
         return true;
     return FAIL(error, STATUS_INVALID,
                 "a step of %d rows, %d spans and %d samples is outside the limits of %d, %d and %d", shape->row_count,
-                shape->span_count, shape->sample_count, workload->max_rows, workload->max_spans, workload->max_samples);
+                shape->span_count, shape->sample_count, max_rows, workload->max_spans, workload->max_samples);
 }
 
 static size_t mask_bytes(const ProgramFacts *facts) {
@@ -140,8 +162,15 @@ static void write_rows(DeviceRow *rows, const Step *step) {
         for (int row = 0; row < span->row_count; row++) {
             int position = span->first_position + row;
             bool samples = row >= span->row_count - span->sample_count;
-            *rows++ = (DeviceRow){span->tokens[row], position, i, samples ? sample++ : -1,
-                                  span->rotations ? span->rotations[row] - position : 0};
+            ImageRow image = span->image_rows ? span->image_rows[row] : (ImageRow){0};
+            *rows++ = (DeviceRow){.token = span->tokens ? span->tokens[row] : 0,
+                                  .position = position,
+                                  .span = i,
+                                  .sample = samples ? sample++ : -1,
+                                  .rotation_offset = span->rotations ? span->rotations[row] - position : 0,
+                                  .down = image.down,
+                                  .across = image.across,
+                                  .rows_after = image.rows_after};
         }
     }
 }

@@ -7,14 +7,16 @@
 
 // What the host layer needs to know of a program, read once from its ops.
 typedef struct {
-    int token_count;       // in the embedding table; 0 if it has none
-    int vocabulary;        // 0 if it does not sample
-    const Rows *features;  // that a sample may ask for, or NULL
-    int host_call_count;   // they cut the ops into sections
-    size_t host_row_bytes; // of the widest rows that go to or from the host
+    int token_count;      // in the embedding table; 0 if it has none
+    int vocabulary;       // 0 if it does not sample
+    const Rows *features; // that a sample may ask for, or NULL
+    int cut_count;        // the ops that always end a section: host calls and folds
+    size_t host_bytes;    // of the largest rows that go to or from the host
+    int image_width;      // of the rows that images' rows are placed in; 0 if there are none
+    bool sees_whole_images;
 } ProgramFacts;
 
-ProgramFacts step_program_facts(const Program *program);
+ProgramFacts step_program_facts(const Workload *workload, const Program *program);
 
 // Finds the step's shape, or refuses it. A stray index in a kernel would cost the whole device, so all are checked
 // here.

@@ -9,12 +9,15 @@
 
 #define READ_AT(Table, field, offset)                                                                                  \
     _Static_assert(offsetof(Table, field) == (offset), "kernels/spans.h reads it there")
-_Static_assert(sizeof(DeviceRow) == 20 && sizeof(DeviceSpan) == 72 && sizeof(InlineSnapshot) == 16,
+_Static_assert(sizeof(DeviceRow) == 32 && sizeof(DeviceSpan) == 72 && sizeof(InlineSnapshot) == 16,
                "as in kernels/spans.h");
 READ_AT(DeviceRow, position, 4);
 READ_AT(DeviceRow, span, 8);
 READ_AT(DeviceRow, sample, 12);
 READ_AT(DeviceRow, rotation_offset, 16);
+READ_AT(DeviceRow, down, 20);
+READ_AT(DeviceRow, across, 24);
+READ_AT(DeviceRow, rows_after, 28);
 READ_AT(DeviceSpan, pages, 0);
 READ_AT(DeviceSpan, state, 8);
 READ_AT(DeviceSpan, first_row, 16);

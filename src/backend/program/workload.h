@@ -56,6 +56,10 @@ bool workload_add(Workload *workload, ProgramKind kind, Op *ops, int count, Erro
 // without a drafter. Stored caches are keyed by it, so it must not change for a given model.
 uint64_t workload_state_digest(const Workload *workload);
 
+static inline int workload_step_rows(const Workload *workload, ProgramKind kind) {
+    return kind == PROGRAM_PROJECTOR ? workload->max_projector_rows : workload->max_rows;
+}
+
 // How many rows of a step these must hold: fewer than max_rows if only a projector uses them.
 int workload_row_capacity(const Workload *workload, const Rows *rows);
 

@@ -2,6 +2,8 @@
 // show their code. tools/check_radv.sh reads what it prints. An argument names a weight type other than Q4_K.
 #include "backend/portable/attention/attention.h"
 #include "backend/portable/delta/delta_rule.h"
+#include "backend/portable/encoder/encoder_rows.h"
+#include "backend/portable/encoder/span_attention.h"
 #include "backend/portable/gather.h"
 #include "backend/portable/moe/moe.h"
 #include "backend/portable/rows.h"
@@ -63,6 +65,16 @@ static void launch_others(GpuCommands *commands, const SpanTables *step) {
     launch_row_mix(commands, step, &(PortableRowMix){.input = rows});
 }
 
+static void launch_encoders(GpuCommands *commands, const SpanTables *step) {
+    static const uint32_t head_sizes[] = {32, 72, 128};
+    for (size_t i = 0; i < COUNT_OF(head_sizes); i++)
+        launch_span_attention(commands, step,
+                              &(AttentionLayer){.query_heads = 16, .kv_heads = 16, .head_size = head_sizes[i]}, 0);
+    launch_layer_norm(commands, step->row_count, &(LayerNormArguments){.width = HIDDEN});
+    launch_look_up(commands, step->row_count, &(LookUpArguments){.width = HIDDEN});
+    launch_clamp(commands, step->row_count, &(ClampArguments){.width = HIDDEN});
+}
+
 static bool compile_set(bool plain_fma, uint32_t format, Error *error) {
     static const uint32_t row_counts[] = {1, 8, 2048};
     PortableDevice *device = vulkan_open(&(VulkanOptions){.plain_fma = plain_fma, .only_compiles = true}, error);
@@ -78,6 +90,7 @@ static bool compile_set(bool plain_fma, uint32_t format, Error *error) {
         SpanTables step = {0, 0, rows, 1, rows, rows, rows, false};
         launch_matmuls(&commands, &step, format);
         launch_others(&commands, &step);
+        launch_encoders(&commands, &step);
     }
     table.close(&device->gpu);
     *error = commands.error;

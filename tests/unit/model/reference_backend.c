@@ -30,6 +30,7 @@ typedef struct {
     Backend base;
     Arena arena;
     Workload workload;
+    int max_rows;
 } Reference;
 
 typedef struct {
@@ -41,7 +42,7 @@ typedef struct {
 } Row;
 
 typedef struct {
-    Row rows[REFERENCE_ROWS_MAX + 1]; // end with one that has no span
+    Row *rows; // end with one that has no span
     int row_count;
     float *key_weights;
     bool failed;
@@ -534,8 +535,10 @@ static void run_op(ReferencePass *pass, const Op *op) {
 
 static bool run(Backend *backend, const Step *step, Error *error) {
     const Workload *workload = &((Reference *)backend)->workload;
-    if (step->row_count > REFERENCE_ROWS_MAX) return FAIL(error, STATUS_TOO_LARGE, "too many rows");
+    if (step->row_count > ((Reference *)backend)->max_rows) return FAIL(error, STATUS_TOO_LARGE, "too many rows");
     ReferencePass pass = {.row_count = step->row_count, .key_weights = step->key_weights, .error = error};
+    pass.rows = calloc((size_t)step->row_count + 1, sizeof *pass.rows);
+    if (!pass.rows) abort();
     const Sample *next_sample = step->samples;
     int index = 0;
     for (const Span *span = step->spans; span < step->spans + step->span_count; span++)
@@ -544,6 +547,7 @@ static bool run(Backend *backend, const Step *step, Error *error) {
                                      i >= span->row_count - span->sample_count ? next_sample++ : NULL};
     const Program *program = workload_program(workload, step);
     for (int i = step_first_op(step, program); i < program->count; i++) run_op(&pass, &program->ops[i]);
+    free(pass.rows);
     return !pass.failed;
 }
 
@@ -576,7 +580,7 @@ static Vector *vector_create(Backend *backend, const float *content, size_t coun
 
 static Rows *rows_create(Backend *backend, RowsRole role, int width, Error *error) {
     (void)error;
-    Table *table = table_create(backend, REFERENCE_ROWS_MAX, width, NULL);
+    Table *table = table_create(backend, ((Reference *)backend)->max_rows, width, NULL);
     table->shape.rows = (RowsShape){role, width};
     return (Rows *)table;
 }
@@ -629,7 +633,7 @@ static void destroy(Backend *backend) {
     free(backend);
 }
 
-Backend *reference_backend_open(void) {
+Backend *reference_backend_open_for(int max_rows) {
     static const BackendTable table = {
         .matrix_create = matrix_create,
         .vector_create = vector_create,
@@ -645,5 +649,6 @@ Backend *reference_backend_open(void) {
     Reference *reference = calloc(1, sizeof *reference);
     if (!reference) abort();
     reference->base.table = &table;
+    reference->max_rows = max_rows;
     return &reference->base;
 }

@@ -6,4 +6,8 @@
 
 enum { REFERENCE_ROWS_MAX = 64 };
 
-Backend *reference_backend_open(void);
+Backend *reference_backend_open_for(int max_rows); // of a step
+
+static inline Backend *reference_backend_open(void) {
+    return reference_backend_open_for(REFERENCE_ROWS_MAX);
+}

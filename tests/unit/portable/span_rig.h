@@ -36,7 +36,7 @@ static inline SpanTables rig_tables(TableSpan *spans, uint32_t count, int32_t (*
     if (!rows) abort();
     for (int32_t i = 0; i < (int32_t)count; i++)
         for (int32_t at = spans[i].first_position; at < spans[i].first_position + spans[i].row_count; at++)
-            *row++ = (DeviceRow){0, at, i, -1, rotation_offset ? rotation_offset(at) : 0};
+            *row++ = (DeviceRow){0, at, i, -1, .rotation_offset = rotation_offset ? rotation_offset(at) : 0};
     step.rows = rig_copy(rows, step.row_count * sizeof *rows).address;
     step.spans = rig_copy(spans, count * sizeof *spans).address;
     free(rows);

@@ -5,6 +5,7 @@ extern "C" {
 
 #include "backend/cuda/attention/attention.h"
 #include "backend/cuda/attention/codes.cuh"
+#include "backend/cuda/attention/rotation.cuh"
 #include "backend/cuda/attention/softmax.cuh"
 
 #include <numeric>
@@ -15,42 +16,6 @@ constexpr int GROUP_MAX = 64, HEAD_SIZE_MAX = 512;
 constexpr int DRAFT_SPAN_ROWS_MAX = TENTATIVE_ROWS_MAX + 1;
 constexpr int ALWAYS_SPLIT_ROWS = 32; // a step of so few rows has room for its sums at any depth
 constexpr int SPLIT_SPAN_ROWS_MAX = 128;
-
-struct HeadInput {
-    const float *rows, *norm_weight;
-    int row_width, head_stride;
-    float epsilon;
-};
-
-struct Inputs {
-    HeadInput queries, keys, values;
-    const float *frequencies;
-    int pair_count;
-    bool adjacent_pairs;
-    float magnitude;
-};
-
-// A value after the norm's weight and the rotation is own * x[dimension] + other * x[partner].
-struct Rotation {
-    float own, other;
-    int partner;
-};
-
-__device__ __forceinline__ Rotation rotation_of(const Inputs &inputs, const float *weight, int pair_count, int position,
-                                                int dimension) {
-    float own_weight = weight ? weight[dimension] : 1;
-    if (dimension >= 2 * pair_count) return {own_weight, 0, dimension};
-
-    bool second = inputs.adjacent_pairs ? dimension % 2 : dimension >= pair_count;
-    int pair = inputs.adjacent_pairs ? dimension / 2 : dimension - second * pair_count;
-    int partner = dimension + (second ? -1 : 1) * (inputs.adjacent_pairs ? 1 : pair_count);
-    // Whole revolutions come off in double: at position 262,144 there are 40,000 of them.
-    double revolutions = (double)((float)position * inputs.frequencies[pair]) * (0.5 / M_PI);
-    float sine, cosine;
-    sincospif(2 * (float)(revolutions - rint(revolutions)), &sine, &cosine);
-    return {cosine * inputs.magnitude * own_weight,
-            (second ? sine : -sine) * inputs.magnitude * (weight ? weight[partner] : 1), partner};
-}
 
 constexpr int PREPARE_WARPS = 4, SHARED_SINES_ROWS = 256;
 
@@ -99,8 +64,8 @@ __global__ void __launch_bounds__(32 * PREPARE_WARPS)
     Rotation rotations[CHUNKS][2];
 #pragma unroll
     for (int i = 0; i < 2 * CHUNKS; i++)
-        rotations[i / 2][i % 2] = rotation_of(inputs, input.norm_weight, is_value ? 0 : inputs.pair_count,
-                                              position + place.rotation_offset, i / 2 * LINE_VALUES + 2 * lane + i % 2);
+        rotations[i / 2][i % 2] = rotation_of(inputs, input.norm_weight, is_value ? 0 : inputs.pair_count, place,
+                                              i / 2 * LINE_VALUES + 2 * lane + i % 2);
 
     wait_for_earlier_kernels();
     if (is_query && row == 0 && head == 0 && lane == 0) *job.lists[SPLIT].tickets = *job.lists[CHAINED].tickets = 0;
@@ -297,6 +262,10 @@ AttentionJob job_for(const Workload *workload, KvType kv_type, const Attention *
     size_t plans = attention->is_drafters ? workload->drafter.attention_layers : 1;
     size_t plan = attention->is_drafters ? attention->layer : 0;
     job.rows = parts.take<RowPlan>(plans * rows) + plan * rows;
+    if (attention->sees_whole_images) {
+        job.rows_after = parts.take<int>(job.query_lines);
+        segments += CEIL_DIV(rows, SEGMENT_SHORTEST); // a chained tile may see on to the end of its span
+    }
     for (Mode mode : {SPLIT, CHAINED}) {
         int smallest_tile = portable_tile_queries(mode, job.head_size);
         size_t lines = mode == SPLIT ? split_lines : (size_t)job.query_lines * segments;
@@ -307,24 +276,9 @@ AttentionJob job_for(const Workload *workload, KvType kv_type, const Attention *
     return job;
 }
 
-HeadInput head_input(const Rows *rows, int head_stride, Norm norm) {
-    if (!rows) return {};
-    return {(const float *)rows->data, norm.weight ? norm.weight->values : nullptr, rows->width, head_stride,
-            norm.epsilon};
-}
-
 cudaError_t launch_prepare(const Launch *launch, const DeviceStep &step, const AttentionJob &job,
                            const Attention *attention) {
-    const Rope &rope = attention->rope;
-    int query_stride = job.head_size * (attention->gated ? 2 : 1);
-    Inputs inputs = {attention->only_stores ? HeadInput{}
-                                            : head_input(attention->queries, query_stride, attention->query_norm),
-                     head_input(attention->keys, job.head_size, attention->key_norm),
-                     head_input(attention->values, job.head_size, attention->value_norm),
-                     rope.pair_count ? rope.frequencies->values : nullptr,
-                     rope.pair_count,
-                     rope.adjacent_pairs,
-                     rope.magnitude};
+    Inputs inputs = inputs_of(attention);
     // With many rows the sines cost more than the bytes, so a warp uses them for several heads.
     int warp_heads = step.shape.row_count < SHARED_SINES_ROWS ? 1 : std::gcd(job.kv_heads, 4);
     int warps = (job.group + (attention->keys ? 2 : 0)) * job.kv_heads / warp_heads;

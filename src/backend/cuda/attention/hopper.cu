@@ -314,7 +314,7 @@ template <typename S> struct Consumer {
 
     // A page's softmax runs beside the sums of the page before it.
     __device__ __forceinline__ void run_item(const Item &item, const int &head) {
-        Softmax softmax(item, job.group, 16 * warp);
+        Softmax softmax(job, item, 16 * warp);
         int key_count = __shfl_sync(ALL_LANES, item.key_count, 0);
         unsigned keys = next_tile();
         start_scoring(keys);

@@ -90,6 +90,7 @@ struct AttentionJob {
     int *merged_segments;  // [KV head][query_lines], kept at the first line of those that merge together
     const char *zeros;     // PAGE_CHUNK_BYTES
     RowPlan *rows;
+    int *rows_after; // [query_lines] that each query sees beyond its own; NULL unless the layer sees whole images
     WorkList lists[MODE_COUNT];
 };
 

@@ -29,6 +29,7 @@ struct Policy {
 struct SpanPlan {
     Policy policy;
     DeviceSpan span;
+    const DeviceRow *image_rows; // the span's, if the layer sees whole images
     int group, query_line;
     int query_count = span.row_count * group;
     int ahead = policy.sees_ahead ? span.first_position + span.row_count - 1 : 0;
@@ -44,8 +45,17 @@ struct SpanPlan {
         return max(policy.start_of(first_segment + segment), first_key);
     }
 
+    // It never falls from one row to the next.
     __device__ int last_key(int row) const {
-        return max(span.first_position + row, ahead);
+        return max(span.first_position + row + (image_rows ? image_rows[row].rows_after : 0), ahead);
+    }
+
+    // How many rows stop short of a key that the last row sees.
+    __device__ int rows_before_seeing(int key) const {
+        int rows = policy.sees_ahead ? 0 : max(key - span.first_position, 0);
+        for (int step = image_rows ? 1 << (31 - __clz(rows | 1)) : 0; step > 0; step /= 2)
+            if (rows >= step && last_key(rows - step) >= key) rows -= step;
+        return rows;
     }
 
     __device__ int segment_count(int row) const {
@@ -110,8 +120,7 @@ __device__ void list_chained(const SpanPlan &plan, const WorkList &list, WorkTot
         int first = band * tiles / bands, end = (band + 1) * tiles / bands;
         int segments = plan.segment_count(plan.last_row(list, end - 1));
         for (int segment = plan.first_segment_of(plan.first_row(list, first)); segment < segments; segment++) {
-            int blind_queries = (plan.start_of(segment) - plan.span.first_position) * plan.group;
-            if (!plan.policy.sees_ahead) first = max(first, blind_queries / list.tile_queries);
+            first = max(first, plan.rows_before_seeing(plan.start_of(segment)) * plan.group / list.tile_queries);
             int reaching = min(end, plan.tiles_reaching(list, segment));
             for (int tile = first + threadIdx.x; tile < reaching; tile += THREADS)
                 list.items[totals.items + tile - first] =
@@ -125,13 +134,16 @@ __global__ void __launch_bounds__(THREADS) plan_kernel(DeviceStep step, Attentio
     WorkTotals split_totals = {}, chained_totals = {};
     int query_line = 0, split_line = job.query_lines;
     for (int i = 0; i < step.shape.span_count; i++) {
-        SpanPlan plan = {policy, step.spans[i], job.group, query_line};
+        const DeviceRow *image_rows = job.rows_after ? step.rows + step.spans[i].first_row : nullptr;
+        SpanPlan plan = {policy, step.spans[i], image_rows, job.group, query_line};
         int rows = plan.span.row_count, segments = plan.segment_count(rows - 1);
         bool split = rows <= policy.longest_split && segments * plan.query_count <= job.sum_lines - split_line;
         for (int row = threadIdx.x; row < rows; row += THREADS)
             job.rows[plan.span.first_row + row] = {query_line + row * job.group,
                                                    (split ? split_line : query_line) + row * job.group,
                                                    split ? plan.segment_count(row) : 1, plan.query_count};
+        for (int query = threadIdx.x; image_rows && query < plan.query_count; query += THREADS)
+            job.rows_after[query_line + query] = image_rows[query / job.group].rows_after;
         if (split) {
             list_split(plan, job.lists[SPLIT], split_totals, segments, split_line);
             split_line += segments * plan.query_count;

@@ -1,5 +1,6 @@
 // Attention's items with mma.sync, for sm_80 and later, within 99 KB of shared memory.
 #include "backend/cuda/attention/codes.cuh"
+#include "backend/cuda/attention/mma.cuh"
 #include "backend/cuda/attention/softmax.cuh"
 
 namespace {
@@ -79,27 +80,11 @@ __device__ __forceinline__ void expand_lines(typename S::Tile &tile, KvType type
     __syncthreads();
 }
 
-// Loads four 8 x 8 matrices; each lane names one's row.
 template <bool TRANSPOSED, int CHUNKS, int BYTES>
 __device__ __forceinline__ void load_matrices(uint32_t (&to)[4], const char (&tile)[CHUNKS][BYTES], int line,
                                               int column) {
     uint32_t from = shared_offset(tile[column / LINE_VALUES] + swizzled_offset(line, column % LINE_VALUES * 2));
-    if (TRANSPOSED) {
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                     : "r"(from));
-    } else {
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                     : "r"(from));
-    }
-}
-
-__device__ __forceinline__ void multiply_add(float *sums, const uint32_t *left, const uint32_t *right) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
-        "{%0, %1, %2, %3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right[0]), "r"(right[1]));
+    ::load_matrices<TRANSPOSED>(to, from);
 }
 
 template <typename S>
@@ -172,7 +157,7 @@ __device__ __forceinline__ void run_item(const AttentionJob &job, const Item &it
     const char *keys = keys_at(0);
     start_lines<S>(shared.keys, job.kv_type, keys, 0, item.key_count);
 
-    Softmax softmax(item, job.group, warp_query);
+    Softmax softmax(job, item, warp_query);
     float sums[S::WARP_COLUMNS / 2] = {};
     for (int key = 0; key < item.key_count; key += S::KEYS) {
         int keys_after = item.key_count - key - S::KEYS;

@@ -49,10 +49,22 @@ struct Softmax {
     int first_key[2], last_key[2]; // that each query sees, counted from the item's first
     int all_see_from, all_see_before;
 
-    __device__ __forceinline__ Softmax(const Item &item, int group, int warp_query) {
+    // Of a warp's queries from this position on, which see all keys up to their own or up to `ahead`.
+    __device__ __forceinline__ Softmax(int position, int ahead) {
         for (int i = 0; i < 2; i++) {
-            int position = (item.query_origin + warp_query + (int)threadIdx.x % 32 / 4 + 8 * i) / group;
+            first_key[i] = 0;
+            last_key[i] = max(position + (int)threadIdx.x % 32 / 4 + 8 * i, ahead);
+        }
+        all_see_from = 0;
+        all_see_before = max(position, ahead) + 1;
+    }
+
+    __device__ __forceinline__ Softmax(const AttentionJob &job, const Item &item, int warp_query) {
+        int group = job.group;
+        for (int i = 0; i < 2; i++) {
+            int query = warp_query + (int)threadIdx.x % 32 / 4 + 8 * i, position = (item.query_origin + query) / group;
             first_key[i] = position - item.window + 1 - item.first_key;
+            if (job.rows_after) position += __ldcg(job.rows_after + item.query_line + min(query, item.query_count - 1));
             last_key[i] = max(position, item.ahead) - item.first_key;
         }
         all_see_from = (item.query_origin + item.query_count - 1) / group - item.window + 1 - item.first_key;

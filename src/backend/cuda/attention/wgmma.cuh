@@ -73,7 +73,8 @@ template <int STILL_RUNNING> __device__ __forceinline__ void matmuls_wait() {
 #define SUMS_16(c, a, i) SUMS_4(c, a, i), SUMS_4(c, a, i + 4), SUMS_4(c, a, i + 8), SUMS_4(c, a, i + 12)
 #define SUMS_32(c, a, i) SUMS_16(c, a, i), SUMS_16(c, a, i + 16)
 #define TEN(d) ", %" #d "0, %" #d "1, %" #d "2, %" #d "3, %" #d "4, %" #d "5, %" #d "6, %" #d "7, %" #d "8, %" #d "9"
-#define FIRST_30 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9" TEN(1) TEN(2)
+#define FIRST_10 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9"
+#define FIRST_30 FIRST_10 TEN(1) TEN(2)
 #define FIRST_60 FIRST_30 TEN(3) TEN(4) TEN(5)
 #define FIRST_120 FIRST_60 TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11)
 #define WGMMA(n) "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.f16.f16 "
@@ -90,6 +91,16 @@ __device__ __forceinline__ void start_scores(float (&scores)[32], uint64_t queri
 }
 
 // 64 queries' weights times the values of 16 keys.
+__device__ __forceinline__ void start_sums(float (&sums)[16], const uint32_t *weights, uint64_t values) {
+    asm volatile(WGMMA(32) "{" FIRST_10 ", %10, %11, %12, %13, %14, %15}, {%16, %17, %18, %19}, %20, 1, 1, 1, 1;"
+                 : SUMS_16("+f", sums, 0) : WEIGHTS_AND_VALUES);
+}
+
+__device__ __forceinline__ void start_sums(float (&sums)[40], const uint32_t *weights, uint64_t values) {
+    asm volatile(WGMMA(80) "{" FIRST_30 TEN(3) "}, {%40, %41, %42, %43}, %44, 1, 1, 1, 1;"
+                 : SUMS_32("+f", sums, 0), SUMS_4("+f", sums, 32), SUMS_4("+f", sums, 36) : WEIGHTS_AND_VALUES);
+}
+
 __device__ __forceinline__ void start_sums(float (&sums)[32], const uint32_t *weights, uint64_t values) {
     asm volatile(WGMMA(64) "{" FIRST_30 ", %30, %31}, {%32, %33, %34, %35}, %36, 1, 1, 1, 1;"
                  : SUMS_32("+f", sums, 0) : WEIGHTS_AND_VALUES);

@@ -175,6 +175,10 @@ __device__ __forceinline__ void store_tile(const Matmul &matmul, const MatmulPar
             for (int i = 0; i < BATCH; i++)
                 if (first_row + row_of(i) < matmul.row_count)
                     store_plain(part, first_row + row_of(i), output, values_of(i), row_scale[i], bias);
+        } else if (matmul.kind == MATMUL_GELU) {
+#pragma unroll
+            for (int i = 0; i < BATCH; i++)
+                __stcg(gated_of(i), gelu_pair(matmul.activation, values_of(i), row_scale[i], bias));
         } else if (pass == 0) {
 #pragma unroll
             for (int i = 0; i < BATCH; i++)

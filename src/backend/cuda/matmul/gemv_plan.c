@@ -82,7 +82,8 @@ static void plan_upcoming(const Launch *launch, const Matmul *next, Upcoming *up
 }
 
 bool gemv_plan(const Launch *launch, const Matmul *matmul, const Matmul *next, GemvPlan *plan) {
-    if (matmul->row_count > GEMV_ROWS_MAX || !choose_items(launch, matmul, plan)) return false;
+    if (matmul->row_count > GEMV_ROWS_MAX || matmul->kind == MATMUL_GELU || !choose_items(launch, matmul, plan))
+        return false;
     plan->block_count = MAX(MIN(plan->item_count, launch->multiprocessors), 1);
     int steps = CEIL_DIV(plan->item_count, plan->block_count) * plan->passes * matmul->slice_records;
     int fixed = fixed_bytes(matmul, plan, plan->workers);

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "backend/cuda/barrier.cuh"
+#include "backend/cuda/matmul/activation.cuh"
 #include "backend/cuda/matmul/matmul.h"
 #include "backend/cuda/matmul/operand.cuh"
 #include "backend/cuda/weights/unpack.cuh"
@@ -59,16 +60,15 @@ __device__ __forceinline__ void store_plain(const MatmulPart &part, int row, int
     }
 }
 
-// Both are x times a logistic, as (1 + tanh(u)) / 2 is that of 2u.
-__device__ __forceinline__ float activate(Activation activation, float x) {
-    constexpr float LINEAR = 1.5957691216F, CUBIC = LINEAR * 0.044715F;
-    float logit = activation == ACTIVATION_GELU_TANH ? x * fmaf(CUBIC * x, x, LINEAR) : x;
-    return __fdividef(x, 1 + __expf(-logit));
-}
-
 // The gate is rounded to an operand, so that it can wait for its factor in the output's own place.
 __device__ __forceinline__ uint32_t gate_pair(Activation activation, float2 values, float row_scale) {
     return operand_pair(activate(activation, values.x * row_scale), activate(activation, values.y * row_scale));
+}
+
+__device__ __forceinline__ uint32_t gelu_pair(Activation activation, float2 values, float row_scale, float2 bias) {
+    float2 x = {fmaf(values.x, row_scale, bias.x), fmaf(values.y, row_scale, bias.y)};
+    return activation == ACTIVATION_GELU_TANH ? gate_pair(ACTIVATION_GELU_TANH, x, 1)
+                                              : operand_pair(gelu_by_erf(x.x), gelu_by_erf(x.y));
 }
 
 __device__ __forceinline__ float2 factor_pair(const Matmul &matmul, int row, int output) {

@@ -68,6 +68,14 @@ size_t portable_attention_scratch_bytes(const AttentionLayer *layer, uint32_t ma
     return layer->query_heads ? scratch_layout(layer, max_rows, max_positions).size : 0;
 }
 
+static uint32_t flags_of(const AttentionLayer *layer) {
+    return (layer->in_window_pages ? ATTENTION_IN_WINDOW_PAGES : 0) | (layer->sees_ahead ? ATTENTION_SEES_AHEAD : 0) |
+           (layer->gated ? ATTENTION_GATED : 0) | (layer->adjacent_pairs ? ATTENTION_ADJACENT_PAIRS : 0) |
+           (layer->axes == ROPE_INTERLEAVED ? ATTENTION_INTERLEAVED_AXES : 0) |
+           (layer->axes == ROPE_HALVES ? ATTENTION_HALVED_AXES : 0) |
+           (layer->sees_whole_images ? ATTENTION_SEES_WHOLE_IMAGES : 0);
+}
+
 static AttentionArguments arguments_for(const SpanTables *step, const AttentionLayer *layer,
                                         const AttentionScratch *scratch, const ScratchLayout *layout) {
     return (AttentionArguments){
@@ -79,9 +87,7 @@ static AttentionArguments arguments_for(const SpanTables *step, const AttentionL
         .gates = layer->queries.rows,
         .results = layer->output,
         .score_scale = layer->scale * (float)M_LOG2E,
-        .flags = (layer->in_window_pages ? ATTENTION_IN_WINDOW_PAGES : 0) |
-                 (layer->sees_ahead ? ATTENTION_SEES_AHEAD : 0) | (layer->gated ? ATTENTION_GATED : 0) |
-                 (layer->adjacent_pairs ? ATTENTION_ADJACENT_PAIRS : 0),
+        .flags = flags_of(layer),
         .layer_offset = layer->layer_offset,
         .window = window_of(layer),
         .kv_heads = layer->kv_heads,
@@ -101,9 +107,9 @@ static void launch_teams(GpuCommands *commands, Kernel kernel, const AttentionLa
     launch(commands, &kernel, &dispatch);
 }
 
-static void launch_prepare(GpuCommands *commands, const SpanTables *step, const AttentionLayer *layer,
-                           const AttentionArguments *common) {
-    AttentionPrepareArguments arguments = {
+AttentionPrepareArguments attention_prepare_arguments(const SpanTables *step, const AttentionLayer *layer,
+                                                      Address prepared, uint32_t query_lines) {
+    return (AttentionPrepareArguments){
         .rows = step->rows,
         .spans = step->spans,
         .queries = layer->queries.rows,
@@ -113,19 +119,25 @@ static void launch_prepare(GpuCommands *commands, const SpanTables *step, const 
         .key_norm = layer->keys.norm_weight,
         .value_norm = layer->values.norm_weight,
         .frequencies = layer->frequencies,
-        .prepared = common->prepared,
+        .prepared = prepared,
         .query_epsilon = layer->queries.epsilon,
         .key_epsilon = layer->keys.epsilon,
         .value_epsilon = layer->values.epsilon,
         .magnitude = layer->magnitude,
         .pair_count = layer->pair_count,
-        .flags = common->flags,
+        .flags = flags_of(layer),
         .layer_offset = layer->layer_offset,
         .kv_heads = layer->kv_heads,
-        .group_size = common->group_size,
-        .query_lines = common->query_lines,
+        .group_size = layer->query_heads / layer->kv_heads,
+        .query_lines = query_lines,
         .head_count = layer->query_heads + (layer->keys.rows ? 2 * layer->kv_heads : 0),
     };
+}
+
+static void launch_prepare(GpuCommands *commands, const SpanTables *step, const AttentionLayer *layer,
+                           const AttentionArguments *common) {
+    AttentionPrepareArguments arguments =
+        attention_prepare_arguments(step, layer, common->prepared, common->query_lines);
     double work = 128.0 * step->row_count * arguments.head_count * layer->head_size;
     launch_teams(commands, (Kernel){.name = "attention_prepare"}, layer, arguments.head_count,
                  (Dispatch){{0, step->row_count}, &arguments, sizeof arguments, work});
@@ -175,7 +187,8 @@ static void launch_passes(GpuCommands *commands, const SpanTables *step, const A
         arguments.end_segment = first + count;
         uint32_t side_by_side = MAX(SPLIT_GROUPS_MAX / (slice_tiles * layer->kv_heads), 8);
         arguments.segment_stride = plan->is_chained ? 1 : MIN(count, side_by_side);
-        uint32_t seen = MIN(count, segment_count(layer, tile.queries, step->position_limit));
+        uint32_t seen =
+            MIN(count, segment_count(layer, layer->sees_whole_images ? rows : tile.queries, step->position_limit));
         launch_barrier(commands);
         for (arguments.first_tile = 0; arguments.first_tile < tiles; arguments.first_tile += slice)
             launch(commands, &kernel,

@@ -7,7 +7,9 @@
 #pragma once
 
 #include "backend/kv_codec.h"
+#include "backend/operations.h"
 #include "backend/portable/driver.h"
+#include "backend/portable/kernels/attention/arguments.h"
 #include "backend/portable/span_tables.h"
 
 enum { ATTENTION_ARITHMETIC_VERSION = 1 };
@@ -21,7 +23,7 @@ typedef struct {
 typedef struct {
     uint32_t query_heads, kv_heads, head_size; // there are no query heads in a layer that only stores
     float scale;
-    bool gated, sees_ahead;
+    bool gated, sees_ahead, sees_whole_images;
     uint32_t window; // 0 for none
 
     KvType kv_type;        // of this layer, so f16 for a drafter's or one with a window
@@ -33,6 +35,7 @@ typedef struct {
     uint32_t pair_count;
     bool adjacent_pairs;
     float magnitude;
+    RopeAxes axes;
     Address output; // an operand, whose padding is left as it is
 } AttentionLayer;
 
@@ -45,6 +48,9 @@ typedef struct {
 bool portable_attention_check(const AttentionLayer *layer, Error *error);
 size_t attention_layer_bytes(KvType kv_type, uint32_t kv_heads, uint32_t head_size);
 size_t portable_attention_scratch_bytes(const AttentionLayer *layer, uint32_t max_rows, uint32_t max_positions);
+
+AttentionPrepareArguments attention_prepare_arguments(const SpanTables *step, const AttentionLayer *layer,
+                                                      Address prepared, uint32_t query_lines);
 
 void launch_attention(GpuCommands *commands, const SpanTables *step, const AttentionLayer *layer,
                       const AttentionScratch *scratch);

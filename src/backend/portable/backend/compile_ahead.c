@@ -47,6 +47,7 @@ static void skip_barrier(GpuCommands *commands) {
 
 static void survey_step(Portable *portable, Survey *survey, StepShape shape) {
     const Workload *workload = &portable->backend.workload;
+    if (!workload->max_samples) shape.sample_count = 0;
     if (shape.span_count > workload->max_spans || shape.sample_count > workload->max_samples ||
         shape.longest_span > workload->max_positions ||
         (shape.program == PROGRAM_DRAFT && shape.longest_span > SHORT_SPAN_ROWS))
@@ -95,8 +96,9 @@ void portable_compile_ahead(Portable *portable) {
     Survey survey = {.device = *device};
     survey.device.gpu.table = &gpu_table;
     survey.device.table = &table;
-    int max_rows = portable->backend.workload.max_rows;
     for (int program = 0; program < PROGRAM_COUNT; program++) {
+        int max_rows = workload_step_rows(&portable->backend.workload, (ProgramKind)program);
+        if (!portable->backend.workload.programs[program].count) continue;
         for (int rows = 1; rows < max_rows; rows += MAX(rows / 4, 1)) survey_rows(portable, &survey, program, rows);
         survey_rows(portable, &survey, program, max_rows);
     }

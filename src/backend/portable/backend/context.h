@@ -20,7 +20,8 @@ struct Vector {
 // ROWS_OPERAND rows are an operand of kernels/layout.h, and the others are f32 [row][width].
 struct Rows {
     ROWS_SHAPE;
-    GpuMemory memory; // once the back end is prepared
+    GpuMemory memory; // once the back end is prepared, as is the count of rows that it has room for
+    int capacity;
     Rows *next;
 };
 
@@ -65,8 +66,8 @@ static inline Address rows_address(const Rows *rows) {
 }
 
 // A matmul's scratch begins with its normed input, as an operand.
-static inline size_t normed_input_bytes(const Workload *workload, const Rows *input) {
-    return portable_operand_bytes((uint32_t)workload->max_rows, (uint32_t)input->width);
+static inline size_t normed_input_bytes(const Rows *input) {
+    return portable_operand_bytes((uint32_t)input->capacity, (uint32_t)input->width);
 }
 
 // The columns that a sum's norms take at a time.

@@ -1,8 +1,12 @@
 #include "backend/portable/backend/encoding.h"
 
+#include "backend/portable/encoder/encoder_rows.h"
+#include "backend/portable/encoder/span_attention.h"
 #include "backend/portable/gather.h"
 #include "backend/portable/rows.h"
 #include "backend/portable/sample.h"
+
+#include <float.h>
 
 typedef struct {
     Portable *portable;
@@ -54,9 +58,14 @@ static void encode_embed(const Job *job, const Op *op) {
 static void encode_project(const Job *job, const Op *op) {
     const Projection *projection = &op->projection;
     MatmulInput input = norm_input(job, op->input, projection->norm, 0);
-    for (int i = 0; i < projection->part_count; i++)
-        launch_matmul(job->encoder->commands, &input, &projection->parts[i].matrix->packed,
-                      vector_address(projection->parts[i].bias), rows_address(projection->parts[i].output));
+    for (int i = 0; i < projection->part_count; i++) {
+        const PortableMatrix *matrix = &projection->parts[i].matrix->packed;
+        Address bias = vector_address(projection->parts[i].bias), results = rows_address(projection->parts[i].output);
+        if (op->kind == OP_PROJECT_GELU)
+            launch_matmul_gelu(job->encoder->commands, &input, matrix, bias, projection->gelu_by_tanh, results);
+        else
+            launch_matmul(job->encoder->commands, &input, matrix, bias, results);
+    }
 }
 
 static void encode_project_gated(const Job *job, const Op *op) {
@@ -67,7 +76,7 @@ static void encode_project_gated(const Job *job, const Op *op) {
                          .results = rows_address(projection->output)};
     if (projection->up) {
         gated.up = &projection->up->packed;
-        gated.factors = input.operand + normed_input_bytes(&job->portable->backend.workload, op->input);
+        gated.factors = input.operand + normed_input_bytes(op->input);
         gated.factor_stride = gated.up->outputs;
     } else {
         gated.factors = rows_address(projection->factors) + sizeof(float) * (size_t)projection->first_factor;
@@ -202,9 +211,44 @@ static void encode_mix(const Job *job, const RowMix *mix) {
                                      .side = (uint32_t)mix->side});
 }
 
+static void encode_layer_norm(const Job *job, const Rows *rows, const LayerNorm *norm) {
+    launch_layer_norm(job->encoder->commands, job->tables.row_count,
+                      &(LayerNormArguments){.rows = rows_address(rows),
+                                            .results = rows_address(norm->normed ? norm->normed : rows),
+                                            .input_bias = vector_address(norm->input_bias),
+                                            .weight = vector_address(norm->weight),
+                                            .bias = vector_address(norm->bias),
+                                            .epsilon = norm->epsilon,
+                                            .width = (uint32_t)rows->width});
+}
+
+static void encode_look_up(const Job *job, const Rows *rows, const RowLookup *lookup) {
+    launch_look_up(job->encoder->commands, job->tables.row_count,
+                   &(LookUpArguments){.rows = rows_address(rows),
+                                      .table = vector_address(lookup->table),
+                                      .taps = rows_address(lookup->taps),
+                                      .width = (uint32_t)rows->width,
+                                      .entries = (uint32_t)(lookup->table->count / (size_t)rows->width),
+                                      .taps_width = (uint32_t)lookup->taps->width});
+}
+
+// Kernels need not honour infinities.
+static void encode_clamp(const Job *job, const Op *op) {
+    launch_clamp(job->encoder->commands, job->tables.row_count,
+                 &(ClampArguments){.rows = rows_address(op->input),
+                                   .gates = rows_address(op->clamp.gates),
+                                   .results = rows_address(op->output),
+                                   .low = MAX(op->clamp.low, -FLT_MAX),
+                                   .high = MIN(op->clamp.high, FLT_MAX),
+                                   .width = (uint32_t)op->output->width,
+                                   .reads_operand = op->input->role == ROWS_OPERAND,
+                                   .writes_operand = op->output->role == ROWS_OPERAND});
+}
+
 static void encode(const Job *job, const Op *op, const Lowered *lowered) {
     switch (op->kind) {
     case OP_EMBED: encode_embed(job, op); break;
+    case OP_PROJECT_GELU:
     case OP_PROJECT: encode_project(job, op); break;
     case OP_PROJECT_GATED: encode_project_gated(job, op); break;
     case OP_PROJECT_ADD:
@@ -220,7 +264,14 @@ static void encode(const Job *job, const Op *op, const Lowered *lowered) {
     case OP_SHIFT: encode_copy(job, op); break;
     case OP_STORE_RING: encode_store_ring(job, op->input); break;
     case OP_MIX: encode_mix(job, &op->mix); break;
-    default: break; // the runner makes the host calls, and lowering has refused any other op
+    case OP_ATTEND_SPANS:
+        launch_span_attention(job->encoder->commands, &job->tables, &lowered->attention,
+                              job->portable->scratch.address);
+        break;
+    case OP_LAYER_NORM: encode_layer_norm(job, op->output, &op->layer_norm); break;
+    case OP_LOOK_UP: encode_look_up(job, op->output, &op->lookup); break;
+    case OP_CLAMP: encode_clamp(job, op); break;
+    default: break; // the runner makes host calls and plain copies, and lowering has refused any other op
     }
 }
 

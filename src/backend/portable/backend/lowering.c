@@ -1,5 +1,6 @@
 #include "backend/portable/backend/lowering.h"
 
+#include "backend/portable/encoder/span_attention.h"
 #include "backend/portable/sample.h"
 
 #include <stdlib.h>
@@ -28,8 +29,9 @@ Rows *portable_rows_create(GpuBackend *backend, RowsRole role, int width, Error 
 
 // Scratch starts as zeros, which is what an operand's padding must hold, since no kernel writes it.
 static bool allocate_rows(Portable *portable, Error *error) {
-    uint32_t count = (uint32_t)portable->backend.workload.max_rows;
     for (Rows *rows = portable->rows; rows; rows = rows->next) {
+        rows->capacity = workload_row_capacity(&portable->backend.workload, rows);
+        uint32_t count = (uint32_t)rows->capacity;
         size_t size = rows->role == ROWS_OPERAND ? portable_operand_bytes(count, (uint32_t)rows->width)
                                                  : sizeof(float) * count * (size_t)rows->width;
         if (!gpu_backend_scratch(&portable->backend, size, &rows->memory, error)) return false;
@@ -95,7 +97,7 @@ static bool lower_project(Lowerer *lowerer, const Op *op) {
     for (int i = 0; i < op->projection.part_count; i++)
         if (!check_filled(lowerer, op->projection.parts[i].matrix->outputs, op->projection.parts[i].output))
             return false;
-    return need_scratch(lowerer, normed_input_bytes(lowerer->workload, op->input));
+    return need_scratch(lowerer, normed_input_bytes(op->input));
 }
 
 // An up whose format is not the gate's is multiplied first, into scratch.
@@ -106,7 +108,7 @@ static bool lower_project_gated(Lowerer *lowerer, const Op *op) {
         is_apart ? sizeof(float) * (size_t)lowerer->workload->max_rows * gated->up->packed.outputs : 0;
     return check_filled(lowerer, gated->gate->outputs, gated->output) &&
            (!gated->up || check_filled(lowerer, gated->up->outputs, gated->output)) &&
-           need_scratch(lowerer, normed_input_bytes(lowerer->workload, op->input) + factor_bytes);
+           need_scratch(lowerer, normed_input_bytes(op->input) + factor_bytes);
 }
 
 static bool lower_mix_experts(Lowerer *lowerer, const Moe *moe, Lowered *lowered) {
@@ -139,23 +141,17 @@ static AttentionInput attention_input(const Rows *rows, Norm norm) {
     return (AttentionInput){rows_address(rows), vector_address(norm.weight), norm.epsilon};
 }
 
-static bool lower_attend(Lowerer *lowerer, const Attention *attention, AttentionLayer *layer) {
-    const Workload *workload = lowerer->workload;
-    bool is_global = !attention->is_drafters && !attention->window;
-    KvType kv_type = is_global ? lowerer->portable->backend.kv_type : KV_F16;
-    size_t offset = (attention->is_drafters ? drafters_offset(lowerer->slabs, SLAB_PAGE) : 0) +
-                    page_bytes(kv_type, attention->layer, attention->kv_heads, attention->head_size);
-    *layer = (AttentionLayer){
+// All but where its keys and values are kept.
+static AttentionLayer attention_layer(const Attention *attention) {
+    return (AttentionLayer){
         .query_heads = attention->only_stores ? 0 : (uint32_t)attention->query_heads,
         .kv_heads = (uint32_t)attention->kv_heads,
         .head_size = (uint32_t)attention->head_size,
         .scale = attention->scale,
         .gated = attention->gated,
         .sees_ahead = attention->sees_ahead,
+        .sees_whole_images = attention->sees_whole_images,
         .window = (uint32_t)attention->window,
-        .kv_type = kv_type,
-        .in_window_pages = attention->window && !attention->is_drafters,
-        .layer_offset = (uint32_t)offset,
         .queries = attention_input(attention->queries, attention->query_norm),
         .keys = attention_input(attention->keys, attention->key_norm),
         .values = attention_input(attention->values, attention->value_norm),
@@ -163,8 +159,25 @@ static bool lower_attend(Lowerer *lowerer, const Attention *attention, Attention
         .pair_count = (uint32_t)attention->rope.pair_count,
         .adjacent_pairs = attention->rope.adjacent_pairs,
         .magnitude = attention->rope.magnitude,
+        .axes = attention->rope.axes,
         .output = rows_address(attention->output),
     };
+}
+
+static bool lower_attend_spans(Lowerer *lowerer, const Attention *attention, AttentionLayer *layer) {
+    *layer = attention_layer(attention);
+    return need_scratch(lowerer, span_attention_layer_scratch_bytes(layer, (uint32_t)lowerer->workload->max_rows));
+}
+
+static bool lower_attend(Lowerer *lowerer, const Attention *attention, AttentionLayer *layer) {
+    const Workload *workload = lowerer->workload;
+    bool is_global = !attention->is_drafters && !attention->window;
+    *layer = attention_layer(attention);
+    layer->kv_type = is_global ? lowerer->portable->backend.kv_type : KV_F16;
+    layer->in_window_pages = attention->window && !attention->is_drafters;
+    layer->layer_offset =
+        (uint32_t)((attention->is_drafters ? drafters_offset(lowerer->slabs, SLAB_PAGE) : 0) +
+                   page_bytes(layer->kv_type, attention->layer, attention->kv_heads, attention->head_size));
     return portable_attention_check(layer, lowerer->error) &&
            (attention->only_stores ||
             check_filled(lowerer, attention->query_heads * attention->head_size, attention->output)) &&
@@ -198,7 +211,7 @@ static bool lower_delta_rule(Lowerer *lowerer, const DeltaRule *rule, DeltaLayer
 static bool lower_sample(Lowerer *lowerer, const Op *op) {
     size_t sampling_bytes =
         portable_sample_scratch_bytes((uint32_t)lowerer->workload->max_samples, op->head.matrix->packed.outputs);
-    return need_scratch(lowerer, MAX(normed_input_bytes(lowerer->workload, op->input), sampling_bytes));
+    return need_scratch(lowerer, MAX(normed_input_bytes(op->input), sampling_bytes));
 }
 
 // A workgroup takes one run of both terms.
@@ -216,6 +229,7 @@ static bool lower_sum(const Lowerer *lowerer, const RowSum *sum) {
 static bool lower(Lowerer *lowerer, const Op *op, Lowered *lowered) {
     switch (op->kind) {
     case OP_EMBED: return check_filled(lowerer, op->matrix->columns, op->output);
+    case OP_PROJECT_GELU:
     case OP_PROJECT: return lower_project(lowerer, op);
     case OP_PROJECT_GATED: return lower_project_gated(lowerer, op);
     case OP_PROJECT_ADD:
@@ -228,6 +242,12 @@ static bool lower(Lowerer *lowerer, const Op *op, Lowered *lowered) {
     case OP_COPY:
     case OP_SHIFT: return check_quads(lowerer, op->copy.first_column);
     case OP_MIX: return check_filled(lowerer, op->mix.input->width, op->mix.output);
+    case OP_ATTEND_SPANS: return lower_attend_spans(lowerer, &op->attention, &lowered->attention);
+    case OP_LAYER_NORM:
+    case OP_PLACE_IMAGES:
+    case OP_LOOK_UP:
+    case OP_CLAMP:
+    case OP_FOLD:
     case OP_STORE_RING:
     case OP_CALL_HOST: return true;
     default: return FAIL(lowerer->error, STATUS_UNSUPPORTED, "this GPU has no kernel for the op %s", op_name(op));

@@ -1,7 +1,7 @@
 // Reads the step's tables, which have the layouts of the host's DeviceRow, DeviceSpan and InlineSnapshot.
 struct Row {
     uint position, span;
-    int rotation_offset;
+    int rotation_offset, down, across;
 };
 
 struct Span {
@@ -11,16 +11,22 @@ struct Span {
 
 Row load_row(Address rows, uint index) {
     Row row;
-    row.position = load_uint(rows, 5u * index + 1u);
-    row.span = load_uint(rows, 5u * index + 2u);
-    row.rotation_offset = load_int(rows, 5u * index + 4u);
+    row.position = load_uint(rows, 8u * index + 1u);
+    row.span = load_uint(rows, 8u * index + 2u);
+    row.rotation_offset = load_int(rows, 8u * index + 4u);
+    row.down = load_int(rows, 8u * index + 5u);
+    row.across = load_int(rows, 8u * index + 6u);
     return row;
+}
+
+uint load_rows_after(Address rows, uint index) {
+    return load_uint(rows, 8u * index + 7u);
 }
 
 #define NO_SAMPLE 0xffffffffu
 
 uint load_row_sample(Address rows, uint index) {
-    return load_uint(rows, 5u * index + 3u);
+    return load_uint(rows, 8u * index + 3u);
 }
 
 Span load_span(Address spans, uint index) {

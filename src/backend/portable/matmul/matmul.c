@@ -58,6 +58,12 @@ void launch_matmul_add(GpuCommands *commands, const MatmulInput *input, const Po
         (MatmulArguments){.kind = MATMUL_PLAIN, .other = results, .other_stride = matrix->outputs, .results = results});
 }
 
+void launch_matmul_gelu(GpuCommands *commands, const MatmulInput *input, const PortableMatrix *matrix, Address bias,
+                        bool by_tanh, Address results) {
+    launch_kind(commands, input, matrix,
+                (MatmulArguments){.kind = MATMUL_GELU, .is_gelu = by_tanh, .other = bias, .results = results});
+}
+
 void launch_matmul_gated(GpuCommands *commands, const MatmulInput *input, const GatedMatmul *gated) {
     MatmulArguments arguments = {.kind = MATMUL_FACTORS,
                                  .is_gelu = gated->is_gelu,

@@ -45,6 +45,10 @@ void launch_matmul(GpuCommands *commands, const MatmulInput *input, const Portab
 
 void launch_matmul_add(GpuCommands *commands, const MatmulInput *input, const PortableMatrix *matrix, Address results);
 
+// results = GELU(matrix * input + bias), as an operand whose padding is left as it is.
+void launch_matmul_gelu(GpuCommands *commands, const MatmulInput *input, const PortableMatrix *matrix, Address bias,
+                        bool by_tanh, Address results);
+
 // results = activation(gate * input) * (up * input), as an operand whose padding is left as it is.
 typedef struct {
     const PortableMatrix *gate, *up;

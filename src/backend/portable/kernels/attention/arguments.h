@@ -37,6 +37,9 @@
 #define ATTENTION_SEES_AHEAD 2u
 #define ATTENTION_GATED 4u
 #define ATTENTION_ADJACENT_PAIRS 8u
+#define ATTENTION_INTERLEAVED_AXES 16u
+#define ATTENTION_HALVED_AXES 32u
+#define ATTENTION_SEES_WHOLE_IMAGES 64u
 
 SHARED_STRUCT(AttentionPrepareArguments) {
     Address rows, spans;

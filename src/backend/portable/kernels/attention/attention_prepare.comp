@@ -9,6 +9,7 @@ CONSTANT(1, KV_BITS, 16u);
 DERIVED uint TEAM = HEAD_SIZE / 4u;
 
 #include "backend/portable/kernels/attention/pages.h"
+#include "backend/portable/kernels/attention/rotation.h"
 
 struct Shared {
     vec4 quads[THREADS];
@@ -19,32 +20,18 @@ KERNEL_BEGIN(AttentionPrepareArguments, Shared)
 #include "backend/portable/kernels/attention/hadamard.h"
 #include "backend/portable/kernels/teams.h"
 
-// For angles from 0 to 2^24. A device's own sine is good only near zero, so whole revolutions come off in integers,
-// through 2^64 / (2 pi), and Taylor series cover the eighth that is left on either side of an axis.
-vec2 cosine_and_sine(float angle) {
-    uint bits = bits_from_float(angle), shift = min(150u - min(bits >> 23 & 255u, 150u), 63u);
-    uint phase = uint(uint64_t((bits & 0x7fffffu) | 0x800000u) * (0x28be60db9391054aul >> shift) >> 32);
-    uint quadrant = (phase + 0x20000000u) >> 30;
-    float x = float(int(phase - (quadrant << 30))) * 1.46291807927e-9f, s = x * x;
-    float sine = x * fma(s, fma(s, fma(s, fma(s, 1.0f / 362880.0f, -1.0f / 5040.0f), 1.0f / 120.0f), -1.0f / 6.0f), 1.0f);
-    float cosine = fma(s, fma(s, fma(s, fma(s, 1.0f / 40320.0f, -1.0f / 720.0f), 1.0f / 24.0f), -0.5f), 1.0f);
-    vec2 result = (quadrant & 1u) != 0u ? vec2(-sine, cosine) : vec2(cosine, sine);
-    return (quadrant & 2u) != 0u ? -result : result;
-}
-
-vec4 rotate(vec4 x, uint pair_count, float position) {
+vec4 rotate(vec4 x, uint pair_count, Row row) {
     group.quads[thread_index] = x;
     group_barrier();
     bool adjacent = (args.flags & ATTENTION_ADJACENT_PAIRS) != 0u;
     UNROLL for (uint i = 0u; i < 4u; i++) {
         uint dimension = thread_index % TEAM * 4u + i;
         if (dimension < 2u * pair_count) {
-            bool second = adjacent ? i % 2u == 1u : dimension >= pair_count;
-            uint pair = adjacent ? dimension / 2u : second ? dimension - pair_count : dimension;
-            uint partner = adjacent ? dimension ^ 1u : second ? pair : pair + pair_count;
-            float other = group.quads[thread_index / TEAM * TEAM + partner / 4u][partner % 4u];
-            vec2 rotation = cosine_and_sine(position * load_float(args.frequencies, pair)) * args.magnitude;
-            x[i] = fma(x[i], rotation.x, (second ? other : -other) * rotation.y);
+            Pairing pairing = pairing_of(dimension, pair_count, adjacent);
+            float other = group.quads[thread_index / TEAM * TEAM + pairing.partner / 4u][pairing.partner % 4u];
+            float position = rotated_position(row, args.flags, pairing.pair, pair_count);
+            vec2 rotation = cosine_and_sine(position * load_float(args.frequencies, pairing.pair)) * args.magnitude;
+            x[i] = fma(x[i], rotation.x, (pairing.is_second ? other : -other) * rotation.y);
         }
     }
     return x;
@@ -92,7 +79,7 @@ void run() {
     float epsilon = is_query ? args.query_epsilon : is_value ? args.value_epsilon : args.key_epsilon;
     float factor = inverse_sqrt(team_squares(x) / float(HEAD_SIZE) + epsilon);
     if (weights != Address(0)) x = x * factor * load_vec4(weights, quad);
-    x = rotate(x, is_value ? 0u : args.pair_count, float(int(row.position) + row.rotation_offset));
+    x = rotate(x, is_value ? 0u : args.pair_count, row);
     float scale = 1.0f;
     if (KV_BITS != 16u) {
         x = hadamard(flip_signs(x, is_value));

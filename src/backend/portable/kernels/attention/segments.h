@@ -25,6 +25,7 @@ uint first_key_of(Span span, uint row) {
 }
 
 uint last_key_of(Span span, uint row) {
+    if ((args.flags & ATTENTION_SEES_WHOLE_IMAGES) != 0u) row += load_rows_after(args.rows, span.first_row + min(row, span.row_count - 1u));
     return span.first_position + ((args.flags & ATTENTION_SEES_AHEAD) != 0u ? span.row_count - 1u : row);
 }
 

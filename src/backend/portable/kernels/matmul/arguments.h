@@ -4,6 +4,7 @@
 #define MATMUL_PLAIN 0u   // result = other + sum, as f32
 #define MATMUL_PAIRED 1u  // result = activation(sum) * the second matrix's sum, as an operand
 #define MATMUL_FACTORS 2u // result = activation(sum) * other, as an operand
+#define MATMUL_GELU 3u    // result = GELU(other + sum), as an operand; by erf unless `is_gelu` asks for the tanh form
 
 SHARED_STRUCT(MatmulArguments) {
     Address matrix, second, codebooks;

@@ -1,6 +1,8 @@
 // What all matmul kernels share, included after KERNEL_BEGIN. Work past the last output or row repeats the last, and is
 // dropped at the end, so that no loop has to check.
 
+#include "backend/portable/kernels/activation.h"
+
 // A grouped kernel serves many matrices. There each workgroup has its own `args`.
 #ifdef GROUPED
 #include "backend/portable/kernels/moe/grouped.h"
@@ -38,12 +40,6 @@ Ending fetch_ending(uint kind, uint row, uint column) {
     return ending;
 }
 
-// GELU's tanh form is x * sigmoid(2u), and SiLU is x * sigmoid(x).
-float activate(float x) {
-    float inner = args.is_gelu != 0u ? x * fma(x * x, 0.0713548163, 1.5957691216) : x;
-    return x / (1.0 + exp2(min(inner * -1.4426950409, 120.0)));
-}
-
 void finish(uint kind, uint row, uint column, Ending ending, float sum, float second_sum) {
     if (row >= args.rows || column >= args.outputs) return;
     float value = sum * (ending.scale * (1.0 / OPERAND_SCALE));
@@ -52,7 +48,11 @@ void finish(uint kind, uint row, uint column, Ending ending, float sum, float se
         return;
     }
     float up = kind == MATMUL_PAIRED ? second_sum * (ending.second_scale * (1.0 / OPERAND_SCALE)) : ending.other;
-    store_operand(args.results, CEIL_DIV(args.outputs, RECORD_COLUMNS), row, column, activate(value) * up);
+    if (kind == MATMUL_GELU)
+        value = args.is_gelu != 0u ? silu_or_gelu(ending.other + value, true) : gelu_by_erf(ending.other + value);
+    else
+        value = silu_or_gelu(value, args.is_gelu != 0u) * up;
+    store_operand(args.results, CEIL_DIV(args.outputs, RECORD_COLUMNS), row, column, value);
 }
 
 void fetch_and_finish(uint row, uint column, float sum, float second_sum) {

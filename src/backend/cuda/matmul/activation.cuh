@@ -1,0 +1,20 @@
+// The activation functions.
+#pragma once
+
+#include "backend/operations.h"
+
+// Both are x times a logistic, as (1 + tanh(u)) / 2 is that of 2u.
+__device__ __forceinline__ float activate(Activation activation, float x) {
+    constexpr float LINEAR = 1.5957691216F, CUBIC = LINEAR * 0.044715F;
+    float logit = activation == ACTIVATION_GELU_TANH ? x * fmaf(CUBIC * x, x, LINEAR) : x;
+    return __fdividef(x, 1 + __expf(-logit));
+}
+
+// The normal distribution's tail is formula 26.2.17 of Abramowitz and Stegun, which is within 1e-7.
+__device__ __forceinline__ float gelu_by_erf(float x) {
+    float t = __fdividef(1, fmaf(0.2316419F, fabsf(x), 1));
+    float series =
+        fmaf(fmaf(fmaf(fmaf(0.530702715F, t, -0.726576014F), t, 0.710706871F), t, -0.142248368F), t, 0.127414796F);
+    float tail = series * t * __expf(-0.5F * x * x);
+    return x * (x > 0 ? 1 - tail : tail);
+}
