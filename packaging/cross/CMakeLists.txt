@@ -78,7 +78,7 @@ library(deflate libdeflate HEADERS libdeflate.h INCLUDE .
 
 # Only PNGs that are no screenshots go through libpng, so it does without its kernels. It takes any Mac for one with fp.h.
 file(READ ${SOURCES}/libpng1.6/scripts/pnglibconf.h.prebuilt options)
-string(REGEX REPLACE "#define PNG_(SIMPLIFIED_)?WRITE_[A-Z_a-z0-9]*SUPPORTED\n" "" options "${options}")
+string(REGEX REPLACE "#define PNG_((SIMPLIFIED_)?WRITE|SAVE_INT_32)_[A-Z_a-z0-9]*SUPPORTED\n" "" options "${options}")
 file(CONFIGURE OUTPUT ${generated}/png/pnglibconf.h CONTENT "${options}" @ONLY)
 library(png libpng1.6 HEADERS png.h pngconf.h INCLUDE ../zlib DEFINE PNG_ARM_NEON_OPT=0 __cmath__
     FILES png.c pngerror.c pngget.c pngmem.c pngread.c pngrio.c pngrtran.c pngrutil.c pngset.c pngtrans.c)
