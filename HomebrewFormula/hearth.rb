@@ -39,6 +39,7 @@ class Hearth < Formula
 
   service do
     run [opt_bin/"hearth", "serve"]
+    environment_variables PATH: std_service_path_env # where Poppler's programs are, if they are installed
     keep_alive crashed: true
     process_type :interactive # launchd would otherwise throttle its processor and disk
     log_path var/"log/hearth.log"

@@ -16,7 +16,7 @@ packages_of() {
             libgif-dev
         [[ $(uname -m) == x86_64 ]] || echo glslang-tools
         ;;
-    run) echo ca-certificates libedit2 ;;
+    run) echo ca-certificates libedit2 poppler-utils ;;
     cuda) echo g++ ;;
     vulkan) echo libvulkan1 mesa-vulkan-drivers vulkan-validationlayers ;;
     metal) echo "clang-$llvm" ;;
@@ -39,6 +39,7 @@ formulae_of() {
         echo cmake cmocka giflib jpeg-turbo libdeflate libmd libpng libsodium libuv llhttp ninja pcre2 sqlite utf8proc \
             webp xxhash yyjson zstd
         ;;
+    run) echo poppler ;;
     python) echo python@3.13 ;;
     esac
 }

@@ -45,5 +45,9 @@ typedef struct {
 ChatModel *chat_model_load(const char *path, const ChatModelOptions *options, Error *error);
 void chat_model_destroy(ChatModel *model); // stops the engine; takes NULL
 
+static inline bool chat_model_sees(const ChatModel *model) {
+    return engine_info(model->engine)->vision.kind != TOWER_NONE;
+}
+
 // Built at the first call, as most uses of a model never need it.
 const GrammarVocabulary *chat_model_grammar_vocabulary(const ChatModel *model, Error *error);

@@ -83,10 +83,11 @@ typedef struct {
     const Json *template_arguments; // NULL, or an object of variables, which win over `thinking` and `effort`
     OldReasoning old_reasoning;     // the template sees it as `preserve_thinking`
     Pinning pinning;
-    bool continues;          // the last message is the assistant's, and the reply goes on from its end
-    bool omits_reply_opener; // render the history alone
-    Warnings *warnings;      // takes what is left out of the prompt; may be NULL
-    Key scope;               // whose it is; see cache/tree/key.h
+    bool continues;                  // the last message is the assistant's, and the reply goes on from its end
+    bool omits_reply_opener;         // render the history alone
+    Warnings *warnings;              // takes what is left out of the prompt; may be NULL
+    const struct Pictures *pictures; // that the marks in its messages stand for; may be NULL
+    Key scope;                       // whose it is; see cache/tree/key.h
 } Conversation;
 
 // Stands in a message's text for an attachment that the model cannot read, so that an agent can go on.

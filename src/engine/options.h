@@ -20,7 +20,7 @@ typedef struct {
 
 typedef struct {
     bool is_off;        // the tower's room is left to the cache
-    const char *mmproj; // the path of the tower's file; NULL for the tower in the model's own files, if they have one
+    const char *mmproj; // the path of the tower's file; NULL for the one in the model's own files, or beside them
     int image_tokens;   // the most that one image is given; 0 for the tower's default
 } VisionOptions;
 

@@ -18,7 +18,8 @@ static const char *find_in_snapshot(const HubRepository *repository, const HubOp
         buffer_free(&listing.files);
         if (is_last_resort) hub_listing_scan(repository, commit, &listing);
     }
-    HubSelection selection = {.repository = repository, .listing = &listing, .options = options};
+    HubSelection selection = {
+        .repository = repository, .listing = &listing, .options = options, .is_last_resort = is_last_resort};
     bool is_whole = hub_select(&selection, &ignored) && hub_has_weights(&selection);
     buffer_free(&selection.weights);
     buffer_free(&listing.files);
@@ -35,21 +36,23 @@ static const char *find_in_cache(const HubRepository *repository, const HubOptio
     return path;
 }
 
-// Also drops the MTP file, unless its header and the model's show that it is of use.
+// Also drops the MTP file and the mmproj, unless the headers show that they are of use.
 static bool check_headers(HubSelection *selection, Error *error) {
     HubCheck check = selection->options->check;
     bool checks = check.accepts && hub_missing_bytes(selection) > UNCHECKED_BYTES_MAX;
-    if (!checks && !selection->mtp) return true;
+    if (!checks && !selection->mtp && !selection->mmproj) return true;
     Checkpoint *preview = hub_open_preview(selection, error);
     bool ok = !checks || (preview && check.accepts(check.context, preview, error));
     if (!preview || !checkpoint_adopted_mtp(preview)) selection->mtp = NULL;
+    if (selection->mmproj && !(preview && check.wants_mmproj(check.context, preview))) selection->mmproj = NULL;
     checkpoint_close(preview);
     return ok;
 }
 
-// The MTP file comes first, since the hub is not asked again about a model whose weights are whole.
+// The MTP file and the mmproj come first, since the hub is not asked again about a model whose weights are whole.
 static bool download_model(HubSelection *selection, Error *error) {
-    if (!check_headers(selection, error) || (selection->mtp && !hub_fetch_file(selection, selection->mtp, error)))
+    if (!check_headers(selection, error) || (selection->mtp && !hub_fetch_file(selection, selection->mtp, error)) ||
+        (selection->mmproj && !hub_fetch_file(selection, selection->mmproj, error)))
         return false;
     for (size_t i = 0; i < BUFFER_COUNT(&selection->weights, HubFile); i++)
         if (!hub_fetch_file(selection, &BUFFER_ITEMS(&selection->weights, HubFile)[i], error)) return false;

@@ -8,6 +8,7 @@
 typedef struct {
     bool (*accepts)(void *context, const Checkpoint *preview, Error *error); // NULL takes any files
     void *context;
+    bool (*wants_mmproj)(void *context, const Checkpoint *preview); // NULL leaves it on the hub
 } HubCheck;
 
 typedef struct {

@@ -4,6 +4,7 @@
 #include "formats/schemes/scheme.h"
 #include "formats/tensor_table.h"
 #include "hub/download.h"
+#include "hub/mmproj.h"
 #include "hub/quant.h"
 
 #define INDEX_NAME "model.safetensors.index.json"
@@ -45,6 +46,7 @@ static bool select_gguf(HubSelection *selection, Error *error) {
     selection->is_gguf = true;
     selection->path = hub_snapshot_path(repository, selection->listing->commit, first);
     selection->mtp = selection->options->is_drafter ? NULL : hub_choose_mtp(selection->listing, first);
+    selection->mmproj = selection->options->check.wants_mmproj ? mmproj_choose(selection->listing, first->path) : NULL;
     return true;
 }
 
@@ -107,6 +109,8 @@ static bool select_safetensors(HubSelection *selection, Error *error) {
         "special_tokens_map.json",
         "chat_template.jinja",
         "chat_template.json",
+        "preprocessor_config.json",
+        "processor_config.json",
         "modules.json",
         "sentence_bert_config.json",
         "1_Pooling/config.json",
@@ -116,7 +120,9 @@ static bool select_safetensors(HubSelection *selection, Error *error) {
     const HubListing *listing = selection->listing;
     for (size_t i = 0; i < COUNT_OF(small_files); i++) {
         const HubFile *file = hub_listing_find(listing, small_files[i]);
-        if (file && !hub_fetch_file(selection, file, error)) return false;
+        // Only a tower reads these, and a model that was downloaded without them must still open.
+        bool may_lack = selection->is_last_resort && strstr(small_files[i], "processor_config");
+        if (file && !hub_fetch_file(selection, file, error) && !may_lack) return false;
     }
     selection->path =
         hub_printf(selection->repository, "%s/snapshots/%s", selection->repository->folder, listing->commit);

@@ -151,7 +151,6 @@ static void on_order(uv_async_t *ordered) {
         return;
     }
     RequestBudget budget = budget_of(pool);
-    server->listener.body_bytes_max = request_body_max(budget);
     server->listener.held_bytes_max = budget.bodies;
     server->listener.unsent_bytes_max = budget.unsent;
     server->listener.on_relief = &server->wake;

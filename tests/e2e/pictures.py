@@ -44,3 +44,38 @@ def encoded(file):
 
 def data_url(file, media_type="image/png"):
     return f"data:{media_type};base64,{encoded(file)}"
+
+
+def pdf_file(pages, rotation=0):
+    """Letter pages, each with a line of text."""
+    kids = " ".join(f"{3 + 2 * index} 0 R" for index in range(len(pages)))
+    font = "<</Font<</F<</Type/Font/Subtype/Type1/BaseFont/Helvetica>>>>>>"
+    objects = ["<</Type/Catalog/Pages 2 0 R>>", f"<</Type/Pages/Kids[{kids}]/Count {len(pages)}>>"]
+    for text in pages:
+        content = f"BT /F 24 Tf 72 700 Td ({text}) Tj ET"
+        page = f"/Parent 2 0 R/MediaBox[0 0 612 792]/Rotate {rotation}/Resources{font}/Contents {len(objects) + 2} 0 R"
+        objects += [f"<</Type/Page{page}>>", f"<</Length {len(content)}>>\nstream\n{content}\nendstream"]
+    file, table = "%PDF-1.4\n", "0000000000 65535 f \n"
+    for number, body in enumerate(objects, 1):
+        table += f"{len(file):010} 00000 n \n"
+        file += f"{number} 0 obj\n{body}\nendobj\n"
+    size = len(objects) + 1
+    return (
+        f"{file}xref\n0 {size}\n{table}trailer\n<</Size {size}/Root 1 0 R>>\nstartxref\n{len(file)}\n%%EOF\n".encode()
+    )
+
+
+def text_part(text):
+    return {"type": "text", "text": text}
+
+
+def chat_image(file):
+    return {"type": "image_url", "image_url": {"url": data_url(file)}}
+
+
+def responses_image(file):
+    return {"type": "input_image", "image_url": data_url(file), "detail": "high"}
+
+
+def messages_image(file, kind="image", media_type="image/png"):
+    return {"type": kind, "source": {"type": "base64", "media_type": media_type, "data": encoded(file)}}

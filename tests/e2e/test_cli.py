@@ -19,6 +19,8 @@ from harness import (
     run_hearth,
     synthetic_model,
 )
+from pictures import picture, saved
+from seeing_kindling import write_seeing_kindling
 
 COUNT = "Kindling, count from 3 to 7."
 RUN = ["run", KINDLING_GGUF, *backend_flags(), "--temperature", "0"]
@@ -152,6 +154,21 @@ def test_a_chat_remembers_until_it_is_cleared(terminal):
     terminal.ask("/clear")
     terminal.type("Kindling, recall falcon.\n")
     assert "marble" not in terminal.read_until("\n> ")
+
+
+def test_a_chat_takes_an_image_that_was_dropped_on_it(tmp_path):
+    (tmp_path / "a b.png").write_bytes(saved(picture(size=(256, 256))))
+    model, _ = write_seeing_kindling(tmp_path)
+    chat = Terminal(["run", model, "--max-tokens", "1", "--stats", *backend_flags()], tmp_path)
+    try:
+        chat.read_until("\n> ")
+        assert "No such file" in chat.ask("/image absent.png")
+        for path in f"'{tmp_path}/a b.png'", "~/a\\ b.png":
+            chat.ask(f"/image {path} ")
+        assert 128 < int(re.search(r"prompt: (\d+)", chat.ask("Look."))[1]) < 192
+    finally:
+        chat.process.kill()
+        os.close(chat.keyboard)
 
 
 def test_ctrl_c_stops_the_reply_and_not_the_chat(terminal):

@@ -49,7 +49,7 @@ def test_a_damaged_or_oversized_one_is_refused(server, coding, compress):
         response = server.post("/tokenize", data=damaged, headers=headers)
         assert (response.status_code, f"not valid {coding}" in response.text) == (400, True), response.text
     response = server.post("/tokenize", data=compress(body.ljust((32 << 20) + 1)), headers=headers)
-    assert (response.status_code, "once it is decompressed" in response.text) == (413, True), response.text
+    assert (response.status_code, "over 32 MiB, apart from its images" in response.text) == (413, True), response.text
 
 
 @pytest.mark.parametrize("coding", ["br", "gzip, gzip"])

@@ -70,8 +70,8 @@ def test_http_1_0_gets_a_stream_without_chunks(server):
         pytest.param(b"nonsense\r\n\r\n", 400, id="not-http"),
         pytest.param(POST + b"Content-Length: 1\r\nTransfer-Encoding: chunked\r\n\r\n", 400, id="two-lengths"),
         pytest.param(POST + b"X-Long: " + b"a" * 70_000 + b"\r\n\r\n", 431, id="headers"),
-        pytest.param(POST + b"Expect: 100-continue\r\nContent-Length: 40000000\r\n\r\n", 413, id="declared-body"),
-        pytest.param(POST + b"Transfer-Encoding: chunked\r\n\r\nfffffff\r\n" + b" " * (34 << 20), 413, id="chunks"),
+        pytest.param(POST + b"Expect: 100-continue\r\nContent-Length: 410000000\r\n\r\n", 413, id="declared-body"),
+        pytest.param(POST + b"Transfer-Encoding: chunked\r\n\r\n1fffffff\r\n" + b" " * (1 << 20), 413, id="chunks"),
     ],
 )
 def test_a_broken_or_oversized_request_ends_only_its_connection(server, sent, status):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from harness import KINDLING_GGUF, Server, run_hearth
+from seeing_kindling import write_seeing_kindling
 
 MODEL = 'a "quoted" modèl.gguf'
 CONTEXT = 40_000
@@ -38,7 +39,7 @@ def launch(server, tmp_path):
         folders = {"PATH": "bin", "HOME": "home", "XDG_CONFIG_HOME": "home", "XDG_STATE_HOME": "state"}
         keys = {"ANTHROPIC_API_KEY": "real", "OPENAI_API_KEY": "real", "HEARTH_API_KEY": "s3cret"}
         env = {name: str(tmp_path / folder) for name, folder in folders.items()} | keys
-        result = run_hearth("launch", client, *flags, "--url", server.url + "/v1/", "--", *OWN_ARGUMENTS, env=env)
+        result = run_hearth("launch", client, "--url", server.url + "/v1/", *flags, "--", *OWN_ARGUMENTS, env=env)
         assert result.returncode == 7, result.stderr
         assert (f"context of {CONTEXT} tokens" in result.stderr) == (client == "claude")
         arguments, environment = json.loads(result.stdout)
@@ -154,6 +155,23 @@ def test_every_client_can_ask_for_a_pinned_opening(launch, monkeypatch):
         qwen["model"]["generationConfig"]["customHeaders"],
     ):
         assert headers["Hearth-Pin-Prefix"] == "on"
+
+
+def test_clients_are_told_whether_the_model_sees(launch, tmp_path):
+    def told(*flags):
+        config = json.loads(launch("opencode", *flags)[1]["OPENCODE_CONFIG_CONTENT"])
+        (opencode,) = config["provider"]["hearth"]["models"].values()
+        script = Path(flags_of(launch("pi", *flags)[0])["--extension"]).read_text()
+        qwen = json.loads(Path(launch("qwen", *flags)[1]["QWEN_CODE_SYSTEM_DEFAULTS_PATH"]).read_text())
+        return [
+            "image" in opencode.get("modalities", {}).get("input", []),
+            "image" in json.loads(re.search(r"\{.*\}", script)[0])["models"][0]["input"],
+            qwen["model"]["generationConfig"].get("modalities", {}).get("image", False),
+        ]
+
+    assert told() == [False] * 3
+    with Server(write_seeing_kindling(tmp_path)[0], "--context", CONTEXT) as seeing:
+        assert told("--url", seeing.url) == [True] * 3
 
 
 def test_aliases_choose_among_several_models(tmp_path):

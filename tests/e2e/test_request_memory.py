@@ -110,6 +110,7 @@ def test_decompressed_bodies_are_charged():
         for body, status in (fits, 200), (does_not, 413):
             ask = lambda body=body: server.post("/tokenize", data=body, headers={"Content-Encoding": "gzip"})  # noqa: E731
             assert {response.status_code for response in at_once(32, ask)} == {status}
+        assert "once it is decompressed" in ask().text
 
 
 def test_pipelined_requests_are_charged():

@@ -13,8 +13,10 @@ from types import SimpleNamespace
 
 import pytest
 from harness import BINARY, KINDLING_GGUF, TIMEOUT, Server
+from pictures import picture
 from recorder import Recorder
 from scripted import scripted_server
+from seeing_kindling import write_seeing_kindling
 
 TASK = "Kindling, run `seq 1 500`, then `echo two`."
 SLACK = 16  # tokens that a request may compute beyond its new messages
@@ -209,6 +211,38 @@ def scripted_call(name, **arguments):
 
 def items_of(body, kind):
     return [item for item in body["input"] if item.get("type") == kind]
+
+
+@pytest.mark.parametrize("name", ["claude", "codex"])
+def test_a_picture_is_sent_and_the_next_turn_is_a_hit(recorder, tmp_path, name):
+    """Kindling knows no tool that reads a picture, so a scripted model makes that one call."""
+    package = ("claude_agent_sdk", "_bundled") if name == "claude" else ("codex_cli_bin", "bin")
+    agent = Agent(name, program_folder(*package), tmp_path, recorder)
+    path = agent.project / "screen.png"
+    picture(size=(640, 384)).save(path)
+    (tmp_path / "brief.md").write_text("Be brief.")  # a scripted model takes a token for each byte
+    if name == "claude":
+        calling = scripted_call("Read", file_path=path)
+        flags = ["--tools", "Read", "--system-prompt", "Be brief.", "-p"]
+        first, second = flags, ["--continue", *flags]
+    else:
+        calling = scripted_call("view_image", path=path)
+        first = ["-c", f"model_instructions_file={tmp_path}/brief.md", "exec", "--skip-git-repo-check"]
+        second = [*first, "resume", "--last"]
+    model, _ = write_seeing_kindling(tmp_path)
+    with calling as caller, Server(model, "--temperature", 0, "--thinking", "off") as agent.server:
+
+        def post(route, body, **options):
+            if not recorder.exchanges:
+                return caller.post(route, body, **options)
+            return agent.server.post(route, body | {"stop": ["\n"], "stop_sequences": ["\n"]}, **options)
+
+        recorder.upstream = SimpleNamespace(get=agent.server.get, post=post)
+        _, (asked, shown) = agent.run(*first, "Kindling, look at screen.png.")
+        _, (next_turn,) = agent.run(*second, "Kindling, count from 1 to 3.")
+    assert "iVBOR" not in str(asked.body) and "iVBOR" in str(shown.body) and "left out" not in agent.server.log
+    assert (next_turn.cache["reason"], next_turn.cache["resumed"] >= shown.prompt) == ("hit", True), next_turn.cache
+    assert next_turn.computed < 20 * 12  # the picture's tokens
 
 
 def test_codex_with_a_sub_agent(recorder, tmp_path):

@@ -288,10 +288,10 @@ def test_options_and_images_are_sent_and_warnings_are_shown(page, tmp_path):
     page.type("[name=max_tokens]", "3")
     picture, notes, huge = ROOT / "docs/guide/page.png", tmp_path / "notes.txt", tmp_path / "huge.png"
     notes.write_text("text")
-    huge.write_bytes(bytes(11 << 20))
+    huge.write_bytes(bytes(33 << 20))
     page.choose_files("#chat-files", [picture, notes, huge])
     page.wait_for("#chat-problem", "notes.txt was not attached: it is no PNG")
-    page.wait_for("#chat-problem", "huge.png was not attached: it is over 10.0 MiB")
+    page.wait_for("#chat-problem", "huge.png was not attached: it is over 32.0 MiB")
     ask(page, "What is this?", "")
     page.wait_for(".warning", "an attachment of the type 'image_url' was left out")
     page.wait_for(".warning", "limit of tokens")

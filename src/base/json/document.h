@@ -6,10 +6,18 @@
 
 #include <yyjson.h>
 
+// A string that was left out of the text, which has an empty one at `place`.
+typedef struct {
+    const char *place;
+    Str string;
+} LentString;
+
 typedef struct {
     yyjson_doc *values; // numbers are raw: they keep their spelling, and have no value yet
     const char *text;
     size_t charged_bytes;
+    const LentString *lent; // in order
+    size_t lent_count;
 } JsonDocument;
 
 // Unescapes the strings in place, so `text` must outlive the document and every Json made from it. `text` must end in

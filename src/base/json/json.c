@@ -69,9 +69,9 @@ const char *json_type_name(JsonType type) {
     return names[type];
 }
 
-// The offset of the quote that ends the string whose text begins at `begin`, or the size.
-static size_t string_end(Str text, size_t begin) {
-    for (size_t at = begin; at < text.size; at++) {
+// The offset of the quote that ends the string whose text begins at `begin`, or the size. None lies before `from`.
+static size_t string_end(Str text, size_t begin, size_t from) {
+    for (size_t at = from; at < text.size; at++) {
         const char *quote = memchr(text.data + at, '"', text.size - at);
         if (!quote) break;
         at = (size_t)(quote - text.data);
@@ -82,13 +82,54 @@ static size_t string_end(Str text, size_t begin) {
     return text.size;
 }
 
+static inline bool is_special(signed char byte) {
+    return (byte < ' ') | (byte == '"') | (byte == '\\');
+}
+
+// The end of the run of ASCII that stands for itself in a string. The loop over a block has no branch, and vectorizes.
+static size_t plain_end(Str text, size_t at) {
+    enum { BLOCK = 256 };
+    for (; text.size - at >= BLOCK; at += BLOCK) {
+        uint8_t found = 0;
+        for (size_t i = 0; i < BLOCK; i++) found |= is_special((signed char)text.data[at + i]);
+        if (found) break;
+    }
+    while (at < text.size && !is_special((signed char)text.data[at])) at++;
+    return at;
+}
+
+static bool is_key(Str text, size_t end) {
+    while (++end < text.size && text.data[end] && strchr(" \t\r\n", text.data[end])) continue;
+    return end < text.size && text.data[end] == ':';
+}
+
+// Counts the string whose text begins at `begin`, and returns its end.
+static size_t count_string(Str text, size_t begin, bool (*is_file)(Str start), Buffer *lent, JsonCensus *census) {
+    enum { FILE_BYTES_MIN = 1024 };
+    bool may_be_file =
+        is_file && text.size - begin > FILE_BYTES_MIN && is_file(str_slice(text, begin, begin + FILE_BYTES_MIN));
+    size_t plain = may_be_file ? plain_end(text, begin) : begin, end = string_end(text, begin, plain);
+    Str string = str_slice(text, begin, end);
+    if (!may_be_file || string.size < FILE_BYTES_MIN || end == text.size || is_key(text, end)) {
+        census->longest_string = MAX(census->longest_string, string.size + 1);
+        return end;
+    }
+    census->file_bytes += string.size;
+    if (plain < end) return end;
+    census->lent_bytes += string.size;
+    buffer_append(lent, &string, sizeof string);
+    return end;
+}
+
 JsonCensus json_census(Str text) {
+    return json_find_files(text, NULL, NULL);
+}
+
+JsonCensus json_find_files(Str text, bool (*is_file)(Str start), Buffer *lent) {
     JsonCensus census = {0};
     for (size_t at = 0, depth = 0; at < text.size; at++) {
         char c = text.data[at];
-        size_t end = c == '"' ? string_end(text, at + 1) : at;
-        census.longest_string = MAX(census.longest_string, end - at);
-        at = end;
+        if (c == '"') at = count_string(text, at + 1, is_file, lent, &census);
         census.values += c == ',' || c == '{' || c == '[';
         census.objects += c == '{';
         depth += c == '{' || c == '[';

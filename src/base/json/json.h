@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/arena.h"
+#include "base/buffer.h"
 
 enum {
     JSON_DEPTH_MAX = 256,
@@ -37,11 +38,20 @@ const Json *json_parse_file(Arena *arena, const char *path, size_t size_limit, E
 
 typedef struct {
     size_t values, objects, depth, longest_string;
+    size_t file_bytes; // of the strings that json_find_files took for files; none of them counts as the longest
+    size_t lent_bytes; // of those that need no copy
 } JsonCensus;
 
 // Counts the brackets and commas outside strings, without checking the syntax or allocating. It tells what parsing
 // would cost to a caller that must set the memory aside first.
 JsonCensus json_census(Str text);
+
+// Files in base64 can be most of a text, and hundreds of megabytes. These two read each of their bytes once, and copy
+// none. The first takes a census, and appends to `lent` a Str for each long string that `is_file`, judging by its
+// start, and that needs no unescaping. The second parses around those: it ends each with a NUL where it lies in the
+// text, and so may be repeated with the same `lent`, while the first may not.
+JsonCensus json_find_files(Str text, bool (*is_file)(Str start), Buffer *lent);
+const Json *json_parse_around(Arena *arena, Str text, const Buffer *lent, Error *error);
 
 // The accessors take NULL, or a value of the wrong type, as absent, so that they chain.
 static inline bool json_is(const Json *value, JsonType type) {

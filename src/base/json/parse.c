@@ -24,9 +24,17 @@ static void charged_free(void *context, void *memory) {
     free(memory);
 }
 
-bool json_document_read(JsonDocument *document, char *text, size_t size, Error *error) {
+// Errors name a byte of the text as it was given.
+static size_t given_offset(const JsonDocument *document, const char *place) {
+    size_t offset = (size_t)(place - document->text);
+    for (size_t i = 0; i < document->lent_count && document->lent[i].place < place; i++)
+        offset += document->lent[i].string.size;
+    return offset;
+}
+
+static bool read_values(JsonDocument *document, char *text, size_t size, Error *error) {
     size_t mark = str_starts_with((Str){text, size}, STR("\xef\xbb\xbf")) ? 3 : 0;
-    *document = (JsonDocument){.text = text + mark};
+    document->text = text + mark;
     yyjson_alc allocator = {charged_malloc, charged_realloc, charged_free, document};
     yyjson_read_err fault;
     document->values =
@@ -35,8 +43,14 @@ bool json_document_read(JsonDocument *document, char *text, size_t size, Error *
     if (fault.code == YYJSON_READ_ERROR_MEMORY_ALLOCATION) return FAIL_NO_MEMORY(error);
     if (fault.code == YYJSON_READ_ERROR_EMPTY_CONTENT || size == mark)
         return FAIL(error, STATUS_INVALID, "invalid JSON: the text is empty");
-    return FAIL(error, STATUS_INVALID, "invalid JSON at byte %zu: %s", fault.pos,
+    return FAIL(error, STATUS_INVALID, "invalid JSON at byte %zu: %s",
+                given_offset(document, document->text + fault.pos),
                 fault.code == YYJSON_READ_ERROR_UNEXPECTED_END ? "the text is cut short" : fault.msg);
+}
+
+bool json_document_read(JsonDocument *document, char *text, size_t size, Error *error) {
+    *document = (JsonDocument){0};
+    return read_values(document, text, size, error);
 }
 
 void json_document_free(JsonDocument *document) {
@@ -50,6 +64,7 @@ typedef struct {
     yyjson_val *const *left_out;
     Arena *arena;
     JsonCensus seen; // its depth is that of the value at hand
+    size_t lent_done;
     Error *error;
 } Builder;
 
@@ -121,8 +136,8 @@ static bool build_members(Builder *builder, yyjson_val *from, Json *items, Json 
         yyjson_val *key = yyjson_obj_iter_next(&rest);
         keys[i] = (Str){yyjson_get_str(key), yyjson_get_len(key)};
         if (memchr(keys[i].data, '\0', keys[i].size)) // because keys are also read as C strings
-            return FAIL(builder->error, STATUS_INVALID, "invalid JSON at byte %td: a key may not hold \\u0000",
-                        keys[i].data - builder->document->text);
+            return FAIL(builder->error, STATUS_INVALID, "invalid JSON at byte %zu: a key may not hold \\u0000",
+                        given_offset(builder->document, keys[i].data));
         if (!build(builder, yyjson_obj_iter_get_val(key), &items[i])) return false;
     }
     return merge_repeated_keys(keys, items, &to->count) || FAIL_NO_MEMORY(builder->error);
@@ -143,13 +158,20 @@ static bool build_container(Builder *builder, yyjson_val *from, Json *to) {
     return ok;
 }
 
+static Str build_string(Builder *builder, yyjson_val *from) {
+    const JsonDocument *document = builder->document;
+    Str string = {yyjson_get_str(from), yyjson_get_len(from)};
+    bool is_lent = builder->lent_done < document->lent_count && document->lent[builder->lent_done].place == string.data;
+    return is_lent ? document->lent[builder->lent_done++].string : string;
+}
+
 // `to` starts as null.
 static bool build(Builder *builder, yyjson_val *from, Json *to) {
     for (yyjson_val *const *skipped = builder->left_out; skipped && *skipped; skipped++)
         if (from == *skipped) return true;
     if (yyjson_is_ctn(from)) return build_container(builder, from, to);
     if (yyjson_is_raw(from)) return build_number(yyjson_get_raw(from), to, builder->error);
-    if (yyjson_is_str(from)) *to = (Json){.type = JSON_STRING, .string = {yyjson_get_str(from), yyjson_get_len(from)}};
+    if (yyjson_is_str(from)) *to = (Json){.type = JSON_STRING, .string = build_string(builder, from)};
     if (yyjson_is_bool(from)) *to = (Json){.type = JSON_BOOL, .boolean = yyjson_get_bool(from)};
     return true;
 }
@@ -180,20 +202,41 @@ static void mend_lone_surrogates(char *text) {
     }
 }
 
-const Json *json_parse(Arena *arena, Str text, Error *error) {
+// A lent string's closing quote becomes its NUL, so the copy gets a quote of its own.
+static void copy_around(char *copy, Str text, const Str *strings, LentString *lent, size_t count) {
+    char *end = copy;
+    for (size_t i = 0; i < count; i++) {
+        size_t before = (size_t)(strings[i].data - text.data);
+        end = (char *)memcpy(end, text.data, before) + before;
+        lent[i] = (LentString){end, strings[i]};
+        *end++ = '"';
+        ((char *)strings[i].data)[strings[i].size] = '\0';
+        text = str_slice(text, before + strings[i].size + 1, text.size);
+    }
+    if (text.size) memcpy(end, text.data, text.size);
+}
+
+const Json *json_parse_around(Arena *arena, Str text, const Buffer *lent, Error *error) {
     if (text.size >= GIB) return FAIL_NULL(error, STATUS_TOO_LARGE, "JSON text is larger than 1 GiB");
-    char *copy = arena_alloc(arena, text.size + YYJSON_PADDING_SIZE);
-    if (!copy) return FAIL_NULL(error, STATUS_NO_MEMORY, "out of memory");
-    if (text.size) memcpy(copy, text.data, text.size);
+    size_t count = BUFFER_COUNT(lent, Str), size = text.size;
+    for (size_t i = 0; i < count; i++) size -= BUFFER_ITEMS(lent, Str)[i].size;
+    char *copy = arena_alloc(arena, size + YYJSON_PADDING_SIZE);
+    LentString *places = copy ? ARENA_NEW(arena, LentString, count) : NULL;
+    if (!places || lent->failed) return FAIL_NULL(error, STATUS_NO_MEMORY, "out of memory");
+    copy_around(copy, text, BUFFER_ITEMS(lent, Str), places, count);
     mend_lone_surrogates(copy);
-    JsonDocument document;
+    JsonDocument document = {.lent = places, .lent_count = count};
     const Json *root = NULL;
-    if (json_document_read(&document, copy, text.size, error))
+    if (read_values(&document, copy, size, error))
         root = json_document_tree(&document, NULL, arena, error);
-    else
+    else if (!count)
         is_within_limits(json_census(text), error); // A limit that the text passes is the more useful cause to name.
     json_document_free(&document);
     return root;
+}
+
+const Json *json_parse(Arena *arena, Str text, Error *error) {
+    return json_parse_around(arena, text, &(Buffer){0}, error);
 }
 
 const Json *json_parse_file(Arena *arena, const char *path, size_t size_limit, Error *error) {

@@ -1,5 +1,6 @@
 #include "base/os/child.h"
 
+#include "base/allowance.h"
 #include "base/common.h"
 #include "base/os/clock.h"
 
@@ -11,6 +12,7 @@
 #include <spawn.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 #include <uv.h>
@@ -36,8 +38,9 @@ bool child_program_stamp(FileStamp *stamp, Error *error) {
     return ok;
 }
 
-// Returns 0 or an errno. The child blocks no signal, whichever thread starts it.
-static int spawn(const char *path, const char *const *arguments, int output, pid_t *child) {
+// Returns 0 or an errno. The child blocks no signal, whichever thread starts it. `input` is -1 to leave the
+// standard input and error as they are; otherwise the error is dropped.
+static int spawn(const char *path, const char *const *arguments, int input, int output, pid_t *child) {
     posix_spawn_file_actions_t actions;
     posix_spawnattr_t attributes;
     sigset_t none;
@@ -49,7 +52,10 @@ static int spawn(const char *path, const char *const *arguments, int output, pid
         posix_spawnattr_setsigmask(&attributes, &none);
         posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK);
         cause = posix_spawn_file_actions_adddup2(&actions, output, STDOUT_FILENO);
-        if (!cause) cause = posix_spawn(child, path, &actions, &attributes, (char *const *)arguments, environ);
+        if (!cause && input >= 0) cause = posix_spawn_file_actions_adddup2(&actions, input, STDIN_FILENO);
+        if (!cause && input >= 0)
+            cause = posix_spawn_file_actions_addopen(&actions, STDERR_FILENO, "/dev/null", O_WRONLY, 0);
+        if (!cause) cause = posix_spawnp(child, path, &actions, &attributes, (char *const *)arguments, environ);
         posix_spawnattr_destroy(&attributes);
     }
     posix_spawn_file_actions_destroy(&actions);
@@ -72,12 +78,12 @@ static bool read_answer(int input, int seconds_max, char *answer, size_t capacit
     }
 }
 
-// Returns the signal that ended it, or 0.
+// Returns its status, as waitpid gives it.
 static int reap(pid_t child) {
     int status = 0;
     double end_time = clock_seconds() + REAP_SECONDS;
     while (waitpid(child, &status, WNOHANG) == 0 && clock_seconds() < end_time) usleep(REAP_POLL_MICROSECONDS);
-    return WIFSIGNALED(status) ? WTERMSIG(status) : 0;
+    return status;
 }
 
 static ChildEnd judge(bool has_ended, bool is_whole, int signal_number, int seconds_max, Error *error) {
@@ -105,7 +111,7 @@ ChildEnd child_run(const char *const *arguments, int seconds_max, void *answer, 
     pid_t child = 0;
     int cause = -uv_pipe(ends, 0, 0);
     if (!cause) {
-        cause = spawn(path, arguments, ends[1], &child);
+        cause = spawn(path, arguments, -1, ends[1], &child);
         close(ends[1]);
         if (cause) close(ends[0]);
     }
@@ -117,7 +123,57 @@ ChildEnd child_run(const char *const *arguments, int seconds_max, void *answer, 
     bool has_ended = read_answer(ends[0], seconds_max, answer, answer_size, &size);
     close(ends[0]);
     if (!has_ended) kill(child, SIGKILL);
-    return judge(has_ended, size == answer_size, reap(child), seconds_max, error);
+    int status = reap(child);
+    return judge(has_ended, size == answer_size, WIFSIGNALED(status) ? WTERMSIG(status) : 0, seconds_max, error);
+}
+
+// Sends the input, and reads the output up to its end. A tool may end without reading all of its input.
+static bool converse(int socket, Str input, ToolLimits limits, Buffer *output, Error *error) {
+    enum { POLL_MILLISECONDS = 100 };
+    double end_time = clock_seconds() + limits.seconds;
+    size_t first = output->size;
+    for (bool is_sending = true;;) {
+        if (!allowance_goes_on(error)) return false;
+        if (clock_seconds() > end_time) return FAIL(error, STATUS_TOO_LARGE, "it takes over %d s", limits.seconds);
+        poll(&(struct pollfd){socket, POLLIN | (is_sending ? POLLOUT : 0), 0}, 1, POLL_MILLISECONDS);
+        if (is_sending) {
+            ssize_t sent = send(socket, input.data, input.size, MSG_NOSIGNAL);
+            if (sent > 0) input = str_slice(input, (size_t)sent, input.size);
+            is_sending = input.size && (sent >= 0 || errno == EAGAIN || errno == EINTR);
+            if (!is_sending) shutdown(socket, SHUT_WR);
+        }
+        char part[16 * KIB];
+        ssize_t size = read(socket, part, sizeof part);
+        if (size < 0 && (errno == EAGAIN || errno == EINTR)) continue;
+        if (size <= 0) return !output->failed || FAIL_NO_MEMORY(error);
+        buffer_append(output, part, (size_t)size);
+        if (output->size - first > limits.output_bytes)
+            return FAIL(error, STATUS_TOO_LARGE, "it gives over %zu KiB", limits.output_bytes / KIB);
+    }
+}
+
+bool child_run_tool(const char *const *arguments, Str input, ToolLimits limits, Buffer *output, Error *error) {
+    uv_os_sock_t ends[2];
+    pid_t child = 0;
+    int cause = -uv_socketpair(SOCK_STREAM, 0, ends, UV_NONBLOCK_PIPE, 0);
+    if (!cause) {
+        cause = spawn(arguments[0], arguments, ends[1], ends[1], &child);
+        close(ends[1]);
+        if (cause) close(ends[0]);
+    }
+    if (cause)
+        return FAIL(error, cause == ENOENT ? STATUS_NOT_FOUND : STATUS_BUSY, "%s cannot be started: %s", arguments[0],
+                    strerror(cause));
+#ifndef __APPLE__
+    // The tool has no input yet, so this is in time.
+    prlimit(child, RLIMIT_AS, &(struct rlimit){limits.memory_bytes, limits.memory_bytes}, NULL);
+    prlimit(child, RLIMIT_CORE, &(struct rlimit){0}, NULL);
+#endif
+    bool has_ended = converse(ends[0], input, limits, output, error);
+    close(ends[0]);
+    if (!has_ended) kill(child, SIGKILL);
+    int status = reap(child);
+    return has_ended && (status == 0 || FAIL(error, STATUS_INVALID, "%s failed", arguments[0]));
 }
 
 void child_note_progress(void) {

@@ -296,6 +296,8 @@ static bool submit(Generation *self, const Prompt *prompt, Error *error) {
 
     JobRequest request = {.prompt = BUFFER_ITEMS(&prompt->tokens, int32_t),
                           .prompt_count = BUFFER_COUNT(&prompt->tokens, int32_t),
+                          .images = BUFFER_ITEMS(&prompt->images, JobImage),
+                          .image_count = BUFFER_COUNT(&prompt->images, JobImage),
                           .scope = prompt->scope,
                           .epoch = prompt->epoch,
                           .system_end = prompt->system_end,

@@ -2,13 +2,21 @@
 // conversation is read again.
 #include "chat/generation/idle_prefill.h"
 
+#include "chat/pictures/marks.h"
+
 static void ignore_end(void *context, const JobResult *result) {
     (void)context;
     (void)result;
 }
 
+// The images among the kept tokens are only named: they are in the cache, and their files go with the request. For that
+// reason a text with images of its own is left to the next request.
 static void submit(const ChatModel *model, const Prompt *prompt, size_t kept_tokens, const MarkedText *text,
                    Branch branch) {
+    if (picture_mark_find(buffer_str(&text->text)) != STR_NOT_FOUND) return;
+    const JobImage *images = BUFFER_ITEMS(&prompt->images, JobImage);
+    size_t image_count = BUFFER_COUNT(&prompt->images, JobImage);
+    while (image_count && (size_t)images[image_count - 1].first_token >= kept_tokens) image_count--;
     Buffer tokens = {0};
     Error ignored;
     branch.label = branch_guess_label(prompt->branch.label);
@@ -19,6 +27,8 @@ static void submit(const ChatModel *model, const Prompt *prompt, size_t kept_tok
         engine_submit(model->engine,
                       &(JobRequest){.prompt = BUFFER_ITEMS(&tokens, int32_t),
                                     .prompt_count = BUFFER_COUNT(&tokens, int32_t),
+                                    .images = images,
+                                    .image_count = image_count,
                                     .scope = prompt->scope,
                                     .epoch = prompt->epoch,
                                     .system_end = prompt->system_end,

@@ -26,7 +26,7 @@ static bool is_new_text(const Prompt *prompt, PromptPart part, bool is_at_start)
 }
 
 CacheReport miss_reason_refine(const Prompt *prompt, CacheReport report) {
-    if (!prompt->traits || report.departure != DEPARTS_IN_TEXT) return report;
+    if (!prompt->traits || !departure_is_an_edit(report.departure)) return report;
     if (report.reason != CACHE_COLD && report.reason != CACHE_PROMPT_CHANGED) return report;
     PromptPart part = prompt_map_find(&prompt->map, (size_t)report.matched);
     bool is_at_start = (size_t)report.matched - part.begin <= COMMON_TOKENS_MAX;

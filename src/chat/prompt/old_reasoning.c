@@ -1,7 +1,9 @@
 #include "chat/prompt/old_reasoning.h"
 
+#include "chat/pictures/marks.h"
+
 // A stretch that is longer than this keeps its reasoning, since dropping it would make the user wait while the whole
-// stretch is computed again.
+// stretch is computed again. So does one with an image, which would be encoded again too.
 #define DROPPED_STRETCH_BYTES_MAX (16 * KIB)
 
 static size_t text_size(const Message *message) {
@@ -31,10 +33,11 @@ static bool pass_to_next_turn(const Conversation *conversation, size_t *index) {
 static bool keeps_reasoning(const Conversation *conversation, Stretch stretch, OpenerThought opener) {
     if (!stretch.is_over || conversation->old_reasoning == OLD_REASONING_KEEP) return true;
     size_t size = 0;
-    bool has_reasoning = false, lacks_reasoning = false;
+    bool has_reasoning = false, lacks_reasoning = false, has_picture = false;
     for (size_t i = stretch.begin; i < stretch.end; i++) {
         const Message *message = &conversation->messages[i];
         size += text_size(message);
+        has_picture |= picture_mark_find(message->text) != STR_NOT_FOUND;
         has_reasoning |= str_trim(message->reasoning).size > 0;
         lacks_reasoning |= message->role == ROLE_ASSISTANT && !message->reasoning.data;
     }
@@ -42,7 +45,7 @@ static bool keeps_reasoning(const Conversation *conversation, Stretch stretch, O
     // Where the template makes the model think, a turn without reasoning has lost it at the client. Empty thoughts in
     // its place would teach the model not to think.
     bool is_empty = !has_reasoning && !(lacks_reasoning && opener == OPENER_OPEN_THOUGHT);
-    return is_empty || size > DROPPED_STRETCH_BYTES_MAX;
+    return is_empty || has_picture || size > DROPPED_STRETCH_BYTES_MAX;
 }
 
 Stretch stretch_find(const Conversation *conversation, size_t from, OpenerThought opener) {

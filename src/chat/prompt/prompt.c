@@ -1,5 +1,6 @@
 #include "chat/prompt/prompt.h"
 
+#include "chat/pictures/placeholders.h"
 #include "chat/prompt/known_turns.h"
 #include "chat/replay/history.h"
 
@@ -15,6 +16,7 @@ typedef struct {
     const TurnForm *form;
     const Key *history;
     Rendering rendering;
+    bool spells; // the text is wanted, and so images stay markers
 } Builder;
 
 static PinNotebooks pin_notebooks(const ChatModel *model) {
@@ -86,17 +88,33 @@ static bool render(Builder *self, Conversation sent, bool pins, Error *error) {
     return rendering_make(&self->rendering, self->form, log, shown, self->history, error);
 }
 
-// Moves the map, and the places of the reply and of its stretch, from offsets in the text to positions of tokens.
+// Moves the map, and the places of the reply and of its stretch, from offsets in the text to positions of tokens. On
+// the way each picture's mark becomes the model's own text for it, and then its tokens.
 static bool encode(Builder *self, Error *error) {
     Prompt *prompt = self->prompt;
-    size_t count = BUFFER_COUNT(&prompt->map, PromptPart);
-    size_t **offsets = ARENA_NEW(&prompt->arena, size_t *, count + 2);
-    if (!offsets || prompt->map.failed) return FAIL_NO_MEMORY(error);
-    for (size_t i = 0; i < count; i++) offsets[i] = &BUFFER_ITEMS(&prompt->map, PromptPart)[i].begin;
-    offsets[count] = &prompt->reply.stretch_position;
-    offsets[count + 1] = &prompt->reply.opener_position;
-    return rendering_encode(&self->rendering, self->model->tokenizer, self->model->memo, prompt->scope, offsets,
-                            count + 2, &prompt->tokens, error);
+    Rendering *rendering = &self->rendering;
+    Buffer places = {0}; // size_t pointers
+    for (size_t i = 0; i < BUFFER_COUNT(&prompt->map, PromptPart); i++)
+        places_add(&places, &BUFFER_ITEMS(&prompt->map, PromptPart)[i].begin);
+    places_add(&places, &prompt->reply.stretch_position);
+    places_add(&places, &prompt->reply.opener_position);
+    size_t own_places = places.size;
+    for (size_t i = 0; i < BUFFER_COUNT(&rendering->turns, PlacedTurn); i++)
+        places_add(&places, &BUFFER_ITEMS(&rendering->turns, PlacedTurn)[i].text.end);
+
+    Placeholders placeholders = {
+        .model = self->model, .pictures = prompt->pin.shown.pictures, .as_markers = self->spells};
+    bool ok = (!prompt->map.failed || FAIL_NO_MEMORY(error)) &&
+              placeholders_write(&placeholders, &rendering->text, &places, error);
+    buffer_truncate(&places, own_places);
+    placeholders_add_places(&placeholders, &places);
+    ok = ok && (!places.failed || FAIL_NO_MEMORY(error)) &&
+         rendering_encode(rendering, self->model->tokenizer, self->model->memo, prompt->scope,
+                          BUFFER_ITEMS(&places, size_t *), BUFFER_COUNT(&places, size_t *), &prompt->tokens, error) &&
+         placeholders_repeat(&placeholders, &prompt->tokens, &places, &prompt->images, error);
+    placeholders_free(&placeholders);
+    buffer_free(&places);
+    return ok;
 }
 
 static void note_positions(Prompt *prompt) {
@@ -238,7 +256,7 @@ static bool build_best(Builder *self, const Conversation *conversation, Error *e
     if (!self->prompt->pin.is_pinned || room > engine_info(model->engine)->context / TIGHT_SHARE) return built;
 
     Prompt unpinned = {0};
-    Builder other = {.model = model, .prompt = &unpinned};
+    Builder other = {.model = model, .prompt = &unpinned, .spells = self->spells};
     bool is_other_built = build(&other, conversation, false, error);
     if (room > 0 && (!is_other_built || room_after(model, &unpinned) <= 2 * room)) {
         rendering_free(&other.rendering);
@@ -267,7 +285,7 @@ bool prompt_from_conversation(const ChatModel *model, const Conversation *conver
 
 bool prompt_spell(const ChatModel *model, const Conversation *conversation, Buffer *out, Error *error) {
     Prompt prompt = {0};
-    Builder builder = {.model = model, .prompt = &prompt};
+    Builder builder = {.model = model, .prompt = &prompt, .spells = true};
     bool built = build_best(&builder, conversation, error);
     if (built) rendering_spell(&builder.rendering, model->tokenizer, out);
     rendering_free(&builder.rendering);
@@ -284,6 +302,19 @@ bool prompt_from_text(const ChatModel *model, Str text, Prompt *prompt, Error *e
     return !prompt->tokens.failed || FAIL_NO_MEMORY(error);
 }
 
+bool prompt_from_marked_text(const ChatModel *model, Str text, const Pictures *pictures, Prompt *prompt, Error *error) {
+    MarkedText marked = {0};
+    buffer_append_str(&marked.text, text);
+    Buffer places = {0};
+    Placeholders placeholders = {.model = model, .pictures = pictures};
+    bool ok = placeholders_write(&placeholders, &marked, &places, error) &&
+              prompt_from_text(model, buffer_str(&marked.text), prompt, error) &&
+              placeholders_repeat(&placeholders, &prompt->tokens, &places, &prompt->images, error);
+    placeholders_free(&placeholders);
+    marked_text_free(&marked);
+    return ok;
+}
+
 void prompt_remember(const ChatModel *model, const Prompt *prompt) {
     if (prompt->lacks_notes || notebook_was_cleared(model->notebook, prompt->epoch)) return;
     pin_remember(&prompt->pin, pin_notebooks(model));
@@ -293,6 +324,7 @@ void prompt_remember(const ChatModel *model, const Prompt *prompt) {
 
 void prompt_free(Prompt *prompt) {
     buffer_free(&prompt->tokens);
+    buffer_free(&prompt->images);
     buffer_free(&prompt->map);
     arena_free(&prompt->arena);
     *prompt = (Prompt){0};

@@ -3,6 +3,7 @@
 
 #include "base/allowance.h"
 #include "chat/chat_model.h"
+#include "chat/pictures/pictures.h"
 #include "chat/prompt/pin.h"
 #include "chat/prompt/prompt_map.h"
 
@@ -31,6 +32,7 @@ typedef struct {
 // `{0}` is empty, and reads its reply as plain text. It borrows all that its conversation points to.
 typedef struct {
     Buffer tokens;                // int32_t items
+    Buffer images;                // JobImage items
     int system_end, reply_opener; // as in JobRequest
     Branch branch;                // likewise
     Key scope;                    // likewise
@@ -52,7 +54,7 @@ typedef struct {
     Arena arena;
 } Prompt;
 
-// Appends the text that the model would read.
+// Appends the text that the model would read, with MEDIA_MARKER for each image.
 bool prompt_spell(const ChatModel *model, const Conversation *conversation, Buffer *out, Error *error);
 
 // These fill an empty prompt, which must be freed even if they fail. They remember nothing, and may read the disk.
@@ -62,6 +64,9 @@ bool prompt_from_conversation(const ChatModel *model, const Conversation *conver
 
 // The caller is its own template: control tokens are recognised. Adds BOS if the model wants one and it is missing.
 bool prompt_from_text(const ChatModel *model, Str text, Prompt *prompt, Error *error);
+
+// The same, for a text with the marks of pictures.
+bool prompt_from_marked_text(const ChatModel *model, Str text, const Pictures *pictures, Prompt *prompt, Error *error);
 
 // Makes its conversation known, once the request has been accepted.
 void prompt_remember(const ChatModel *model, const Prompt *prompt);

@@ -19,6 +19,7 @@ typedef struct {
     size_t message;      // its index in the conversation that is shown; their count for the opener
     size_t source_index; // of a message
     Str tool;            // its name, borrowed
+    size_t image;        // of a change that lies in an image, its number from 1 among the prompt's; 0 in the map
 } PromptPart;
 
 // Fills an empty buffer with PromptPart items in order, whose `begin` is an offset in the text. A message or tool that

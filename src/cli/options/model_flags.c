@@ -1,6 +1,7 @@
 #include "cli/options/model_flags.h"
 
 #include "chat/template/stand_in.h"
+#include "model/vision/tower.h"
 
 #define FIELD(name) offsetof(ModelFlags, name)
 
@@ -36,6 +37,12 @@ static const Flag engine_flags[] = {
      "tokens drafted in every round (default: by measured gain and cost)"},
     {"draft-unquantized", NULL, FLAG_SWITCH, FIELD(engine.draft.keeps_precision),
      .help = "keep a large drafter's float weights, instead of quantizing them to 4 bits"},
+    {"mmproj", "FILE", FLAG_TEXT, FIELD(engine.vision.mmproj),
+     .help = "the vision tower of a GGUF model (default: the mmproj file that came with it)"},
+    {"no-vision", NULL, FLAG_SWITCH, FIELD(engine.vision.is_off),
+     .help = "read no images, and leave the tower's memory to the cache"},
+    {"image-tokens", "N", FLAG_COUNT, FIELD(engine.vision.image_tokens), 1, IMAGE_TOKENS_MAX,
+     "the most tokens for one image; larger ones are scaled down (default: 4096 for Qwen, 280 for Gemma)"},
     {"memory", "SIZE", FLAG_SIZE, FIELD(engine.memory.host_bytes),
      .help = "the most memory that the process uses (default: 70% of the machine or cgroup; with a GPU that shares the "
              "RAM, 90% of what is available)"},

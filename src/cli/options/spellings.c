@@ -30,6 +30,9 @@ const Spelling SPELLINGS[] = {
     DEFAULT(KV_TYPE, "f16"),
     REFUSED(KV_TYPE, "use --kv-type f16, q8 or turbo4"),
     SAME("-md --model-draft -hfd --hf-repo-draft", "draft"),
+    SAME("-mm", "mmproj"),
+    {"--no-mmproj --no-mmproj-auto", NULL, SPELLS_FLAG, .flag = "no-vision"},
+    SAME("--image-max-tokens", "image-tokens"),
     SAME("--chat-template-file", "chat-template"),
     SAME("-rea --reasoning", "thinking"),
     SAME("--reasoning-budget", "thinking-budget"),
@@ -51,10 +54,9 @@ const Spelling SPELLINGS[] = {
     IGNORED("-tb --threads-batch", ANY_VALUE, "--threads-batch is ignored: --threads holds for prompts too"),
     IGNORED("--cache-reuse -cram --cache-ram --ctx-checkpoints --slot-save-path", ANY_VALUE,
             "llama.cpp's cache flags are ignored: the cache is always on, within --memory and --cache-disk"),
-    DEFAULT("--no-mmproj --no-warmup --embedding --embeddings --rerank --reranking", NULL),
+    DEFAULT("--mmproj-auto --no-warmup --embedding --embeddings --rerank --reranking", NULL),
     IGNORED("--no-webui", NULL, "--no-webui is ignored: the page is always there, behind the same key as the API"),
     IGNORED("--swa-full", NULL, "--swa-full is ignored: the cache keeps what a sliding window needs to resume"),
-    IGNORED("-mm --mmproj", ANY_VALUE, "--mmproj is ignored: images are left out of prompts"),
     REFUSED("-s --seed", "send 'seed' in each request, or give --seed to `hearth run`"),
     REFUSED("--repeat-last-n", "send 'repeat_last_n' in each request"),
     REFUSED("--samplers --mirostat --dry-multiplier --xtc-probability --typical",
@@ -101,6 +103,8 @@ void spelling_append_names(Buffer *out, const Spelling *spelling) {
 }
 
 void spelling_append_meaning(Buffer *out, const Spelling *spelling) {
-    if (spelling->flag) buffer_printf(out, "--%s ", spelling->flag);
+    if (spelling->flag) buffer_printf(out, "--%s", spelling->flag);
+    if (!spelling->values && !spelling->value) return;
+    if (spelling->flag) buffer_append_char(out, ' ');
     buffer_append_text(out, spelling->value ? spelling->value : value_word(spelling));
 }

@@ -56,6 +56,8 @@ static bool ask_server(ClientLaunch *launch, const LaunchFlags *flags, Error *er
     if (!launch->model)
         return FAIL(error, STATUS_NOT_FOUND, "%s lists no model %s", launch->url,
                     flags->model ? flags->model : "at all");
+    const Json *inputs = json_get(json_get(model, "architecture"), "input_modalities");
+    for (size_t i = 0; i < json_count(inputs); i++) launch->sees |= json_is_text(json_at(inputs, i), "image");
     int64_t context = json_integer_or(json_get(model, "max_model_len"), 0);
     launch->context = (int)MIN(context, INT32_MAX);
     return context > 0 || FAIL(error, STATUS_INVALID, "%s does not give the context of %s", launch->url, launch->model);

@@ -153,14 +153,18 @@ static bool prepare_codex(ClientLaunch *launch, Error *error) {
 static bool prepare_opencode(ClientLaunch *launch, Error *error) {
     (void)error;
     const char *model = quote(launch, spell(launch, "hearth/%s", launch->model));
+    const char *inputs =
+        launch->sees
+            ? "\"attachment\":true,\"modalities\":{\"input\":[\"text\",\"image\",\"pdf\"],\"output\":[\"text\"]},"
+            : "";
     set_variable(launch, "OPENCODE_CONFIG_CONTENT",
                  spell(launch,
                        "{\"model\":%s,\"small_model\":%s,\"provider\":{\"hearth\":{"
                        "\"name\":\"Hearth\",\"npm\":\"@ai-sdk/openai-compatible\","
                        "\"options\":{%s\"baseURL\":%s,\"apiKey\":\"{env:" LAUNCH_KEY_VARIABLE "}\"},"
-                       "\"models\":{%s:{\"limit\":{\"context\":%d,\"output\":%d}}}}}}",
+                       "\"models\":{%s:{%s\"limit\":{\"context\":%d,\"output\":%d}}}}}}",
                        model, model, headers_member(launch, "headers"), quote(launch, openai_url(launch)),
-                       quote(launch, launch->model), launch->context, output_tokens(launch)));
+                       quote(launch, launch->model), inputs, launch->context, output_tokens(launch)));
     set_variable(launch, "OPENCODE_DISABLE_AUTOUPDATE", "1");
     set_variable(launch, "OPENCODE_DISABLE_MODELS_FETCH", "1");
     return true;
@@ -173,11 +177,11 @@ static bool prepare_pi(ClientLaunch *launch, Error *error) {
         spell(launch,
               "export default (pi) => pi.registerProvider(\"hearth\", {%s"
               "\"baseUrl\":%s,\"api\":\"openai-completions\",\"apiKey\":\"$" LAUNCH_KEY_VARIABLE "\","
-              "\"models\":[{\"id\":%s,\"name\":%s,\"reasoning\":true,\"input\":[\"text\"],"
+              "\"models\":[{\"id\":%s,\"name\":%s,\"reasoning\":true,\"input\":[\"text\"%s],"
               "\"cost\":{\"input\":0,\"output\":0,\"cacheRead\":0,\"cacheWrite\":0},"
               "\"contextWindow\":%d,\"maxTokens\":%d,\"compat\":{\"supportsMidConvoSystemMessages\":true}}]});\n",
-              headers_member(launch, "headers"), quote(launch, openai_url(launch)), model, model, launch->context,
-              output_tokens(launch));
+              headers_member(launch, "headers"), quote(launch, openai_url(launch)), model, model,
+              launch->sees ? ",\"image\"" : "", launch->context, output_tokens(launch));
     const char *path = write_private_file(launch, "ts", script, error);
     if (!path) return false;
     add_flag(launch, "--extension", path);
@@ -189,10 +193,11 @@ static bool prepare_pi(ClientLaunch *launch, Error *error) {
 // The context has no flag. It goes in the lowest layer of settings, so as not to displace an administrator's rules.
 static bool prepare_qwen(ClientLaunch *launch, Error *error) {
     const char *settings = spell(launch,
-                                 "{\"model\":{\"generationConfig\":{%s\"contextWindowSize\":%d}},"
+                                 "{\"model\":{\"generationConfig\":{%s%s\"contextWindowSize\":%d}},"
                                  "\"privacy\":{\"usageStatisticsEnabled\":false},"
                                  "\"general\":{\"enableAutoUpdate\":false}}\n",
-                                 headers_member(launch, "customHeaders"), launch->context);
+                                 headers_member(launch, "customHeaders"),
+                                 launch->sees ? "\"modalities\":{\"image\":true,\"pdf\":true}," : "", launch->context);
     const char *path = write_private_file(launch, "json", settings, error);
     if (!path) return false;
     set_variable(launch, "QWEN_CODE_SYSTEM_DEFAULTS_PATH", path);

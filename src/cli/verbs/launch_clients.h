@@ -15,6 +15,7 @@ typedef struct {
     const char *url; // without /v1
     const char *model, *api_key;
     int context;
+    bool sees; // the model reads images
     bool pins_prefix;
     char *const *own_arguments; // the user's, which end with NULL
 

@@ -38,8 +38,8 @@ int pull_main(int argc, char **argv) {
     Error error;
     const char *path = NULL;
     if (model_choice_read(&choice, settings_path, &arguments, &error)) {
-        HubOptions options = {.check = {is_forced ? NULL : is_worth_having, &choice.flags.model.engine},
-                              .check_for_update = true};
+        HubOptions options = {.check = preflight_check(&choice.flags.model.engine), .check_for_update = true};
+        options.check.accepts = is_forced ? NULL : is_worth_having;
         path = fetch_model(&choice.arena, choice.unlocated, options, &error);
     }
     if (path) puts(path);

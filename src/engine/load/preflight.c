@@ -24,15 +24,6 @@ bool preflight_describe(const Checkpoint *model, ModelInfo *info, Error *error) 
                                                   : encoder_describe(model, QUANTIZE_NONE, info, error);
 }
 
-bool preflight_vision(const Checkpoint *checkpoint, const ModelInfo *model, const EngineOptions *options,
-                      VisionInfo *vision, Error *error) {
-    VisionSetup setup;
-    bool ok = vision_setup_open(&setup, checkpoint, model, options, error);
-    *vision = setup.info.vision;
-    vision_setup_close(&setup);
-    return ok;
-}
-
 bool preflight_is_supported(const Checkpoint *model, Error *error) {
     ModelInfo info;
     Tokenizer *tokenizer = preflight_describe(model, &info, error) ? tokenizer_load(model, error) : NULL;
@@ -55,6 +46,13 @@ static bool would_load(void *options, const Checkpoint *model, Error *error) {
     return preflight_is_supported(model, error) && preflight_fits(model, options, error);
 }
 
+static bool wants_mmproj(void *options, const Checkpoint *model) {
+    const VisionOptions *vision = &((const EngineOptions *)options)->vision;
+    ModelInfo info;
+    Error ignored;
+    return !vision->is_off && !vision->mmproj && preflight_describe(model, &info, &ignored) && info.tower;
+}
+
 HubCheck preflight_check(const EngineOptions *options) {
-    return (HubCheck){would_load, (void *)options};
+    return (HubCheck){would_load, (void *)options, wants_mmproj};
 }

@@ -11,10 +11,6 @@ bool preflight_estimate(const Checkpoint *checkpoint, const EngineOptions *optio
 
 bool preflight_describe(const Checkpoint *model, ModelInfo *info, Error *error); // a chat model or an encoder
 
-// How a described model would see, given the memory. Fails for an mmproj file that is faulty, or another model's.
-bool preflight_vision(const Checkpoint *checkpoint, const ModelInfo *model, const EngineOptions *options,
-                      VisionInfo *vision, Error *error);
-
 // Its family, its types of weights and its tokenizer are ones that Hearth runs.
 bool preflight_is_supported(const Checkpoint *model, Error *error);
 

@@ -140,16 +140,20 @@ static bool compute(ImageEncoder *encoder, Encoding *encoding, Error *error) {
     size_t size = image_pixel_bytes(&request->layout);
     uint8_t *pixels = pages_map(size, true, error);
     float *rows = buffer_extend(&encoding->rows, encoding->size);
+    double drawing_start = clock_seconds();
     bool ok = pixels && (rows || FAIL_NO_MEMORY(error)) &&
-              request->source->draw(request->source, &request->layout, pixels, error) && load_tower(encoder, error);
+              request->source->draw(request->source, &request->layout, pixels, error);
+    double drawing = clock_seconds() - drawing_start;
+    ok = ok && load_tower(encoder, error);
     double start = clock_seconds();
     if (ok) pages_prefer_huge(rows, encoding->size);
     ok = ok && tower_encode(encoder->tower, &request->layout, pixels, rows, &encoder->gives_way, error) &&
          check_finite(encoding, error);
     pages_unmap(pixels, size);
     if (ok)
-        log_info("encoded an image as %d tokens in %.1f ms", request->layout.piece_count * request->layout.piece_tokens,
-                 1000 * (clock_seconds() - start));
+        log_info("encoded an image as %d tokens in %.1f ms, after %.1f ms of decoding and resizing",
+                 request->layout.piece_count * request->layout.piece_tokens, 1000 * (clock_seconds() - start),
+                 1000 * drawing);
     return ok;
 }
 

@@ -1,5 +1,7 @@
 #include "engine/vision/vision_setup.h"
 
+#include "hub/mmproj.h"
+
 // The model's digest names the tower in its files, so they must be the very files that the model is read from.
 static bool reopen(VisionSetup *setup, const Checkpoint *checkpoint, Error *error) {
     setup->files = checkpoint_open(checkpoint_path(checkpoint), error);
@@ -12,23 +14,29 @@ static bool reopen(VisionSetup *setup, const Checkpoint *checkpoint, Error *erro
                            checkpoint_path(checkpoint));
 }
 
+static bool open_mmproj(VisionSetup *setup, const char *path, Error *error) {
+    setup->files = checkpoint_open(path, error);
+    return setup->files && (checkpoint_gguf(setup->files) ||
+                            FAIL(error, STATUS_INVALID, "%s: this is no mmproj file, since it is no GGUF", path));
+}
+
 bool vision_setup_open(VisionSetup *setup, const Checkpoint *checkpoint, const ModelInfo *model,
                        const EngineOptions *options, Error *error) {
     const VisionOptions *vision = &options->vision;
-    *setup = (VisionSetup){.options = {vision->image_tokens, options->quantization},
-                           .borrowed = vision->mmproj ? NULL : checkpoint};
-    if (vision->is_off || (!vision->mmproj && !tower_is_in(checkpoint, model))) return true;
+    *setup = (VisionSetup){.options = {vision->image_tokens, options->quantization}};
+    if (vision->is_off) return true;
     if (vision->image_tokens < 0 || vision->image_tokens > IMAGE_TOKENS_MAX)
         return FAIL(error, STATUS_INVALID, "--image-tokens must be from 1 to %d", IMAGE_TOKENS_MAX);
-    if (vision->mmproj) {
-        setup->files = checkpoint_open(vision->mmproj, error);
-        if (!setup->files) return false;
-        if (!checkpoint_gguf(setup->files))
-            return FAIL(error, STATUS_INVALID, "%s: this is no mmproj file, since it is no GGUF", vision->mmproj);
-    }
-    if (vision_setup_limit(setup, model, vision->image_tokens, &setup->problem)) return true;
+    Arena arena = {0};
+    const char *mmproj = vision->mmproj;
+    if (!mmproj && model->tower && checkpoint_gguf(checkpoint))
+        mmproj = mmproj_find(&arena, checkpoint_path(checkpoint));
+    if (!mmproj && tower_is_in(checkpoint, model)) setup->borrowed = checkpoint;
+    bool is_open = mmproj ? open_mmproj(setup, mmproj, &setup->problem) : setup->borrowed != NULL;
+    arena_free(&arena);
+    if (is_open && vision_setup_limit(setup, model, vision->image_tokens, &setup->problem)) return true;
     vision_setup_close(setup);
-    if (!vision->mmproj || setup->problem.status == STATUS_UNSUPPORTED) return true;
+    if (!vision->mmproj || (is_open && setup->problem.status == STATUS_UNSUPPORTED)) return true;
     *error = setup->problem;
     return false;
 }

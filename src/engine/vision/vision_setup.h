@@ -13,8 +13,8 @@ typedef struct {
     Error problem; // why a tower that is there is not used; STATUS_OK otherwise
 } VisionSetup;
 
-// A model is served without a tower that Hearth lacks, or that is faulty in the model's own files. But it fails for an
-// mmproj file that is faulty, or another model's.
+// A model is served without a tower that Hearth lacks, or that came with it and is faulty. But it fails for an mmproj
+// file that the options name, if that is faulty or another model's.
 bool vision_setup_open(VisionSetup *setup, const Checkpoint *checkpoint, const ModelInfo *model,
                        const EngineOptions *options, Error *error);
 

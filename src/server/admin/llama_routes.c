@@ -1,4 +1,5 @@
 // GET /props and /slots, in llama-server's shapes.
+#include "chat/pictures/placeholders.h"
 #include "server/admin/routes.h"
 #include "server/api/common/url.h"
 #include "server/api/llama/llama.h"
@@ -22,9 +23,10 @@ static void put_props(Call *call) {
     json_put_text(json, "model_path", is_owner ? call->claim.model->path : call->model->id);
     json_put_string(json, "chat_template", tokenizer_settings(model->tokenizer)->chat_template);
     json_begin_object(json, "modalities");
-    json_put_bool(json, "vision", false);
+    json_put_bool(json, "vision", chat_model_sees(model));
     json_put_bool(json, "audio", false);
     json_end_object(json);
+    json_put_text(json, "media_marker", MEDIA_MARKER);
     json_put_text(json, "build_info", call->dispatcher->version);
     json_put_bool(json, "is_sleeping", false);
     api_end_answer(&call->api);

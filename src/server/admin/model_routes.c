@@ -19,6 +19,14 @@ static void put_anthropic_members(JsonWriter *json, const ModelPool *pool, const
     if (model->path) json_put_integer(json, "max_input_tokens", model_context(pool, model));
 }
 
+// In the shape of OpenRouter's listing, which llama-server's router and many clients follow.
+static void put_modalities(JsonWriter *json, const PoolModel *model) {
+    json_begin_object(json, "architecture");
+    json_put_raw(json, "input_modalities", model_sees(model) ? STR("[\"text\",\"image\"]") : STR("[\"text\"]"));
+    json_put_raw(json, "output_modalities", STR("[\"text\"]"));
+    json_end_object(json);
+}
+
 static void put_listing(ApiCall *call, const ModelPool *pool, const PoolModel *model) {
     JsonWriter *json = &call->json;
     json_put_text(json, "id", model->id);
@@ -28,6 +36,7 @@ static void put_listing(ApiCall *call, const ModelPool *pool, const PoolModel *m
     put_aliases(json, model);
     if (model->path) json_put_text(json, "purpose", purpose_name(model->info.purpose));
     if (model->path) json_put_integer(json, "max_model_len", model_context(pool, model));
+    if (model->path && model->info.purpose == PURPOSE_CHAT) put_modalities(json, model);
     if (http_header(call->http, "anthropic-version")) put_anthropic_members(json, pool, model);
 }
 

@@ -72,6 +72,11 @@ static MemoryPlan plan_of(const ModelPool *pool, const PoolModel *model) {
     return plan;
 }
 
+bool model_sees(const PoolModel *model) {
+    model = model->host;
+    return model->chat ? chat_model_sees(model->chat) : model->estimate.images > 0;
+}
+
 int model_context(const ModelPool *pool, const PoolModel *model) {
     model = model->host;
     if (model->chat) return engine_info(model->chat->engine)->context;

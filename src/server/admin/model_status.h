@@ -16,3 +16,4 @@ void put_model_identity(JsonWriter *json, ModelPool *pool, const PoolModel *mode
 void put_model_status(JsonWriter *json, ModelPool *pool, const PoolModel *model); // the members of its object
 
 int model_context(const ModelPool *pool, const PoolModel *model); // an estimate, unless it is loaded
+bool model_sees(const PoolModel *model);                          // likewise

@@ -51,6 +51,8 @@ static void free_call(Call *call) {
     TAILQ_REMOVE(&call->dispatcher->calls, call, in_list);
     call->dispatcher->call_count--;
     call_drop_work(call);
+    buffer_free(&call->body);
+    buffer_free(&call->files);
     free(call);
 }
 

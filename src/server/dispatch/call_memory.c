@@ -1,10 +1,12 @@
 #include "server/dispatch/call_memory.h"
 
 #include "base/os/host.h"
+#include "server/api/common/attachments.h"
 
 #include <assert.h>
 
-#define CALL_ARENA_BYTES_MAX (256 * MIB)
+#define CALL_ARENA_BYTES_MAX (640 * MIB)
+#define TEXT_BYTES_MAX (32 * MIB) // of a body, apart from its files
 enum {
     TRIMMED_SHARE = 16,
     RUNNING_CALL_BYTES = 16 << 10,
@@ -39,6 +41,7 @@ void call_begin_work(Call *call) {
                      .caller = api->caller,
                      .scope = api->caller,
                      .arena = {.limit = CALL_ARENA_BYTES_MAX},
+                     .file_bytes = call->file_bytes,
                      .choices_per_prompt = 1,
                      .fields = {.error = &api->error}};
     call->working = (Allowance){.covers = covers_work, .pause = pause_work};
@@ -51,6 +54,8 @@ void call_drop_work(Call *call) {
     promise_end(api->promise);
     api->promise = NULL;
     api_drop_replies(api);
+    pictures_free(&api->pictures);
+    buffer_free(&call->plain_body);
     buffer_free(&api->out);
     buffer_free(&api->scratch);
     buffer_free(&api->scored);
@@ -72,12 +77,21 @@ void call_do_counted(Call *call, CallStep *work) {
     if (call->charge.bytes > call->dispatcher->budget.work / TRIMMED_SHARE) host_trim_heap();
 }
 
-static bool could_fit(Call *call, size_t bytes) {
+// Finds the body's files, and estimates its work. False if that could never be done.
+static bool survey_body(Call *call, Str body, size_t *estimate) {
+    buffer_free(&call->files);
+    JsonCensus census = json_find_files(body, attachment_begins, &call->files);
+    call->file_bytes = call->api.file_bytes = census.file_bytes;
+    call->text_bytes = body.size - census.file_bytes;
+    *estimate = request_work_bytes(body.size, census) + (call->coding == CODING_NONE ? 0 : census.file_bytes);
     size_t largest = call->dispatcher->budget.largest;
-    return bytes <= largest ||
+    if (call->text_bytes > TEXT_BYTES_MAX)
+        return API_FAIL(&call->api.error, 413, "the request's body is over %zu MiB, apart from its images and PDFs",
+                        TEXT_BYTES_MAX / MIB);
+    return *estimate <= largest ||
            API_FAIL(&call->api.error, 413,
                     "reading this body of %zu KiB could take %zu MiB, but --memory leaves %zu MiB for that",
-                    CEIL_DIV(call->body_bytes, KIB), CEIL_DIV(bytes, MIB), largest / MIB);
+                    CEIL_DIV(body.size, KIB), CEIL_DIV(*estimate, MIB), largest / MIB);
 }
 
 static void await_memory(Call *call, size_t estimate) {
@@ -96,10 +110,11 @@ void call_await_memory(Call *call) {
                       "Content-Encoding is '%.60s', but must be one of " CODINGS_ACCEPTED ", or absent", header);
         return;
     }
-    Str body = buffer_str(&call->exchange->body);
-    call->body_bytes = body.size;
-    size_t estimate = call->coding == CODING_NONE ? request_work_bytes(body) : 2 * DECODER_BYTES;
-    if (could_fit(call, estimate)) await_memory(call, estimate);
+    call->body = call->exchange->body;
+    call->exchange->body = (Buffer){0};
+    size_t estimate = 2 * DECODER_BYTES;
+    if (call->coding != CODING_NONE || survey_body(call, buffer_str(&call->body), &estimate))
+        await_memory(call, estimate);
 }
 
 void call_await_more_memory(Call *call) {
@@ -111,29 +126,30 @@ void call_await_more_memory(Call *call) {
     if (needed <= largest)
         await_memory(call, MIN(MAX(2 * needed, call->estimate), needed <= small ? small : largest));
     else
-        api_error_set(&call->api.error, 413,
-                      "with its prompt, its grammar and what it refers to, this request needs over the %zu MiB that "
-                      "--memory leaves for one",
-                      largest / MIB);
+        api_error_set(
+            &call->api.error, 413,
+            "with its prompt, its images, its grammar and what it refers to, this request needs over the %zu MiB that "
+            "--memory leaves for one",
+            largest / MIB);
 }
 
 // From here on the call is charged as if its body had arrived uncompressed.
-static bool decompress(Call *call, Buffer *plain) {
+static bool decompress(Call *call) {
     ApiError *error = &call->api.error;
-    size_t limit = MIN(request_body_max(call->dispatcher->budget), HTTP_BODY_BYTES_MAX);
-    if (!content_decode(call->coding, buffer_str(&call->exchange->body), limit, plain, error)) return false;
-    call->body_bytes = plain->size;
-    size_t estimate = request_work_bytes(buffer_str(plain));
-    if (!could_fit(call, estimate)) return false;
+    size_t limit = request_plain_body_max(call->dispatcher->budget), estimate;
+    if (!content_decode(call->coding, buffer_str(&call->body), limit, &call->plain_body, error) ||
+        !survey_body(call, buffer_str(&call->plain_body), &estimate))
+        return false;
     size_t more = estimate - MIN(estimate, call->working.used);
     if (!allowance_take(more)) return API_FAIL(error, 503, "out of memory");
     allowance_give_back(more);
     return true;
 }
 
-static void parse(ApiCall *api, Str body) {
+static void parse(Call *call, const Buffer *body) {
+    ApiCall *api = &call->api;
     Error cause;
-    api->body = api->fields.root = json_parse(&api->arena, body, &cause);
+    api->body = api->fields.root = json_parse_around(&api->arena, buffer_str(body), &call->files, &cause);
     if (api->arena.failed)
         api_error_set(&api->error, 413, "the body has too many JSON values");
     else if (!api->body)
@@ -143,12 +159,10 @@ static void parse(ApiCall *api, Str body) {
 }
 
 void call_read_body(Call *call) {
-    Buffer plain = {0};
     if (call->coding == CODING_NONE)
-        parse(&call->api, buffer_str(&call->exchange->body));
-    else if (decompress(call, &plain))
-        parse(&call->api, buffer_str(&plain));
-    buffer_free(&plain);
+        parse(call, &call->body);
+    else if (decompress(call))
+        parse(call, &call->plain_body);
 }
 
 void dispatcher_charge_unread(Dispatcher *dispatcher) {
@@ -172,10 +186,20 @@ static void give_up_most_grown(Call *most) {
     call_cancel_choices(most);
 }
 
+// Once each choice has its first token, no image will be decoded any more.
+static void give_back_decoding_room(Call *call) {
+    ApiCall *api = &call->api;
+    for (size_t i = 0; i < api->choice_count; i++)
+        if (api->choices[i].first_token_at == 0) return;
+    call->working.used -= api->pictures.decoding_bytes;
+    api->pictures.decoding_bytes = 0;
+}
+
 // A reply has no bound but the context, so when the budget is overdrawn the one that has grown most is given up.
 void call_charge_reply(Call *call) {
     ApiCall *api = &call->api;
     Dispatcher *dispatcher = call->dispatcher;
+    give_back_decoding_room(call);
     size_t running = api->repeated_bytes * COPIES_OF_REPEATED_TEXT;
     for (const ApiChoice *choice = api->choices; choice < api->choices + api->choice_count; choice++) {
         size_t prompt_tokens = (size_t)generation_reply(choice->generation)->job.prompt_tokens;
@@ -185,7 +209,7 @@ void call_charge_reply(Call *call) {
     // The choices' grammars share one allowance, so any of them tells what all take.
     size_t grammar = generation_grammar_bytes(api->generation), before = call->charge.bytes;
     size_t bytes = RUNNING_CALL_BYTES + call->working.used + running + grammar +
-                   call->body_bytes * RUNNING_BYTES_PER_BYTE + api->out.capacity +
+                   call->text_bytes * RUNNING_BYTES_PER_BYTE + api->out.capacity +
                    api->scratch.size * JSON_BYTES_PER_SCRATCH_BYTE + api->scored.size * JSON_BYTES_PER_SCORED_BYTE;
     if (call->reply_bytes && bytes > before) call->growth += bytes - before;
     call->reply_bytes = bytes - grammar;

@@ -1,6 +1,11 @@
 #include "server/dispatch/ledger.h"
 
-#include "base/json/json.h"
+#include "server/http/http.h"
+
+// What a budget has past the first of these goes to the bodies, up to the second. Then one of 100 screenshots of 2 MiB
+// fits, which as base64 is 267 MiB.
+#define BUDGET_BEFORE_IMAGES (320 * MIB)
+#define IMAGES_BYTES (256 * MIB)
 
 enum {
     BYTES_PER_REQUEST = 64 << 10,
@@ -11,8 +16,9 @@ enum {
 };
 
 RequestBudget request_budget(size_t bytes) {
-    size_t part = bytes / 64, stored = MIN(4 * part, 64 * MIB);
-    return (RequestBudget){.bodies = 16 * part - stored,
+    size_t images = MIN(bytes - MIN(bytes, BUDGET_BEFORE_IMAGES), IMAGES_BYTES);
+    size_t part = (bytes - images) / 64, stored = MIN(4 * part, 64 * MIB);
+    return (RequestBudget){.bodies = 16 * part - stored + images,
                            .unsent = 4 * part,
                            .stored = stored,
                            .work = 44 * part,
@@ -34,12 +40,12 @@ void charge_set(Charge *charge, size_t bytes) {
     *charge->total += bytes - atomic_exchange(&charge->bytes, bytes);
 }
 
-size_t request_body_max(RequestBudget budget) {
-    return (budget.largest - BYTES_PER_REQUEST) / BYTES_PER_BYTE;
+size_t request_plain_body_max(RequestBudget budget) {
+    return MIN(budget.largest / 2, HTTP_BODY_BYTES_MAX);
 }
 
-size_t request_work_bytes(Str body) {
-    JsonCensus census = json_census(body);
-    return BYTES_PER_REQUEST + body.size * BYTES_PER_BYTE + census.longest_string * BYTES_PER_WORD_BYTE +
+size_t request_work_bytes(size_t body_bytes, JsonCensus census) {
+    return BYTES_PER_REQUEST + (body_bytes - census.file_bytes) * BYTES_PER_BYTE +
+           (census.file_bytes - census.lent_bytes) + census.longest_string * BYTES_PER_WORD_BYTE +
            census.values * BYTES_PER_VALUE + census.objects * BYTES_PER_OBJECT;
 }

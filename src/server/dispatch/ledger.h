@@ -1,7 +1,7 @@
 // The memory for requests. It has fixed parts, so that bodies that wait never keep out the work that frees them.
 #pragma once
 
-#include "base/str.h"
+#include "base/json/json.h"
 
 #include <stdatomic.h>
 
@@ -27,7 +27,8 @@ void charge_set(Charge *charge, size_t bytes);
 
 RequestBudget request_budget(size_t bytes);
 
-size_t request_body_max(RequestBudget budget); // the largest that could ever be worked on
+size_t request_plain_body_max(RequestBudget budget); // that a compressed one may become, which is part of the work
 
-// The most that reading a body and making its prompt takes, from its size and the count of its JSON values.
-size_t request_work_bytes(Str body);
+// The most that reading a body and making its prompt takes, from its size and the count of its JSON values. Its files
+// stay where they are, and what decoding them takes is counted once their headers have been read.
+size_t request_work_bytes(size_t body_bytes, JsonCensus census);

@@ -80,9 +80,12 @@ struct Call {
 
     // Its memory:
     ContentCoding coding;
-    size_t body_bytes; // decompressed, once it has been
-    size_t estimate;   // of its memory, with which it is admitted
-    bool has_passed;   // it was admitted before an older call that waits, so it may not take more than its estimate
+    Buffer body;       // as it arrived; the call's images point into it, and may be read until the call is freed
+    Buffer plain_body; // the same, decompressed, if it has a coding
+    Buffer files;      // as json_find_files lists them, in the one of these two that is JSON
+    size_t text_bytes, file_bytes; // of that one: all but its files, and those
+    size_t estimate;               // of its memory, with which it is admitted
+    bool has_passed; // it was admitted before an older call that waits, so it may not take more than its estimate
     Charge charge;
     Allowance working, masking; // for its workers, and for its grammar on the engine's thread
     _Atomic size_t reply_bytes; // the part of its charge that is not its grammar's, while it generates

@@ -1,6 +1,7 @@
 #include "server/http/connection.h"
 
 #include "base/os/clock.h"
+#include "base/os/pages.h"
 #include "server/http/exchange.h"
 #include "server/http/room.h"
 
@@ -9,6 +10,7 @@
 #include <strings.h>
 
 #define EARLY_INPUT_BYTES_MAX (256 * KIB)
+#define LARGE_BODY_BYTES (8 * MIB)
 enum { LINGER_SECONDS = 5, UNREAD_SECONDS = 2, PEER_PROBE_SECONDS = 60, EARLY_INPUT_SHARE = 2 };
 enum { GO_ON = 0, HALT = -1 }; // what llhttp's callbacks return
 
@@ -119,10 +121,10 @@ static int on_header_text_end(llhttp_t *parser) {
 }
 
 static bool body_fits(HttpExchange *exchange, uint64_t more) {
-    size_t limit = exchange->listener->body_bytes_max;
+    size_t limit = room_for_body(exchange->listener);
     if (more > HTTP_BODY_BYTES_MAX - exchange->body.size)
         exchange_refuse(exchange, 413, "the request's body is over %zu MiB", HTTP_BODY_BYTES_MAX / MIB);
-    else if (limit && exchange->body.size + more > limit)
+    else if (exchange->body.size + more > limit)
         exchange_refuse(exchange, 413, "the request's body has at least %zu KiB, but --memory leaves room for %zu KiB",
                         (size_t)CEIL_DIV(exchange->body.size + more, KIB), limit / KIB);
     return exchange->refusal_status == 0 && make_room(exchange, more);
@@ -153,9 +155,22 @@ static int on_headers_end(llhttp_t *parser) {
     return GO_ON;
 }
 
+// Faults on small pages would take longer than all else that is done to a body of screenshots. A huge page is taken
+// whole, so a body gets them only once it has really begun to arrive.
+static void expect_large_body(HttpExchange *exchange) {
+    size_t rest = exchange->announced_bytes - MIN(exchange->announced_bytes, exchange->held_bytes);
+    if (buffer_reserve(&exchange->body, rest)) pages_prefer_huge(exchange->body.data + exchange->body.size, rest);
+}
+
 static int on_body(llhttp_t *parser, const char *data, size_t size) {
     HttpExchange *exchange = exchange_of(parser);
+    if (exchange->body.size < LARGE_BODY_BYTES && exchange->body.size + size >= LARGE_BODY_BYTES)
+        expect_large_body(exchange);
     return body_fits(exchange, size) ? append(exchange, &exchange->body, data, size) : HALT;
+}
+
+static int on_chunk_head(llhttp_t *parser) {
+    return body_fits(exchange_of(parser), parser->content_length) ? GO_ON : HALT;
 }
 
 static int on_message_end(llhttp_t *parser) {
@@ -172,6 +187,7 @@ static bool begin_exchange(HttpConnection *connection) {
                                                .on_header_value = on_header_text,
                                                .on_header_value_complete = on_header_text_end,
                                                .on_headers_complete = on_headers_end,
+                                               .on_chunk_header = on_chunk_head,
                                                .on_body = on_body,
                                                .on_message_complete = on_message_end};
     connection->exchange = malloc(sizeof *connection->exchange);

@@ -7,7 +7,7 @@
 #include <uv.h>
 
 #define HTTP_HEAD_BYTES_MAX (64 * KIB)
-#define HTTP_BODY_BYTES_MAX (32 * MIB)
+#define HTTP_BODY_BYTES_MAX (384 * MIB)
 #define HTTP_HELD_BYTES_MAX (512 * MIB)  // the heads and bodies of all unanswered requests
 #define HTTP_UNSENT_BYTES_MAX (16 * MIB) // of a stream; a client that falls further behind is dropped
 enum { HTTP_REQUESTS_MAX = 512 };
@@ -18,8 +18,8 @@ typedef struct HttpExchange {
     const char *method;
     const char *path;  // without the query; empty if the request broke before it
     const char *query; // after the '?'; NULL if there is none
-    Buffer body;
-    Key peer; // what `name_peer` gave for its connection
+    Buffer body;       // the handler may take it
+    Key peer;          // what `name_peer` gave for its connection
     // Not 0 if the request is broken or past a limit: the handler must answer with this status and message.
     int refusal_status;
     char refusal[160];
@@ -49,7 +49,7 @@ typedef struct HttpListener {
 
     // These lower the HTTP_ limits when memory is short; 0 for none. While the unsent bytes of all connections together
     // are past `unsent_bytes_max`, every stream whose client is behind is dropped.
-    size_t body_bytes_max, held_bytes_max, unsent_bytes_max;
+    size_t held_bytes_max, unsent_bytes_max;
     uv_async_t *on_relief; // sent when output leaves while there is more than that; may be NULL
 
     struct sockaddr_storage address; // as bound

@@ -50,6 +50,12 @@ size_t room_for_requests(const HttpListener *listener) {
     return listener->held_bytes_max ? MIN(listener->held_bytes_max, HTTP_HELD_BYTES_MAX) : HTTP_HELD_BYTES_MAX;
 }
 
+size_t room_for_body(const HttpListener *listener) {
+    size_t room = room_for_requests(listener);
+    room -= room / KEPT_FOR_SMALL_SHARE;
+    return room - MIN(room / 2, HTTP_HEAD_BYTES_MAX);
+}
+
 HttpConnection *room_find_hoarder(const HttpExchange *needy, uint64_t size) {
     double now = clock_seconds();
     HttpConnection *largest[2] = {0}; // of heads, and of bodies

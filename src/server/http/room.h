@@ -11,6 +11,7 @@ bool room_has_place(const HttpListener *listener); // for one more connection
 HttpConnection *room_least_active(const HttpListener *listener);
 
 size_t room_for_requests(const HttpListener *listener);            // in bytes, for all heads and bodies together
+size_t room_for_body(const HttpListener *listener);                // the largest that fits when it is alone
 size_t room_for_size(const HttpExchange *exchange, uint64_t size); // how far a request of this size may fill that
 
 // The request to refuse so that `needy`, of `size` bytes, can go on; NULL if there is none. The largest unfinished head

@@ -137,6 +137,48 @@ TEST(writes_valid_text_and_exact_numbers) {
     buffer_free(&out);
 }
 
+static bool begins_with_f(Str start) {
+    return start.data[0] == 'F';
+}
+
+// Long strings of every kind, in any place, and now and then with a byte that breaks the syntax.
+static void write_random_text(Random *random, Buffer *text) {
+    static const char *const insides[] = {"", "", "", "\\n", "\\\"", "\\\\", "é", "\\ud800", "\n", "\xff"};
+    static const char *const joints[] = {",", ",", ",", " , ", ",\"\",", "],[", ",{\"k\":0},", ":"};
+    buffer_append_text(text, "[[");
+    for (int count = random_below(random, 5); count >= 0; count--) {
+        bool is_key = random_below(random, 6) == 0;
+        buffer_printf(text, "%s\"%c%*d%s%*d\"%s%s", is_key ? "{" : "", "FFG"[random_below(random, 3)],
+                      random_below(random, 1500), 0, insides[random_below(random, COUNT_OF(insides))],
+                      random_below(random, 600), 1, is_key ? " :1}" : "",
+                      count ? joints[random_below(random, COUNT_OF(joints))] : "]]");
+    }
+    if (random_below(random, 8) == 0) buffer_truncate(text, (size_t)random_below(random, (int)text->size));
+}
+
+TEST(parsing_around_files_changes_no_value_and_no_error) {
+    Random random = {1};
+    size_t lent_count = 0;
+    for (int i = 0; i < 2000; i++) {
+        Arena arena = {0};
+        Buffer text = {0}, lent = {0};
+        Error expected_error, error;
+        write_random_text(&random, &text);
+        const Json *expected = json_parse(&arena, buffer_str(&text), &expected_error);
+        JsonCensus census = json_find_files(buffer_str(&text), begins_with_f, &lent);
+        assert_int_equal(census.values, json_census(buffer_str(&text)).values);
+        for (int again = 0; again < 2; again++) {
+            assert_true(json_equal(json_parse_around(&arena, buffer_str(&text), &lent, &error), expected));
+            if (!expected) assert_string_equal(error.message, expected_error.message);
+        }
+        lent_count += expected ? BUFFER_COUNT(&lent, Str) : 0;
+        buffer_free(&text);
+        buffer_free(&lent);
+        arena_free(&arena);
+    }
+    assert_true(lent_count > 100);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(keeps_order_and_spelling),
@@ -147,6 +189,7 @@ int main(void) {
         cmocka_unit_test(limits_the_count_of_objects),
         cmocka_unit_test(the_parser_is_charged_to_the_allowance),
         cmocka_unit_test(limits_nesting),
+        cmocka_unit_test(parsing_around_files_changes_no_value_and_no_error),
         cmocka_unit_test(compares_values),
         cmocka_unit_test(writes_valid_text_and_exact_numbers),
     };

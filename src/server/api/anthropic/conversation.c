@@ -1,5 +1,6 @@
 // Reads the conversation of a Messages request.
 #include "server/api/anthropic/anthropic.h"
+#include "server/api/common/attachments.h"
 #include "server/api/common/thinking_fields.h"
 #include "server/api/common/transcript.h"
 
@@ -76,6 +77,11 @@ static void read_tool_change(MessagesReader *reader, const Json *block, bool add
     }
 }
 
+static void read_attachment(MessagesReader *reader, const Json *block, Str type) {
+    Transcript *transcript = &reader->transcript;
+    transcript_add_text(transcript, attachment_read_part(transcript->call, block, type, transcript->message.role));
+}
+
 static void read_document(MessagesReader *reader, const Json *block) {
     const Json *source = field_required(reader->fields, block, "source", JSON_OBJECT), *type = json_get(source, "type");
     transcript_add_text(&reader->transcript, field_string(reader->fields, block, "title"));
@@ -85,7 +91,7 @@ static void read_document(MessagesReader *reader, const Json *block) {
     else if (json_is_text(type, "content"))
         read_content(reader, json_get(source, "content"));
     else
-        transcript_add_text(&reader->transcript, api_leave_out_attachment(reader->transcript.call, STR("document")));
+        read_attachment(reader, block, STR("document"));
 }
 
 static void read_search_result(MessagesReader *reader, const Json *block) {
@@ -133,7 +139,7 @@ static void read_block(MessagesReader *reader, const Json *block) {
     else if (str_is(type, "search_result"))
         read_search_result(reader, block);
     else if (str_is(type, "image") || str_is(type, "container_upload") || str_is(type, "browser_state"))
-        transcript_add_text(transcript, api_leave_out_attachment(transcript->call, type));
+        read_attachment(reader, block, type);
     else if (is_hosted(type))
         api_leave_out(transcript->call, "a block", type);
     else if (!str_is(type, "fallback")) // a mark that no model reads

@@ -36,9 +36,11 @@ static int shown_size(Str name) {
 }
 
 Str api_leave_out_attachment(ApiCall *call, Str type) {
-    warnings_add(&call->warnings, "an attachment of the type '%.*s' was left out: this model reads only text",
-                 shown_size(type), type.data);
-    return STR(ATTACHMENT_NOTE);
+    bool sees = chat_model_sees(call->model);
+    warnings_add(&call->warnings, "an attachment of the type '%.*s' was left out: this model reads only text%s",
+                 shown_size(type), type.data, sees ? " and images" : "");
+    return sees ? STR("[An attachment was left out here: this model reads only text and images.]")
+                : STR(ATTACHMENT_NOTE);
 }
 
 void api_leave_out(ApiCall *call, const char *what, Str type) {
@@ -78,6 +80,7 @@ static Pinning read_pinning(ApiCall *call) {
 bool api_finish_conversation(ApiCall *call, Conversation *conversation) {
     conversation->warnings = &call->warnings;
     conversation->scope = call->scope;
+    conversation->pictures = &call->pictures;
     conversation->pinning = read_pinning(call);
     const Json *preserves = field_optional(&call->fields, call->body, "preserve_thinking", JSON_BOOL);
     if (preserves) conversation->old_reasoning = preserves->boolean ? OLD_REASONING_KEEP : OLD_REASONING_DROP;

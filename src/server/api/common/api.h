@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/json/writer.h"
+#include "chat/pictures/pictures.h"
 #include "chat/profile.h"
 #include "server/api/common/fields.h"
 #include "server/http/http.h"
@@ -50,12 +51,14 @@ struct ApiCall {
     const Profile *profile; // in the arena
     const HttpExchange *http;
     const struct ApiRoute *route;
-    Key caller;       // the scope of whoever sent it
-    Key scope;        // that, divided by its cache_salt: all that it reads from a cache or leaves there is in this
-    StoreEpoch epoch; // in which it began: it leaves nothing behind if the cache is cleared after that
-    Arena arena;      // lasts until the response has ended
-    const Json *body; // an object; NULL unless the method is POST
-    Fields fields;    // reads the body, and fails into `error`
+    Key caller;        // the scope of whoever sent it
+    Key scope;         // that, divided by its cache_salt: all that it reads from a cache or leaves there is in this
+    StoreEpoch epoch;  // in which it began: it leaves nothing behind if the cache is cleared after that
+    Arena arena;       // lasts until the response has ended
+    const Json *body;  // an object; NULL unless the method is POST
+    size_t file_bytes; // of the images and PDFs in it
+    Pictures pictures; // those that the model is shown
+    Fields fields;     // reads the body, and fails into `error`
     ApiError error;
     Warnings warnings; // go into the reply and the log
     Buffer out;

@@ -11,7 +11,7 @@ enum { QUOTED_TOKENS = 12 }; // on each side of a change
 
 // A new conversation that shares much with another is told where they part, which may be a date in the system prompt.
 static bool is_located(const CacheReport *report) {
-    return report->departure == DEPARTS_IN_TEXT && (report->reason != CACHE_COLD || report->matched > PAGE_TOKENS);
+    return departure_is_an_edit(report->departure) && (report->reason != CACHE_COLD || report->matched > PAGE_TOKENS);
 }
 
 // Where the prompt departs from what was seen, or the template's part if that is not known.
@@ -21,6 +21,9 @@ static PromptPart changed_part(const Prompt *prompt, const CacheReport *report) 
     // The map has only the tools that are there now.
     if ((part.kind == PART_TOOL || part.kind == PART_TOOLS_END) && prompt->pin.changed_tool.size)
         return (PromptPart){.kind = PART_TOOL, .tool = prompt->pin.changed_tool};
+    const JobImage *images = BUFFER_ITEMS(&prompt->images, JobImage);
+    size_t count = report->departure == DEPARTS_IN_IMAGE ? BUFFER_COUNT(&prompt->images, JobImage) : 0;
+    while (part.image < count && images[part.image].first_token <= report->matched) part.image++;
     return part;
 }
 
@@ -39,6 +42,7 @@ void put_changed_part(JsonWriter *json, PromptPart part) {
         json_put_bool(json, "system", true);
     else if (part.kind == PART_TOOL)
         json_put_string(json, "tool", part.tool);
+    if (part.image) json_put_integer(json, "image", (int64_t)part.image - 1);
 }
 
 static void put_cache(ApiCall *call) {
@@ -103,6 +107,7 @@ static const char *reason_in_words(CacheReason reason) {
 static void append_change(Buffer *line, PromptPart part, const CacheReport *report) {
     if (!is_located(report)) return;
     buffer_printf(line, "; first change at token %d", report->matched);
+    if (part.image) buffer_printf(line, ", in image %zu", part.image - 1);
     if (is_listed_message(part))
         buffer_printf(line, ", in message %zu", part.source_index);
     else if (part.kind == PART_TOOL)

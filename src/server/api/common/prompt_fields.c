@@ -1,5 +1,7 @@
 #include "server/api/common/prompt_fields.h"
 
+#include "chat/pictures/placeholders.h"
+#include "server/api/common/attachments.h"
 #include "server/api/common/sampling_fields.h"
 
 // An array with a number in it is one prompt.
@@ -24,13 +26,40 @@ static void append_text(ApiCall *call, Str text, Prompt *prompt) {
         api_error_from(&call->error, &cause);
 }
 
+// llama.cpp's form: a text that has a marker for each image.
+static void read_marked_prompt(ApiCall *call, const Json *value, Prompt *prompt) {
+    const Fields *fields = &call->fields;
+    if (!chat_model_sees(call->model)) field_refuse(fields, json_get(value, "multimodal_data"), "[]");
+    const Json *images = field_optional(fields, value, "multimodal_data", JSON_ARRAY);
+    Str rest = field_required_string(fields, value, "prompt_string");
+    if (!json_count(images)) {
+        append_text(call, rest, prompt);
+        return;
+    }
+    Buffer text = {0};
+    size_t count = 0;
+    for (size_t at; (at = str_find(rest, STR(MEDIA_MARKER))) != STR_NOT_FOUND; count++) {
+        buffer_append_str(&text, str_slice(rest, 0, at));
+        rest = str_slice(rest, at + strlen(MEDIA_MARKER), rest.size);
+        if (count < images->count && field_expect(fields, &images->items[count], JSON_STRING))
+            buffer_append_str(&text, attachment_read_image(call, &images->items[count], STR("image"), ROLE_USER));
+    }
+    buffer_append_str(&text, rest);
+    if (count != images->count)
+        field_fail(fields, images, NULL, "has %zu items, but 'prompt_string' has " MEDIA_MARKER " %zu times",
+                   images->count, count);
+    Str marked = api_keep(call, &text);
+    Error cause;
+    if (fields_ok(fields) && !prompt_from_marked_text(call->model, marked, &call->pictures, prompt, &cause))
+        api_error_from(&call->error, &cause);
+}
+
 static void read_prompt(ApiCall *call, const Json *value, Prompt *prompt) {
     const Fields *fields = &call->fields;
     if (value->type == JSON_STRING) {
         append_text(call, value->string, prompt);
-    } else if (value->type == JSON_OBJECT) { // llama.cpp's form
-        field_refuse(fields, json_get(value, "multimodal_data"), "[]");
-        append_text(call, field_required_string(fields, value, "prompt_string"), prompt);
+    } else if (value->type == JSON_OBJECT) {
+        read_marked_prompt(call, value, prompt);
     } else if (value->type == JSON_ARRAY) {
         for (const Json *item = value->items; item < value->items + value->count && fields_ok(fields); item++) {
             if (item->type == JSON_STRING)

@@ -1,6 +1,7 @@
 #include "server/api/common/transcript.h"
 
 #include "base/utf8.h"
+#include "chat/pictures/marks.h"
 
 #include <sodium.h>
 
@@ -26,7 +27,8 @@ void transcript_begin(Transcript *self, Role role, size_t source_index) {
 }
 
 static void append_paragraph(Buffer *out, Str text) {
-    if (out->size && text.size && out->data[out->size - 1] != '\n' && text.data[0] != '\n')
+    bool touches_picture = picture_mark_ends(buffer_str(out)) || picture_mark_begins(text); // as templates join parts
+    if (out->size && text.size && out->data[out->size - 1] != '\n' && text.data[0] != '\n' && !touches_picture)
         buffer_append_text(out, "\n\n");
     buffer_append_str(out, text);
 }

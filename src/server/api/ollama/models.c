@@ -117,6 +117,7 @@ static void put_capabilities(JsonWriter *json, const PoolModel *model) {
     if (model->info.purpose == PURPOSE_CHAT) {
         json_put_text(json, NULL, "completion");
         json_put_text(json, NULL, "tools");
+        if (model_sees(model)) json_put_text(json, NULL, "vision");
         if (model->files.reasons) json_put_text(json, NULL, "thinking");
         if (model->files.fills_middle) json_put_text(json, NULL, "insert");
     }

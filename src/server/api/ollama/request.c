@@ -1,4 +1,5 @@
 // Puts a request into the shape of Chat Completions. The new values borrow the old ones' text.
+#include "server/api/common/attachments.h"
 #include "server/api/ollama/ollama.h"
 
 enum { OPTIONS_MAX = 64, MEMBERS_MAX = 16 }; // the second is the most that an object gets here, but for the options
@@ -35,16 +36,15 @@ static Json content_of(ApiCall *call, const Json *owner, const char *text_key) {
     const Json *text = field_optional(&call->fields, owner, text_key, JSON_STRING);
     const Json *images = field_optional(&call->fields, owner, "images", JSON_ARRAY);
     if (!json_count(images)) return text ? *text : *TEXT("");
-    Json parts = container(call, JSON_ARRAY, images->count + 1);
-    for (size_t i = 0; i < images->count && field_expect(&call->fields, &images->items[i], JSON_STRING); i++) {
-        Buffer url = {0};
-        buffer_append_text(&url, "data:image/png;base64,");
-        buffer_append_str(&url, images->items[i].string);
-        Json image = pair(call, "url", &(Json){.type = JSON_STRING, .string = api_keep(call, &url)}, "", NULL);
-        append(&parts, pair(call, "type", TEXT("image_url"), "image_url", &image));
-    }
-    if (text) append(&parts, pair(call, "type", TEXT("text"), "text", text));
-    return parts;
+    const Json *role = json_get(owner, "role");
+    Role sender = json_is_text(role, "system")      ? ROLE_SYSTEM
+                  : json_is_text(role, "assistant") ? ROLE_ASSISTANT
+                                                    : ROLE_USER;
+    Buffer content = {0};
+    for (size_t i = 0; i < images->count && field_expect(&call->fields, &images->items[i], JSON_STRING); i++)
+        buffer_append_str(&content, attachment_read_image(call, &images->items[i], STR("image_url"), sender));
+    buffer_append_str(&content, json_string_or(text, STR("")));
+    return (Json){.type = JSON_STRING, .string = api_keep(call, &content)};
 }
 
 static Json message_of(ApiCall *call, const Json *entry) {

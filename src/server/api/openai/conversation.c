@@ -1,4 +1,5 @@
 // Reads the conversation of a Chat Completions request.
+#include "server/api/common/attachments.h"
 #include "server/api/common/thinking_fields.h"
 #include "server/api/common/transcript.h"
 #include "server/api/openai/openai.h"
@@ -15,8 +16,7 @@ static void read_thought(const Fields *fields, const Json *part, Buffer *reasoni
     }
 }
 
-// `reasoning` is NULL unless the message is the assistant's.
-static void read_part(ApiCall *call, const Json *part, Buffer *text, Buffer *reasoning) {
+static void read_part(ApiCall *call, const Json *part, Role role, Buffer *text, Buffer *reasoning) {
     static const char *const types[] = {"text",      "input_text",        "output_text", "refusal", "thinking",
                                         "reasoning", "redacted_thinking", "image_url",   "image",   "input_image",
                                         "video_url", "audio_url",         "input_audio", "file"};
@@ -27,8 +27,8 @@ static void read_part(ApiCall *call, const Json *part, Buffer *text, Buffer *rea
     if (type <= REFUSAL)
         buffer_append_str(text, field_required_string(fields, part, type == REFUSAL ? "refusal" : "text"));
     else if (type > REDACTED)
-        buffer_append_str(text, api_leave_out_attachment(call, str_from(types[type])));
-    else if (!reasoning)
+        buffer_append_str(text, attachment_read_part(call, part, str_from(types[type]), role));
+    else if (role != ROLE_ASSISTANT)
         field_fail(fields, part, "type", "can be '%s' only in a message of the assistant", types[type]);
     else if (type == REDACTED)
         api_leave_out(call, "a part", str_from(types[type]));
@@ -48,7 +48,7 @@ static void read_content(ApiCall *call, const Json *content, Message *message) {
     }
     Buffer text = {0}, reasoning = {0};
     for (size_t i = 0; i < content->count && fields_ok(&call->fields); i++)
-        read_part(call, &content->items[i], &text, message->role == ROLE_ASSISTANT ? &reasoning : NULL);
+        read_part(call, &content->items[i], message->role, &text, &reasoning);
     message->text = api_keep(call, &text);
     if (reasoning.size || reasoning.failed) message->reasoning = api_keep(call, &reasoning);
     buffer_free(&reasoning);

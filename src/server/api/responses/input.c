@@ -1,5 +1,6 @@
 // Reads the conversation of a Responses request.
 #include "server/api/responses/input.h"
+#include "server/api/common/attachments.h"
 #include "server/api/common/thinking_fields.h"
 #include "server/api/openai/openai.h"
 #include "server/api/responses/store.h"
@@ -39,7 +40,8 @@ static void read_part(InputReader *reader, const Json *part) {
     else if (type == ENCRYPTED)
         transcript_add_text(transcript, read_encrypted_part(reader, part));
     else if (type > REASONING)
-        transcript_add_text(transcript, api_leave_out_attachment(transcript->call, str_from(types[type])));
+        transcript_add_text(
+            transcript, attachment_read_part(transcript->call, part, str_from(types[type]), transcript->message.role));
     else if (transcript->message.role == ROLE_ASSISTANT)
         transcript_add_reasoning(transcript, field_string(fields, part, type == THINKING ? "thinking" : "text"),
                                  field_string(fields, part, "signature"));

@@ -219,6 +219,7 @@ void handle_responses(ApiCall *call) {
     random_id(state->serial, sizeof state->serial, "");
     state->created = time(NULL);
     state->is_stored = field_bool(fields, call->body, "store", true);
+    if (state->is_stored) responses_expect_files(call);
     call->streams = field_bool(fields, call->body, "stream", false);
     state->includes_progress = field_bool(fields, call->body, "return_progress", false) && call->streams;
     state->includes_timings = field_bool(fields, call->body, "timings_per_token", false);

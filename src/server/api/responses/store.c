@@ -4,7 +4,8 @@
 #include "server/api/responses/store.h"
 #include "server/api/responses/output.h"
 
-#define HISTORY_BYTES_MAX (64 * MIB)
+#define HISTORY_BYTES_MAX HTTP_BODY_BYTES_MAX
+enum { FILES_PER_CAPACITY = 2 }; // a response's files may be so many times the memory for stored responses
 
 // Earlier records that a request has read, but that are not durable yet.
 struct Needed {
@@ -49,6 +50,19 @@ static Promise *promise_notes(ApiCall *call, const Buffer *notes) {
     Promise *promise = needed.failed ? NULL : notebook_promise(call->responses, &options);
     buffer_free(&needed);
     return promise;
+}
+
+void responses_expect_files(ApiCall *call) {
+    size_t most = FILES_PER_CAPACITY * notebook_capacity(call->responses);
+    if (call->file_bytes <= most) {
+        call->repeated_bytes += call->file_bytes;
+        return;
+    }
+    ((ResponseState *)call->state)->is_stored = false;
+    warnings_add(
+        &call->warnings,
+        "the response is not stored, as its images and PDFs take over %zu KiB; a later request may not find it",
+        most / KIB);
 }
 
 void responses_store(ApiCall *call, Str object) {

@@ -8,6 +8,10 @@ typedef enum { STORED_TURN, STORED_ITEM, STORED_OBJECT } StoredPart;
 Key responses_key(const ApiCall *call, StoredPart part, Str name); // an item's id, or else the response's serial
 Str responses_serial(Str id);                                      // empty if it is no response's
 
+// Sets aside the memory for storing the request's images and PDFs. If they are too many, the response is no longer
+// `is_stored`, and a warning says so.
+void responses_expect_files(ApiCall *call);
+
 // Begins to store the call's response, whose JSON is `object`.
 void responses_store(ApiCall *call, Str object);
 

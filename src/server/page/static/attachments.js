@@ -3,7 +3,7 @@ import { action, byId, element } from "./dom.js";
 import { size } from "./format.js";
 
 const TYPES = ["image/png", "image/jpeg", "image/webp", "image/gif"];
-const IMAGES_MAX = 8, IMAGE_BYTES_MAX = 10 << 20;
+const IMAGES_MAX = 8, IMAGE_BYTES_MAX = 32 << 20;
 const picker = byId("chat-files");
 let images = [];
 

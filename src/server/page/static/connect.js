@@ -20,7 +20,7 @@ const CLIENTS = {
   "Qwen Code": launch("qwen"),
   aider: ({ url, model, key }) => ["In your project's folder.", "bash",
     `OPENAI_API_BASE=${shell(`${url}/v1`)} OPENAI_API_KEY=${key} \\\n  aider --model ${shell(`openai/${model}`)}`],
-  Continue: ({ url, model, key, context }) => ["In ~/.continue/config.yaml.", "yaml", `name: Hearth
+  Continue: ({ url, model, key, context, sees }) => ["In ~/.continue/config.yaml.", "yaml", `name: Hearth
 version: 1.0.0
 schema: v1
 models:
@@ -29,7 +29,7 @@ models:
     model: ${quoted(model)}
     apiBase: ${quoted(`${url}/v1`)}
     apiKey: ${key}
-    capabilities: [tool_use]
+    capabilities: [tool_use${sees ? ", image_input" : ""}]
     defaultCompletionOptions:
       contextLength: ${context}`],
   Cline: ({ url, model, key, context }) => ["In its settings.", "", `API provider    OpenAI Compatible
@@ -72,6 +72,7 @@ function showSnippet() {
     url: new URL(".", location.href).href.slice(0, -1),
     model: model?.id ?? "MODEL",
     context: model?.max_model_len ?? 65536,
+    sees: model?.architecture?.input_modalities.includes("image"),
     key: usesKey() ? "YOUR_KEY" : "none",
   };
   show(byId("snippet"), CLIENTS[clientChoice.elements.client.value](server), ([note, language, text]) => [

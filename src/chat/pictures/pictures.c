@@ -1,0 +1,197 @@
+// Invariants:
+// 1. A picture is held by its Pictures and by each job that has it, and is freed by the last of them.
+// 2. Its `file` is read only under its lock, and is emptied when its Pictures are freed.
+#include "chat/pictures/pictures.h"
+
+#include "base/allowance.h"
+#include "base/base64.h"
+#include "chat/pictures/marks.h"
+#include "chat/replay/note_fields.h"
+#include "image/image.h"
+
+#include <pthread.h>
+#include <sodium/randombytes.h>
+#include <stdlib.h>
+#include <xxhash.h>
+
+enum { SECRET_BYTES = 192 };
+
+typedef struct {
+    Key digest;
+    ImageSize size;
+    size_t peak_bytes; // of making the pixels, as in ImageFacts
+} PictureFacts;
+
+struct Picture {
+    ImageSource source; // first, for the callbacks
+    PictureFacts facts;
+    int page_number; // 0 for an image
+    atomic_int holders;
+    pthread_mutex_t lock;
+    PictureFile file;
+};
+
+static uint8_t secret[SECRET_BYTES];
+
+static void make_secret(void) {
+    randombytes_buf(secret, sizeof secret);
+}
+
+// XXH3 is ten times as fast as the digest. With a secret that no client knows, none can aim at another file's name.
+Key picture_file_name(PictureFile file, Str kind, Key scope) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, make_secret);
+    XXH128_hash_t hash = XXH3_128bits_withSecret(file.data.data, file.data.size, secret, sizeof secret);
+    const Str parts[] = {kind, BYTES_OF(hash), BYTES_OF(file.data.size)};
+    return key_in_scope(key_of(parts, COUNT_OF(parts)), scope);
+}
+
+bool picture_file_bytes(PictureFile file, Buffer *room, Str *bytes, Error *error) {
+    *bytes = file.data;
+    if (!file.is_base64) return true;
+    char *decoded = buffer_extend(room, base64_decoded_bytes_max(file.data));
+    bytes->data = decoded;
+    return decoded ? base64_decode(file.data, decoded, &bytes->size, error) : FAIL_NO_MEMORY(error);
+}
+
+// The lock is held only for this, so that a request that ends need not wait for a decoder.
+static bool copy_file(Picture *self, Buffer *room, Str *bytes, Error *error) {
+    pthread_mutex_lock(&self->lock);
+    bool ok = self->file.data.data ? picture_file_bytes(self->file, room, bytes, error)
+                                   : FAIL(error, STATUS_BUSY, "the request that had the image has ended");
+    if (ok && !self->file.is_base64) {
+        buffer_append_str(room, *bytes);
+        *bytes = buffer_str(room);
+    }
+    pthread_mutex_unlock(&self->lock);
+    return ok && (!room->failed || FAIL_NO_MEMORY(error));
+}
+
+static bool decode(Picture *self, Raster *raster, Error *error) {
+    Buffer room = {0};
+    Str bytes;
+    PdfPage page = {self->facts.size.width, self->facts.size.height};
+    bool ok = copy_file(self, &room, &bytes, error) &&
+              (self->page_number ? pdf_draw(bytes, self->page_number, page, raster, error)
+                                 : image_decode(bytes, raster, error));
+    buffer_free(&room);
+    return ok;
+}
+
+static uint8_t *put_pixels(uint8_t *to, const Raster *raster) {
+    size_t size = (size_t)raster->width * (size_t)raster->height * RGB;
+    return (uint8_t *)memcpy(to, raster->pixels, size) + size;
+}
+
+static bool draw(ImageSource *source, const ImageLayout *layout, uint8_t *pixels, Error *error) {
+    Raster raster = {0};
+    bool ok = decode((Picture *)source, &raster, error);
+    for (int i = 0; ok && i < layout->step_count; i++)
+        ok = raster_resize(&raster, layout->steps[i].width, layout->steps[i].height, layout->filter, error);
+    if (ok) pixels = put_pixels(pixels, &raster);
+    if (ok && layout->overview.width) {
+        ok = raster_resize(&raster, layout->overview.width, layout->overview.height, layout->filter, error);
+        if (ok) put_pixels(pixels, &raster);
+    }
+    raster_free(&raster);
+    return ok;
+}
+
+static size_t drawing_bytes(PictureFile file, const PictureFacts *facts, const ImageLayout *layout) {
+    size_t most = file.data.size + facts->peak_bytes;
+    ImageSize from = facts->size;
+    for (int i = 0; i < layout->step_count + (layout->overview.width > 0); i++) {
+        ImageSize to = i < layout->step_count ? layout->steps[i] : layout->overview;
+        most = MAX(most, resize_peak_bytes(from.width, from.height, to.width, to.height));
+        from = to;
+    }
+    return most;
+}
+
+static void hold(ImageSource *source) {
+    ((Picture *)source)->holders++;
+}
+
+static void release(ImageSource *source) {
+    Picture *self = (Picture *)source;
+    if (--self->holders) return;
+    pthread_mutex_destroy(&self->lock);
+    free(self);
+}
+
+bool pictures_find(const Pictures *pictures, Key digest, JobImage *image) {
+    for (size_t i = 0; i < BUFFER_COUNT(&pictures->items, Picture *); i++) {
+        Picture *picture = BUFFER_ITEMS(&pictures->items, Picture *)[i];
+        if (!key_equal(picture->facts.digest, digest)) continue;
+        *image = (JobImage){.digest = digest, .size = picture->facts.size, .source = &picture->source};
+        return true;
+    }
+    return false;
+}
+
+static bool add(Pictures *pictures, const ChatModel *model, PictureFile file, const PictureFacts *facts,
+                int page_number, Buffer *text, Error *error) {
+    ImageLayout layout;
+    if (!image_layout(&engine_info(model->engine)->vision, facts->size, &layout, error)) return false;
+    picture_mark_append(text, facts->digest);
+    if (pictures_find(pictures, facts->digest, &(JobImage){0})) return true;
+    if (BUFFER_COUNT(&pictures->items, Picture *) == PICTURES_MAX)
+        return FAIL(error, STATUS_TOO_LARGE, "a conversation may have at most %d images", PICTURES_MAX);
+    size_t bytes = MAX(drawing_bytes(file, facts, &layout), pictures->decoding_bytes);
+    if (!allowance_take(bytes - pictures->decoding_bytes)) return FAIL_NO_MEMORY(error);
+    pictures->decoding_bytes = bytes;
+    Picture *picture = buffer_reserve(&pictures->items, sizeof(Picture *)) ? malloc(sizeof *picture) : NULL;
+    if (!picture) return FAIL_NO_MEMORY(error);
+    *picture = (Picture){{draw, hold, release}, *facts, page_number, .holders = 1, .file = file};
+    pthread_mutex_init(&picture->lock, NULL);
+    buffer_append(&pictures->items, (const void *)&picture, sizeof(Picture *));
+    return true;
+}
+
+static bool inspect(PictureFile file, PictureFacts *facts, Error *error) {
+    Buffer room = {0};
+    Str bytes;
+    ImageFacts image;
+    bool ok = picture_file_bytes(file, &room, &bytes, error) && image_inspect(bytes, &image, error);
+    if (ok)
+        *facts = (PictureFacts){key_of((Str[]){STR("image"), bytes}, 2), {image.width, image.height}, image.peak_bytes};
+    buffer_free(&room);
+    return ok;
+}
+
+bool pictures_add_image(Pictures *pictures, const ChatModel *model, Key scope, PictureFile file, Buffer *text,
+                        Error *error) {
+    if (!allowance_goes_on(error)) return false;
+    Key name = picture_file_name(file, STR("image"), scope);
+    PictureFacts facts;
+    Buffer note = {0};
+    bool is_known = notebook_get(model->memo, name, &note) && note.size == sizeof facts;
+    if (is_known) memcpy(&facts, note.data, sizeof facts);
+    buffer_free(&note);
+    if (!is_known) {
+        if (!inspect(file, &facts, error)) return false;
+        notebook_put(model->memo, name, BYTES_OF(facts));
+    }
+    return add(pictures, model, file, &facts, 0, text, error);
+}
+
+bool pictures_add_page(Pictures *pictures, const ChatModel *model, PictureFile file, Key digest, int number,
+                       PdfPage page, Buffer *text, Error *error) {
+    PictureFacts facts = {key_of((Str[]){STR("page"), BYTES_OF(digest), BYTES_OF(number)}, 3),
+                          {page.width, page.height},
+                          pdf_drawing_bytes(page)};
+    return add(pictures, model, file, &facts, number, text, error);
+}
+
+void pictures_free(Pictures *pictures) {
+    for (size_t i = 0; i < BUFFER_COUNT(&pictures->items, Picture *); i++) {
+        Picture *picture = BUFFER_ITEMS(&pictures->items, Picture *)[i];
+        pthread_mutex_lock(&picture->lock);
+        picture->file = (PictureFile){0};
+        pthread_mutex_unlock(&picture->lock);
+        release(&picture->source);
+    }
+    buffer_free(&pictures->items);
+    allowance_give_back(pictures->decoding_bytes);
+    pictures->decoding_bytes = 0;
+}

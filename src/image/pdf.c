@@ -1,0 +1,109 @@
+#include "image/pdf.h"
+
+#include "base/os/child.h"
+#include "base/utf8.h"
+#include "image/resize.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#define FROM_INPUT "fd://0"
+
+static const ToolLimits LIMITS = {.seconds = 30, .output_bytes = 8 * MIB, .memory_bytes = GIB};
+
+typedef struct {
+    char digits[16];
+} Number;
+
+static Number spelled(int value) {
+    Number number;
+    snprintf(number.digits, sizeof number.digits, "%d", value);
+    return number;
+}
+
+bool pdf_is_one(Str file) {
+    return str_starts_with(file, STR("%PDF-"));
+}
+
+// What follows the last line that begins with the label. The file's own title and author come earlier, and could have
+// it.
+static const char *value_of(Str report, int number, const char *name) {
+    char label[32];
+    snprintf(label, sizeof label, "\nPage %4d %s:", number, name);
+    const char *value = NULL;
+    for (size_t at; (at = str_find(report, str_from(label))) != STR_NOT_FOUND; value = report.data)
+        report = str_slice(report, at + strlen(label), report.size);
+    return value;
+}
+
+// pdfinfo writes "Page    1 size: 612 x 792 pts" and "Page    1 rot:  90".
+static bool read_page(Str report, int number, PdfPage *page) {
+    const char *size = value_of(report, number, "size"), *rotation = value_of(report, number, "rot");
+    if (!size || !rotation) return false;
+    char *end;
+    double width = strtod(size, &end), height = strncmp(end, " x ", 3) == 0 ? strtod(end + 3, NULL) : 0;
+    if (!(width > 0 && height > 0 && isfinite(width) && isfinite(height))) return false;
+    double longer = fmax(width, height), least = PDF_PAGE_SIDE / 100; // no tower refuses such a shape
+    int across = (int)fmax(round(width / longer * PDF_PAGE_SIDE), least);
+    int down = (int)fmax(round(height / longer * PDF_PAGE_SIDE), least);
+    *page = strtol(rotation, NULL, 10) % 180 ? (PdfPage){down, across} : (PdfPage){across, down};
+    return true;
+}
+
+static bool explain(Error *error) {
+    if (error->status == STATUS_NOT_FOUND)
+        return FAIL(error, STATUS_NOT_FOUND,
+                    "Poppler is not installed (its package is poppler-utils, or Homebrew's poppler)");
+    if (error->status == STATUS_INVALID) return FAIL(error, STATUS_INVALID, "it is damaged, or needs a password");
+    return false;
+}
+
+bool pdf_read(Str file, PdfFacts *facts, Buffer *text, Error *error) {
+    Number last = spelled(PDF_DRAWN_PAGES_MAX);
+    const char *const describing[] = {"pdfinfo", "-f", "1", "-l", last.digits, FROM_INPUT, NULL};
+    const char *const extracting[] = {"pdftotext", "-layout", "-enc", "UTF-8", FROM_INPUT, "-", NULL};
+    Buffer output = {0};
+    bool ok = child_run_tool(describing, file, LIMITS, &output, error);
+    *facts = (PdfFacts){0};
+    while (ok && facts->page_count < PDF_DRAWN_PAGES_MAX &&
+           read_page(buffer_str(&output), facts->page_count + 1, &facts->pages[facts->page_count]))
+        facts->page_count++;
+    buffer_truncate(&output, 0);
+    ok = ok && child_run_tool(extracting, file, LIMITS, &output, error);
+    if (ok) utf8_append_mended(text, buffer_str(&output));
+    buffer_free(&output);
+    return ok ? !text->failed || FAIL_NO_MEMORY(error) : explain(error);
+}
+
+// A PPM file is a line or three with its size, and then its pixels.
+static bool read_ppm(Str file, Raster *raster, Error *error) {
+    char *end = NULL;
+    long width = str_starts_with(file, STR("P6")) ? strtol(file.data + 2, &end, 10) : 0;
+    long height = end ? strtol(end, NULL, 10) : 0;
+    if (MIN(width, height) < 1 || MAX(width, height) > PDF_PAGE_SIDE + 1 || (size_t)(width * height * RGB) > file.size)
+        return FAIL(error, STATUS_INVALID, "pdftoppm gave no image");
+    size_t size = (size_t)(width * height * RGB);
+    if (!raster_create(raster, (int)width, (int)height, error)) return false;
+    memcpy(raster->pixels, file.data + file.size - size, size);
+    return true;
+}
+
+// Poppler rounds the shorter side in its own way, so the page is then brought to the size that was announced.
+bool pdf_draw(Str file, int number, PdfPage page, Raster *raster, Error *error) {
+    Number which = spelled(number), side = spelled(PDF_PAGE_SIDE);
+    const char *const drawing[] = {"pdftoppm", "-f",        which.digits, "-l",       which.digits,
+                                   "-cropbox", "-scale-to", side.digits,  FROM_INPUT, NULL};
+    Buffer output = {0};
+    *raster = (Raster){0};
+    bool ok = child_run_tool(drawing, file, LIMITS, &output, error) && read_ppm(buffer_str(&output), raster, error);
+    buffer_free(&output);
+    if (ok) return raster_resize(raster, page.width, page.height, RESIZE_BICUBIC, error);
+    error_prefix(error, "page %d of a PDF cannot be drawn", number);
+    if (error->status == STATUS_NOT_FOUND) error->status = STATUS_IO;
+    return false;
+}
+
+size_t pdf_drawing_bytes(PdfPage page) {
+    return 3 * raster_bytes(page.width + 1, page.height + 1);
+}
