@@ -1,9 +1,10 @@
 """Runs the hearth binary for tests.
 
 HEARTH_BINARY (default build/hearth), HEARTH_TEST_DEVICE (default cpu), HEARTH_TEST_KERNELS and HEARTH_TEST_CPU_EXPERTS
-choose what is tested.
+choose what is tested. HEARTH_TEST_KERNEL_CACHE names a folder in which all servers keep their compiled kernels.
 """
 
+import contextlib
 import json
 import os
 import re
@@ -65,6 +66,10 @@ def private_environment(home: Path, extra: Mapping[str, str] | None = None) -> d
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGING"))}
     for kind in ("cache", "config", "data", "state"):
         environment[f"XDG_{kind.upper()}_HOME"] = str(home / kind)
+    if shared := os.environ.get("HEARTH_TEST_KERNEL_CACHE"):  # a GPU's driver takes seconds to compile for each server
+        with contextlib.suppress(FileExistsError):
+            (home / "cache/hearth").mkdir(mode=0o700, parents=True, exist_ok=True)
+            (home / "cache/hearth/kernels").symlink_to(shared)
     environment |= {"HOME": str(home), "OLLAMA_MODELS": str(home / "ollama")}  # where other programs' models lie
     return {**environment, "HF_HOME": str(home / "hub"), "HF_HUB_OFFLINE": "1", **(extra or {})}
 
