@@ -9,7 +9,7 @@ _Static_assert(DELTA_SHORT_ROWS + TENTATIVE_ROWS_MAX <= DELTA_RING, "a short spa
 _Static_assert(DELTA_SHORT_ROWS + 1 >= TENTATIVE_ROWS_MAX + DELTA_HISTORY, "a long span's history lies within it");
 _Static_assert(DELTA_SHORT_ROWS <= INLINE_SNAPSHOT_ROWS_MIN, "a short span has no snapshots");
 
-enum { THREADS = 256, GROUP_ROWS = THREADS / (DELTA_HEAD / 4), LONG_THREADS = 64, LONG_VALUES = 32 };
+enum { THREADS = 256, GROUP_ROWS = THREADS / (DELTA_HEAD / 4), LONG_THREADS = 128, LONG_VALUES = 32 };
 
 bool portable_delta_check(const DeltaLayer *layer, Error *error) {
     if (!layer->key_heads || !layer->value_heads || layer->value_heads % layer->key_heads)

@@ -42,11 +42,13 @@ void run() {
     NO_UNROLL for (uint segment = first; segment < end && !is_chained; segment += IN_FLIGHT) {
         vec2 weightings[IN_FLIGHT];
         vec4 sums[IN_FLIGHT];
+        uint first_line = split_line(span, span_index, segment, row, head);
         UNROLL for (uint i = 0u; i < IN_FLIGHT; i++) {
-            uint line = split_line(span, span_index, min(segment + i, end - 1u), row, head);
+            uint line = first_line + min(i, end - 1u - segment) * args.slot_count * heads;
             weightings[i] = load_vec2(args.weightings, line);
             sums[i] = load_vec4(sums_of(line), quad);
         }
+        subgroup_barrier(); // or else the compiler puts each load off until it is needed
         UNROLL for (uint i = 0u; i < IN_FLIGHT; i++) {
             vec2 factors = merge_weightings(merged, segment + i < end ? weightings[i] : vec2(NO_REFERENCE, 0.0f));
             sum = sum * factors.x + sums[i] * factors.y;

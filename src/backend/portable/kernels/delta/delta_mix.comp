@@ -17,7 +17,7 @@ void run() {
     uint wanted = group_id.y * TEAMS + thread_index / TEAM, row = min(wanted, span.row_count - 1u);
     uint part = min(group_id.x / KEY_HEADS, 2u), head = group_id.x - part * KEY_HEADS;
     if (part < 2u && TILED_HEADS == 0u) head *= VALUE_HEADS / KEY_HEADS;
-    vec4 x = convolve(span, int(row), head, part);
+    vec4 x = convolve(load_window(span, int(row), head, part));
     if (part < 2u) x = norm_part(x, part);
     if (wanted != row) return;
     store_vec4(qkv_row(args.mixed, span, row), group_id.x * TEAM + thread_index % TEAM, x);

@@ -36,7 +36,10 @@ void run() {
         bool has_result = row >= 0 && first + int(team) < end;
         vec4 z = load_z(span, uint(max(row, 0)), head), parts[3];
         vec2 raw = raw_gates(span, row, head);
-        UNROLL for (uint part = 0u; part < 3u; part++) parts[part] = convolve(span, row, head, part);
+        Window windows[3];
+        UNROLL for (uint part = 0u; part < 3u; part++) windows[part] = load_window(span, row, head, part);
+        subgroup_barrier(); // or else the compiler puts each load off until it is needed
+        UNROLL for (uint part = 0u; part < 3u; part++) parts[part] = convolve(windows[part]);
         group.queries[thread_index] = norm_part(parts[0], 0u);
         group.keys[thread_index] = norm_part(parts[1], 1u);
         set_values(thread_index, parts[2]);

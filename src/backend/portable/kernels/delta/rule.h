@@ -43,13 +43,25 @@ vec2 raw_gates(Span span, int row, uint head) {
                 load_float(row >= 0 ? args.b + offset : journal_gates(span, row, head) + Address(4), 0u));
 }
 
+// What the convolution reads for the thread's four channels: `raw` by row, and `taps` by channel.
+struct Window {
+    vec4 raw[DELTA_HISTORY + 1u], taps[4];
+};
+
+Window load_window(Span span, int row, uint head, uint part) {
+    Window window;
+    UNROLL for (uint i = 0u; i <= DELTA_HISTORY; i++) window.raw[i] = raw_quad(span, row + int(i) - int(DELTA_HISTORY), head, part);
+    UNROLL for (uint i = 0u; i < 4u; i++)
+        window.taps[i] = load_vec4(args.convolution, qkv_head_of(head, part) * DELTA_HEAD + thread_index % TEAM * 4u + i);
+    return window;
+}
+
 // The convolution and SiLU.
-vec4 convolve(Span span, int row, uint head, uint part) {
-    vec4 raw[DELTA_HISTORY + 1u], x;
-    UNROLL for (uint i = 0u; i <= DELTA_HISTORY; i++) raw[i] = raw_quad(span, row + int(i) - int(DELTA_HISTORY), head, part);
+vec4 convolve(Window window) {
+    vec4 x;
     UNROLL for (uint i = 0u; i < 4u; i++) {
-        vec4 taps = load_vec4(args.convolution, qkv_head_of(head, part) * DELTA_HEAD + thread_index % TEAM * 4u + i);
-        x[i] = fma(taps.w, raw[3][i], fma(taps.z, raw[2][i], fma(taps.y, raw[1][i], taps.x * raw[0][i])));
+        vec4 taps = window.taps[i];
+        x[i] = fma(taps.w, window.raw[3][i], fma(taps.z, window.raw[2][i], fma(taps.y, window.raw[1][i], taps.x * window.raw[0][i])));
     }
     return x * sigmoid(x);
 }

@@ -34,7 +34,8 @@ vec4 staged_quad(uint quad) {
 void run() {
     if (!begin_group()) return;
     uint width = args.kind == MATMUL_PAIRED ? 64u : 128u, own = group_id.y * width + thread_index % width;
-    uint across = thread_index % 8u + thread_index / 64u * 8u, down = thread_index / 8u % 8u;
+    // Of four neighbouring threads, two always read the same quad, which halves the passes over the banks.
+    uint across = thread_index / 2u % 8u + thread_index / 64u * 8u, down = thread_index % 2u + thread_index / 16u % 4u * 2u;
     Address panel = panel_address(thread_index >= width, own / PANEL_OUTPUTS);
     Address inputs = operand_address(min(group_id.x * 64u + thread_index % 64u, args.rows - 1u)) +
                      Address(thread_index / 64u * 2u * OPERAND_SLAB_BYTES);

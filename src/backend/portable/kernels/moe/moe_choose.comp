@@ -12,8 +12,13 @@ CONSTANT(0, COUNT, 256u);
 DERIVED uint HELD = CEIL_DIV(COUNT, THREADS);
 
 struct Shared {
-    Rank ranks[COUNT], chosen[MOE_CHOICES];
+    Rank candidates[COUNT], chosen[MOE_CHOICES];
+    uint tops[MOE_CHOICES], candidate_count;
     float sums[SUBGROUPS];
+};
+
+struct Ranks {
+    Rank ranks[HELD];
 };
 
 KERNEL_BEGIN(MoeArguments, Shared)
@@ -53,28 +58,48 @@ uint take_slot(uint expert) {
     return group_id.x;
 }
 
+// The experts are dealt into as many hands as are chosen. No chosen one can be below the best of every hand, which leaves
+// few to put in order.
+void order_the_best(Ranks own) {
+    UNROLL for (uint i = 0u; i < HELD; i++) shared_atomic_max(group.tops[(i * THREADS + thread_index) % args.chosen], uint(own.ranks[i] >> 32));
+    group_barrier();
+    uint least = 0xffffffffu;
+    for (uint i = 0u; i < args.chosen; i++) least = min(least, group.tops[i]);
+    UNROLL for (uint i = 0u; i < HELD; i++) {
+        if (i * THREADS + thread_index < COUNT && uint(own.ranks[i] >> 32) >= least)
+            group.candidates[shared_atomic_add(group.candidate_count, 1u)] = own.ranks[i];
+    }
+    group_barrier();
+    uint count = group.candidate_count;
+    for (uint i = thread_index; i < count; i += THREADS) {
+        Rank rank = group.candidates[i];
+        uint place = 0u;
+        for (uint other = 0u; other < count; other++) place += group.candidates[other] > rank ? 1u : 0u;
+        if (place < args.chosen) group.chosen[place] = rank;
+    }
+    group_barrier();
+}
+
 void run() {
     Address scores = args.scores + Address(group_id.x * (COUNT + 1u) * 4u);
     uint bits[HELD];
     UNROLL for (uint i = 0u; i < HELD; i++) bits[i] = load_uint(scores, min(i * THREADS + thread_index, COUNT - 1u));
+    if (thread_index < MOE_CHOICES) group.tops[thread_index] = 0u;
+    if (thread_index == 0u) group.candidate_count = 0u;
     float gate = load_float(scores, COUNT), scale = norm_scale();
+    Ranks own;
     UNROLL for (uint i = 0u; i < HELD; i++) { // a NaN comes last, but keeps its id
         uint expert = i * THREADS + thread_index;
-        if (expert < COUNT) group.ranks[expert] = max(rank_of(bits[i], expert), Rank(0x7fffffffu - expert));
+        own.ranks[i] = expert < COUNT ? max(rank_of(bits[i], expert), Rank(0x7fffffffu - expert)) : Rank(0u);
     }
-    group_barrier();
-    for (uint expert = thread_index; expert < COUNT; expert += THREADS) {
-        Rank own = group.ranks[expert];
-        uint place = 0u;
-        for (uint other = 0u; other < COUNT; other++) place += group.ranks[other] > own ? 1u : 0u;
-        if (place < args.chosen) group.chosen[place] = own;
-    }
-    group_barrier();
+    order_the_best(own);
     float total = 0.0f;
     if (args.renormalizes != 0u) {
         for (uint i = 0u; i < args.chosen; i++) total += mass_of(group.chosen[i], scale);
     } else {
-        for (uint expert = thread_index; expert < COUNT; expert += THREADS) total += mass_of(group.ranks[expert], scale);
+        UNROLL for (uint i = 0u; i < HELD; i++) {
+            if (i * THREADS + thread_index < COUNT) total += mass_of(own.ranks[i], scale);
+        }
         total = sum_over_group(total);
     }
     if (thread_index > args.chosen) return;
