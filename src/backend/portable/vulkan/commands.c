@@ -1,6 +1,7 @@
 // Recording and submitting. Commands are cut into pieces of bounded work, and each piece is a submission of its own,
 // since that is what a watchdog times.
 #include "backend/portable/vulkan/context.h"
+#include "base/os/clock.h"
 
 #include <stdlib.h>
 
@@ -18,6 +19,7 @@ struct VulkanCommands {
 
 #define KERNELS VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT
 #define COPIES VK_PIPELINE_STAGE_TRANSFER_BIT
+#define POLL_SECONDS 250e-6
 
 static Vulkan *vulkan_of(const VulkanCommands *commands) {
     return (Vulkan *)commands->base.device;
@@ -225,9 +227,23 @@ bool vulkan_order(GpuDevice *device, GpuQueue queue, GpuTicket after, Error *err
     return true;
 }
 
-bool vulkan_wait(GpuDevice *device, GpuTicket ticket, Error *error) {
-    const Vulkan *vulkan = (Vulkan *)device;
+static VkResult wait_for(const Vulkan *vulkan, GpuTicket ticket, uint64_t nanoseconds) {
     VkSemaphoreWaitInfo info = {VK_STRUCTURE_TYPE_SEMAPHORE_WAIT_INFO, .semaphoreCount = 1,
                                 .pSemaphores = &vulkan->queues[ticket.queue].timeline, .pValues = &ticket.serial};
-    return vulkan_check(vulkan->vk.WaitSemaphores(vulkan->device, &info, UINT64_MAX), "run commands", error);
+    return vulkan->vk.WaitSemaphores(vulkan->device, &info, nanoseconds);
+}
+
+// A thread that sleeps to the end of a step wakes some 50 microseconds late. One step of decode takes as long as the
+// last, so this sleeps until just before then, and polls only around that time.
+bool vulkan_wait(GpuDevice *device, GpuTicket ticket, Error *error) {
+    Vulkan *vulkan = (Vulkan *)device;
+    bool polls = ticket.queue == GPU_QUEUE_COMPUTE && !device->is_software;
+    double start = clock_seconds(), expected = vulkan->last_wait_seconds;
+    VkResult result = VK_TIMEOUT;
+    if (polls) result = wait_for(vulkan, ticket, (uint64_t)(MAX(expected - POLL_SECONDS, 0) * 1e9));
+    while (polls && result == VK_TIMEOUT && clock_seconds() < start + expected + POLL_SECONDS)
+        result = wait_for(vulkan, ticket, 0);
+    if (result == VK_TIMEOUT) result = wait_for(vulkan, ticket, UINT64_MAX);
+    if (polls) vulkan->last_wait_seconds = clock_seconds() - start;
+    return vulkan_check(result, "run commands", error);
 }

@@ -56,6 +56,7 @@ typedef struct {
 
     pthread_mutex_t submit_lock;
     Queue queues[QUEUE_COUNT];
+    _Atomic double last_wait_seconds; // for the compute queue
 
     pthread_mutex_t memory_lock;
     VkPhysicalDeviceMemoryProperties memory;
