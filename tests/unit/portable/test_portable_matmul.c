@@ -42,7 +42,7 @@ static float *run_rows(const Loaded *loaded, uint32_t first, uint32_t rows) {
     launch_norm(commands, loaded->inputs.address + (size_t)first * spec->columns * sizeof(float), spec->columns,
                 spec->epilogue == ADDED ? 0 : loaded->weight.address, epsilon, 0, rows, operand.address);
     launch_barrier(commands);
-    MatmulInput input = {method, rig_codebooks, operand.address, rows};
+    MatmulInput input = {method, rig_codebooks, operand.address, rows, 0};
     bool has_factors = spec->epilogue == FACTORS;
     if (is_gated)
         launch_matmul_gated(commands, &input,

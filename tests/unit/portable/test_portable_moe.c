@@ -157,6 +157,21 @@ static void check_row(const Layer *layer, size_t row, const float *actual) {
     free(x);
 }
 
+static void check_next_norm(const MoeStep *step, uint32_t width) {
+    GpuMemory operand = rig_filled(portable_operand_bytes(step->rows, width), 0);
+    GpuCommands *commands = rig_begin();
+    launch_norm(commands, step->results, width, step->next_norm_weight, step->next_epsilon, 0, step->rows,
+                operand.address);
+    rig_finish(commands);
+    float *expected = rig_read_operand(operand, step->rows, width);
+    float *actual = rig_read_operand(step->scratch, step->rows, width);
+    for (size_t i = 0; i < (size_t)step->rows * width; i++)
+        assert_true(actual[i] == expected[i] || (isnan(actual[i]) && isnan(expected[i])));
+    free(expected);
+    free(actual);
+    rig_release(operand);
+}
+
 // The scratch is poisoned, and nothing after it may change.
 static float *run_rows(const Layer *layer, size_t first, uint32_t rows, const ExpertResidence *residence) {
     size_t size = sizeof(float) * rows * layer->spec->width,
@@ -164,9 +179,14 @@ static float *run_rows(const Layer *layer, size_t first, uint32_t rows, const Ex
     GpuMemory input = rig_copy(layer->inputs + first * layer->spec->width, size), other = rig_filled(size, 0xff);
     GpuMemory results = layer->spec->is_gemma ? other : input, scratch = rig_filled(scratch_size + 4096, 0xff);
     GpuCommands *commands = rig_begin();
-    launch_moe(commands, &layer->moe,
-               &(MoeStep){method, rig_codebooks, rows, input.address, results.address, scratch, residence, 0});
+    MoeStep step = {method, rig_codebooks, rows, input.address, results.address, scratch, .residence = residence};
+    if (rows % 2) {
+        step.next_norm_weight = layer->moe.norm_weight;
+        step.next_epsilon = 1e-3F;
+    }
+    launch_moe(commands, &layer->moe, &step);
     rig_finish(commands);
+    if (step.next_norm_weight) check_next_norm(&step, layer->spec->width);
     uint8_t *beyond = rig_read(gpu_memory_slice(scratch, scratch_size, 4096));
     for (size_t i = 0; i < 4096; i++) assert_int_equal(beyond[i], 0xff);
     free(beyond);

@@ -13,6 +13,7 @@ typedef struct {
     GpuEncoder *encoder; // whose commands change where a step is cut
     const DeviceStep *step;
     SpanTables tables;
+    const Op *normed, *norms_next; // this op, if the one before has normed its input; the next, if this one is to
 } Job;
 
 static Address address_of(const void *device_pointer) {
@@ -23,21 +24,21 @@ static Address address_of(const void *device_pointer) {
 static Job job_of(Portable *portable, GpuEncoder *encoder, const DeviceStep *step) {
     const StepShape *shape = &step->shape;
     int limit = encoder->commands->replays ? portable->backend.workload.max_positions : step->position_limit;
-    return (Job){portable,
-                 encoder,
-                 step,
-                 {.rows = address_of(step->rows),
-                  .spans = address_of(step->spans),
-                  .row_count = (uint32_t)shape->row_count,
-                  .span_count = (uint32_t)shape->span_count,
-                  .longest_span = (uint32_t)shape->longest_span,
-                  .shortest_span = (uint32_t)shape->shortest_span,
-                  .position_limit = (uint32_t)(shape->weighed_keys ? shape->weighed_keys : limit),
-                  .uses_journal = shape->uses_journal}};
+    return (Job){.portable = portable,
+                 .encoder = encoder,
+                 .step = step,
+                 .tables = {.rows = address_of(step->rows),
+                            .spans = address_of(step->spans),
+                            .row_count = (uint32_t)shape->row_count,
+                            .span_count = (uint32_t)shape->span_count,
+                            .longest_span = (uint32_t)shape->longest_span,
+                            .shortest_span = (uint32_t)shape->shortest_span,
+                            .position_limit = (uint32_t)(shape->weighed_keys ? shape->weighed_keys : limit),
+                            .uses_journal = shape->uses_journal}};
 }
 
 static MatmulInput matmul_input(const Job *job, Address operand) {
-    return (MatmulInput){job->portable->method, job->portable->codebooks, operand, job->tables.row_count};
+    return (MatmulInput){job->portable->method, job->portable->codebooks, operand, job->tables.row_count, 0};
 }
 
 // Norms rows into the start of the scratch. With the step's table of rows, it takes only those that sample.
@@ -57,7 +58,9 @@ static void encode_embed(const Job *job, const Op *op) {
 
 static void encode_project(const Job *job, const Op *op) {
     const Projection *projection = &op->projection;
-    MatmulInput input = norm_input(job, op->input, projection->norm, 0);
+    MatmulInput input = job->normed ? matmul_input(job, job->portable->scratch.address)
+                                    : norm_input(job, op->input, projection->norm, 0);
+    for (int i = 0; i < projection->part_count; i++) input.all_outputs += projection->parts[i].matrix->packed.outputs;
     for (int i = 0; i < projection->part_count; i++) {
         const PortableMatrix *matrix = &projection->parts[i].matrix->packed;
         Address bias = vector_address(projection->parts[i].bias), results = rows_address(projection->parts[i].output);
@@ -129,6 +132,10 @@ static void encode_mix_experts(const Job *job, const Op *op, const Lowered *lowe
                     .input = rows_address(op->input),
                     .results = rows_address(op->output),
                     .scratch = portable->scratch};
+    if (job->norms_next) {
+        step.next_norm_weight = vector_address(job->norms_next->projection.norm.weight);
+        step.next_epsilon = job->norms_next->projection.norm.epsilon;
+    }
     if (op->moe.experts->streamed)
         encode_streamed_experts(job, lowered, step);
     else if (op->moe.experts->stored)
@@ -275,12 +282,20 @@ static void encode(const Job *job, const Op *op, const Lowered *lowered) {
     }
 }
 
+// A MoE block's last kernel holds whole rows, so it can save the next projection a kernel and a barrier.
+static bool can_norm_for(const Op *op, const Op *next) {
+    return op->kind == OP_MIX_EXPERTS && next->kind == OP_PROJECT && next->input == op->output &&
+           next->projection.norm.weight;
+}
+
 void portable_encode_ops(void *context, GpuEncoder *encoder, const DeviceStep *step, int first_op, int end_op) {
     Job job = job_of(context, encoder, step);
     const Op *ops = job.portable->backend.workload.programs[step->shape.program].ops;
     const Lowered *lowered = job.portable->programs[step->shape.program];
     for (int i = first_op; i < end_op && encoder->commands->error.status == STATUS_OK; i++) {
         if (i > first_op) launch_barrier(encoder->commands);
+        job.normed = job.norms_next;
+        job.norms_next = i + 1 < end_op && can_norm_for(&ops[i], &ops[i + 1]) ? &ops[i + 1] : NULL;
         encode(&job, &ops[i], &lowered[i]);
     }
 }

@@ -1,10 +1,13 @@
 #include "backend/portable/matmul/plan.h"
 
+uint32_t norm_threads(uint32_t width) {
+    return MIN(portable_records(width) * 64, KERNEL_THREADS_MAX);
+}
+
 void launch_norm(GpuCommands *commands, Address rows, uint32_t width, Address weight, float epsilon, Address step_rows,
                  uint32_t row_count, Address operand) {
     NormArguments arguments = {rows, weight, step_rows, operand, epsilon, 0};
-    uint32_t threads = MIN(portable_records(width) * 64, KERNEL_THREADS_MAX);
-    launch(commands, &(Kernel){"matmul_norm", threads, {width, step_rows != 0}},
+    launch(commands, &(Kernel){"matmul_norm", norm_threads(width), {width, step_rows != 0}},
            &(Dispatch){{row_count}, &arguments, sizeof arguments, 96.0 * row_count * width});
 }
 
@@ -40,10 +43,11 @@ static void launch_kind(GpuCommands *commands, const MatmulInput *input, const P
     arguments.codebooks = input->codebooks;
     arguments.operand = input->operand;
     arguments.rows = input->rows;
-    arguments.outputs = matrix->outputs;
+    arguments.outputs = MAX(matrix->outputs, input->all_outputs);
     arguments.records = portable_records(matrix->columns);
     matmul_cut(&arguments, matmul_slices(input->method, &arguments));
     MatmulPlan plan = matmul_plan(portable_device_of(commands), input->method, matrix->format, &arguments);
+    arguments.outputs = matrix->outputs;
     launch_planned(commands, &plan, arguments);
 }
 

@@ -1,15 +1,15 @@
 // Dense matmuls, with their norms and epilogues.
 //
 // One arithmetic for each method, whatever the row count. Weights and inputs are f16, and sums are f32. The columns are
-// cut into slices of whole records, by the matrix's shape alone. On a matrix unit a slice is one chain of its steps.
-// With plain FMA it is four chains, one for each quarter of its records. The chains are added in order, and then
-// scaled.
+// cut into slices of whole records, by the shapes of the op's matrices alone. On a matrix unit a slice is one chain of
+// its steps. With plain FMA it is four chains, one for each quarter of its records. The chains are added in order, and
+// then scaled.
 #pragma once
 
 #include "backend/portable/driver.h"
 #include "backend/portable/weights.h"
 
-enum { MATMUL_ARITHMETIC_VERSION = 1 };
+enum { MATMUL_ARITHMETIC_VERSION = 2 };
 
 // It belongs in the arithmetic id.
 typedef enum {
@@ -30,6 +30,7 @@ typedef struct {
     Address codebooks;
     Address operand; // the input, in a whole number of its panels
     uint32_t rows;
+    uint32_t all_outputs; // of the matrices that take it side by side, which are sliced as one; 0 for a lone matrix
 } MatmulInput;
 
 // operand[i] = norm(rows[i]), with zeros up to a whole record. `weight` may be 0 for no norm. If `step_rows` is the

@@ -27,13 +27,13 @@ uint32_t matmul_slices(MatmulMethod method, const MatmulArguments *arguments) {
     uint32_t wanted = MAX(CHAINS_AT_ONCE / panels_of(arguments), 1);
     uint32_t most = method == MATMUL_FMA ? 8 : method == MATMUL_STAGED || method == MATMUL_TENSOR ? 4 : 8;
     if (method == MATMUL_FMA || method == MATMUL_STAGED) most /= ways_of(arguments);
-    return MIN(MIN(wanted, most), CEIL_DIV(arguments->records, 2));
+    return MIN(MIN(wanted, most), method == MATMUL_DIRECT ? arguments->records : CEIL_DIV(arguments->records, 2));
 }
 
 MatmulPlan matmul_plan_direct(uint32_t format, const MatmulArguments *arguments, DirectShape shape) {
     uint32_t subgroups = shape.apart ? arguments->slices : shape.subgroups;
-    bool is_early = shape.panels * shape.row_tiles == 1 && arguments->slice_records > 3 &&
-                    panels_of(arguments) * arguments->slices <= CHAINS_AT_ONCE * 3 / 4;
+    uint32_t roomy_chains = CHAINS_AT_ONCE * (arguments->slice_records > 3 ? 3 : 1) / 4;
+    bool is_early = shape.panels * shape.row_tiles == 1 && panels_of(arguments) * arguments->slices <= roomy_chains;
     return (MatmulPlan){
         {"matmul_direct",
          32 * subgroups,

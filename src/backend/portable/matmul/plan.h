@@ -9,6 +9,9 @@ typedef struct {
     uint32_t group_rows, group_panels; // of a workgroup; the panels are of each matrix
 } MatmulPlan;
 
+// Of a workgroup that norms a row by kernels/matmul/norm.h.
+uint32_t norm_threads(uint32_t width);
+
 // Sets `slices` and `slice_records`, to at most `wanted` slices.
 void matmul_cut(MatmulArguments *arguments, uint32_t wanted);
 

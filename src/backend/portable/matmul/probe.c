@@ -36,7 +36,7 @@ typedef struct {
 static bool run_trial(GpuDevice *gpu, GpuMemory trial, MatmulMethod method, uint32_t rows, int into, Error *error) {
     GpuCommands *commands = gpu->table->begin(gpu, GPU_QUEUE_COMPUTE, false, error);
     if (!commands) return false;
-    launch_matmul(commands, &(MatmulInput){method, trial.address, trial.address + offsetof(Trial, inputs), rows},
+    launch_matmul(commands, &(MatmulInput){method, trial.address, trial.address + offsetof(Trial, inputs), rows, 0},
                   &(PortableMatrix){trial.address, FORMAT_F16, TRIAL_SIDE, RECORD_COLUMNS}, 0,
                   trial.address + offsetof(Trial, results) + (size_t)into * sizeof(float[TRIAL_SIDE][TRIAL_SIDE]));
     return gpu_commands_finish(commands, error);

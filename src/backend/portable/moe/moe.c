@@ -52,9 +52,9 @@ static GpuMemory take(Scratch *scratch, GpuMemory memory, size_t size) {
 }
 
 static Activations take_activations(Scratch *scratch, GpuMemory memory, const PortableMatrix *gate,
-                                    const PortableMatrix *up, uint32_t rows) {
+                                    const PortableMatrix *up, uint32_t rows, size_t least_hidden_bytes) {
     Activations parts;
-    parts.hidden = take(scratch, memory, portable_operand_bytes(rows, gate->outputs));
+    parts.hidden = take(scratch, memory, MAX(portable_operand_bytes(rows, gate->outputs), least_hidden_bytes));
     parts.factors = take(scratch, memory, gate->format == up->format ? 0 : sizeof(float) * rows * up->outputs);
     // The inputs are spent before the results come.
     size_t size = MAX(sizeof(float) * rows * gate->columns, portable_operand_bytes(rows, gate->columns));
@@ -70,6 +70,10 @@ static uint32_t most_units(const PortableMoe *moe, uint32_t rows, uint32_t unit)
 
 static Scratch scratch_of(const PortableMoe *moe, uint32_t rows, GpuMemory memory) {
     Scratch scratch = {0};
+    // The hidden values come first, since they are spent before the normed results take their place.
+    scratch.routed =
+        take_activations(&scratch, memory, &moe->gate, &moe->up, most_units(moe, rows, OPERAND_ROWS) * OPERAND_ROWS,
+                         portable_operand_bytes(rows, moe->gate.columns));
     scratch.scores = take(&scratch, memory, sizeof(float) * rows * (moe->count + 1));
     scratch.choices = take(&scratch, memory, sizeof(uint32_t[4]) * rows * MOE_CHOICES);
     scratch.members = take(&scratch, memory, sizeof(uint32_t) * (MOE_EXPERTS_MAX + 1));
@@ -78,9 +82,7 @@ static Scratch scratch_of(const PortableMoe *moe, uint32_t rows, GpuMemory memor
     scratch.moves = take(&scratch, memory, sizeof(Address[2]) * (MOE_EXPERTS_MAX + 1));
     PortableMatrix none = {.columns = moe->gate.columns};
     scratch.shared = take_activations(&scratch, memory, moe->shared.gate ? moe->shared.gate : &none,
-                                      moe->shared.up ? moe->shared.up : &none, rows);
-    scratch.routed =
-        take_activations(&scratch, memory, &moe->gate, &moe->up, most_units(moe, rows, OPERAND_ROWS) * OPERAND_ROWS);
+                                      moe->shared.up ? moe->shared.up : &none, rows, 0);
     return scratch;
 }
 
@@ -170,13 +172,13 @@ static void launch_placement(const Job *job) {
            &(Dispatch){{MOVE_GROUPS}, &arguments, sizeof arguments, MIN(work, DISPATCH_WORK_MAX)});
 }
 
-// Slices are chosen as for one matrix of all that a row chooses.
+// The plan is as for one matrix of all that a row chooses.
 static MatmulPlan plan_experts(const Job *job, const PortableMatrix *matrix, MatmulArguments *arguments) {
     MatmulMethod method = job->step->method;
     arguments->outputs = matrix->outputs * job->moe->chosen;
     matmul_cut(arguments, matmul_slices(method, arguments));
-    arguments->outputs = matrix->outputs;
     MatmulPlan plan = matmul_plan(portable_device_of(job->commands), method, matrix->format, arguments);
+    arguments->outputs = matrix->outputs;
     if (method == MATMUL_DIRECT && job->arguments.ticket_rows) // there are tickets enough to fill the device
         plan = matmul_plan_direct(matrix->format, arguments, (DirectShape){false, 2, arguments->rows / 8, 4});
     return plan;
@@ -215,7 +217,7 @@ static void launch_experts(const Job *job, const PortableMatrix *matrix, MatmulA
 }
 
 static MatmulInput shared_input(const Job *job, GpuMemory operand) {
-    return (MatmulInput){job->step->method, job->step->codebooks, operand.address, job->step->rows};
+    return (MatmulInput){job->step->method, job->step->codebooks, operand.address, job->step->rows, 0};
 }
 
 static void launch_gates_and_ups(const Job *job) {
@@ -258,8 +260,11 @@ static void launch_sum(const Job *job) {
     arguments.from = job->scratch.routed.results.address;
     arguments.first = job->scratch.shared.results.address;
     arguments.to = job->step->results;
-    launch_part(job, &(Kernel){"moe_sum", 64, {arguments.chosen}}, CEIL_DIV(arguments.width, 4 * 64), arguments.rows,
-                &arguments, 64.0 * arguments.rows * (arguments.chosen + 3) * arguments.width);
+    arguments.second = job->step->next_norm_weight;
+    arguments.epsilon = job->step->next_epsilon;
+    arguments.operand = job->step->scratch.address;
+    launch_part(job, &(Kernel){"moe_sum", norm_threads(arguments.width), {arguments.width, arguments.chosen}},
+                arguments.rows, 1, &arguments, 64.0 * arguments.rows * (arguments.chosen + 3) * arguments.width);
 }
 
 // The columns that pad an operand must be finite, and no matmul writes them.

@@ -43,6 +43,9 @@ typedef struct {
     GpuMemory scratch;                // may hold anything
     const ExpertResidence *residence; // NULL unless the kernels bring the experts in
     Address places; // if not 0, the address of each expert; otherwise, with no residence, they are read at home
+    // If not 0, the results are also normed, to an operand at the start of the scratch, with launch_norm's bits.
+    Address next_norm_weight;
+    float next_epsilon;
 } MoeStep;
 
 // Sets the offsets of the three matrices, which portable_describe has filled in, and `expert_bytes`.

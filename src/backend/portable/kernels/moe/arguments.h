@@ -13,6 +13,7 @@ SHARED_STRUCT(MoeArguments) {
     Address tickets; // [ticket_count], as grouped.h reads them
     Address from, to;
     Address first, second; // each kernel says what these four are
+    Address operand;       // for the normed results
     uint32_t rows, width, count, chosen;
     uint32_t ticket_count;
     uint32_t ticket_rows; // the most of a ticket, or 0 if rows are not grouped

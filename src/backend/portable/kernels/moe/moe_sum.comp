@@ -1,32 +1,54 @@
-// Adds up the experts' results `from`, from the highest score down, and then the shared expert's, `first`. A thread takes a
-// quad of the rows `to`.
+// Adds up the experts' results `from`, from the highest score down, and then the shared expert's, `first`. A workgroup takes
+// one of the rows `to`. If there is a weight `second`, it norms that row too.
 #include "backend/portable/kernels/prelude.h"
 
 #include "backend/portable/kernels/moe/arguments.h"
+#include "backend/portable/kernels/operand.h"
 
-CONSTANT(0, CHOSEN, 8u);
+CONSTANT(0, WIDTH, 2048u);
+CONSTANT(1, CHOSEN, 8u);
 
 struct Shared {
-    uint unused;
+    float sums[SUBGROUPS];
+};
+
+struct Terms {
+    uint slots[CHOSEN];
+    float weights[CHOSEN + 1u]; // the last is the shared expert's
 };
 
 KERNEL_BEGIN(MoeArguments, Shared)
+#include "backend/portable/kernels/matmul/norm.h"
 
 Address row_at(Address rows, uint row) {
-    return rows + Address(row) * Address(args.width * 4u);
+    return rows + Address(row) * Address(WIDTH * 4u);
+}
+
+vec4 total(Terms terms, uint quad, vec4 before) {
+    if (WIDTH % (4u * THREADS) != 0u && quad >= WIDTH / 4u) return vec4(0.0f);
+    vec4 results[CHOSEN], last = load_vec4(row_at(args.first, group_id.x), quad), sum = vec4(0.0f);
+    UNROLL for (uint i = 0u; i < CHOSEN; i++) results[i] = load_vec4(row_at(args.from, terms.slots[i]), quad);
+    UNROLL for (uint i = 0u; i < CHOSEN; i++) sum = fma(results[i], vec4(terms.weights[i]), sum);
+    if (args.has_shared != 0u) sum = fma(last, vec4(terms.weights[CHOSEN]), sum);
+    return args.adds != 0u ? before + sum : sum;
 }
 
 void run() {
-    uint row = group_id.y, quad = group_id.x * THREADS + thread_index;
-    if (quad >= args.width / 4u) return;
-    vec4 before = load_vec4(row_at(args.to, row), quad), last = load_vec4(row_at(args.first, row), quad), sum = vec4(0.0f);
-    float gate = load_float(args.choices, 4u * (row * MOE_CHOICES + CHOSEN) + 2u);
-    UNROLL for (uint i = 0u; i < CHOSEN; i++) {
-        uvec4 choice = load_uvec4(args.choices, row * MOE_CHOICES + i);
-        sum = fma(load_vec4(row_at(args.from, load_uint(args.starts, choice.x) + choice.y), quad), vec4(float_from_bits(choice.z)), sum);
+    Address row = row_at(args.to, group_id.x);
+    Held values, weights;
+    hold(values, weights, row, args.second);
+    Terms terms;
+    UNROLL for (uint i = 0u; i <= CHOSEN; i++) {
+        uvec4 choice = load_uvec4(args.choices, group_id.x * MOE_CHOICES + i);
+        terms.weights[i] = float_from_bits(choice.z);
+        if (i < CHOSEN) terms.slots[i % CHOSEN] = load_uint(args.starts, choice.x) + choice.y;
     }
-    if (args.has_shared != 0u) sum = fma(last, vec4(gate), sum);
-    store_vec4(row_at(args.to, row), quad, args.adds != 0u ? before + sum : sum);
+    UNROLL for (uint i = 0u; i < HELD; i++) values.quads[i] = total(terms, i * THREADS + thread_index, values.quads[i]);
+    UNROLL for (uint i = 0u; i < HELD; i++) {
+        if (i * THREADS + thread_index < WIDTH / 4u) store_vec4(row, i * THREADS + thread_index, values.quads[i]);
+    }
+    for (uint quad = HELD * THREADS + thread_index; quad < WIDTH / 4u; quad += THREADS) store_vec4(row, quad, total(terms, quad, quad_at(row, quad)));
+    if (args.second != Address(0u)) norm_row(values, weights, row, args.second, group_id.x);
 }
 
 KERNEL_END
