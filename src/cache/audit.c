@@ -44,6 +44,7 @@ static size_t audit_lease(const Lease *lease, Mentions *mentions) {
     const Tree *tree = &lease->cache->tree;
     const size_t *part_bytes = lease->cache->tiers.part_bytes;
     size_t bytes = (lease->state ? part_bytes[PART_STATE] : 0) + (lease->journal ? part_bytes[SLAB_JOURNAL] : 0);
+    if (lease->saved_state) bytes += part_bytes[PART_STATE];
     for (int i = 0; i < lease->snapshot_count; i++) bytes += lease->snapshots[i].state ? part_bytes[PART_STATE] : 0;
     if (lease->source) mentions_of(tree, mentions, lease->source)->pins++;
     for (int i = 0; i < MAX(lease->shared_count, lease->page_count); i++) {

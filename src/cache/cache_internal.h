@@ -61,7 +61,8 @@ struct Lease {
     Slab **window_slabs;
     int first_window;
     Slab *state, *journal;
-    Entry *source; // the snapshot to resume from, pinned until it has been copied
+    Slab *saved_state; // from before the step under way, if that may have to be undone
+    Entry *source;     // the snapshot to resume from, pinned until it has been copied
 
     int forks[FORKS_MAX], fork_count;
     int last_snapshot, last_durable;                // positions

@@ -254,6 +254,28 @@ bool lease_reserve_with_drafts(Lease *lease, int unfolded_count, int row_count, 
     return true;
 }
 
+bool lease_save_state(Lease *lease, Error *error) {
+    Tiers *tiers = &lease->cache->tiers;
+    if (!lease->state) return true;
+    lease->saved_state = eviction_create_slab(tiers, PART_STATE, error);
+    if (lease->saved_state && tiers->backend->table->slab_copy(tiers->backend, lease->saved_state, lease->state, error))
+        return true;
+    lease_drop_saved_state(lease);
+    return false;
+}
+
+void lease_drop_saved_state(Lease *lease) {
+    tiers_destroy_slab(&lease->cache->tiers, PART_STATE, lease->saved_state);
+    lease->saved_state = NULL;
+}
+
+void lease_restore_state(Lease *lease) {
+    assert(lease->saved_state);
+    tiers_destroy_slab(&lease->cache->tiers, PART_STATE, lease->state);
+    lease->state = lease->saved_state;
+    lease->saved_state = NULL;
+}
+
 // A page on a path that the conversation may yet leave is written only with a snapshot that needs it. That loses
 // nothing in a crash, since a page cannot be resumed from without a snapshot.
 static bool is_provisional(const Lease *lease, const Entry *page) {
@@ -326,6 +348,7 @@ void lease_end(Lease *lease, LeaseEnd end) {
     if (!lease) return;
     Cache *cache = lease->cache;
     drop_inline_snapshots(lease);
+    lease_drop_saved_state(lease);
     if (lease->is_loaded && end == LEASE_KEEP) snapshots_take_last(lease);
     for (int i = lease->shared_count; i < lease->page_count; i++)
         tiers_destroy_slab(&cache->tiers, PART_KV, lease->pages[i]);

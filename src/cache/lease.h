@@ -34,6 +34,12 @@ bool lease_reserve(Lease *lease, int row_count, Span *span, Error *error);
 // The same for a step with drafts, whose span begins `unfolded_count` rows past the lease's position and has a journal.
 bool lease_reserve_with_drafts(Lease *lease, int unfolded_count, int row_count, Span *span, Error *error);
 
+// For a step with more drafts than a journal holds. They run as firm rows, and the state from before is set aside until
+// it is known whether all were right. Fails as lease_reserve does. Without a state there is nothing to set aside.
+bool lease_save_state(Lease *lease, Error *error);
+void lease_drop_saved_state(Lease *lease);
+void lease_restore_state(Lease *lease); // in place of lease_advance: the lease is as it was before the step
+
 // Has a span without drafts take, inline, the snapshots that it passes. Call it once every span has its
 // room.
 void lease_add_inline_snapshots(Lease *lease, Span *span);

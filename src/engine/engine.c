@@ -199,6 +199,7 @@ static void *engine_main(void *argument) {
         if (ended) {
             scheduler_release(scheduler, ended, LEASE_KEEP);
             if (!job_is_upkeep(ended)) upkeep_put_off(scheduler->cache);
+            speculation_keep_reply(&scheduler->speculation, scheduler->cache, ended);
             job_finish(ended);
         } else if (yielding) {
             scheduler_release(scheduler, yielding, LEASE_KEEP);

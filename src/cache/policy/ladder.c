@@ -1,6 +1,8 @@
 #include "cache/policy/ladder.h"
 
-#include "backend/step.h"
+#include "base/common.h"
+
+enum { REPLY_STEP_ROWS_MAX = 128 }; // that one step with drafts can advance a reply by
 
 int ladder_reach(int upper, int tip) {
     return upper - MAX(LADDER_GAP_MIN, (tip - upper) / 2);
@@ -20,5 +22,5 @@ int ladder_next_rung(int position, int top, int tip) {
 }
 
 int ladder_next_reply_rung(int last_snapshot) {
-    return (last_snapshot + LADDER_GAP_MIN - TENTATIVE_ROWS_MAX) / LADDER_ALIGNMENT * LADDER_ALIGNMENT;
+    return (last_snapshot + LADDER_GAP_MIN - REPLY_STEP_ROWS_MAX) / LADDER_ALIGNMENT * LADDER_ALIGNMENT;
 }

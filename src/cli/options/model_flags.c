@@ -1,6 +1,7 @@
 #include "cli/options/model_flags.h"
 
 #include "chat/template/stand_in.h"
+#include "engine/speculative/draft_policy.h"
 #include "model/vision/tower.h"
 
 #define FIELD(name) offsetof(ModelFlags, name)
@@ -33,7 +34,7 @@ static const Flag engine_flags[] = {
      "requests that run at once; the others wait (default: 8)"},
     {"draft", "SOURCE", FLAG_TEXT, FIELD(engine.draft.source),
      .help = "auto, none, lookup, mtp, or a DFlash or MTP model; never changes a reply (default: auto)"},
-    {"draft-width", "N", FLAG_COUNT, FIELD(engine.draft.width), 1, TENTATIVE_ROWS_MAX,
+    {"draft-width", "N", FLAG_COUNT, FIELD(engine.draft.width), 1, COPY_DRAFTS_MAX,
      "tokens drafted in every round (default: by measured gain and cost)"},
     {"draft-unquantized", NULL, FLAG_SWITCH, FIELD(engine.draft.keeps_precision),
      .help = "keep a large drafter's float weights, instead of quantizing them to 4 bits"},

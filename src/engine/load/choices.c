@@ -43,7 +43,8 @@ static int chunk_for(const EngineInfo *info, const EngineOptions *options, const
 // Those may come with a whole image, where its rows see each other.
 static ModelLimits step_limits(const EngineInfo *info, const EngineOptions *options, bool has_drafts,
                                const Devices *devices, Pace pace) {
-    int with_drafts = pacer(devices, pace)->is_device ? BATCH_SAMPLES_MAX : CPU_SAMPLES_WITH_DRAFTS;
+    int with_drafts = pacer(devices, pace)->is_device ? MAX(COPY_DRAFTS_MAX + 1, SAMPLES_PER_STREAM * info->parallel)
+                                                      : MAX(CPU_SAMPLES_WITH_DRAFTS, options->draft.width + 1);
     int samples = has_drafts ? MAX(info->parallel, with_drafts) : info->parallel;
     int image = info->vision.sees_whole_images ? info->vision.most_tokens : 0;
     int rows = MAX(chunk_for(info, options, devices, pace), info->parallel + image);

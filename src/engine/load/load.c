@@ -196,7 +196,10 @@ static bool load_model(Scheduler *scheduler, EngineInfo *info, const Checkpoint 
         .costs = draft_costs_guess(backend->is_device && sizes.parts[sizes.part_count - 1].device.is_device),
         .features = calloc((size_t)limits.max_samples * info->model.drafter.feature_count + 1, sizeof(float)),
     };
-    return scheduler->speculation.features || FAIL_NO_MEMORY(error);
+    bool keeps_replies = drafts->uses_repeats && !options->no_cache;
+    if (keeps_replies) scheduler->speculation.earlier = calloc(1, sizeof(EarlierReplies));
+    return (scheduler->speculation.features && (!keeps_replies || scheduler->speculation.earlier)) ||
+           FAIL_NO_MEMORY(error);
 }
 
 // Reads ahead only as much as the page cache can hold beside the weights that are made from those files.
@@ -247,4 +250,5 @@ void unload_engine(Scheduler *scheduler) {
     if (scheduler->backend) scheduler->backend->table->destroy(scheduler->backend);
     model_destroy(scheduler->model);
     free(scheduler->speculation.features);
+    free(scheduler->speculation.earlier);
 }

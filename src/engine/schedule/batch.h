@@ -3,7 +3,8 @@
 
 #include "engine/schedule/job.h"
 
-enum { BATCH_SAMPLES_MAX = ENGINE_PARALLEL_MAX };
+// Among many streams, more than three drafts each hardly ever pay.
+enum { SAMPLES_PER_STREAM = 4, BATCH_SAMPLES_MAX = SAMPLES_PER_STREAM * ENGINE_PARALLEL_MAX };
 
 typedef struct {
     Step step;

@@ -26,7 +26,7 @@ static bool check_request(const JobRequest *request, const EngineInfo *info, Err
 
 void job_free(Job *job) {
     edits_free(&job->edits);
-    repeats_free(&job->repeats);
+    repeats_free(&job->drafts.repeats);
     thinning_free(&job->thinning);
     prompt_images_free(&job->images);
     free(job->tokens);

@@ -5,8 +5,7 @@
 #include "engine/options.h"
 #include "engine/schedule/edits.h"
 #include "engine/sparse/thinning.h"
-#include "engine/speculative/draft_policy.h"
-#include "engine/speculative/repeats.h"
+#include "engine/speculative/draft_stream.h"
 #include "engine/vision/prompt_images.h"
 
 typedef enum { SPARSITY_UNDECIDED, SPARSITY_WAITING, SPARSITY_SETTLED } Sparsity; // it waits for the scorer
@@ -47,13 +46,14 @@ typedef struct Job {
     struct Job *leader;   // the job whose prefill it waits for, or NULL
     int shared_until;     // the tokens that the leader must have computed
 
-    bool wants_drafts, has_drafted;
+    bool wants_drafts;
     int draft_count;    // in this step
     int unfolded_count; // drafts that were kept in the last step: their KV is there, but the lease has yet to pass them
-    DraftSource draft_source;
-    Acceptance acceptance[SOURCE_COUNT];
-    Repeats repeats;
-    Repeat repeat; // that was found for this step
+    // Rows after those, that a wide round kept before one of its drafts failed. The state was put back, and so the next
+    // step computes them again.
+    int redo_count;
+    DraftStream drafts;
+    DraftChoice draft_choice; // for this step
 
     bool has_ended;
     JobResult result;
@@ -89,8 +89,17 @@ static inline bool job_is_scoring(const Job *job) {
     return job->next_scores && job->scored_count < job->result.prompt_tokens - 1;
 }
 
+// The rows that are settled, but that the lease has yet to pass.
+static inline int job_kept_rows(const Job *job) {
+    return job->unfolded_count + job->redo_count;
+}
+
+static inline bool job_has_wide_round(const Job *job) {
+    return job->draft_count > TENTATIVE_ROWS_MAX;
+}
+
 static inline int job_pending_rows(const Job *job) {
-    return job->token_count - job->thinning.dropped - lease_position(job->lease) - job->unfolded_count;
+    return job->token_count - job->thinning.dropped - lease_position(job->lease) - job_kept_rows(job);
 }
 
 static inline bool job_is_upkeep(const Job *job) {
@@ -100,5 +109,5 @@ static inline bool job_is_upkeep(const Job *job) {
 // Whether it has ended, and needs no further step.
 static inline bool job_is_over(const Job *job) {
     return job->has_ended &&
-           (job->unfolded_count == 0 || job->result.end == JOB_CANCELLED || job->result.end == JOB_FAILED);
+           (job_kept_rows(job) == 0 || job->result.end == JOB_CANCELLED || job->result.end == JOB_FAILED);
 }

@@ -17,7 +17,7 @@ void scheduler_release(Scheduler *scheduler, Job *job, LeaseEnd end) {
     lease_end(job->lease, job->is_tainted ? LEASE_TAINTED : end);
     job->lease = NULL;
     job->is_ready = false;
-    job->unfolded_count = 0;
+    job->unfolded_count = job->redo_count = 0;
     scheduler->released_leases++;
     for (int i = 0; i < scheduler->job_count; i++)
         if (scheduler->jobs[i]->leader == job) scheduler->jobs[i]->leader = NULL;
@@ -188,13 +188,14 @@ static void keep_images_whole(const Scheduler *scheduler, RowClaim *claims) {
 }
 
 // A reply that ended on drafts has one more step, which brings its state up to date for the next turn to resume from:
-// the last kept row is computed again, this time for good.
+// the last kept row is computed again, this time for good, or all those that are to be redone.
 static bool reserve_span(Job *job, int rows, Span *span, Error *error) {
-    if (job->unfolded_count == 0 && job->draft_count == 0) return lease_reserve(job->lease, rows, span, error);
-    if (!lease_reserve_with_drafts(job->lease, job->unfolded_count - job->has_ended, rows + job->draft_count, span,
-                                   error))
+    if (job_kept_rows(job) == 0 && job->draft_count == 0) return lease_reserve(job->lease, rows, span, error);
+    int redone = job->has_ended ? MAX(job->redo_count, 1) : job->redo_count;
+    if (!lease_reserve_with_drafts(job->lease, job_kept_rows(job) - redone,
+                                   redone + (job->has_ended ? 0 : rows + job->draft_count), span, error))
         return false;
-    span->tentative_count = job->draft_count;
+    span->tentative_count = job_has_wide_round(job) ? 0 : job->draft_count;
     return true;
 }
 
@@ -215,9 +216,8 @@ static void add_drafts(Scheduler *scheduler, const RowClaim *claims) {
         if (claims[i].is_decoding) decoding[count++] = scheduler->jobs[i];
     }
     Error error;
-    if (speculation_draft(&scheduler->speculation, decoding, count, spans, &error)) return;
-    log_warning("a step goes without drafts: %s", error.message);
-    for (int i = 0; i < count; i++) decoding[i]->draft_count = 0;
+    if (!speculation_draft(&scheduler->speculation, scheduler->cache, decoding, count, spans, &error))
+        log_warning("a step goes without the drafter: %s", error.message);
 }
 
 // Returns whether the scorer had rows.
@@ -237,7 +237,7 @@ static void add_span(const Scheduler *scheduler, Batch *batch, Job *job, int row
     Error error;
     if (!reserve_span(job, rows, &span, &error)) return; // it has its room already
     job_place(job, &span, scheduler->image_rows ? scheduler->image_rows + batch->step.row_count : NULL);
-    if (!span.unfolded_count && !span.tentative_count) lease_add_inline_snapshots(job->lease, &span);
+    if (job_kept_rows(job) == 0 && job->draft_count == 0) lease_add_inline_snapshots(job->lease, &span);
     if (rows == job_pending_rows(job) && job->token_count < job->token_limit && !job->has_ended)
         span.sample_count = 1 + job->draft_count;
     Sample *samples = batch_add(batch, job, span);
@@ -277,6 +277,20 @@ static int take_tokens(Scheduler *scheduler, Batch *batch, Job *job, int first_s
     }
 }
 
+// The drafts of a wide round were firm rows, so a state has passed those that failed too, and must be put back.
+static void advance(Job *job, const Span *span, int drafts, int kept) {
+    bool was_wide = drafts > TENTATIVE_ROWS_MAX;
+    if (was_wide && kept < drafts && span->state) {
+        lease_restore_state(job->lease);
+        job->redo_count = 1 + kept;
+        return;
+    }
+    lease_drop_saved_state(job->lease);
+    lease_advance(job->lease, span->unfolded_count + span->row_count - drafts + (was_wide ? kept : 0));
+    job->unfolded_count = was_wide ? 0 : kept;
+    job->redo_count = 0;
+}
+
 static void commit(Scheduler *scheduler, Batch *batch) {
     for (int i = 0, first_sample = 0; i < batch->step.span_count; first_sample += batch->spans[i++].sample_count) {
         Job *job = batch->jobs[i];
@@ -285,11 +299,9 @@ static void commit(Scheduler *scheduler, Batch *batch) {
         int kept = span->sample_count ? take_tokens(scheduler, batch, job, first_sample) : 0;
         if (span->sample_count && was_decoding && job->result.end != JOB_FAILED)
             speculation_observe(&scheduler->speculation, job, kept);
+        if (job->lease) advance(job, span, job->draft_count, kept);
         job->draft_count = 0;
-        job->repeat = (Repeat){0};
         if (!job->lease) continue;
-        lease_advance(job->lease, span->unfolded_count + span->row_count - span->tentative_count);
-        job->unfolded_count = kept;
         if (span->sample_count || job->has_ended) continue;
         if (job_pending_rows(job) == 0)
             job_end(job, JOB_LENGTH);
@@ -312,13 +324,8 @@ static double score_prompts(Scheduler *scheduler, const Batch *batch) {
 
 static void observe_times(Scheduler *scheduler, const RowClaim *claims, const Step *step, double whole_seconds,
                           double step_seconds) {
-    Speculation *speculation = &scheduler->speculation;
     row_budget_observe(&scheduler->row_budget, claims, scheduler->job_count, whole_seconds);
-    int drafts = 0;
-    for (int i = 0; i < step->span_count; i++) drafts += step->spans[i].tentative_count;
-    int streams = step->row_count - drafts == step->span_count ? step->span_count : 0;
-    draft_costs_observe(&speculation->costs, streams, drafts, step_seconds, speculation->draft_steps,
-                        speculation->draft_seconds);
+    speculation_observe_step(&scheduler->speculation, step, step_seconds);
 }
 
 // With no step to meet it, the loss would go unnoticed until the next request. Returns whether it is news.
@@ -332,7 +339,7 @@ static bool notice_device_loss(Scheduler *scheduler) {
 static void check_invariants(const Scheduler *scheduler) {
     for (int i = 0; i < scheduler->job_count; i++) {
         const Job *job = scheduler->jobs[i];
-        assert(job->lease || (!job->is_ready && job->unfolded_count == 0));
+        assert(job->lease || (!job->is_ready && job_kept_rows(job) == 0));
         assert(!job->leader || (!job->lease && job->leader->lease));
         assert(!job->is_background || scheduler->job_count == 1);
         (void)job;

@@ -13,7 +13,6 @@ typedef struct {
 
 static bool run(Speculation *speculation, Batch *batch, Error *error) {
     batch->step.program = PROGRAM_DRAFT;
-    speculation->draft_steps++;
     return backend_run(speculation->backend, &batch->step, error);
 }
 
@@ -43,6 +42,7 @@ static bool run_mtp(Speculation *speculation, const DraftRequest *requests, int 
             sample->top_count = 0;
         }
         if (batch.step.span_count == 0) return true;
+        speculation->round.draft_passes++;
         if (!run(speculation, &batch, error)) return false;
         for (int i = 0; i < batch.step.span_count; i++) {
             Job *job = batch.jobs[i];
@@ -115,6 +115,7 @@ static void add_block(const Speculation *speculation, Batch *batch, const DraftR
 }
 
 static bool run_dflash(Speculation *speculation, const DraftRequest *requests, int count, Error *error) {
+    speculation->round.draft_passes = count > 0;
     for (int next = 0; next < count;) {
         Batch batch;
         batch_begin(&batch);
@@ -137,49 +138,60 @@ static const DrafterInfo *drafter_of(const Speculation *speculation) {
     return &model_info(speculation->model)->drafter;
 }
 
-static DraftSource repeat_source(const Job *job) {
-    return job->repeat.is_long ? SOURCE_LONG_REPEAT : SOURCE_SHORT_REPEAT;
+// Replies go when `hearth cache clear` removes what they were computed from.
+static void follow_clears(EarlierReplies *earlier, const Cache *cache) {
+    if (earlier && cache_was_cleared(cache, earlier->oldest_epoch)) earlier_replies_clear(earlier);
 }
 
-static DraftChoice describe_job(Speculation *speculation, Job *job) {
+// A drafter that goes on from the model's hidden state finds none for rows that are still to be computed again.
+static DraftChoice describe_job(Speculation *speculation, const Cache *cache, Job *job) {
     if (!job->wants_drafts || job->has_ended) return (DraftChoice){0};
-    if (!job->has_drafted) {
-        job->has_drafted = true;
-        for (int i = 0; i < SOURCE_COUNT; i++) job->acceptance[i] = acceptance_inherit(&speculation->recent[i]);
-        if (speculation->uses_repeats)
-            repeats_create(&job->repeats, job->token_count); // without memory, it finds no repeats
+    if (!job->drafts.has_begun) {
+        draft_stream_begin(&job->drafts, speculation->recent);
+        follow_clears(speculation->earlier, cache);
+        if (speculation->uses_repeats) // without memory, it finds no repeats
+            repeats_create(&job->drafts.repeats, job->token_count, speculation->earlier, job->scope);
     }
-    job->repeat = job->repeats.slots ? repeats_find(&job->repeats, job->tokens, job->token_count) : (Repeat){0};
-    DraftSource source = repeat_source(job);
-    return (DraftChoice){
-        .repeat_chance = job->repeat.next ? acceptance_chance(&job->acceptance[source], source) : 0,
-        .model_chance =
-            drafter_of(speculation)->width ? acceptance_chance(&job->acceptance[SOURCE_MODEL], SOURCE_MODEL) : 0,
-        .limit = MIN(TENTATIVE_ROWS_MAX, job->token_limit - job->token_count - 1),
-    };
+    const DrafterInfo *drafter = drafter_of(speculation);
+    bool has_drafter = drafter->width && (job->redo_count == 0 || drafter->kind == DRAFTER_DFLASH);
+    int limit = MIN(job->redo_count ? TENTATIVE_ROWS_MAX : COPY_DRAFTS_MAX, job->token_limit - job->token_count - 1);
+    return draft_stream_offer(&job->drafts, job->tokens, job->token_count, has_drafter, limit);
 }
 
 static void choose_fixed(int width, DraftLimits limits, DraftChoice *choices, int count) {
     for (DraftChoice *choice = choices; choice < choices + count; choice++) {
         choice->uses_model = choice->model_chance > 0;
-        int available = choice->uses_model ? limits.model_width : choice->repeat_chance > 0 ? width : 0;
-        choice->width = MIN(MIN(width, available), MIN(choice->limit, limits.rows));
+        int available = choice->uses_model ? MIN(limits.model_width, choice->model_limit) : choice->repeat_limit;
+        choice->width = MIN(MIN(width, available), limits.rows);
         limits.rows -= choice->width;
     }
 }
 
-// The copy may overlap itself, and then repeats with its period.
-static void draft_from_repeat(Job *job) {
-    for (int i = 0; i < job->draft_count; i++) job->tokens[job->token_count + i] = job->tokens[job->repeat.next + i];
+// A wide round that has no room for a second state is narrowed.
+static bool reserve_drafts(const DrafterInfo *drafter, Job *job, DraftChoice *choice, Span *span) {
+    // DFlash was trained on whole blocks, so it runs one even if only the first drafts are checked.
+    bool runs_block = choice->uses_model && drafter->kind == DRAFTER_DFLASH;
+    int rows = 1 + (runs_block ? MIN(drafter->width, choice->model_limit) : choice->width);
+    Error no_room;
+    if (!choice->width || !lease_reserve_with_drafts(job->lease, job_kept_rows(job), rows, span, &no_room))
+        return false;
+    if (choice->width > TENTATIVE_ROWS_MAX && !lease_save_state(job->lease, &no_room))
+        choice->width = TENTATIVE_ROWS_MAX;
+    return true;
 }
 
-bool speculation_draft(Speculation *speculation, Job *const *jobs, int job_count, int samples, Error *error) {
-    speculation->draft_steps = 0;
+bool speculation_draft(Speculation *speculation, const Cache *cache, Job *const *jobs, int job_count, int samples,
+                       Error *error) {
+    speculation->round = (DraftRound){0};
     if (speculation->max_samples == 0 || job_count == 0) return true;
     const DrafterInfo *drafter = drafter_of(speculation);
+    DraftLimits limits = {drafter->width, drafter->kind == DRAFTER_MTP, speculation->max_samples - samples,
+                          model_info(speculation->model)->state_bytes > 0};
     DraftChoice choices[ENGINE_PARALLEL_MAX];
-    for (int i = 0; i < job_count; i++) choices[i] = describe_job(speculation, jobs[i]);
-    DraftLimits limits = {drafter->width, drafter->kind == DRAFTER_MTP, speculation->max_samples - samples};
+    for (int i = 0; i < job_count; i++) {
+        choices[i] = describe_job(speculation, cache, jobs[i]);
+        limits.rows = MAX(limits.rows - jobs[i]->redo_count, 0);
+    }
     if (speculation->fixed_width)
         choose_fixed(speculation->fixed_width, limits, choices, job_count);
     else
@@ -189,38 +201,49 @@ bool speculation_draft(Speculation *speculation, Job *const *jobs, int job_count
     int request_count = 0;
     for (int i = 0; i < job_count; i++) {
         Job *job = jobs[i];
-        // DFlash was trained on whole blocks, so it runs one even if only the first drafts are checked.
-        bool runs_block = choices[i].uses_model && drafter->kind == DRAFTER_DFLASH;
-        int rows = 1 + (runs_block ? MIN(drafter->width, choices[i].limit) : choices[i].width);
         Span span;
-        Error no_room;
-        if (!choices[i].width || !lease_reserve_with_drafts(job->lease, job->unfolded_count, rows, &span, &no_room))
-            continue;
+        if (!reserve_drafts(drafter, job, &choices[i], &span)) continue;
         job_place(job, &span, NULL);
         job->draft_count = choices[i].width;
-        job->draft_source = choices[i].uses_model ? SOURCE_MODEL : repeat_source(job);
+        job->draft_choice = choices[i];
         if (choices[i].uses_model)
             requests[request_count++] = (DraftRequest){job, span};
         else
-            draft_from_repeat(job);
+            memcpy(job->tokens + job->token_count, job->drafts.repeat.tokens,
+                   (size_t)job->draft_count * sizeof(int32_t));
     }
     double start = clock_seconds();
     bool ok = run_drafter(speculation, requests, request_count, error);
-    speculation->draft_seconds = clock_seconds() - start;
+    speculation->round.draft_seconds = clock_seconds() - start;
+    for (int i = 0; !ok && i < request_count; i++) requests[i].job->draft_count = 0;
     return ok;
 }
 
 void speculation_observe(Speculation *speculation, Job *job, int kept) {
-    if (!job->has_drafted) return;
+    if (!job->drafts.has_begun) return;
     job->result.draft_tokens += job->draft_count;
     job->result.accepted_draft_tokens += kept;
-    bool drafted = job->draft_count > 0, used_model = drafted && job->draft_source == SOURCE_MODEL;
-    if (drafted) acceptance_observe(&job->acceptance[job->draft_source], job->draft_count, kept);
-    if (!used_model) acceptance_rest(&job->acceptance[SOURCE_MODEL]);
-    // A repeat that was not drafted from can still be judged by its first token.
-    if (job->repeat.next && (!drafted || used_model)) {
-        bool was_right = job->tokens[job->repeat.next] == job->tokens[job->token_count - kept - 1];
-        acceptance_observe(&job->acceptance[repeat_source(job)], 1, was_right);
+    job->draft_choice.width = job->draft_count;
+    draft_stream_observe(&job->drafts, job->draft_choice, kept, job->tokens[job->token_count - kept - 1]);
+    memcpy(speculation->recent, job->drafts.acceptance, sizeof speculation->recent);
+}
+
+void speculation_observe_step(Speculation *speculation, const Step *step, double seconds) {
+    DraftRound round = speculation->round;
+    for (const Span *span = step->spans; span < step->spans + step->span_count; span++) {
+        int drafts = MAX(span->sample_count - 1, 0);
+        round.drafts += drafts;
+        round.wide_drafts += MAX(drafts - TENTATIVE_ROWS_MAX, 0);
+        round.widest = MAX(round.widest, drafts);
     }
-    memcpy(speculation->recent, job->acceptance, sizeof speculation->recent);
+    round.streams = step->row_count - round.drafts == step->span_count ? step->span_count : 0;
+    round.seconds = seconds;
+    draft_costs_observe(&speculation->costs, round);
+}
+
+void speculation_keep_reply(Speculation *speculation, const Cache *cache, const Job *job) {
+    if (!speculation->earlier || job->result.reply_tokens == 0 || cache_was_cleared(cache, job->epoch)) return;
+    follow_clears(speculation->earlier, cache);
+    earlier_replies_add(speculation->earlier, job->scope, job->epoch, job->tokens + job->result.prompt_tokens,
+                        job->result.reply_tokens);
 }

@@ -13,12 +13,17 @@ typedef struct {
     DraftCosts costs;
     Acceptance recent[SOURCE_COUNT]; // where a new job's estimates start
     float *features;                 // [max_samples][the drafter's feature count]
-    int draft_steps;                 // of the last round
-    double draft_seconds;
+    EarlierReplies *earlier;         // NULL without lookup, or if nothing is to be kept between jobs
+    DraftRound round;                // the one under way
 } Speculation;
 
 // Puts each job's drafts after its tokens, reserves their rows, and sets its `draft_count`. `samples` is how many the
 // step has without them. A job that has no room goes without; an error is the drafter's step failing.
-bool speculation_draft(Speculation *speculation, Job *const *jobs, int job_count, int samples, Error *error);
+bool speculation_draft(Speculation *speculation, const Cache *cache, Job *const *jobs, int job_count, int samples,
+                       Error *error);
 
 void speculation_observe(Speculation *speculation, Job *job, int kept);
+void speculation_observe_step(Speculation *speculation, const Step *step, double seconds);
+
+// Lets later jobs of its scope draft from the reply of one that has ended.
+void speculation_keep_reply(Speculation *speculation, const Cache *cache, const Job *job);

@@ -1,9 +1,20 @@
 // Chooses how many tokens to draft, and from where, by measured gain and cost. It knows neither jobs nor back ends.
 #pragma once
 
-#include <stdbool.h>
+#include "backend/step.h"
 
-typedef enum { SOURCE_SHORT_REPEAT, SOURCE_LONG_REPEAT, SOURCE_MODEL, SOURCE_COUNT } DraftSource;
+// A round of more than TENTATIVE_ROWS_MAX drafts is wide. Only a copy has such rounds, of one of a few widths, so that
+// their steps have shapes that a GPU can replay.
+enum { WIDE_WIDTHS = 2, COPY_DRAFTS_MAX = ((TENTATIVE_ROWS_MAX + 1) << WIDE_WIDTHS) - 1 };
+
+typedef enum {
+    SOURCE_SHORT_REPEAT,
+    SOURCE_RESUMED_COPY, // a short repeat near the place where a long one broke off
+    SOURCE_LONG_REPEAT,
+    SOURCE_COPY, // a repeat that has held for dozens of tokens
+    SOURCE_MODEL,
+    SOURCE_COUNT,
+} DraftSource;
 
 // How often a source's draft was kept when all before it were. Old rounds count less. `{0}` knows nothing.
 typedef struct {
@@ -11,39 +22,51 @@ typedef struct {
 } Acceptance;
 
 double acceptance_chance(const Acceptance *acceptance, DraftSource source);
-void acceptance_observe(Acceptance *acceptance, int drafted, int kept);
+void acceptance_observe(Acceptance *acceptance, DraftSource source, int drafted, int kept);
 void acceptance_rest(Acceptance *acceptance); // for a round without it, so that a source that failed is tried again
-Acceptance acceptance_inherit(const Acceptance *acceptance); // for a new job, which soon outweighs it
+Acceptance acceptance_inherit(const Acceptance *acceptance, DraftSource source); // for a new job, which soon outweighs it
 
-enum { STREAM_CLASSES = 4 }; // 1, 2 to 3, 4 to 7, and more streams
+enum { STREAM_CLASSES = 7 }; // 1 stream, 2 to 3, 4 to 7, and so on
 
 // Costs are shares of the time of a step without drafts, which holds over depths far better than seconds would.
 typedef struct {
-    double row[STREAM_CLASSES];        // of checking one draft
-    double draft_step[STREAM_CLASSES]; // of one step of the drafter
-    int measurements[STREAM_CLASSES], unmeasured_rounds;
-    int last_streams, last_drafts;
-    double last_seconds;
+    double row;                   // of checking one draft
+    double wide_row[WIDE_WIDTHS]; // the same, past the first TENTATIVE_ROWS_MAX, where other kernels may take over
+    double draft_pass;            // of running the drafter once for all the streams
+    int measurements;
+} StreamCosts;
+
+// A step with only decode rows and drafts, and the drafter's passes before it. Any other step has 0 streams.
+typedef struct {
+    int streams, drafts, draft_passes;
+    int wide_drafts, widest; // of the drafts, those past each stream's first TENTATIVE_ROWS_MAX; the most of one stream
+    double seconds, draft_seconds;
+} DraftRound;
+
+typedef struct {
+    StreamCosts by_streams[STREAM_CLASSES];
+    int unmeasured_rounds;
+    DraftRound last; // that was not wide
 } DraftCosts;
 
 DraftCosts draft_costs_guess(bool is_device);
-
-// Of a step with only decode rows and drafts, and of the drafter's steps before it. 0 streams for any other step.
-void draft_costs_observe(DraftCosts *costs, int streams, int drafts, double seconds, int draft_steps,
-                         double draft_seconds);
+void draft_costs_observe(DraftCosts *costs, DraftRound round);
 
 typedef struct {
     double repeat_chance, model_chance; // 0 where there is no such source
-    int limit;
+    int repeat_limit, model_limit;
+    bool may_widen;
     // The result:
     int width;
     bool uses_model;
+    double next_gain; // the chance that one more draft would be kept
 } DraftChoice;
 
 typedef struct {
     int model_width;
-    bool step_per_token; // the drafter takes a step for each token, rather than one for them all
+    bool pass_per_token; // the drafter runs once for each token, rather than once for them all
     int rows;            // that all the drafts together may take
+    bool redoes_rows;    // a wide round that fails has to compute the rows that it kept again
 } DraftLimits;
 
 // Maximises the tokens a second that all the streams can expect.

@@ -1,6 +1,7 @@
 #include "engine/speculative/draft_setup.h"
 
 #include "base/log.h"
+#include "engine/speculative/draft_policy.h"
 #include "formats/checkpoint_preview.h"
 #include "formats/model_folder.h"
 
@@ -81,8 +82,8 @@ bool draft_setup_open(DraftSetup *setup, const Checkpoint *model, const EngineOp
     *setup = (DraftSetup){
         .source.keeps_precision = options->keeps_precision, .quantization = engine->quantization, .yarn = engine->yarn};
     if (!model_describe_with(model, setup->quantization, setup->yarn, NULL, info, error)) return false;
-    if (options->width < 0 || options->width > TENTATIVE_ROWS_MAX)
-        return FAIL(error, STATUS_INVALID, "--draft-width must be from 1 to %d", TENTATIVE_ROWS_MAX);
+    if (options->width < 0 || options->width > COPY_DRAFTS_MAX)
+        return FAIL(error, STATUS_INVALID, "--draft-width must be from 1 to %d", COPY_DRAFTS_MAX);
     Str source = str_from(options->source ? options->source : "auto");
     if (str_is(source, "none")) return true;
     setup->uses_repeats = !str_is(source, "mtp");

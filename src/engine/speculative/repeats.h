@@ -1,24 +1,31 @@
-// Drafts by lookup: where the last few tokens have occurred before in the conversation, what followed them may again.
+// Drafts by lookup: where the last few tokens have occurred before, in the conversation or in an earlier reply, what
+// followed them may again.
 #pragma once
 
-#include "base/common.h"
-
-enum { REPEAT_SHORT = 3, REPEAT_LONG = 8 };
+#include "engine/speculative/draft_policy.h"
+#include "engine/speculative/earlier_replies.h"
 
 // `{0}` is empty. A table that forgets: each slot keeps the latest position whose preceding tokens hash to it.
 typedef struct {
     int32_t *slots;
     size_t slot_count;
     int indexed;
+    const EarlierReplies *earlier; // may be NULL
+    Key scope;
+    // Where the last long repeat had got to, when the job had this many tokens. After a change, or a line's number that
+    // the reply leaves out, a copy most often goes on near there.
+    TokenPlace copied;
+    int copied_at;
 } Repeats;
 
 typedef struct {
-    int next;     // the position of the token that followed; 0 if there is no repeat
-    bool is_long; // at least REPEAT_LONG tokens repeat
+    DraftSource source;
+    int count; // 0 if there is no repeat
+    int32_t tokens[COPY_DRAFTS_MAX];
 } Repeat;
 
-bool repeats_create(Repeats *repeats, int prompt_count); // false without memory
+bool repeats_create(Repeats *repeats, int prompt_count, const EarlierReplies *earlier, Key scope); // false without memory
 void repeats_free(Repeats *repeats);
 
 // `tokens` only ever grows.
-Repeat repeats_find(Repeats *repeats, const int32_t *tokens, int count);
+void repeats_find(Repeats *repeats, const int32_t *tokens, int count, Repeat *repeat);

@@ -6,5 +6,8 @@ target_link_options(engine_test_support INTERFACE -Wl,--wrap=backend_open,--wrap
 hearth_unit_tests(engine_test_support)
 target_link_options(test_on_a_mac PRIVATE LINKER:--wrap=memory_pressure,--wrap=shared_library_open,--wrap=shared_library_symbol)
 
+add_executable(replay_copies replay_copies.c)
+target_link_libraries(replay_copies PRIVATE hearth_engine hearth_text)
+
 add_executable(dump_drafts dump_drafts.c)
 target_link_libraries(dump_drafts PRIVATE engine_test_support)

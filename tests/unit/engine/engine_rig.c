@@ -124,7 +124,7 @@ static bool on_token(void *context, const Sampled *sampled) {
     run->tokens[run->count++] =
         (ScoredToken){sampled->chosen.token, run->request.wants_logprobs ? sampled->chosen.logprob : 0};
     if (run->count == run->cancel_after) engine_cancel(run->engine, run->id);
-    return run->count < REPLY_MAX;
+    return run->count < REPLY_MAX && run->count != run->stop_after;
 }
 
 static void on_end(void *context, const JobResult *result) {

@@ -13,6 +13,7 @@ typedef struct {
     JobRequest request;
     bool is_masked;   // by a mask that depends on the tokens so far
     int cancel_after; // tokens; 0 for never
+    int stop_after;   // likewise
 
     Engine *engine;
     _Atomic JobId id;

@@ -1,10 +1,12 @@
 // Whatever else an engine is doing, or has done, a request gets the bits that it gets alone.
 #include "base/log.h"
+#include "engine/speculative/draft_policy.h"
 #include "engine_rig.h"
 #include "rig.h"
 #include "support/temporary.h"
 #include "synthetic.h"
 
+#include <math.h>
 #include <unistd.h>
 
 // A small vocabulary makes drafts right often enough, even with random weights.
@@ -173,6 +175,7 @@ static void check_mixed_runs(const char *model, const char *const *drafters, int
                 .draft.source = drafters[start], .store = store, .parallel = 2 + random_below(&random, 7)};
             bool adapts = start < drafter_count - 1 && random_below(&random, 3) == 0; // and may then draft nothing
             options.draft.width = adapts ? 0 : 1 + random_below(&random, TENTATIVE_ROWS_MAX);
+            if (!adapts && strcmp(drafters[start], "lookup") == 0) options.draft.width *= 4; // mostly wide rounds
             options.prefill_chunk = 20 + random_below(&random, 200);
             options.backend.threads = 1 + random_below(&random, 2);
             if ((start + seed) % 2 == 0) tighten_memory(model, &options, 3, (PROMPT_MAX + 4 * REPLY_MAX) / PAGE_TOKENS);
@@ -366,6 +369,56 @@ TEST(a_reply_that_ends_on_drafts_is_cached_whole) {
     engine_stop(engine);
 }
 
+static atomic_int wide_spans, redone_spans;
+
+static void count_wide_spans(const Step *step) {
+    const Span *span = step->spans;
+    wide_spans += span->sample_count > TENTATIVE_ROWS_MAX + 1;
+    redone_spans += span->journal && span->row_count > MAX(span->sample_count, 1);
+}
+
+// The noise decides each token, so a longer reply with the same seed begins as an earlier one did, and copies it. The
+// copy fails where a token is forbidden, and the listener ends it in the middle of a round.
+static void check_copies(const char *model, bool has_state) {
+    Engine *plain = rig_engine(model, (EngineOptions){.draft.source = "none", .no_cache = true});
+    Engine *engine = rig_engine(model, (EngineOptions){.draft = {"lookup", COPY_DRAFTS_MAX, false}});
+    on_step = count_wide_spans;
+    wide_spans = redone_spans = 0;
+    for (int32_t variant = 0; variant < 8; variant++) {
+        int32_t prompt[50 + REPLY_MAX];
+        Run run = long_run(prompt, 50, 1, REPLY_MAX - 8 + variant);
+        const LogitBias forbidden = {variant, -INFINITY};
+        run.request.sampling.temperature = 1000;
+        run.request.sampling.biases = &forbidden;
+        run.request.sampling.bias_count = variant > 1;
+        run.stop_after = variant % 3 == 2 ? 20 * variant : 0;
+        Run expected = run;
+        run_alone(plain, &expected);
+        run_alone(engine, &run);
+        assert_same_reply(&run, &expected);
+        if (variant == 1) assert_true(run.result.accepted_draft_tokens > 100 && wide_spans > 0);
+
+        // The next turn finds all of the reply in the cache, with the right state.
+        for (int i = 0; i < run.count; i++) prompt[run.request.prompt_count++] = run.tokens[i].token;
+        run.request.max_tokens = 2;
+        expected = run;
+        run_alone(plain, &expected);
+        run_alone(engine, &run);
+        assert_same_reply(&run, &expected);
+        assert_int_equal(run.result.cached_tokens, run.request.prompt_count - 1);
+    }
+    assert_int_equal(redone_spans > 0, has_state);
+    on_step = NULL;
+    engine_stop(plain);
+    engine_stop(engine);
+    assert_int_equal(live_slabs, 0);
+}
+
+TEST(wide_rounds_copy_an_earlier_reply_and_keep_its_bits) {
+    check_copies(path_of("hybrid.gguf").text, true);
+    check_copies(path_of("gemma.gguf").text, false);
+}
+
 static atomic_bool is_checking_drafts;
 
 static void linger_on_drafts(const Step *step) {
@@ -465,6 +518,7 @@ int main(void) {
         cmocka_unit_test(streams_run_together_at_a_chunk_of_one),
         cmocka_unit_test(a_resumed_request_accepts_as_many_drafts_as_a_cold_one),
         cmocka_unit_test(a_reply_that_ends_on_drafts_is_cached_whole),
+        cmocka_unit_test(wide_rounds_copy_an_earlier_reply_and_keep_its_bits),
         cmocka_unit_test(a_stop_during_the_last_round_still_ends_the_request),
         cmocka_unit_test(a_failed_allocation_ends_only_its_request),
         cmocka_unit_test(a_failed_step_ends_only_its_request),

@@ -1,8 +1,7 @@
 // The engine's decisions, on a made-up clock.
 #include "engine/schedule/edits.h"
 #include "engine/schedule/row_budget.h"
-#include "engine/speculative/draft_policy.h"
-#include "engine/speculative/repeats.h"
+#include "engine/speculative/draft_stream.h"
 #include "support/testing.h"
 
 #include <math.h>
@@ -61,33 +60,48 @@ TEST(a_short_prompt_goes_first_and_a_long_one_does_not_starve) {
 }
 
 typedef struct {
-    bool is_device, step_per_token;
+    bool is_device, pass_per_token;
     double row_cost, draft_cost, chance;
 } Machine;
 
-// Tokens for each step's worth of time, over one reply.
-static double speedup(Machine machine, int tokens) {
+static int count_kept(Random *random, int width, double chance) {
+    int kept = 0;
+    while (kept < width && random_below(random, 10000) < chance * 10000) kept++;
+    return kept;
+}
+
+// Tokens of each stream for each step's worth of time, over one reply.
+static double speedup_among(Machine machine, int streams, int tokens) {
     Random random = {1};
     DraftCosts costs = draft_costs_guess(machine.is_device);
-    Acceptance acceptance = {0};
+    static DraftStream each[64];
+    memset(each, 0, sizeof each);
     double time = 0;
     int made = 0;
-    while (made < tokens) {
-        DraftChoice choice = {.model_chance = acceptance_chance(&acceptance, SOURCE_MODEL),
-                              .limit = TENTATIVE_ROWS_MAX};
-        draft_policy_choose(&costs, (DraftLimits){7, machine.step_per_token, 23}, &choice, 1);
-        int kept = 0, steps = machine.step_per_token ? choice.width : choice.width > 0;
-        while (kept < choice.width && random_below(&random, 1000) < machine.chance * 1000) kept++;
-        double seconds = (1 + machine.row_cost * choice.width) * (1 + 0.02 * random_signed(&random));
-        draft_costs_observe(&costs, 1, choice.width, seconds, steps, steps * machine.draft_cost);
-        if (choice.width)
-            acceptance_observe(&acceptance, choice.width, kept);
-        else
-            acceptance_rest(&acceptance);
-        time += seconds + steps * machine.draft_cost;
-        made += 1 + kept;
+    while (made < tokens * streams) {
+        DraftChoice choices[COUNT_OF(each)];
+        for (int i = 0; i < streams; i++) choices[i] = draft_stream_offer(&each[i], NULL, 0, true, COPY_DRAFTS_MAX);
+        draft_policy_choose(&costs, (DraftLimits){7, machine.pass_per_token, MAX(23, 3 * streams), true}, choices,
+                            streams);
+        DraftRound round = {.streams = streams};
+        for (int i = 0; i < streams; i++) {
+            int kept = count_kept(&random, choices[i].width, machine.chance);
+            draft_stream_observe(&each[i], choices[i], kept, 0);
+            round.drafts += choices[i].width;
+            round.draft_passes =
+                MAX(round.draft_passes, machine.pass_per_token ? choices[i].width : choices[i].width > 0);
+            made += 1 + kept;
+        }
+        round.seconds = (1 + machine.row_cost * round.drafts) * (1 + 0.02 * random_signed(&random));
+        round.draft_seconds = round.draft_passes * machine.draft_cost;
+        draft_costs_observe(&costs, round);
+        time += round.seconds + round.draft_seconds;
     }
-    return made / time;
+    return made / time / streams;
+}
+
+static double speedup(Machine machine, int tokens) {
+    return speedup_among(machine, 1, tokens);
 }
 
 TEST(the_draft_width_follows_gain_and_cost) {
@@ -101,16 +115,110 @@ TEST(the_draft_width_follows_gain_and_cost) {
     assert_true(speedup((Machine){false, true, 0.8, 0.5, 0.8}, 1000) > 0.95);
 }
 
+TEST(many_streams_draft_where_it_pays) {
+    assert_true(speedup_among((Machine){true, false, 0.003, 0.3, 0.76}, 64, 300) > 1.4);
+    assert_true(speedup_among((Machine){true, false, 0.014, 0.3, 0.76}, 64, 300) > 0.95);
+}
+
+// A prefill between two rounds leaves the one without drafts nothing to be compared with.
+TEST(drafts_go_on_after_a_measurement_that_was_interrupted) {
+    DraftCosts costs = draft_costs_guess(true);
+    DraftChoice choice;
+    int drafted = 0;
+    for (int i = 0; i < 100; i++) {
+        choice = (DraftChoice){.model_chance = 0.9, .model_limit = 7};
+        draft_policy_choose(&costs, (DraftLimits){.model_width = 7, .rows = 7}, &choice, 1);
+        draft_costs_observe(&costs, (DraftRound){.streams = 1, .drafts = choice.width, .seconds = 1});
+        if (i < 50) draft_costs_observe(&costs, (DraftRound){0});
+        drafted += i >= 50 && choice.width;
+    }
+    assert_true(drafted > 35);
+}
+
+// The usual width of a long copy's rounds, where each draft past the first few costs this much.
+static int width_of_copies(double wide_row_cost, double chance) {
+    Random random = {1};
+    DraftCosts costs = draft_costs_guess(true);
+    Acceptance acceptance = {0};
+    int rounds[COPY_DRAFTS_MAX + 1] = {0}, usual = 0;
+    for (int i = 0; i < 300; i++) {
+        DraftChoice choice = {.repeat_chance = acceptance_chance(&acceptance, SOURCE_COPY),
+                              .repeat_limit = COPY_DRAFTS_MAX,
+                              .may_widen = true};
+        draft_policy_choose(&costs, (DraftLimits){.rows = COPY_DRAFTS_MAX, .redoes_rows = true}, &choice, 1);
+        int wide = MAX(choice.width - TENTATIVE_ROWS_MAX, 0);
+        double seconds = 1 + 0.01 * (choice.width - wide) + wide_row_cost * wide;
+        draft_costs_observe(&costs, (DraftRound){1, choice.width, 0, wide, choice.width, seconds, 0});
+        acceptance_observe(&acceptance, SOURCE_COPY, choice.width, count_kept(&random, choice.width, chance));
+        if (++rounds[choice.width] > rounds[usual]) usual = choice.width;
+    }
+    return usual;
+}
+
+TEST(a_copy_widens_while_it_holds_and_rows_are_cheap) {
+    assert_int_equal(width_of_copies(0.01, 0.998), COPY_DRAFTS_MAX);
+    assert_int_equal(width_of_copies(0.01, 0.85), TENTATIVE_ROWS_MAX);
+    assert_int_equal(width_of_copies(0.2, 0.998), TENTATIVE_ROWS_MAX);
+}
+
+// The first token of the repeat, which must be of this source, or -1.
+static int32_t look_up(Repeats *repeats, const int32_t *tokens, int count, DraftSource source) {
+    Repeat repeat;
+    repeats_find(repeats, tokens, count, &repeat);
+    if (repeat.count) assert_int_equal(repeat.source, source);
+    return repeat.count ? repeat.tokens[0] : -1;
+}
+
 TEST(lookup_prefers_the_longer_repeat) {
     const int32_t tokens[] = {1, 2, 3, 4, 5, 6, 7, 8, 50, 6, 7, 8, 60, 1, 2, 3, 4, 5, 6, 7, 8};
     Repeats repeats;
-    assert_true(repeats_create(&repeats, 0));
-    assert_int_equal(repeats_find(&repeats, tokens, 9).next, 0);
-    Repeat repeat = repeats_find(&repeats, tokens, 12);
-    assert_true(repeat.next == 8 && !repeat.is_long);
-    repeat = repeats_find(&repeats, tokens, COUNT_OF(tokens));
-    assert_true(repeat.next == 8 && repeat.is_long);
+    assert_true(repeats_create(&repeats, 0, NULL, (Key){0}));
+    assert_int_equal(look_up(&repeats, tokens, 9, SOURCE_COUNT), -1);
+    assert_int_equal(look_up(&repeats, tokens, 12, SOURCE_SHORT_REPEAT), 50);
+    assert_int_equal(look_up(&repeats, tokens, COUNT_OF(tokens), SOURCE_LONG_REPEAT), 50);
     repeats_free(&repeats);
+}
+
+// The text is 0 to 99, and then 40 to 47 once more. The reply copies it, with another token in place of 60 to 69.
+TEST(a_copy_keeps_to_its_source_and_resumes_after_a_change) {
+    int32_t tokens[200];
+    int count = 0;
+    for (int i = 0; i < 108; i++) tokens[count++] = i < 100 ? i : i - 60;
+    tokens[count++] = 1000;
+    Repeats repeats;
+    assert_true(repeats_create(&repeats, 0, NULL, (Key){0}));
+    for (int i = 0; i < 20; i++) tokens[count++] = i;
+    assert_int_equal(look_up(&repeats, tokens, count, SOURCE_LONG_REPEAT), 20);
+    for (int i = 20; i < 48; i++) tokens[count++] = i;
+    assert_int_equal(look_up(&repeats, tokens, count, SOURCE_COPY), 48);
+    for (int i = 48; i <= 60; i++) tokens[count++] = i < 60 ? i : 2000;
+    assert_int_equal(look_up(&repeats, tokens, count, SOURCE_COUNT), -1);
+    tokens[count++] = 70;
+    assert_int_equal(look_up(&repeats, tokens, count, SOURCE_RESUMED_COPY), 71);
+    repeats_free(&repeats);
+}
+
+TEST(earlier_replies_serve_their_own_scope_until_they_give_way) {
+    static EarlierReplies earlier;
+    static int32_t reply[EARLIER_TOKENS / 8 + 1], other[COUNT_OF(reply)];
+    for (size_t i = 0; i < COUNT_OF(reply); i++) reply[i] = (int32_t)i;
+    // The two scopes hash alike, so that only the comparison of their keys keeps them apart.
+    Key scope = {0}, stranger = {0};
+    stranger.bytes[sizeof stranger.bytes - 1] = 1;
+    Repeats own, strangers;
+    assert_true(repeats_create(&own, 0, &earlier, scope) && repeats_create(&strangers, 0, &earlier, stranger));
+    earlier_replies_add(&earlier, scope, 0, reply, 20);
+    assert_int_equal(look_up(&strangers, reply, 10, SOURCE_COUNT), -1);
+    Repeat repeat;
+    repeats_find(&own, reply, 10, &repeat);
+    assert_int_equal(repeat.count, 10);
+    assert_memory_equal(repeat.tokens, reply + 10, 10 * sizeof *reply);
+    for (int i = 0; i < 7; i++) earlier_replies_add(&earlier, scope, 0, other, COUNT_OF(other));
+    assert_int_equal(look_up(&own, reply, 11, SOURCE_LONG_REPEAT), 11);
+    earlier_replies_add(&earlier, scope, 0, other, COUNT_OF(other));
+    assert_int_equal(look_up(&own, reply, 12, SOURCE_COUNT), -1);
+    repeats_free(&own);
+    repeats_free(&strangers);
 }
 
 static void assert_edit(const Edits *edits, int32_t token, float penalty, float bias) {
@@ -145,7 +253,12 @@ int main(void) {
         cmocka_unit_test(a_chunk_smaller_than_the_streams_holds_nobody_up),
         cmocka_unit_test(a_short_prompt_goes_first_and_a_long_one_does_not_starve),
         cmocka_unit_test(the_draft_width_follows_gain_and_cost),
+        cmocka_unit_test(many_streams_draft_where_it_pays),
+        cmocka_unit_test(drafts_go_on_after_a_measurement_that_was_interrupted),
+        cmocka_unit_test(a_copy_widens_while_it_holds_and_rows_are_cheap),
         cmocka_unit_test(lookup_prefers_the_longer_repeat),
+        cmocka_unit_test(a_copy_keeps_to_its_source_and_resumes_after_a_change),
+        cmocka_unit_test(earlier_replies_serve_their_own_scope_until_they_give_way),
         cmocka_unit_test(penalties_follow_the_window_and_the_reply),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
