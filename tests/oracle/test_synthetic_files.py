@@ -53,3 +53,14 @@ def test_an_mlx_folder_has_weights_of_the_usual_size_and_a_token_for_every_id(sh
 def test_each_format_is_timed(shape):
     _, _, *rows = tool("bench_formats.py", shape, "--binary", BINARY, "--prompt", "16").splitlines()
     assert [row.split("|")[1].strip() for row in rows] == ["Q4_K", "mixed", "MLX 4-bit"]
+
+
+def test_a_drafter_is_right_at_its_set_rate(tmp_path):
+    """With 7 drafts, a rate of 0.6 gives 2.46 tokens a round."""
+    shape, model, drafter = (tmp_path / name for name in ("config.json", "model.gguf", "drafter.gguf"))
+    shape.write_text(json.dumps(SHAPE | {"hidden_size": 2048, "vocab_size": 6144, "tie_word_embeddings": False}))
+    tool("synth_gguf.py", shape, model)
+    tool("synth_drafter.py", shape, model, drafter, "--rate", "0.6")
+    cases = ["--tokens", "200", "--depths", "0", "--streams", "", "--copies", "", "--draft-width", "7"]
+    row = tool("bench_drafts.py", model, drafter, "--binary", BINARY, *cases).splitlines()[2]
+    assert float(row.split("|")[5]) == pytest.approx(2.46, abs=0.4)
