@@ -14,7 +14,7 @@ enum { PARTS_MAX = 9 }; // of a back end that is made of others
 // own, which may be views of a larger tensor. All gates have one shape and layout, as have all ups and all downs.
 typedef struct {
     int count;
-    const Tensor *gate, *up; // [count], each [expert width][width]
+    const Tensor *gate, *up; // [count], each [expert width][width]; `up` is NULL for a squared ReLU
     const Tensor *down;      // [count], each [width][expert width]
     const float *router;     // [count][width], and then the shared expert's gate, [width], if it has one
     bool has_shared_gate;

@@ -88,7 +88,12 @@ typedef struct {
     bool gelu_by_tanh; // OP_PROJECT_GELU applies ACTIVATION_GELU_TANH in place of its own formula
 } Projection;
 
-typedef enum { ACTIVATION_SILU, ACTIVATION_GELU_TANH } Activation;
+typedef enum {
+    ACTIVATION_SILU,
+    ACTIVATION_GELU_TANH,
+    // max(x, 0)^2. It alone is multiplied by nothing: a block or an expert with it has a gate, but no up or factors.
+    ACTIVATION_RELU_SQUARED,
+} Activation;
 
 // output = activation(gate * norm(input)) * (up * norm(input)). The two matrices may differ in layout.
 typedef struct {
@@ -123,6 +128,9 @@ enum { EXPERTS_MAX = 512, CHOSEN_EXPERTS_MAX = 16 };
 //     y = the sum of weight[e] * expert[e](x), from the highest score down
 //     y += sigmoid(shared_gate . router_norm(input)) * shared(x)
 //
+// With a `choice_bias`, the chosen are the highest of sigmoid(scores) + choice_bias, and sigmoid(scores[e]) takes the
+// place of exp(scores[e]), with no division unless it renormalizes. A shared expert may lack its gate's factor.
+//
 // Whatever the scores hold, NaNs too, the chosen are distinct experts.
 typedef struct {
     const Experts *experts;
@@ -130,6 +138,7 @@ typedef struct {
     int chosen;
     bool renormalizes;           // the sum is over the chosen
     const Vector *expert_scales; // [count]; may be NULL
+    const Vector *choice_bias;   // [count]; may be NULL
     Activation activation;
     struct {
         const Matrix *gate, *up, *down; // all NULL for none; the width and the layouts are its own
@@ -199,6 +208,30 @@ typedef struct {
     Rows *a, *b;               // [value_heads]
     Rows *output;              // [value_heads * DELTA_HEAD_SIZE]
 } DeltaRule;
+
+typedef struct {
+    int heads, head_size;
+    int groups, state_size; // head h reads the B and the C of group h / (heads / groups)
+} MambaShape;
+
+// Mamba-2. x, B and C pass a depthwise causal convolution, with a bias, and SiLU. Then, token by token, for each head,
+// whose S is [head_size][state_size]:
+//
+//     step = softplus(dt + step_bias)
+//     S = exp(decay_rate * step) * S + (step * x) B^T
+//     y = (S C + skip * x) * silu(z)
+//
+// The output is y, with the heads of each group normed together.
+typedef struct {
+    int layer; // among the recurrent layers; set as the program is recorded
+    MambaShape shape;
+    const Vector *convolution;                   // [channel][DELTA_CONV_WIDTH], oldest tap first
+    const Vector *convolution_bias;              // [channel]
+    const Vector *decay_rate, *step_bias, *skip; // [heads]; the rates are negative
+    Norm output_norm;                            // [heads * head_size]
+    Rows *input;                                 // [z | x | B | C | dt]
+    Rows *output;                                // [heads * head_size]
+} Mamba;
 
 // logits = matrix * norm(input), for the rows that sample; then the samples.
 typedef struct {
@@ -279,6 +312,7 @@ typedef enum {
     OP_MIX_EXPERTS,   // of the input, by `moe`. The output is the MoE's, or else the input
     OP_ATTEND,
     OP_DELTA_RULE,
+    OP_MAMBA,
     OP_SAMPLE, // of the input, by `head`
 
     // The row ops, from which a family or a drafter builds what is particular to it.
@@ -319,6 +353,7 @@ typedef struct {
         Moe moe;
         Attention attention;
         DeltaRule rule;
+        Mamba mamba;
         Head head;
         RowSum sum;
         RowCopy copy;
@@ -343,6 +378,7 @@ void op_project_set(Pass *pass, const Rows *operand, const Matrix *matrix, Rows 
 void op_mix_experts(Pass *pass, Rows *residual, const Moe *moe);
 void op_attend(Pass *pass, const Attention *attention);
 void op_delta_rule(Pass *pass, const DeltaRule *rule);
+void op_mamba(Pass *pass, const Mamba *mamba);
 void op_sample(Pass *pass, const Rows *residual, const Head *head);
 void op_sum(Pass *pass, const RowSum *sum);
 void op_copy(Pass *pass, const RowCopy *copy);

@@ -2,7 +2,7 @@
 
 #include "backend/cpu/experts/experts.h"
 #include "backend/cpu/ops/attention.h"
-#include "backend/cpu/ops/delta.h"
+#include "backend/cpu/ops/recurrent.h"
 #include "backend/cpu/ops/dispatch.h"
 #include "backend/cpu/ops/head.h"
 #include "backend/cpu/ops/rows.h"

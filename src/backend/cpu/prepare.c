@@ -21,6 +21,7 @@ static bool prepare_program(Cpu *cpu, const Program *program, Error *error) {
         if (!cpu_op_supported(op, error)) return false;
         cpu->needs = needs_of_both(cpu->needs, cpu_op_needs(cpu, op));
         if (op->kind == OP_DELTA_RULE && !transpose_taps(cpu, (Vector *)op->rule.convolution, error)) return false;
+        if (op->kind == OP_MAMBA && !transpose_taps(cpu, (Vector *)op->mamba.convolution, error)) return false;
         if (op->kind != OP_MIX_EXPERTS || !op->moe.experts->stored) continue;
         // Each layer that streams guesses the next one's experts, so that they can be read ahead.
         if (last_streamed && last_streamed != op->moe.experts && last_streamed->width == op->input->width)

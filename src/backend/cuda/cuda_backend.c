@@ -3,6 +3,7 @@
 #include "backend/cuda/deltanet/delta_rule.h"
 #include "backend/cuda/driver.h"
 #include "backend/cuda/encoding.h"
+#include "backend/cuda/mamba/mamba.h"
 #include "backend/cuda/moe/expert_load.h"
 #include "backend/cuda/weights/weights.h"
 
@@ -34,10 +35,11 @@ static Experts *experts_create(GpuBackend *backend, const ExpertWeights *weights
 static SlabSizes size_slabs(const Workload *workload, KvType kv_type) {
     size_t drafter_page = attention_page_bytes(workload, kv_type, ATTENTION_DRAFTER);
     size_t ring = (size_t)workload->drafter.ring_width * RING_POSITIONS * sizeof(float);
+    size_t journal = workload->mamba.heads ? mamba_journal_bytes(workload) : delta_rule_journal_bytes(workload);
     return (SlabSizes){.bytes = {[SLAB_PAGE] = attention_page_bytes(workload, kv_type, ATTENTION_GLOBAL) + drafter_page,
                                  [SLAB_WINDOW] = attention_page_bytes(workload, kv_type, ATTENTION_WINDOW),
-                                 [SLAB_STATE] = delta_rule_state_bytes(workload) + ring,
-                                 [SLAB_JOURNAL] = delta_rule_journal_bytes(workload)},
+                                 [SLAB_STATE] = workload->state_bytes[STATE_RECURRENT] + ring,
+                                 [SLAB_JOURNAL] = journal},
                        .drafter_bytes = {[SLAB_PAGE] = drafter_page, [SLAB_STATE] = ring}};
 }
 

@@ -3,6 +3,7 @@
 #include "backend/cuda/attention/spans.h"
 #include "backend/cuda/deltanet/delta_rule.h"
 #include "backend/cuda/driver.h"
+#include "backend/cuda/mamba/mamba.h"
 #include "backend/cuda/matmul/gemv_plan.h"
 #include "backend/cuda/rows/encoder_rows.h"
 #include "backend/cuda/rows/row_moves.h"
@@ -129,6 +130,7 @@ static cudaError_t launch_instruction(Lowering *lowering, GpuEncoder *encoder, c
         return attention_launch(launch, step, workload, lowering->backend.kv_type, &op->attention,
                                 lowering->attention_scratch[attention_kind(&op->attention)]);
     case OP_DELTA_RULE: return delta_rule_launch(launch, step, workload, &op->rule, lowering->delta_scratch);
+    case OP_MAMBA: return mamba_launch(launch, step, &op->mamba, lowering->delta_scratch);
     case OP_SAMPLE: return launch_sample(lowering, instruction, step, staged);
     case OP_SUM: return launch_sum(launch, instruction, step, staged);
     case OP_COPY: return rows_copy(launch, step, &op->copy);

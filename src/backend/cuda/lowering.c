@@ -3,6 +3,7 @@
 #include "backend/cuda/attention/spans.h"
 #include "backend/cuda/deltanet/delta_rule.h"
 #include "backend/cuda/driver.h"
+#include "backend/cuda/mamba/mamba.h"
 #include "backend/cuda/rows/row_sum.h"
 #include "backend/cuda/sample/sample.h"
 #include "backend/program/ops.h"
@@ -98,7 +99,7 @@ static void lower_project_gated(Lowerer *lowerer, const Rows *residual, const Ga
     Matmul matmul = normed_matmul(lowerer, MATMUL_GATED, residual, projection->norm, projection->gate);
     if (projection->up) {
         matmul.parts[matmul.part_count++].matrix = *projection->up;
-    } else {
+    } else if (projection->factors) {
         matmul.factors = (const float *)projection->factors->data + projection->first_factor;
         matmul.factor_stride = projection->factors->width;
     }
@@ -178,6 +179,7 @@ static void lower(Lowerer *lowerer, const Op *op) {
     case OP_MIX_EXPERTS: lower_mix_experts(lowerer, op->input, &op->moe); break;
     case OP_ATTEND: lower_attend(lowerer, &op->attention); break;
     case OP_DELTA_RULE: lowerer->delta_bytes = delta_rule_scratch_bytes(lowerer->workload); break;
+    case OP_MAMBA: lowerer->delta_bytes = mamba_scratch_bytes(lowerer->workload); break;
     case OP_SAMPLE: lower_sample(lowerer, op->input, &op->head); break;
     case OP_SUM: lower_sum(lowerer, &op->sum); break;
     case OP_PROJECT_GELU: lower_project_gelu(lowerer, op->input, &op->projection); break;
@@ -217,7 +219,7 @@ bool lowering_build(Lowering *lowering, Error *error) {
     const Workload *workload = &lowering->backend.workload;
     ExpertStream *experts = &lowering->backend.experts;
     Lowerer lowerer = {.lowering = lowering, .workload = workload, .error = error, .ok = true};
-    lowering->ring_offset = delta_rule_state_bytes(workload);
+    lowering->ring_offset = workload->state_bytes[STATE_RECURRENT];
     for (RowsLink *link = lowering->rows; link; link = link->next)
         allocate_rows(&lowerer, &link->rows, workload_row_capacity(workload, &link->rows));
     for (int i = 0; i < PROGRAM_COUNT; i++) lower_program(&lowerer, &lowering->programs[i], &workload->programs[i]);

@@ -93,6 +93,7 @@ const StoredLayer *expert_files_add(ExpertFiles *files, const ExpertWeights *wei
     layer->older = files->newest_layer;
     layer->index = layer->older ? layer->older->index + 1 : 0;
     for (int index = 0; index < EXPERT_MATRICES; index++) {
+        if (index == 1 && !weights->up) continue;
         if (!describe_matrix(&layer->shape, index, expert_tensor(weights, 0, index), error)) return NULL;
         for (int i = 0; i < weights->count; i++) {
             layer->experts[i].shape = &layer->shape;

@@ -6,7 +6,7 @@
 #include "base/os/direct_file.h"
 
 enum {
-    EXPERT_MATRICES = 3, // gate, up and down
+    EXPERT_MATRICES = 3, // gate, up and down; an up that is absent has no rows and no pieces
     PIECE_ROWS_MAX = 1024,
 };
 

@@ -1,6 +1,8 @@
 // Each kind of op has a function that records it, a check, and a row in the table at the end.
 #include "backend/program/ops.h"
 
+#include "backend/program/mamba_shape.h"
+
 #include <string.h>
 
 // Recording.
@@ -39,6 +41,10 @@ void op_attend(Pass *pass, const Attention *attention) {
 
 void op_delta_rule(Pass *pass, const DeltaRule *rule) {
     record(pass, &(Op){OP_DELTA_RULE, .rule = *rule});
+}
+
+void op_mamba(Pass *pass, const Mamba *mamba) {
+    record(pass, &(Op){OP_MAMBA, .mamba = *mamba});
 }
 
 void op_sample(Pass *pass, const Rows *residual, const Head *head) {
@@ -138,8 +144,15 @@ static bool check_project(const Op *op, Error *error) {
     return true;
 }
 
+static bool check_factor(Activation activation, bool has_factor, Error *error) {
+    return has_factor != (activation == ACTIVATION_RELU_SQUARED) ||
+           FAIL(error, STATUS_INVALID, "every activation but the squared ReLU is multiplied by a second matmul");
+}
+
 static bool check_project_gated(const Op *op, Error *error) {
     const GatedProjection *gated = &op->gated;
+    if (!check_factor(gated->activation, gated->up || gated->factors, error)) return false;
+    if (!gated->up && !gated->factors) return check_matmul(op->input, gated->norm, gated->gate, gated->output, error);
     return check_matmul(op->input, gated->norm, gated->gate, gated->output, error) &&
            (gated->up ? check_matmul(op->input, gated->norm, gated->up, gated->output, error)
                       : check_room(gated->factors, gated->first_factor + matrix_shape(gated->gate).outputs, error));
@@ -159,7 +172,8 @@ static bool check_mix_experts(const Op *op, Error *error) {
     if (experts.width != width || rows_width(op->output) != width)
         return FAIL(error, STATUS_INVALID, "experts of width %d are given other rows", experts.width);
     if (moe->shared.gate) {
-        MatrixShape gate = matrix_shape(moe->shared.gate), up = matrix_shape(moe->shared.up);
+        if (!check_factor(moe->activation, moe->shared.up, error)) return false;
+        MatrixShape gate = matrix_shape(moe->shared.gate), up = moe->shared.up ? matrix_shape(moe->shared.up) : gate;
         MatrixShape down = matrix_shape(moe->shared.down);
         if (gate.columns != width || up.columns != width || down.outputs != width || up.outputs != gate.outputs ||
             down.columns != gate.outputs)
@@ -167,7 +181,7 @@ static bool check_mix_experts(const Op *op, Error *error) {
                         width);
     }
     return check_vector(moe->norm.weight, width, error) && check_vector(moe->router_norm.weight, width, error) &&
-           check_vector(moe->expert_scales, experts.count, error);
+           check_vector(moe->expert_scales, experts.count, error) && check_vector(moe->choice_bias, experts.count, error);
 }
 
 static bool check_attend(const Op *op, Error *error) {
@@ -207,6 +221,24 @@ static bool check_delta_rule(const Op *op, Error *error) {
            check_vector(rule->convolution, delta_channels(rule) * DELTA_CONV_WIDTH, error) &&
            check_vector(rule->decay_rate, heads, error) && check_vector(rule->decay_bias, heads, error) &&
            check_vector(rule->output_norm.weight, DELTA_HEAD_SIZE, error);
+}
+
+static bool check_mamba(const Op *op, Error *error) {
+    const Mamba *mamba = &op->mamba;
+    MambaShape shape = mamba->shape;
+    int width = mamba_width(shape), channels = mamba_channels(shape);
+    if (shape.groups < 1 || shape.heads % shape.groups || shape.heads % MAMBA_HEADS_UNIT ||
+        shape.head_size % MAMBA_HEAD_SIZE_UNIT || width / shape.groups % MAMBA_GROUP_WIDTH_UNIT ||
+        width % MAMBA_CHANNEL_UNIT || shape.state_size % MAMBA_CHANNEL_UNIT || shape.state_size > MAMBA_STATE_SIZE_MAX)
+        return FAIL(error, STATUS_UNSUPPORTED, "Mamba-2 has no kernels for %d heads of %d in %d groups with states of %d",
+                    shape.heads, shape.head_size, shape.groups, shape.state_size);
+    if (rows_width(mamba->input) != mamba_input_width(shape) || rows_width(mamba->output) != width ||
+        !mamba->output_norm.weight)
+        return FAIL(error, STATUS_INVALID, "Mamba-2 needs rows of %d and of %d, and a norm", mamba_input_width(shape), width);
+    return check_vector(mamba->convolution, channels * DELTA_CONV_WIDTH, error) &&
+           check_vector(mamba->convolution_bias, channels, error) && check_vector(mamba->decay_rate, shape.heads, error) &&
+           check_vector(mamba->step_bias, shape.heads, error) && check_vector(mamba->skip, shape.heads, error) &&
+           check_vector(mamba->output_norm.weight, width, error);
 }
 
 static bool check_sample(const Op *op, Error *error) {
@@ -299,6 +331,16 @@ static OpState delta_state(const Op *op) {
                      .bytes = (matrices + history) * sizeof(float)};
 }
 
+static OpState mamba_state(const Op *op) {
+    MambaShape shape = op->mamba.shape;
+    return (OpState){.kind = STATE_RECURRENT,
+                     .key_heads = shape.groups,
+                     .value_heads = shape.heads,
+                     .head_size = shape.head_size,
+                     .mamba = shape,
+                     .bytes = mamba_state_floats(shape) * sizeof(float)};
+}
+
 static OpState ring_state(const Op *op) {
     int width = rows_width(op->kind == OP_SHIFT ? op->copy.from : op->input);
     return (OpState){.kind = STATE_DRAFTER_RING,
@@ -346,7 +388,7 @@ static const struct {
                         .check = check_project_to_residual},
     [OP_MIX_EXPERTS] = {"mix_experts",
                         {READS(input), WEIGHTS(moe.experts), VECTOR(moe.norm.weight), VECTOR(moe.router_norm.weight),
-                         VECTOR(moe.expert_scales), WEIGHTS(moe.shared.gate), WEIGHTS(moe.shared.up),
+                         VECTOR(moe.expert_scales), VECTOR(moe.choice_bias), WEIGHTS(moe.shared.gate), WEIGHTS(moe.shared.up),
                          WEIGHTS(moe.shared.down), NAMES(moe.output), WRITES(output)},
                         .check = check_mix_experts},
     [OP_ATTEND] = {"attend", ATTENTION, .check = check_attend, .state = attention_state,
@@ -358,6 +400,13 @@ static const struct {
                        .check = check_delta_rule,
                        .state = delta_state,
                        .layer_offset = offsetof(Op, rule.layer)},
+    [OP_MAMBA] = {"mamba",
+                  {VECTOR(mamba.convolution), VECTOR(mamba.convolution_bias), VECTOR(mamba.decay_rate),
+                   VECTOR(mamba.step_bias), VECTOR(mamba.skip), VECTOR(mamba.output_norm.weight), CONSUMES(mamba.input),
+                   WRITES(mamba.output)},
+                  .check = check_mamba,
+                  .state = mamba_state,
+                  .layer_offset = offsetof(Op, mamba.layer)},
     [OP_SAMPLE] = {"sample",
                    {READS(input), VECTOR(head.norm.weight), WEIGHTS(head.matrix), READS(head.features)},
                    .check = check_sample},

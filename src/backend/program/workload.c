@@ -36,8 +36,10 @@ static bool add_state(Workload *w, const OpState *state, int layers) {
         return agree(&w->window.kv_heads, state->key_heads) && agree(&w->window.head_size, state->head_size) &&
                agree(&w->window.size, state->window);
     case STATE_RECURRENT:
+        if (!w->delta_layers) w->mamba = state->mamba;
         w->delta_layers = MAX(w->delta_layers, layers);
-        return agree(&w->delta_key_heads, state->key_heads) && agree(&w->delta_value_heads, state->value_heads);
+        return agree(&w->delta_key_heads, state->key_heads) && agree(&w->delta_value_heads, state->value_heads) &&
+               memcmp(&w->mamba, &state->mamba, sizeof w->mamba) == 0;
     case STATE_DRAFTER_PAGED:
         w->drafter.attention_layers = MAX(w->drafter.attention_layers, layers);
         return agree(&w->drafter.kv_heads, state->key_heads) && agree(&w->drafter.head_size, state->head_size);

@@ -32,7 +32,8 @@ typedef struct {
         int layers, kv_heads, head_size; // of those that store them in the window pages
         int size;                        // 0 if there are none
     } window;
-    int delta_layers, delta_key_heads, delta_value_heads;
+    int delta_layers, delta_key_heads, delta_value_heads; // of the recurrent layers, which are all of one kind
+    MambaShape mamba; // all 0 unless that is Mamba-2
     int weighed_heads;                    // the query heads of a layer if the workload weighs keys, or else 0
     size_t state_bytes[STATE_KIND_COUNT]; // as in OpState, over all layers
 

@@ -86,9 +86,10 @@ static int weights_part(const Op *op) {
     return -1;
 }
 
-// After a MoE block on a part other than the main one, its layer goes on where it was.
-static bool is_offloaded(const Op *op, int part) {
-    return op->kind == OP_MIX_EXPERTS && part != MAIN_PART;
+// After a MoE block on a CPU other than the main part, its layer goes on where it was. A GPU has only whole layers,
+// of which the first may be nothing but such a block.
+static bool is_offloaded(const Partitioner *p, const Op *op, int part) {
+    return op->kind == OP_MIX_EXPERTS && part != MAIN_PART && !p->split->parts[part].backend->is_device;
 }
 
 static void choose_parts(Partitioner *p) {
@@ -98,7 +99,7 @@ static void choose_parts(Partitioner *p) {
         OpState state = op_state(op);
         int part = op->kind == OP_SAMPLE || state_is_drafters(state.kind) ? MAIN_PART : weights_part(op);
         p->parts[i] = part = part < 0 ? home : part;
-        if (!is_offloaded(op, part)) home = part;
+        if (!is_offloaded(p, op, part)) home = part;
 
         if (!state.is_borrowed) keepers[state.kind] = part;
         if (keepers[state.kind] != part) refuse(p, "layers that share keys and values must be on one device");
@@ -219,7 +220,7 @@ static void write_stages(Partitioner *p) {
         const Op *op = &p->ops[i];
         int part = p->parts[i];
         PartStage *stage = home;
-        if (part != home->part->index && is_offloaded(op, part))
+        if (part != home->part->index && is_offloaded(p, op, part))
             stage = call_part(p, home, part, op);
         else if (part != home->part->index)
             stage = home = part == MAIN_PART ? root : call_part(p, root, part, op);

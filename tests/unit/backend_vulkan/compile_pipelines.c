@@ -5,6 +5,7 @@
 #include "backend/portable/encoder/encoder_rows.h"
 #include "backend/portable/encoder/span_attention.h"
 #include "backend/portable/gather.h"
+#include "backend/portable/mamba/mamba.h"
 #include "backend/portable/moe/moe.h"
 #include "backend/portable/rows.h"
 #include "backend/portable/sample.h"
@@ -56,6 +57,7 @@ static void launch_others(GpuCommands *commands, const SpanTables *step) {
     for (size_t i = 0; i < COUNT_OF(layers); i++) launch_attention(commands, step, &layers[i], &scratch);
     launch_key_weights(commands, step, layers, &scratch, true, 0);
     launch_delta_rule(commands, step, &(DeltaLayer){.key_heads = 16, .value_heads = 48}, 0);
+    launch_mamba(commands, step, &(MambaLayer){.shape = {64, 64, 8, 128}}, 0);
     launch_sample(commands, step, &(Sampling){.sample_count = 1, .vocabulary = VOCABULARY});
 
     NormedRows rows = {.width = HIDDEN};

@@ -1,5 +1,6 @@
 #include "reference_backend.h"
 
+#include "backend/program/mamba_shape.h"
 #include "base/arena.h"
 
 #include <math.h>
@@ -115,13 +116,14 @@ static void project(ReferencePass *pass, const Rows *residual, const Projection 
 
 static double activate(Activation activation, double x) {
     if (activation == ACTIVATION_SILU) return x * sigmoid(x);
+    if (activation == ACTIVATION_RELU_SQUARED) return x > 0 ? x * x : 0;
     return x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
 }
 
-// x = activation(gate * norm(input)) * x
+// x = activation(gate * norm(input)) * x, where a squared ReLU takes x for 1.
 static void apply_gate(double *x, const Matrix *gate, const double *input, Norm norm, Activation activation) {
     double *matmul = multiply(gate, input, norm);
-    for (int i = 0; i < height(gate); i++) x[i] *= activate(activation, matmul[i]);
+    for (int i = 0; i < height(gate); i++) x[i] = activate(activation, matmul[i]) * (activation == ACTIVATION_RELU_SQUARED ? 1 : x[i]);
     free(matmul);
 }
 
@@ -129,7 +131,7 @@ static void project_gated(ReferencePass *pass, const Rows *residual, const Gated
     FOR_EACH_ROW (pass) {
         double *out = at(projection->output, row);
         double *up = projection->up ? multiply(projection->up, at(residual, row), projection->norm) : NULL;
-        memcpy(out, up ? up : at(projection->factors, row) + projection->first_factor,
+        if (up || projection->factors) memcpy(out, up ? up : at(projection->factors, row) + projection->first_factor,
                (size_t)height(projection->gate) * sizeof *out);
         apply_gate(out, projection->gate, at(residual, row), projection->norm, projection->activation);
         free(up);
@@ -171,19 +173,22 @@ static void sum(ReferencePass *pass, const RowSum *description) {
 // Sets the weights of the others to 0.
 static void weigh_chosen(const Moe *moe, const double *scores, double *weights) {
     int count = moe->experts->count;
-    double total = 0;
+    double total = 0, keys[EXPERTS_MAX];
+    for (int e = 0; e < count; e++) keys[e] = moe->choice_bias ? sigmoid(scores[e]) + values(moe->choice_bias)[e] : scores[e];
     for (int e = 0; e < count; e++) {
         int rank = 0;
-        for (int i = 0; i < count; i++) rank += scores[i] > scores[e] || (scores[i] == scores[e] && i < e);
-        weights[e] = rank < moe->chosen ? exp(scores[e]) : 0;
-        total += moe->renormalizes ? weights[e] : exp(scores[e]);
+        for (int i = 0; i < count; i++) rank += keys[i] > keys[e] || (keys[i] == keys[e] && i < e);
+        double share = moe->choice_bias ? sigmoid(scores[e]) : exp(scores[e]);
+        weights[e] = rank < moe->chosen ? share : 0;
+        total += moe->renormalizes ? weights[e] : share;
     }
+    if (moe->choice_bias && !moe->renormalizes) total = 1;
     for (int e = 0; e < count; e++) weights[e] *= (moe->expert_scales ? values(moe->expert_scales)[e] : 1) / total;
 }
 
 static void add_expert(double *to, double weight, const Moe *moe, const Matrix *gate, const Matrix *up,
                        const Matrix *down, const double *input) {
-    double *hidden = multiply(up, input, moe->norm);
+    double *hidden = multiply(up ? up : gate, input, moe->norm);
     apply_gate(hidden, gate, input, moe->norm, moe->activation);
     add_matmul(to, weight, down, hidden);
     free(hidden);
@@ -204,7 +209,7 @@ static void mix_experts(ReferencePass *pass, const Rows *residual, const Moe *mo
                 add_expert(out, weights[e], moe, experts->each[e].gate, experts->each[e].up, experts->each[e].down,
                            input);
         if (moe->shared.gate)
-            add_expert(out, sigmoid(scores[experts->count]), moe, moe->shared.gate, moe->shared.up, moe->shared.down,
+            add_expert(out, height(experts->router) > experts->count ? sigmoid(scores[experts->count]) : 1, moe, moe->shared.gate, moe->shared.up, moe->shared.down,
                        input);
         free(scores);
     }
@@ -309,20 +314,27 @@ static size_t channel_count(const Workload *workload) {
 
 // A layer's state is [channel][tap], then [value head][value][key].
 static size_t layer_state_count(const Workload *workload) {
+    if (workload->mamba.heads) return (size_t)mamba_channels(workload->mamba) * TAPS + mamba_matrix_floats(workload->mamba);
     return channel_count(workload) * TAPS + (size_t)workload->delta_value_heads * D * D;
 }
 
-static void apply_delta_rule(const Row *row, const DeltaRule *rule) {
-    size_t channels = channel_count(row->workload), key_heads = (size_t)rule->key_heads;
-    double *history = (double *)row->span->state + rule->layer * layer_state_count(row->workload);
+// Returns the layer's matrices.
+static double *convolve(const Row *row, int layer, double *x, size_t channels, const Vector *weights, const Vector *bias) {
+    double *history = (double *)row->span->state + layer * layer_state_count(row->workload);
     if (row->position == 0) memset(history, 0, layer_state_count(row->workload) * sizeof *history);
-    double *qkv = at(rule->qkv, row);
     for (size_t c = 0; c < channels; c++) {
         double *taps = memmove(history + c * TAPS, history + c * TAPS + 1, (TAPS - 1) * sizeof *history);
-        taps[TAPS - 1] = qkv[c];
-        double mixed = dot(taps, values(rule->convolution) + c * TAPS, TAPS);
-        qkv[c] = mixed * sigmoid(mixed);
+        taps[TAPS - 1] = x[c];
+        double mixed = dot(taps, values(weights) + c * TAPS, TAPS) + (bias ? values(bias)[c] : 0);
+        x[c] = mixed * sigmoid(mixed);
     }
+    return history + channels * TAPS;
+}
+
+static void apply_delta_rule(const Row *row, const DeltaRule *rule) {
+    size_t key_heads = (size_t)rule->key_heads;
+    double *qkv = at(rule->qkv, row);
+    double *matrices = convolve(row, rule->layer, qkv, channel_count(row->workload), rule->convolution, NULL);
     for (size_t h = 0; h < 2 * key_heads; h++) {
         double length = sqrt(dot(qkv + h * D, qkv + h * D, D) + 1e-6) * (h < key_heads ? sqrt(D) : 1);
         for (size_t i = 0; i < D; i++) qkv[h * D + i] /= length;
@@ -333,7 +345,7 @@ static void apply_delta_rule(const Row *row, const DeltaRule *rule) {
         double decay = exp(values(rule->decay_rate)[h] * log1p(exp(at(rule->a, row)[h] + values(rule->decay_bias)[h])));
         double *out = at(rule->output, row) + h * D;
         for (size_t i = 0; i < D; i++) {
-            double *s = history + channels * TAPS + (h * D + i) * D;
+            double *s = matrices + (h * D + i) * D;
             double change = sigmoid(at(rule->b, row)[h]) * (v[i] - decay * dot(s, k, D));
             for (size_t j = 0; j < D; j++) s[j] = decay * s[j] + change * k[j];
             out[i] = dot(s, q, D);
@@ -345,6 +357,27 @@ static void apply_delta_rule(const Row *row, const DeltaRule *rule) {
 
 static void delta_rule(ReferencePass *pass, const DeltaRule *rule) {
     FOR_EACH_ROW (pass) apply_delta_rule(row, rule);
+}
+
+static void mamba(ReferencePass *pass, const Mamba *layer) {
+    MambaShape shape = layer->shape;
+    int width = mamba_width(shape), channels = mamba_channels(shape), group_width = width / shape.groups, n = shape.state_size;
+    FOR_EACH_ROW (pass) {
+        double *z = at(layer->input, row), *x = z + width, *dt = x + channels, *y = at(layer->output, row);
+        double *s = convolve(row, layer->layer, x, (size_t)channels, layer->convolution, layer->convolution_bias);
+        for (int i = 0; i < width; i++, s += n) {
+            int head = i / shape.head_size;
+            const double *b = x + width + i / group_width * n, *c = b + shape.groups * n;
+            double step = log1p(exp(dt[head] + values(layer->step_bias)[head]));
+            double decay = exp(values(layer->decay_rate)[head] * step);
+            for (int j = 0; j < n; j++) s[j] = decay * s[j] + step * x[i] * b[j];
+            y[i] = (dot(s, c, n) + values(layer->skip)[head] * x[i]) * z[i] * sigmoid(z[i]);
+        }
+        for (int first = 0; first < width; first += group_width) {
+            double root = sqrt(dot(y + first, y + first, group_width) / group_width + layer->output_norm.epsilon);
+            for (int i = first; i < first + group_width; i++) y[i] *= values(layer->output_norm.weight)[i] / root;
+        }
+    }
 }
 
 static void sample(ReferencePass *pass, const Rows *residual, const Head *head) {
@@ -515,6 +548,7 @@ static void run_op(ReferencePass *pass, const Op *op) {
     case OP_MIX_EXPERTS: mix_experts(pass, op->input, &op->moe); break;
     case OP_ATTEND: attend(pass, &op->attention); break;
     case OP_DELTA_RULE: delta_rule(pass, &op->rule); break;
+    case OP_MAMBA: mamba(pass, &op->mamba); break;
     case OP_SAMPLE: sample(pass, op->input, &op->head); break;
     case OP_SUM: sum(pass, &op->sum); break;
     case OP_COPY: copy(pass, &op->copy); break;
@@ -595,9 +629,9 @@ static Experts *experts_create(Backend *backend, const ExpertWeights *weights, E
                                              (int)weights->gate->columns, weights->router);
     for (int i = 0; i < weights->count; i++) {
         experts->each[i].gate = matrix_create(backend, &weights->gate[i], error);
-        experts->each[i].up = matrix_create(backend, &weights->up[i], error);
+        experts->each[i].up = weights->up ? matrix_create(backend, &weights->up[i], error) : NULL;
         experts->each[i].down = matrix_create(backend, &weights->down[i], error);
-        if (!experts->each[i].gate || !experts->each[i].up || !experts->each[i].down) return NULL;
+        if (!experts->each[i].gate || (weights->up && !experts->each[i].up) || !experts->each[i].down) return NULL;
     }
     return experts;
 }

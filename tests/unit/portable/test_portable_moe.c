@@ -78,7 +78,7 @@ static Layer *make_layer(const Case *spec) {
                          .epsilon = epsilon,
                          .router_epsilon = epsilon,
                          .renormalizes = !spec->sums_all,
-                         .is_gelu = spec->is_gemma};
+                         .activation = spec->is_gemma ? ACTIVATION_GELU_TANH : ACTIVATION_SILU};
     make_experts(layer, &random);
     if (spec->shared_inner) {
         moe->shared.gate = &layer->shared[GATE];

@@ -38,7 +38,7 @@ static bool check_experts(const ExpertWeights *weights, Error *error) {
     int64_t inner = weights->gate->rows, outer = weights->gate->columns;
     for (int i = 0; i < weights->count; i++)
         if (!check_shape(&weights->gate[i], weights->gate, inner, outer, error) ||
-            !check_shape(&weights->up[i], weights->up, inner, outer, error) ||
+            (weights->up && !check_shape(&weights->up[i], weights->up, inner, outer, error)) ||
             !check_shape(&weights->down[i], weights->down, outer, inner, error))
             return false;
     return true;
@@ -65,9 +65,9 @@ static bool leave_in_files(Cpu *cpu, const ExpertWeights *weights, Experts *expe
     Matrix *shapes = experts->stored ? region_alloc(&cpu->weights, EXPERT_MATRICES * sizeof *shapes, error) : NULL;
     if (!shapes) return false;
     for (int i = 0; i < EXPERT_MATRICES; i++)
-        if (!matrix_describe(&experts->stored->shape.matrices[i].tensor, panel_outputs, &shapes[i], error))
+        if (experts->stored->shape.matrices[i].piece_count && !matrix_describe(&experts->stored->shape.matrices[i].tensor, panel_outputs, &shapes[i], error))
             return false;
-    *experts->each = (Expert){&shapes[0], &shapes[1], &shapes[2]};
+    *experts->each = (Expert){&shapes[0], weights->up ? &shapes[1] : NULL, &shapes[2]};
     return true;
 }
 
@@ -75,8 +75,10 @@ static bool load_experts(Cpu *cpu, const ExpertWeights *weights, Expert *each, E
     Backend *backend = &cpu->backend;
     for (int i = 0; i < weights->count; i++) {
         each[i].gate = backend->table->matrix_create(backend, &weights->gate[i], error);
-        each[i].up = each[i].gate ? backend->table->matrix_create(backend, &weights->up[i], error) : NULL;
-        each[i].down = each[i].up ? backend->table->matrix_create(backend, &weights->down[i], error) : NULL;
+        if (!each[i].gate) return false;
+        each[i].up = weights->up ? backend->table->matrix_create(backend, &weights->up[i], error) : NULL;
+        if (weights->up && !each[i].up) return false;
+        each[i].down = backend->table->matrix_create(backend, &weights->down[i], error);
         if (!each[i].down) return false;
     }
     return true;

@@ -4,7 +4,7 @@
 #include "backend/cpu/context.h"
 
 typedef struct {
-    const Matrix *gate, *up, *down;
+    const Matrix *gate, *up, *down; // `up` may be NULL
 } Expert;
 
 struct Experts {

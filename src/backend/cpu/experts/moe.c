@@ -73,7 +73,7 @@ static Expert shared_expert(const Moe *moe) {
 static size_t operands_bytes(const Cpu *cpu, Expert expert, int seats, int groups) {
     int tile_rows = cpu->kernels->tile_rows;
     size_t up = cpu_operand_bytes(cpu, expert.gate, tile_rows), down = cpu_operand_bytes(cpu, expert.down, tile_rows);
-    if (!cpu_share_operand(expert.gate, expert.up)) up += cpu_operand_bytes(cpu, expert.up, tile_rows);
+    if (expert.up && !cpu_share_operand(expert.gate, expert.up)) up += cpu_operand_bytes(cpu, expert.up, tile_rows);
     return MAX(up, down) * (size_t)MIN(seats / tile_rows + groups, seats);
 }
 
@@ -137,6 +137,7 @@ static void run_half(MoeWork *work, bool is_down) {
             .up = is_down ? NULL : group->expert.up,
             .operand = operands,
             .up_operand = operands,
+            .activates = !is_down,
             .activation = work->moe->activation,
             .output = row_at(output, group->first_seat),
             .output_stride = output->stride,
@@ -179,10 +180,11 @@ static Expert expert_in_slot(const MoeWork *work, uint8_t *slot) {
     const Matrix *shapes[EXPERT_MATRICES] = {experts->each->gate, experts->each->up, experts->each->down};
     Matrix *matrices = work->scratch.arrived + (size_t)work->group_count * EXPERT_MATRICES;
     for (int i = 0; i < EXPERT_MATRICES; i++) {
+        if (!shapes[i]) continue;
         matrices[i] = *shapes[i];
         matrices[i].panels = slot + experts->stored->shape.matrices[i].first_byte;
     }
-    return (Expert){&matrices[0], &matrices[1], &matrices[2]};
+    return (Expert){&matrices[0], shapes[1] ? &matrices[1] : NULL, &matrices[2]};
 }
 
 // Runs the experts that have arrived from the disk, while the others are still being read.

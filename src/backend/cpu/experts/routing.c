@@ -27,17 +27,36 @@ static void choose(const float *scores, int count, int chosen, int *best) {
     }
 }
 
-static void route_row(const Cpu *cpu, const Moe *moe, float *scores, Route *route) {
+static double sigmoid(float x) {
+    return 1 / (1 + elementary_exp(-x));
+}
+
+// These two choose the experts and give each its share. They return what the shares are divided by.
+static double share_by_softmax(const Cpu *cpu, const Moe *moe, float *scores, int *experts, double *shares) {
     int count = moe->experts->count;
-    route->shared_weight = moe->experts->has_shared_gate ? (float)(1 / (1 + elementary_exp(-scores[count]))) : 1;
-    choose(scores, count, moe->chosen, route->experts);
-    float top = scores[route->experts[0]];
-    double shares[CHOSEN_EXPERTS_MAX], total = 0;
-    for (int i = 0; i < moe->chosen; i++) total += shares[i] = elementary_exp(scores[route->experts[i]] - top);
-    if (!moe->renormalizes) {
-        for (int i = count; i % STRIP; i++) scores[i] = -INFINITY;
-        total = cpu->kernels->sum_of_exps(scores, count, top, 1);
-    }
+    choose(scores, count, moe->chosen, experts);
+    float top = scores[experts[0]];
+    double total = 0;
+    for (int i = 0; i < moe->chosen; i++) total += shares[i] = elementary_exp(scores[experts[i]] - top);
+    if (moe->renormalizes) return total;
+    for (int i = count; i % STRIP; i++) scores[i] = -INFINITY;
+    return cpu->kernels->sum_of_exps(scores, count, top, 1);
+}
+
+static double share_by_sigmoid(const Moe *moe, const float *scores, int *experts, double *shares) {
+    float biased[EXPERTS_MAX];
+    for (int i = 0; i < moe->experts->count; i++) biased[i] = (float)sigmoid(scores[i]) + moe->choice_bias->values[i];
+    choose(biased, moe->experts->count, moe->chosen, experts);
+    double total = 0;
+    for (int i = 0; i < moe->chosen; i++) total += shares[i] = sigmoid(scores[experts[i]]);
+    return moe->renormalizes ? total : 1;
+}
+
+static void route_row(const Cpu *cpu, const Moe *moe, float *scores, Route *route) {
+    route->shared_weight = moe->experts->has_shared_gate ? (float)sigmoid(scores[moe->experts->count]) : 1;
+    double shares[CHOSEN_EXPERTS_MAX];
+    double total = moe->choice_bias ? share_by_sigmoid(moe, scores, route->experts, shares)
+                                    : share_by_softmax(cpu, moe, scores, route->experts, shares);
     for (int i = 0; i < moe->chosen; i++) {
         float scale = moe->expert_scales ? moe->expert_scales->values[route->experts[i]] : 1;
         route->weights[i] = (float)(shares[i] / total) * scale;

@@ -5,6 +5,7 @@
 #include "backend/cpu/ops/delta.h"
 #include "backend/cpu/ops/head.h"
 #include "backend/cpu/ops/key_weights.h"
+#include "backend/cpu/ops/mamba.h"
 #include "backend/cpu/ops/matmul.h"
 #include "backend/cpu/ops/rows.h"
 
@@ -28,6 +29,7 @@ bool cpu_op_supported(const Op *op, Error *error) {
     case OP_PROJECT_SET:
     case OP_MIX_EXPERTS:
     case OP_DELTA_RULE:
+    case OP_MAMBA:
     case OP_SAMPLE:
     case OP_CALL_HOST: return true;
     case OP_ATTEND: return attention_supported(&op->attention, STRIP, error);
@@ -61,6 +63,7 @@ Needs cpu_op_needs(const Cpu *cpu, const Op *op) {
     case OP_ATTEND: return needs_of_both(cpu_attention_needs(cpu, &op->attention), cpu_key_weights_needs(cpu));
     case OP_ATTEND_SPANS: return cpu_span_attention_needs(cpu, &op->attention);
     case OP_DELTA_RULE: return cpu_delta_needs(cpu, &op->rule);
+    case OP_MAMBA: return cpu_mamba_needs(cpu, &op->mamba);
     case OP_SAMPLE: return needs_of_both(cpu_matmul_needs(cpu, &op->head.matrix, 1), cpu_sample_needs(cpu, &op->head));
     case OP_CALL_HOST:
         return (Needs){.shared =
@@ -94,6 +97,7 @@ void cpu_op_run(CpuPass *pass, const Op *op) {
     case OP_ATTEND: cpu_attend(pass, &op->attention); break;
     case OP_ATTEND_SPANS: cpu_attend_spans(pass, &op->attention); break;
     case OP_DELTA_RULE: cpu_delta_rule(pass, &op->rule); break;
+    case OP_MAMBA: cpu_mamba(pass, &op->mamba); break;
     case OP_SAMPLE: cpu_sample(pass, op->input, &op->head); break;
     case OP_CALL_HOST: call_host(pass, &op->host); break;
     default: cpu_row_op(pass, op);

@@ -109,11 +109,12 @@ void cpu_project_gelu(CpuPass *pass, const Rows *residual, const Projection *pro
 void cpu_project_gated(CpuPass *pass, const Rows *residual, const GatedProjection *projection) {
     MatmulBatch batch = batch_of_step(pass, residual, projection->norm);
     PanelMatmul *matmul = add_matmul(&batch, projection->gate, projection->output);
+    matmul->activates = true;
     matmul->activation = projection->activation;
     if (projection->up) {
         matmul->up = projection->up;
         matmul->up_operand = operand_for(&batch, projection->up);
-    } else {
+    } else if (projection->factors) {
         matmul->factors = projection->factors->values + projection->first_factor;
         matmul->factor_stride = projection->factors->stride;
     }

@@ -17,13 +17,13 @@ enum {
 };
 
 // output = matrix * operand + bias, or output += matrix * operand, or output = cap * tanh(matrix * operand / cap), or
-// output = activation(matrix * operand) * (up * up_operand, or the factors).
+// output = activation(matrix * operand) * (up * up_operand, or the factors, or 1).
 typedef struct {
     const Matrix *matrix, *up;
     const uint8_t *operand, *up_operand;
     const float *bias, *factors;
     Activation activation;
-    bool adds;
+    bool activates, adds;
     bool applies_gelu; // the one with erf, after the bias
     bool applies_tanh_gelu;
     float cap;
@@ -61,13 +61,14 @@ static inline Partial *partial_at(Partial *first, int head_size, ptrdiff_t index
     return (Partial *)((char *)first + index * (ptrdiff_t)partial_bytes(head_size));
 }
 
-// One head's channels of qkv, over consecutive rows.
+// DELTA_HEAD_SIZE channels, such as one head of qkv, over consecutive rows.
 typedef struct {
     float *rows; // overwritten
     ptrdiff_t row_stride;
     int row_count;
     const float *taps; // [DELTA_CONV_WIDTH][tap_stride]
     ptrdiff_t tap_stride;
+    const float *bias; // may be NULL
     float *history; // [DELTA_CONV_WIDTH - 1][DELTA_HEAD_SIZE], oldest first
     float length;   // that each result is scaled to, or 0 to leave it
 } Convolution;
@@ -81,6 +82,18 @@ typedef struct {
     int row_count;
     float decays[DELTA_ROWS_MAX], strengths[DELTA_ROWS_MAX];
 } Recurrence;
+
+// One head of Mamba-2, over consecutive rows: output = S C + skip * x.
+typedef struct {
+    float *state; // head_size by state_size
+    int head_size, state_size;
+    const float *x, *b, *c;
+    float *output;
+    ptrdiff_t input_stride, output_stride;
+    int row_count;
+    float skip;
+    float decays[DELTA_ROWS_MAX], steps[DELTA_ROWS_MAX];
+} Scan;
 
 typedef struct {
     const char *name, *title;
@@ -119,6 +132,7 @@ typedef struct {
 
     void (*convolve)(const Convolution *convolution);
     void (*recur)(const Recurrence *recurrence);
+    void (*scan)(const Scan *scan);
 
     // Logits are padded with -INFINITY to a multiple of STRIP.
     bool (*all_finite)(const float *logits, int count);

@@ -3,8 +3,9 @@
 
 #include "backend/operations.h"
 
-// Both are x times a logistic, as (1 + tanh(u)) / 2 is that of 2u.
+// SiLU and GELU are both x times a logistic, as (1 + tanh(u)) / 2 is that of 2u.
 __device__ __forceinline__ float activate(Activation activation, float x) {
+    if (activation == ACTIVATION_RELU_SQUARED) return fmaxf(x, 0) * x;
     constexpr float LINEAR = 1.5957691216F, CUBIC = LINEAR * 0.044715F;
     float logit = activation == ACTIVATION_GELU_TANH ? x * fmaf(CUBIC * x, x, LINEAR) : x;
     return __fdividef(x, 1 + __expf(-logit));

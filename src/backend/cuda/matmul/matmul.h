@@ -27,7 +27,7 @@ typedef struct {
 
 typedef enum {
     MATMUL_PLAIN, // each part's output = matrix * input + bias
-    MATMUL_GATED, // gated = activation(first part's) * (second part's, or with one part the factors)
+    MATMUL_GATED, // gated = activation(first part's) * (second part's, or with one part the factors, or 1)
     MATMUL_ADD,   // the one part's output += matrix * input
     MATMUL_GELU,  // gated = GELU(the one part's matrix * input + bias), by erf unless that is the `activation`; no gemv
 } MatmulKind;

@@ -32,6 +32,7 @@ static bool lay_out(Experts *experts, ExpertLayout *layout, Error *error) {
     size_t size = 0;
     for (int part = 0; part < EXPERT_PARTS; part++) {
         Matrix *matrix = &experts->parts[part];
+        if (!layout->tensors[part]) continue;
         if (!describe_part(layout->tensors[part], experts->count, matrix, error)) return false;
         size_t tiles = (size_t)tile_count(matrix);
         size_t read_bytes = (size_t)CEIL_DIV(matrix->columns, RECORD_COLUMNS) * (size_t)matrix->record_bytes;
@@ -68,7 +69,7 @@ static bool repack_experts(const void *context, int first, int count, uint8_t *b
     memset(bytes, 0, (size_t)count * experts->expert_bytes);
     for (int expert = first; expert < first + count; expert++, bytes += experts->expert_bytes)
         for (int part = 0; part < EXPERT_PARTS; part++)
-            if (!weights_repack(layout->tensors[part] + expert, 0, tile_count(&experts->parts[part]),
+            if (layout->tensors[part] && !weights_repack(layout->tensors[part] + expert, 0, tile_count(&experts->parts[part]),
                                 bytes + layout->tile_offsets[part],
                                 (float *)(void *)(bytes + layout->scale_offsets[part]), error))
                 return false;

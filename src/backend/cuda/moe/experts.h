@@ -17,7 +17,7 @@ struct Experts {
     EXPERTS_SHAPE;
     uint8_t *home; // [count][expert_bytes], on the device, or in pinned host memory if they stream
     size_t expert_bytes;
-    Matrix parts[EXPERT_PARTS]; // of the first expert at home
+    Matrix parts[EXPERT_PARTS]; // of the first expert at home; an up that is absent has no outputs
     const float *router;        // [width / 4, in whole segments][router_stride][4]; the shared gate follows the experts
     int router_stride;
     bool has_shared_gate;

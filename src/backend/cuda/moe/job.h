@@ -42,7 +42,7 @@ typedef struct {
         const float *weight; // may be NULL
         float epsilon;
     } norm, router_norm;
-    const float *expert_scales; // may be NULL
+    const float *expert_scales, *choice_bias; // may be NULL
     Activation activation;
     const float *input;
     float *output; // where this is the input, it is added to

@@ -11,6 +11,7 @@ enum {
 bool moe_check(const Moe *moe, const Rows *residual, Error *error) {
     const Matrix *parts = moe->experts->parts;
     const Matrix *gate = parts + EXPERT_GATE, *up = parts + EXPERT_UP, *down = parts + EXPERT_DOWN;
+    if (moe->activation == ACTIVATION_RELU_SQUARED) up = gate;
     if (up->columns != gate->columns || up->outputs != gate->outputs || down->outputs != gate->columns ||
         down->columns != gate->outputs)
         return FAIL(error, STATUS_INVALID, "an expert's matrices do not fit each other and a hidden size of %d",
@@ -40,6 +41,7 @@ static MoeJob describe(const Moe *moe, int row_count) {
                   .norm = norm_of(moe->norm),
                   .router_norm = norm_of(moe->router_norm),
                   .expert_scales = moe->expert_scales ? moe->expert_scales->values : NULL,
+                  .choice_bias = moe->choice_bias ? moe->choice_bias->values : NULL,
                   .activation = moe->activation};
     const Matrix *shared[EXPERT_PARTS] = {moe->shared.gate, moe->shared.up, moe->shared.down};
     for (int part = 0; part < EXPERT_PARTS; part++) {

@@ -61,6 +61,10 @@ template <int HELD> struct Ranking {
         return __uint_as_float(key >> 31 ? key ^ 1U << 31 : ~key);
     }
 
+    __device__ __forceinline__ static float sigmoid(float score) {
+        return __fdividef(1, 1 + __expf(-score));
+    }
+
     __device__ __forceinline__ int expert_at(int i) const {
         return i / 4 * 128 + lane * 4 + i % 4;
     }
@@ -81,7 +85,13 @@ template <int HELD> struct Ranking {
             }
         }
 #pragma unroll
-        for (int i = 0; i < HELD; i++) keys[i] = expert_at(i) < job.count ? key_of(sums[i] * scale) : 0;
+        for (float &sum : sums) sum *= scale;
+        if (job.choice_bias) {
+#pragma unroll
+            for (int i = 0; i < HELD; i++) sums[i] = sigmoid(sums[i]) + __ldg(job.choice_bias + min(expert_at(i), job.count - 1));
+        }
+#pragma unroll
+        for (int i = 0; i < HELD; i++) keys[i] = expert_at(i) < job.count ? key_of(sums[i]) : 0;
     }
 
     __device__ __forceinline__ void fill_slots(int count) {
@@ -101,18 +111,25 @@ template <int HELD> struct Ranking {
         }
     }
 
-    __device__ __forceinline__ float shared_weight() const {
-        if (!job.has_shared_gate) return 1;
+    __device__ __forceinline__ float sigmoid_at(int output) const {
         float sum = 0;
 #pragma unroll 4
-        for (int slice = 0; slice < job.score_slices; slice++) sum += __ldcg(scores(slice) + job.count);
-        return __fdividef(1, 1 + __expf(-sum * scale));
+        for (int slice = 0; slice < job.score_slices; slice++) sum += __ldcg(scores(slice) + output);
+        return sigmoid(sum * scale);
+    }
+
+    __device__ __forceinline__ float shared_weight() const {
+        return job.has_shared_gate ? sigmoid_at(job.count) : 1;
     }
 
     // Of the lane's slot, once all are filled.
     __device__ __forceinline__ float weight() const {
         bool is_routed = lane < job.chosen;
         float factor = is_routed && job.expert_scales ? __ldg(job.expert_scales + expert) : 1;
+        if (job.choice_bias) {
+            float own = is_routed ? sigmoid_at(expert) : 0, total = warp_total(own) + 1e-20F;
+            return is_routed ? __fdividef(own, job.renormalizes ? total : 1) * factor : shared_weight();
+        }
         float top = score_of(__shfl_sync(~0U, key, 0)), own = is_routed ? expf(score_of(key) - top) : 0, total = own;
         if (!job.renormalizes) {
 #pragma unroll

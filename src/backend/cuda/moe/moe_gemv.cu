@@ -2,7 +2,8 @@
 //
 // A warp multiplies one tile by one row, from a ring of its own in shared memory. The kernel runs twice. In the first
 // run a block has some pairs of a gate's tile and an up's. In the second a block has one tile of the down of each slot,
-// and fetches those while the first still runs. Each block ranks the row's scores for itself, which is sooner done than
+// and fetches those while the first still runs. Where experts have no up, the first run's warps each take a gate.
+// Each block ranks the row's scores for itself, which is sooner done than
 // a kernel for that.
 #include "backend/cuda/matmul/staging.cuh"
 #include "backend/cuda/moe/moe.cuh"
@@ -11,7 +12,6 @@ namespace {
 
 // With deeper rings, the warps that start last would wait behind whole tiles of the others for their first record.
 constexpr int STAGES_MAX = 4, STAGES_LEAST = 3;
-constexpr int BLOCK_PAIRS_MAX = SLOTS_MAX / 2;
 // On a multiprocessor, where both runs are to fit at once.
 constexpr int GATED_RING_BYTES = 112 << 10, DOWN_RING_BYTES = 84 << 10;
 constexpr int RECORD_INPUT_BYTES = RECORD_COLUMNS * sizeof(__half);
@@ -27,6 +27,7 @@ struct Exchange {
 struct Plan {
     bool is_down, bulk_copies;
     int pair_count; // of a row, in the first run
+    int pair_warps; // 2, or 1 without ups
     int input_bytes, stages, stage_bytes;
     Grid grid;
 };
@@ -131,10 +132,14 @@ struct Warp {
 
     __device__ __forceinline__ void finish_gated(float2 values, int pair) const {
         uint32_t &gate = exchange.pairs[index / 2][lane / 4];
+        uint32_t *gated = (uint32_t *)(gated_of(job, row, 0) + pair * TILE_OUTPUTS);
         bool holds_values = records > 0 && lane % 4 == 0;
+        if (plan.pair_warps == 1) {
+            if (holds_values) gated[lane / 4] = gate_pair(job.activation, values, 1);
+            return;
+        }
         if (index % 2 == EXPERT_GATE && holds_values) gate = gate_pair(job.activation, values, 1);
         __syncthreads();
-        uint32_t *gated = (uint32_t *)(gated_of(job, row, 0) + pair * TILE_OUTPUTS);
         if (index % 2 == EXPERT_UP && holds_values) gated[lane / 4] = gated_pair(gate, values, 1);
     }
 
@@ -164,10 +169,10 @@ struct Warp {
         int tiles = tile_count(&job.parts[0][EXPERT_GATE]), shared_tiles = plan.pair_count - job.chosen * tiles;
         int block = blockIdx.x, even = plan.pair_count / gridDim.x, wide = plan.pair_count % gridDim.x;
         auto first_of = [&](int i) { return i * even + min(i, wide) - shared_tiles; };
-        int place = first_of(block) + index / 2, pair = place < 0 ? place + plan.pair_count : place;
+        int place = first_of(block) + (index >> (plan.pair_warps - 1)), pair = place < 0 ? place + plan.pair_count : place;
         int slot = plan.is_down ? index : min(pair / tiles, job.chosen);
         int ranked_slots = plan.is_down ? job.chosen : CEIL_DIV(first_of(block + 1), tiles);
-        int part = plan.is_down ? EXPERT_DOWN : index % 2, tile = plan.is_down ? block : pair - slot * tiles;
+        int part = plan.is_down ? EXPERT_DOWN : index & (plan.pair_warps - 1), tile = plan.is_down ? block : pair - slot * tiles;
         bool is_shared = slot == job.chosen, works = plan.is_down || place < first_of(block + 1);
         create_barriers();
         if (works && is_shared) start_weights(job.parts[1][part], tile);
@@ -212,12 +217,16 @@ __global__ void __maxnreg__(64)
     Warp{job, plan, exchange, warp, lane, (int)blockIdx.y, inputs, rings + warp * plan.stages * plan.stage_bytes}.run();
 }
 
-// It has no stages if not even one fits.
+int pair_warps(const MoeJob &job) {
+    return job.activation == ACTIVATION_RELU_SQUARED ? 1 : 2;
+}
+
+// It has no stages if not even one fits. A block has at least two warps, since one ranks while others fetch the inputs.
 Plan plan_run(const Launch &launch, const MoeJob &job, bool is_down, int row_blocks) {
-    Plan plan = {is_down, launch.hopper, gated_columns(&job, job.slots) / TILE_OUTPUTS};
+    Plan plan = {is_down, launch.hopper, gated_columns(&job, job.slots) / TILE_OUTPUTS, pair_warps(job)};
     int columns = is_down ? MAX(job.parts[0][EXPERT_DOWN].columns, job.parts[1][EXPERT_DOWN].columns) : job.width;
     int records = CEIL_DIV(columns, RECORD_COLUMNS),
-        warps = is_down ? job.slots : 2 * CEIL_DIV(plan.pair_count, row_blocks);
+        warps = is_down ? job.slots : MAX(plan.pair_warps * CEIL_DIV(plan.pair_count, row_blocks), 2);
     plan.stage_bytes = largest_record_bytes(&job, is_down);
     plan.input_bytes = records * RECORD_INPUT_BYTES;
     int all_inputs = (is_down ? warps : 1) * plan.input_bytes, all_stages = warps * plan.stage_bytes;
@@ -236,11 +245,11 @@ Plan plan_run(const Launch &launch, const MoeJob &job, bool is_down, int row_blo
 Plan plan_gated(const Launch &launch, const MoeJob &job) {
     int pairs = gated_columns(&job, job.slots) / TILE_OUTPUTS,
         row_blocks = MIN(launch.multiprocessors / job.row_count, pairs);
-    if (row_blocks * BLOCK_PAIRS_MAX >= pairs) {
+    if (row_blocks * (SLOTS_MAX / pair_warps(job)) >= pairs) {
         Plan plan = plan_run(launch, job, false, row_blocks);
         if (plan.stages >= STAGES_LEAST) return plan;
     }
-    return plan_run(launch, job, false, CEIL_DIV(pairs, 2));
+    return plan_run(launch, job, false, CEIL_DIV(pairs * pair_warps(job), 4));
 }
 
 Plan plan_down(const Launch &launch, const MoeJob &job) {

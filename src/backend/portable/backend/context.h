@@ -5,6 +5,7 @@
 #include "backend/portable/attention/attention.h"
 #include "backend/portable/backend/disk_experts.h"
 #include "backend/portable/delta/delta_rule.h"
+#include "backend/portable/mamba/mamba.h"
 #include "backend/portable/moe/moe.h"
 
 struct Matrix {
@@ -37,6 +38,7 @@ struct Experts {
 typedef union {
     AttentionLayer attention;
     DeltaLayer delta;
+    MambaLayer mamba;
     struct {
         PortableMoe layer;
         StreamUse use; // if the experts stream

@@ -75,13 +75,13 @@ static void encode_project_gated(const Job *job, const Op *op) {
     const GatedProjection *projection = &op->gated;
     MatmulInput input = norm_input(job, op->input, projection->norm, 0);
     GatedMatmul gated = {.gate = &projection->gate->packed,
-                         .is_gelu = projection->activation == ACTIVATION_GELU_TANH,
+                         .activation = projection->activation,
                          .results = rows_address(projection->output)};
     if (projection->up) {
         gated.up = &projection->up->packed;
         gated.factors = input.operand + normed_input_bytes(op->input);
         gated.factor_stride = gated.up->outputs;
-    } else {
+    } else if (projection->factors) {
         gated.factors = rows_address(projection->factors) + sizeof(float) * (size_t)projection->first_factor;
         gated.factor_stride = (uint32_t)projection->factors->width;
     }
@@ -265,6 +265,7 @@ static void encode(const Job *job, const Op *op, const Lowered *lowered) {
     case OP_DELTA_RULE:
         launch_delta_rule(job->encoder->commands, &job->tables, &lowered->delta, job->portable->scratch.address);
         break;
+    case OP_MAMBA: launch_mamba(job->encoder->commands, &job->tables, &lowered->mamba, job->portable->scratch.address); break;
     case OP_SAMPLE: encode_sample(job, op); break;
     case OP_SUM: encode_sum(job, &op->sum); break;
     case OP_COPY:

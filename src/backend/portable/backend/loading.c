@@ -64,13 +64,14 @@ static bool describe_experts(const ExpertWeights *weights, PortableMoe *moe, Err
                     weights->count);
     moe->count = (uint32_t)weights->count;
     if (!describe_alike(weights->gate, weights->count, &moe->gate, error) ||
-        !describe_alike(weights->up, weights->count, &moe->up, error) ||
+        (weights->up && !describe_alike(weights->up, weights->count, &moe->up, error)) ||
         !describe_alike(weights->down, weights->count, &moe->down, error))
         return false;
-    if (moe->up.outputs != moe->gate.outputs || moe->up.columns != moe->gate.columns ||
+    if (!weights->up) moe->up = (PortableMatrix){.format = moe->gate.format, .columns = moe->gate.columns};
+    if ((weights->up && moe->up.outputs != moe->gate.outputs) || moe->up.columns != moe->gate.columns ||
         moe->down.outputs != moe->gate.columns || moe->down.columns != moe->gate.outputs)
-        return FAIL(error, STATUS_INVALID, "the shapes of %s, %s and %s do not make an expert", weights->gate->name,
-                    weights->up->name, weights->down->name);
+        return FAIL(error, STATUS_INVALID, "the shapes of %s, its up and %s do not make an expert", weights->gate->name,
+                    weights->down->name);
     return portable_moe_lay_out(moe, error);
 }
 
@@ -90,7 +91,7 @@ static bool repack_experts(const void *context, int first, int count, uint8_t *b
     const PortableMoe *moe = ((const ExpertSource *)context)->moe;
     for (int i = first; i < first + count; i++, bytes += moe->expert_bytes)
         if (!repack_whole(&weights->gate[i], &moe->gate, bytes, error) ||
-            !repack_whole(&weights->up[i], &moe->up, bytes, error) ||
+            (weights->up && !repack_whole(&weights->up[i], &moe->up, bytes, error)) ||
             !repack_whole(&weights->down[i], &moe->down, bytes, error))
             return false;
     return true;

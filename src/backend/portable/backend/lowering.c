@@ -67,9 +67,10 @@ static SlabSizes lay_out_slabs(const Workload *w, KvType kv_type) {
     sizes.bytes[SLAB_PAGE] =
         page_bytes(kv_type, w->attention_layers, w->kv_heads, w->head_size) + sizes.drafter_bytes[SLAB_PAGE];
     sizes.bytes[SLAB_WINDOW] = page_bytes(KV_F16, w->window.layers, w->window.kv_heads, w->window.head_size);
-    sizes.bytes[SLAB_STATE] =
-        (size_t)w->delta_layers * delta_layer_state_bytes(value_heads) + sizes.drafter_bytes[SLAB_STATE];
-    sizes.bytes[SLAB_JOURNAL] = (size_t)w->delta_layers * delta_layer_journal_bytes(key_heads, value_heads);
+    size_t state = w->mamba.heads ? sizeof(float) * mamba_state_floats(w->mamba) : delta_layer_state_bytes(value_heads);
+    size_t journal = w->mamba.heads ? mamba_layer_journal_bytes(w->mamba) : delta_layer_journal_bytes(key_heads, value_heads);
+    sizes.bytes[SLAB_STATE] = (size_t)w->delta_layers * state + sizes.drafter_bytes[SLAB_STATE];
+    sizes.bytes[SLAB_JOURNAL] = (size_t)w->delta_layers * journal;
     return sizes;
 }
 
@@ -112,8 +113,6 @@ static bool lower_project_gated(Lowerer *lowerer, const Op *op) {
 }
 
 static bool lower_mix_experts(Lowerer *lowerer, const Moe *moe, Lowered *lowered) {
-    if (moe->shared.gate && !moe->experts->has_shared_gate)
-        return FAIL(lowerer->error, STATUS_UNSUPPORTED, "on the GPU a shared expert needs a gate");
     PortableMoe *layer = &lowered->moe.layer;
     *layer = moe->experts->moe;
     layer->chosen = (uint32_t)moe->chosen;
@@ -123,10 +122,12 @@ static bool lower_mix_experts(Lowerer *lowerer, const Moe *moe, Lowered *lowered
     layer->router_norm_weight = vector_address(moe->router_norm.weight);
     layer->router_epsilon = moe->router_norm.epsilon;
     layer->renormalizes = moe->renormalizes;
-    layer->is_gelu = moe->activation == ACTIVATION_GELU_TANH;
+    layer->choice_bias = vector_address(moe->choice_bias);
+    layer->lacks_shared_gate = moe->shared.gate && !moe->experts->has_shared_gate;
+    layer->activation = moe->activation;
     if (moe->shared.gate) {
         layer->shared.gate = &moe->shared.gate->packed;
-        layer->shared.up = &moe->shared.up->packed;
+        layer->shared.up = moe->shared.up ? &moe->shared.up->packed : NULL;
         layer->shared.down = &moe->shared.down->packed;
     }
     if (moe->experts->streamed) {
@@ -208,6 +209,24 @@ static bool lower_delta_rule(Lowerer *lowerer, const DeltaRule *rule, DeltaLayer
                                                               (uint32_t)lowerer->workload->max_rows));
 }
 
+static bool lower_mamba(Lowerer *lowerer, const Mamba *mamba, MambaLayer *layer) {
+    *layer = (MambaLayer){
+        .layer = (uint32_t)mamba->layer,
+        .shape = mamba->shape,
+        .convolution = vector_address(mamba->convolution),
+        .convolution_bias = vector_address(mamba->convolution_bias),
+        .decay_rate = vector_address(mamba->decay_rate),
+        .step_bias = vector_address(mamba->step_bias),
+        .skip = vector_address(mamba->skip),
+        .norm_weight = vector_address(mamba->output_norm.weight),
+        .epsilon = mamba->output_norm.epsilon,
+        .input = rows_address(mamba->input),
+        .output = rows_address(mamba->output),
+    };
+    const Workload *workload = lowerer->workload;
+    return need_scratch(lowerer, mamba_mixed_bytes(mamba->shape, workload->max_rows, workload->max_spans));
+}
+
 static bool lower_sample(Lowerer *lowerer, const Op *op) {
     size_t sampling_bytes =
         portable_sample_scratch_bytes((uint32_t)lowerer->workload->max_samples, op->head.matrix->packed.outputs);
@@ -237,6 +256,7 @@ static bool lower(Lowerer *lowerer, const Op *op, Lowered *lowered) {
     case OP_MIX_EXPERTS: return lower_mix_experts(lowerer, &op->moe, lowered);
     case OP_ATTEND: return lower_attend(lowerer, &op->attention, &lowered->attention);
     case OP_DELTA_RULE: return lower_delta_rule(lowerer, &op->rule, &lowered->delta);
+    case OP_MAMBA: return lower_mamba(lowerer, &op->mamba, &lowered->mamba);
     case OP_SAMPLE: return lower_sample(lowerer, op);
     case OP_SUM: return lower_sum(lowerer, &op->sum);
     case OP_COPY:

@@ -6,6 +6,7 @@
 // then scaled.
 #pragma once
 
+#include "backend/operations.h"
 #include "backend/portable/driver.h"
 #include "backend/portable/weights.h"
 
@@ -53,7 +54,7 @@ void launch_matmul_gelu(GpuCommands *commands, const MatmulInput *input, const P
 // results = activation(gate * input) * (up * input), as an operand whose padding is left as it is.
 typedef struct {
     const PortableMatrix *gate, *up;
-    bool is_gelu; // in its tanh form; otherwise SiLU
+    Activation activation; // a squared ReLU has no `up` and no factors
     // f32 [row][factor_stride]. Where `up` is NULL they stand in for its product. Where its format is not the gate's,
     // they are scratch, with a stride of the outputs.
     Address factors;

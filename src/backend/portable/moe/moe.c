@@ -108,6 +108,7 @@ static void launch_router(const Job *job) {
     MoeArguments arguments = job->arguments;
     arguments.from = job->step->input;
     arguments.first = job->moe->router;
+    arguments.has_shared &= !job->moe->lacks_shared_gate;
     arguments.second = job->moe->router_norm_weight;
     Kernel kernel = {"moe_router", 256, {8, 8, 1}};
     if (arguments.rows <= 128 || job->commands->device->is_software) kernel = (Kernel){"moe_router", 128, {4, 2, 2}};
@@ -129,7 +130,8 @@ static void launch_choice(const Job *job) {
     arguments.from = job->step->input;
     arguments.first = job->moe->expert_scales;
     arguments.second = job->moe->router_norm_weight;
-    launch_part(job, &(Kernel){"moe_choose", 256, {arguments.count}}, arguments.rows, 1, &arguments,
+    arguments.to = job->moe->choice_bias;
+    launch_part(job, &(Kernel){"moe_choose", 256, {arguments.count, arguments.to != 0, job->moe->lacks_shared_gate}}, arguments.rows, 1, &arguments,
                 arguments.rows * (64.0 * arguments.width + 4.0 * arguments.count * arguments.count));
 }
 
@@ -190,7 +192,7 @@ static void launch_experts(const Job *job, const PortableMatrix *matrix, MatmulA
     arguments.matrix = matrix->address;
     arguments.second = arguments.kind == MATMUL_PAIRED ? job->moe->up.address : matrix->address;
     arguments.codebooks = step->codebooks;
-    arguments.is_gelu = job->moe->is_gelu;
+    arguments.activation = job->moe->activation;
     arguments.rows = job->arguments.ticket_rows ? job->arguments.ticket_rows : step->rows;
     arguments.records = portable_records(matrix->columns);
     Address places = step->residence ? step->residence->places : step->places;
@@ -226,7 +228,9 @@ static void launch_gates_and_ups(const Job *job) {
     bool is_gathered = job->arguments.ticket_rows;
     MatmulArguments arguments = {
         .kind = MATMUL_PAIRED, .operand = (is_gathered ? routed : shared)->inputs.address, .is_gathered = is_gathered};
-    if (moe->gate.format != moe->up.format) {
+    if (!moe->up.outputs) {
+        arguments.kind = MATMUL_FACTORS;
+    } else if (moe->gate.format != moe->up.format) {
         arguments.kind = MATMUL_PLAIN;
         arguments.results = routed->factors.address;
         launch_experts(job, &moe->up, arguments);
@@ -240,8 +244,8 @@ static void launch_gates_and_ups(const Job *job) {
     if (!moe->shared.gate) return;
     MatmulInput input = shared_input(job, shared->inputs);
     launch_matmul_gated(job->commands, &input,
-                        &(GatedMatmul){moe->shared.gate, moe->shared.up, moe->is_gelu, shared->factors.address,
-                                       moe->shared.up->outputs, shared->hidden.address});
+                        &(GatedMatmul){moe->shared.gate, moe->shared.up, moe->activation, moe->shared.up ? shared->factors.address : 0,
+                                       moe->shared.gate->outputs, shared->hidden.address});
 }
 
 static void launch_downs(const Job *job) {

@@ -12,8 +12,9 @@ typedef struct {
     uint32_t count, chosen;
     // f32 [count][width], and then the shared expert's gate if there is one. The width is a multiple of 4.
     Address router;
-    Address expert_scales; // f32 [count], or 0
-    // Expert e is the `expert_bytes` at home + e * expert_bytes, and these three addresses are offsets in it.
+    Address expert_scales, choice_bias; // f32 [count], or 0
+    // Expert e is the `expert_bytes` at home + e * expert_bytes, and these three addresses are offsets in it. An up
+    // that is absent has no outputs, and the gate's format.
     PortableMatrix gate, up, down;
     Address home;
     uint32_t expert_bytes; // a multiple of 16
@@ -22,7 +23,9 @@ typedef struct {
     } shared;
     Address norm_weight, router_norm_weight; // 0 for no norm
     float epsilon, router_epsilon;
-    bool renormalizes, is_gelu;
+    bool renormalizes;
+    bool lacks_shared_gate; // the shared expert is added whole
+    Activation activation;
 } PortableMoe;
 
 // Where the experts of a layer that streams are now. The arrays are [count], as in a StreamedLayer.

@@ -29,6 +29,7 @@ void KERNEL(convolve)(const Convolution *convolution) {
                 sum = vec_fma(x, vec_load(c.taps + tap * c.tap_stride + i), sum);
                 vec_store(c.history + (tap - 1) * DELTA_HEAD_SIZE + i, x);
             }
+            if (c.bias) sum += vec_load(c.bias + i);
             vec_store(row + i, vec_silu(sum));
         }
         if (c.length == 0) continue;

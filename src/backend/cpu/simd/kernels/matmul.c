@@ -141,7 +141,8 @@ static void write_outputs(const PanelMatmul *matmul, int panel, int first_row, i
             how.factors ? how.factors + (first_row + row) * how.factor_stride + first_output : up_sums + row * PANEL;
         UNROLLED for (ptrdiff_t i = 0; i < PANEL; i += LANES) {
             Vec sum = vec_load(sums + row * PANEL + i);
-            if (how.up || how.factors) sum = vec_activate(how.activation, sum) * vec_load(factors + i);
+            if (how.activates) sum = vec_activate(how.activation, sum);
+            if (how.up || how.factors) sum *= vec_load(factors + i);
             if (how.cap != 0) sum = vec_tanh(sum / how.cap) * how.cap;
             if (how.bias) sum += vec_load(how.bias + first_output + i);
             if (how.applies_gelu) sum = vec_gelu(sum);

@@ -25,6 +25,7 @@ const Kernels KERNEL(kernels) = {
     .decode_page = KERNEL(decode_page),
     .convolve = KERNEL(convolve),
     .recur = KERNEL(recur),
+    .scan = KERNEL(scan),
     .all_finite = KERNEL(all_finite),
     .greatest = KERNEL(greatest),
     .sum_of_exps = KERNEL(sum_of_exps),

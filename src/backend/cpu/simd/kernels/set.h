@@ -28,6 +28,7 @@ void KERNEL(decode_page)(KvType type, const void *page_head, const void *next, i
 
 void KERNEL(convolve)(const Convolution *convolution);
 void KERNEL(recur)(const Recurrence *recurrence);
+void KERNEL(scan)(const Scan *scan);
 
 bool KERNEL(all_finite)(const float *logits, int count);
 float KERNEL(greatest)(const float *logits, int count);

@@ -101,6 +101,7 @@ ALWAYS_INLINE Vec vec_silu(Vec x) {
 // GELU's (1 + tanh(u)) / 2 is sigmoid(2u).
 ALWAYS_INLINE Vec vec_activate(Activation activation, Vec x) {
     if (activation == ACTIVATION_SILU) return vec_silu(x);
+    if (activation == ACTIVATION_RELU_SQUARED) return vec_max(x, vec_all(0)) * x;
     const float slope = (float)(M_2_SQRTPI * M_SQRT2);
     return vec_times_sigmoid(x, x * vec_fma(x * x, vec_all(slope * 0.044715F), vec_all(slope)));
 }

@@ -75,11 +75,9 @@ vec2 load_decay(uint head) {
     return vec2(load_float(args.decay_rate, head), load_float(args.decay_bias, head));
 }
 
-// The state's decay, and the strength of the update. A device's logarithm is poor near 1, where the series takes over.
+// The state's decay, and the strength of the update.
 vec2 gates_of(vec2 raw, vec2 rate_and_bias) {
-    float x = raw.x + rate_and_bias.y, e = exp(-abs(x));
-    float rest = e < 0.03f ? e * fma(e, fma(e, fma(e, -0.25f, 1.0f / 3.0f), -0.5f), 1.0f) : log(1.0f + e);
-    return vec2(exp(rate_and_bias.x * (max(x, 0.0f) + rest)), sigmoid(vec4(raw.y)).x);
+    return vec2(exp(rate_and_bias.x * softplus(raw.x + rate_and_bias.y)), sigmoid(vec4(raw.y)).x);
 }
 
 // The value heads of one key head all write the same queries and keys, so only one of them does.

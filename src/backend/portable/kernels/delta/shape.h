@@ -1,6 +1,7 @@
 // What the delta rule's kernels begin with.
 #include "backend/portable/kernels/delta/arguments.h"
 #include "backend/portable/kernels/operand.h"
+#include "backend/portable/kernels/softplus.h"
 #include "backend/portable/kernels/spans.h"
 
 CONSTANT(0, KEY_HEADS, 16u);

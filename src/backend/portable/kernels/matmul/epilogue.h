@@ -49,9 +49,12 @@ void finish(uint kind, uint row, uint column, Ending ending, float sum, float se
     }
     float up = kind == MATMUL_PAIRED ? second_sum * (ending.second_scale * (1.0 / OPERAND_SCALE)) : ending.other;
     if (kind == MATMUL_GELU)
-        value = args.is_gelu != 0u ? silu_or_gelu(ending.other + value, true) : gelu_by_erf(ending.other + value);
+        value = args.activation == MATMUL_GELU_TANH ? silu_or_gelu(ending.other + value, true) : gelu_by_erf(ending.other + value);
+    else if (args.activation == MATMUL_RELU_SQUARED)
+        value *= max(value, 0.0);
     else
-        value = silu_or_gelu(value, args.is_gelu != 0u) * up;
+        value = silu_or_gelu(value, args.activation == MATMUL_GELU_TANH) * up;
+    value = args.activation == MATMUL_RELU_SQUARED ? max(value, 0.0) * value : activate(value) * up;
     store_operand(args.results, CEIL_DIV(args.outputs, RECORD_COLUMNS), row, column, value);
 }
 

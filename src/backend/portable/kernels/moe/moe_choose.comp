@@ -9,6 +9,8 @@
 #include "backend/portable/kernels/ranks.h"
 
 CONSTANT(0, COUNT, 256u);
+CONSTANT(1, IS_BIASED, 0u); // the choice is by sigmoids and the bias `to`
+CONSTANT(2, LACKS_SHARED_GATE, 0u);
 DERIVED uint HELD = CEIL_DIV(COUNT, THREADS);
 
 struct Shared {
@@ -41,7 +43,12 @@ float norm_scale() {
     return args.second != Address(0u) ? inverse_sqrt(sum / float(args.width) + args.epsilon) : 1.0f;
 }
 
+float sigmoid_of(float score) {
+    return 1.0f / (1.0f + exp(min(-score, 80.0f)));
+}
+
 float mass_of(Rank rank, float scale) {
+    if (IS_BIASED != 0u) return sigmoid_of(load_float(args.scores, group_id.x * (COUNT + 1u) + id_of(rank)) * scale);
     return exp((value_of(rank) - value_of(group.chosen[0])) * scale);
 }
 
@@ -90,12 +97,15 @@ void run() {
     Ranks own;
     UNROLL for (uint i = 0u; i < HELD; i++) { // a NaN comes last, but keeps its id
         uint expert = i * THREADS + thread_index;
+        if (IS_BIASED != 0u) bits[i] = bits_from_float(sigmoid_of(float_from_bits(bits[i]) * scale) + load_float(args.to, min(expert, COUNT - 1u)));
         own.ranks[i] = expert < COUNT ? max(rank_of(bits[i], expert), Rank(0x7fffffffu - expert)) : Rank(0u);
     }
     order_the_best(own);
     float total = 0.0f;
     if (args.renormalizes != 0u) {
         for (uint i = 0u; i < args.chosen; i++) total += mass_of(group.chosen[i], scale);
+    } else if (IS_BIASED != 0u) {
+        total = 1.0f;
     } else {
         UNROLL for (uint i = 0u; i < HELD; i++) {
             if (i * THREADS + thread_index < COUNT) total += mass_of(own.ranks[i], scale);
@@ -103,7 +113,7 @@ void run() {
         total = sum_over_group(total);
     }
     if (thread_index > args.chosen) return;
-    uvec4 choice = uvec4(0u, 0u, bits_from_float(1.0f / (1.0f + exp(min(-gate * scale, 80.0f)))), 0u);
+    uvec4 choice = uvec4(0u, 0u, bits_from_float(LACKS_SHARED_GATE != 0u ? 1.0f : sigmoid_of(gate * scale)), 0u);
     if (thread_index < args.chosen) {
         uint expert = id_of(group.chosen[thread_index]);
         float weight = mass_of(group.chosen[thread_index], scale) / total;
