@@ -33,7 +33,7 @@ bool checkpoint_read_settings(const Checkpoint *checkpoint, const char *name, Ar
     *settings = NULL;
     if (!path) return FAIL_NO_MEMORY(error);
     if (!file_exists(path)) return true;
-    *settings = json_parse_file(arena, path, SETTINGS_BYTES_MAX, error);
+    *settings = json_parse_python_file(arena, path, SETTINGS_BYTES_MAX, error);
     return *settings && (json_is(*settings, JSON_OBJECT) || FAIL(error, STATUS_INVALID, "%s: not an object", path));
 }
 

@@ -46,7 +46,7 @@ static bool copy_piece(void *context, size_t index, Error *error) {
 }
 
 static bool needs_holding(const Tensor *tensor) {
-    return storage_is_transposed(tensor->storage) && !tensor->data.memory;
+    return storage_is_transposed(tensor->storage) && !tensor->data.memory && !tensor->whole;
 }
 
 // Lays the tensor's extents end to end in `bytes`, and returns their size.
@@ -174,6 +174,41 @@ static bool read_weights(const Tensor *tensor, size_t first, size_t count, const
            (!layout.has_offset || tensor_bytes_read(&tensor->offsets, skip, rows->offsets, size, error));
 }
 
+static void *skip_bytes(void *array, size_t size) {
+    return array ? (char *)array + size : NULL;
+}
+
+// The same arrays, from the weight `count` on.
+static TensorRows skip_weights(WeightLayout layout, TensorRows rows, size_t count) {
+    rows.floats = skip_bytes(rows.floats, layout.code_bits ? 0 : count * float_format_size(layout.floats));
+    if (!layout.code_bits) return rows;
+    rows.codes = skip_bytes(rows.codes, count);
+    rows.scales = skip_bytes(rows.scales, scale_bytes(layout, count));
+    rows.offsets = skip_bytes(rows.offsets, scale_bytes(layout, count));
+    rows.subscales = skip_bytes(rows.subscales, count / (size_t)layout.group);
+    rows.suboffsets = skip_bytes(rows.suboffsets, count / (size_t)layout.group);
+    if (!codebook_has_grid(layout.codebook)) return rows;
+    rows.entries += count / (size_t)codebook_table(layout.codebook)->entry_codes;
+    rows.signs += count / 8;
+    return rows;
+}
+
+// Chosen rows are read in runs of those that follow one another in the whole tensor.
+static bool read_chosen_weights(const Tensor *tensor, size_t first, size_t count, const TensorRows *rows,
+                                Error *error) {
+    if (!tensor->whole) return read_weights(tensor, first, count, rows, error);
+    size_t columns = (size_t)tensor->columns;
+    for (size_t done = 0, run; done < count; done += run) {
+        const int32_t *row = tensor->chosen_rows + (first + done) / columns;
+        size_t column = (first + done) % columns, from = (size_t)*row * columns + column;
+        for (run = columns - column; done + run < count && row[1] == row[0] + 1; row++) run += columns;
+        run = MIN(run, count - done);
+        TensorRows rest = skip_weights(tensor->layout, *rows, done);
+        if (!read_weights(tensor->whole, from, run, &rest, error)) return false;
+    }
+    return true;
+}
+
 size_t tensor_read_chunk(const Tensor *tensor, size_t first, size_t end, TensorChunk *chunk, Error *error) {
     bool is_wide = tensor_data_bytes(tensor, TENSOR_CHUNK_WEIGHTS) > sizeof chunk->stored;
     size_t count = MIN(end - first, TENSOR_CHUNK_WEIGHTS / (is_wide ? 2U : 1U));
@@ -186,7 +221,7 @@ size_t tensor_read_chunk(const Tensor *tensor, size_t first, size_t end, TensorC
                                .entries = chunk->entries,
                                .signs = chunk->signs,
                                .staging = chunk->stored};
-    return read_weights(tensor, first, count, &chunk->rows, error) ? count : 0;
+    return read_chosen_weights(tensor, first, count, &chunk->rows, error) ? count : 0;
 }
 
 static bool check_rows(const Tensor *tensor, int64_t first_row, int64_t row_count, int64_t capacity, Error *error) {
@@ -211,8 +246,8 @@ bool tensor_read_rows(const Tensor *tensor, int64_t first_row, int64_t row_count
         return false;
     for (int64_t row = 0; rows->factors && row < row_count; row++)
         rows->factors[row] = tensor_row_factor(tensor, first_row + row);
-    return read_weights(&held, (size_t)(first_row * tensor->columns), (size_t)(row_count * tensor->columns), rows,
-                        error);
+    return read_chosen_weights(&held, (size_t)(first_row * tensor->columns), (size_t)(row_count * tensor->columns),
+                               rows, error);
 }
 
 static void dequantize(WeightLayout layout, const TensorRows *rows, size_t count, float *restrict out) {
@@ -240,6 +275,8 @@ static void widen_chunk(WeightLayout layout, const TensorRows *rows, size_t coun
     const uint16_t *halves = rows->floats;
     if (layout.code_bits)
         dequantize(layout, rows, count, out);
+    else if (layout.floats == FLOAT_F32)
+        memcpy(out, rows->floats, count * sizeof *out);
     else if (layout.floats == FLOAT_BF16)
         for (size_t i = 0; i < count; i++) out[i] = float_from_bf16(halves[i]);
     else
@@ -248,7 +285,7 @@ static void widen_chunk(WeightLayout layout, const TensorRows *rows, size_t coun
 
 static bool read_floats(const Tensor *tensor, int64_t first_row, int64_t row_count, float *out, Error *error) {
     size_t first = (size_t)(first_row * tensor->columns), count = (size_t)(row_count * tensor->columns);
-    if (tensor->type == WEIGHT_F32)
+    if (tensor->type == WEIGHT_F32 && !tensor->whole)
         return tensor_bytes_read(&tensor->data, first * sizeof *out, out, count * sizeof *out, error);
     TensorChunk chunk;
     for (size_t done = 0, taken; done < count; done += taken) {

@@ -36,7 +36,7 @@ typedef struct {
     int64_t skipped_rows; // by a view: rows that the stored scales cover before its first
 } Storage;
 
-typedef struct {
+typedef struct Tensor {
     const char *name;
     WeightType type;
     WeightLayout layout;
@@ -53,6 +53,9 @@ typedef struct {
     // If set, `data` holds floats, which are quantized as they are read. The type and size are those of the result.
     bool is_converted;
     FloatFormat source_floats;
+    // If set, it has no bytes of its own, and its row r is row chosen_rows[r] of this one.
+    const struct Tensor *whole;
+    const int32_t *chosen_rows;
 } Tensor;
 
 // What `count` weights take at `data`.
@@ -127,6 +130,7 @@ typedef struct {
 size_t tensor_read_chunk(const Tensor *tensor, size_t first, size_t end, TensorChunk *chunk, Error *error);
 
 static inline float tensor_row_factor(const Tensor *tensor, int64_t row) {
+    if (tensor->whole) row = tensor->chosen_rows[row];
     return tensor->factors ? tensor->factors[row / tensor->factor_rows] : 1;
 }
 

@@ -23,3 +23,10 @@ Tensor tensor_view_rows(const Tensor *tensor, int64_t first_row, int64_t row_cou
     if (view.factors) view.factors += first_row / view.factor_rows;
     return view;
 }
+
+Tensor tensor_view_chosen_rows(const Tensor *tensor, const int32_t *rows, int64_t row_count) {
+    Tensor view = tensor_view_rows(tensor, 0, row_count);
+    view.whole = tensor;
+    view.chosen_rows = rows;
+    return view;
+}

@@ -46,6 +46,7 @@ static void describe_state(const Workload *workload, ModelInfo *info) {
     info->window.head_size = workload->window.head_size;
     info->window.size = workload->window.size;
     info->delta_layers = workload->delta_layers;
+    info->mamba = workload->mamba;
     info->delta_key_heads = workload->delta_key_heads;
     info->delta_value_heads = workload->delta_value_heads;
     info->kv_bytes_per_token = workload->state_bytes[STATE_PAGED];
@@ -54,14 +55,15 @@ static void describe_state(const Workload *workload, ModelInfo *info) {
     info->drafter.kv_bytes_per_token = workload->state_bytes[STATE_DRAFTER_PAGED];
 }
 
-// Each layer has one op with state of the model's. A layer that shares KV reads the last one of its kind that keeps
-// any, so no cut may fall between the two.
-static void describe_layers(const Program *program, ModelInfo *info) {
+// Each layer that keeps state has one op with state of the model's. A layer that shares KV reads the last one of its
+// kind that keeps any, so no cut may fall between the two.
+static void describe_layers(const Config *config, const Program *program, ModelInfo *info) {
     int index = 0, last_keeper[STATE_KIND_COUNT] = {0};
     info->last_cut = info->layers - 1;
     for (int i = 0; i < program->count; i++) {
         OpState state = op_state(&program->ops[i]);
         if (state.kind == STATE_NONE || state_is_drafters(state.kind)) continue;
+        while (index < info->layers && config->keeps_no_state[index]) index++;
         assert(index < info->layers);
         info->each_layer[index].slab_kind = state_slab_kind(state.kind);
         info->each_layer[index].keeps_slab = !state.is_borrowed;
@@ -72,7 +74,7 @@ static void describe_layers(const Program *program, ModelInfo *info) {
             last_keeper[state.kind] = index;
         index++;
     }
-    assert(index == info->layers);
+    for (; index < info->layers; index++) assert(config->keeps_no_state[index]);
 }
 
 // The state that the ops declare is signed here, so that a family cannot forget its windows or its kinds of layer.
@@ -126,7 +128,7 @@ static bool read_model(Model *model, const Checkpoint *checkpoint, const Drafter
     if (drafter) model->trunk->drafter = drafter_load(&loader, model->trunk, drafter, &model->info.drafter);
     if ((drafter && !model->trunk->drafter) || !record_programs(model, error)) return false;
     describe_state(&model->workload, &model->info);
-    describe_layers(&model->workload.programs[PROGRAM_MAIN], &model->info);
+    describe_layers(config, &model->workload.programs[PROGRAM_MAIN], &model->info);
     if (!write_signature(config, &model->workload, &model->info, error)) return false;
     model->info.has_mtp = mtp_is_in(checkpoint, config);
     model->info.published_drafter = drafter_published_for(checkpoint, &model->info);

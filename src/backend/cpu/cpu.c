@@ -2,9 +2,9 @@
 
 #include "backend/cpu/experts/experts.h"
 #include "backend/cpu/ops/attention.h"
-#include "backend/cpu/ops/recurrent.h"
 #include "backend/cpu/ops/dispatch.h"
 #include "backend/cpu/ops/head.h"
+#include "backend/cpu/ops/recurrent.h"
 #include "backend/cpu/ops/rows.h"
 #include "backend/cpu/prepare.h"
 #include "backend/cpu/weights/matrix.h"

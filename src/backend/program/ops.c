@@ -181,7 +181,8 @@ static bool check_mix_experts(const Op *op, Error *error) {
                         width);
     }
     return check_vector(moe->norm.weight, width, error) && check_vector(moe->router_norm.weight, width, error) &&
-           check_vector(moe->expert_scales, experts.count, error) && check_vector(moe->choice_bias, experts.count, error);
+           check_vector(moe->expert_scales, experts.count, error) &&
+           check_vector(moe->choice_bias, experts.count, error);
 }
 
 static bool check_attend(const Op *op, Error *error) {
@@ -230,15 +231,17 @@ static bool check_mamba(const Op *op, Error *error) {
     if (shape.groups < 1 || shape.heads % shape.groups || shape.heads % MAMBA_HEADS_UNIT ||
         shape.head_size % MAMBA_HEAD_SIZE_UNIT || width / shape.groups % MAMBA_GROUP_WIDTH_UNIT ||
         width % MAMBA_CHANNEL_UNIT || shape.state_size % MAMBA_CHANNEL_UNIT || shape.state_size > MAMBA_STATE_SIZE_MAX)
-        return FAIL(error, STATUS_UNSUPPORTED, "Mamba-2 has no kernels for %d heads of %d in %d groups with states of %d",
-                    shape.heads, shape.head_size, shape.groups, shape.state_size);
+        return FAIL(error, STATUS_UNSUPPORTED,
+                    "Mamba-2 has no kernels for %d heads of %d in %d groups with states of %d", shape.heads,
+                    shape.head_size, shape.groups, shape.state_size);
     if (rows_width(mamba->input) != mamba_input_width(shape) || rows_width(mamba->output) != width ||
         !mamba->output_norm.weight)
-        return FAIL(error, STATUS_INVALID, "Mamba-2 needs rows of %d and of %d, and a norm", mamba_input_width(shape), width);
+        return FAIL(error, STATUS_INVALID, "Mamba-2 needs rows of %d and of %d, and a norm", mamba_input_width(shape),
+                    width);
     return check_vector(mamba->convolution, channels * DELTA_CONV_WIDTH, error) &&
-           check_vector(mamba->convolution_bias, channels, error) && check_vector(mamba->decay_rate, shape.heads, error) &&
-           check_vector(mamba->step_bias, shape.heads, error) && check_vector(mamba->skip, shape.heads, error) &&
-           check_vector(mamba->output_norm.weight, width, error);
+           check_vector(mamba->convolution_bias, channels, error) &&
+           check_vector(mamba->decay_rate, shape.heads, error) && check_vector(mamba->step_bias, shape.heads, error) &&
+           check_vector(mamba->skip, shape.heads, error) && check_vector(mamba->output_norm.weight, width, error);
 }
 
 static bool check_sample(const Op *op, Error *error) {
@@ -388,8 +391,8 @@ static const struct {
                         .check = check_project_to_residual},
     [OP_MIX_EXPERTS] = {"mix_experts",
                         {READS(input), WEIGHTS(moe.experts), VECTOR(moe.norm.weight), VECTOR(moe.router_norm.weight),
-                         VECTOR(moe.expert_scales), VECTOR(moe.choice_bias), WEIGHTS(moe.shared.gate), WEIGHTS(moe.shared.up),
-                         WEIGHTS(moe.shared.down), NAMES(moe.output), WRITES(output)},
+                         VECTOR(moe.expert_scales), VECTOR(moe.choice_bias), WEIGHTS(moe.shared.gate),
+                         WEIGHTS(moe.shared.up), WEIGHTS(moe.shared.down), NAMES(moe.output), WRITES(output)},
                         .check = check_mix_experts},
     [OP_ATTEND] = {"attend", ATTENTION, .check = check_attend, .state = attention_state,
                    .layer_offset = offsetof(Op, attention.layer)},

@@ -59,7 +59,7 @@ typedef struct {
     int key_heads, value_heads, head_size; // a ring has one head, which is a whole row
     int window;
     MambaShape mamba; // all 0 unless it is Mamba-2's, whose groups count as key heads
-    size_t bytes; // of a position's keys and values as f16, or of the rest as f32; without a back end's padding
+    size_t bytes;     // of a position's keys and values as f16, or of the rest as f32; without a back end's padding
 } OpState;
 
 OpState op_state(const Op *op);

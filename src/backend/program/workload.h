@@ -33,7 +33,7 @@ typedef struct {
         int size;                        // 0 if there are none
     } window;
     int delta_layers, delta_key_heads, delta_value_heads; // of the recurrent layers, which are all of one kind
-    MambaShape mamba; // all 0 unless that is Mamba-2
+    MambaShape mamba;                                     // all 0 unless that is Mamba-2
     int weighed_heads;                    // the query heads of a layer if the workload weighs keys, or else 0
     size_t state_bytes[STATE_KIND_COUNT]; // as in OpState, over all layers
 

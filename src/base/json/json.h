@@ -36,6 +36,9 @@ typedef struct Json {
 const Json *json_parse(Arena *arena, Str text, Error *error);
 const Json *json_parse_file(Arena *arena, const char *path, size_t size_limit, Error *error);
 
+// Also takes Infinity and NaN as numbers, since Python writes them so.
+const Json *json_parse_python_file(Arena *arena, const char *path, size_t size_limit, Error *error);
+
 typedef struct {
     size_t values, objects, depth, longest_string;
     size_t file_bytes; // of the strings that json_find_files took for files; none of them counts as the longest

@@ -32,13 +32,13 @@ static size_t given_offset(const JsonDocument *document, const char *place) {
     return offset;
 }
 
-static bool read_values(JsonDocument *document, char *text, size_t size, Error *error) {
+static bool read_values(JsonDocument *document, char *text, size_t size, yyjson_read_flag flags, Error *error) {
     size_t mark = str_starts_with((Str){text, size}, STR("\xef\xbb\xbf")) ? 3 : 0;
     document->text = text + mark;
     yyjson_alc allocator = {charged_malloc, charged_realloc, charged_free, document};
     yyjson_read_err fault;
-    document->values =
-        yyjson_read_opts(text + mark, size - mark, YYJSON_READ_INSITU | YYJSON_READ_NUMBER_AS_RAW, &allocator, &fault);
+    document->values = yyjson_read_opts(text + mark, size - mark,
+                                        flags | YYJSON_READ_INSITU | YYJSON_READ_NUMBER_AS_RAW, &allocator, &fault);
     if (document->values) return true;
     if (fault.code == YYJSON_READ_ERROR_MEMORY_ALLOCATION) return FAIL_NO_MEMORY(error);
     if (fault.code == YYJSON_READ_ERROR_EMPTY_CONTENT || size == mark)
@@ -50,7 +50,7 @@ static bool read_values(JsonDocument *document, char *text, size_t size, Error *
 
 bool json_document_read(JsonDocument *document, char *text, size_t size, Error *error) {
     *document = (JsonDocument){0};
-    return read_values(document, text, size, error);
+    return read_values(document, text, size, 0, error);
 }
 
 void json_document_free(JsonDocument *document) {
@@ -84,7 +84,9 @@ static bool build_number(const char *spelling, Json *to, Error *error) {
     to->integer = strtoll(to->spelling, &end, 10);
     to->is_integer = *end == '\0' && errno == 0;
     to->number = to->is_integer ? (double)to->integer : strtod(spelling, NULL);
-    return isfinite(to->number) || FAIL(error, STATUS_INVALID, "the JSON number %.40s is out of range", spelling);
+    bool is_word = !strpbrk(spelling, "0123456789"); // which the reader lets through only if it is asked to
+    return is_word || isfinite(to->number) ||
+           FAIL(error, STATUS_INVALID, "the JSON number %.40s is out of range", spelling);
 }
 
 // Equal keys sort by their place.
@@ -216,7 +218,7 @@ static void copy_around(char *copy, Str text, const Str *strings, LentString *le
     if (text.size) memcpy(end, text.data, text.size);
 }
 
-const Json *json_parse_around(Arena *arena, Str text, const Buffer *lent, Error *error) {
+static const Json *parse(Arena *arena, Str text, const Buffer *lent, yyjson_read_flag flags, Error *error) {
     if (text.size >= GIB) return FAIL_NULL(error, STATUS_TOO_LARGE, "JSON text is larger than 1 GiB");
     size_t count = BUFFER_COUNT(lent, Str), size = text.size;
     for (size_t i = 0; i < count; i++) size -= BUFFER_ITEMS(lent, Str)[i].size;
@@ -227,7 +229,7 @@ const Json *json_parse_around(Arena *arena, Str text, const Buffer *lent, Error 
     mend_lone_surrogates(copy);
     JsonDocument document = {.lent = places, .lent_count = count};
     const Json *root = NULL;
-    if (read_values(&document, copy, size, error))
+    if (read_values(&document, copy, size, flags, error))
         root = json_document_tree(&document, NULL, arena, error);
     else if (!count)
         is_within_limits(json_census(text), error); // A limit that the text passes is the more useful cause to name.
@@ -235,17 +237,29 @@ const Json *json_parse_around(Arena *arena, Str text, const Buffer *lent, Error 
     return root;
 }
 
+const Json *json_parse_around(Arena *arena, Str text, const Buffer *lent, Error *error) {
+    return parse(arena, text, lent, 0, error);
+}
+
 const Json *json_parse(Arena *arena, Str text, Error *error) {
     return json_parse_around(arena, text, &(Buffer){0}, error);
 }
 
-const Json *json_parse_file(Arena *arena, const char *path, size_t size_limit, Error *error) {
+static const Json *parse_file(Arena *arena, const char *path, size_t size_limit, yyjson_read_flag flags, Error *error) {
     Buffer text = {0};
     const Json *root = NULL;
     if (file_read_all(path, size_limit, &text, error)) {
-        root = json_parse(arena, buffer_str(&text), error);
+        root = parse(arena, buffer_str(&text), &(Buffer){0}, flags, error);
         if (!root) error_prefix(error, "%s", path);
     }
     buffer_free(&text);
     return root;
+}
+
+const Json *json_parse_file(Arena *arena, const char *path, size_t size_limit, Error *error) {
+    return parse_file(arena, path, size_limit, 0, error);
+}
+
+const Json *json_parse_python_file(Arena *arena, const char *path, size_t size_limit, Error *error) {
+    return parse_file(arena, path, size_limit, YYJSON_READ_ALLOW_INF_AND_NAN, error);
 }

@@ -65,7 +65,10 @@ static void describe_for_people(Buffer *out, const Description *description) {
     if (info->experts.layers)
         buffer_printf(out, "experts     %d layers; %d of %d chosen; %s\n", info->experts.layers, info->experts.chosen,
                       info->experts.count, SIZE_TEXT(info->experts.bytes));
-    if (info->delta_layers)
+    if (info->mamba.heads)
+        buffer_printf(out, "Mamba-2     %d layers; %d heads of %d in %d groups; %s a sequence\n", info->delta_layers,
+                      info->mamba.heads, info->mamba.head_size, info->mamba.groups, SIZE_TEXT(info->state_bytes));
+    else if (info->delta_layers)
         buffer_printf(out, "delta rule  %d layers; %d key and %d value heads; %s a sequence\n", info->delta_layers,
                       info->delta_key_heads, info->delta_value_heads, SIZE_TEXT(info->state_bytes));
     buffer_printf(out, "context     %d tokens, which take %s\n", info->context,

@@ -172,7 +172,7 @@ FeedForwardBlock load_dense_block(Loader *loader, Norm norm, int width, Rows *hi
 static Moe load_qwen_moe(Loader *loader, Norm norm) {
     int narrow = loader->config->hidden_size, width = loader->config->experts.shared_width;
     ExpertNames names = {"mlp.gate.weight", "mlp.experts", "mlp.switch_mlp",
-                         width ? "mlp.shared_expert_gate.weight" : NULL};
+                         .shared_gate = width ? "mlp.shared_expert_gate.weight" : NULL};
     Moe moe = load_moe(loader, &names);
     moe.norm = moe.router_norm = norm;
     if (!width) return moe;

@@ -1,9 +1,11 @@
 #include "model/blocks/delta_block.h"
 
+#include "formats/tensor_view.h"
 #include "model/config/config_gguf.h"
 #include "model/config/config_json.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 static const TensorName convolution_name = {"ssm_conv1d.weight", "linear_attn.conv1d.weight"};
 
@@ -20,7 +22,7 @@ DeltaRule load_shared_delta_rule(Loader *loader) {
     DeltaRule rule = {
         .key_heads = config->delta_key_heads,
         .value_heads = config->delta_value_heads,
-        .tiled_heads = loader->is_gguf,
+        .tiled_heads = loader->is_gguf && !config->groups_delta_inputs,
         .output_norm.epsilon = config->epsilon,
     };
     rule.qkv = loader_rows(loader, ROWS_PROJECTED, channel_count(config));
@@ -35,21 +37,74 @@ static float rate_from_logarithm(float logarithm) {
     return (float)-exp((double)logarithm);
 }
 
+// GGUF stores the rates, and other files their logarithms.
+const Vector *load_decay_rates(Loader *loader, const char *safetensors_name, int heads) {
+    return load_mapped_vector(loader, (TensorName){"ssm_a", safetensors_name}, heads,
+                              loader->is_gguf ? NULL : rate_from_logarithm);
+}
+
+// Some rows of each key head's group, which go to one part of a projection.
+typedef struct {
+    int count;
+    Rows *output; // NULL if the next run goes on in the same part
+} GroupRun;
+
+// Sorts a matrix whose rows are grouped by key head into the parts of a projection.
+static void load_grouped_parts(Loader *loader, Projection *input, TensorName name, const GroupRun *runs,
+                               int run_count) {
+    int groups = loader->config->delta_key_heads, group_rows = 0;
+    for (int i = 0; i < run_count; i++) group_rows += runs[i].count;
+    Tensor whole = loader_matrix(loader, name, groups * group_rows, loader->config->hidden_size);
+    void *held = NULL;
+    if (loader->backend && !loader->failed && !tensor_hold(&whole, &held, loader->error)) loader->failed = true;
+    int32_t *order = loader_borrow(loader, (size_t)groups * (size_t)group_rows * sizeof *order);
+    for (int i = 0, first = 0, taken = 0; i < run_count && !loader->failed; first += runs[i++].count) {
+        for (int row = 0; row < groups * runs[i].count; row++)
+            order[taken++] = row / runs[i].count * group_rows + first + row % runs[i].count;
+        if (!runs[i].output) continue;
+        Tensor view = tensor_view_chosen_rows(&whole, order, taken);
+        input->parts[input->part_count].matrix = loader_hand_over(loader, &view);
+        input->parts[input->part_count++].output = runs[i].output;
+        taken = 0;
+    }
+    free(order);
+    free(held);
+}
+
+// Newer GGUF files of a model with grouped inputs have qkv and z sorted already.
+static Projection load_delta_input(Loader *loader, const DeltaRule *rule) {
+    const Config *config = loader->config;
+    int members = rule->value_heads / rule->key_heads, values = members * DELTA_HEAD_SIZE;
+    Projection input = {.norm = load_input_norm(loader)};
+    TensorName qkvz = {"ssm_in.weight", "linear_attn.in_proj_qkvz.weight"};
+    if (config->groups_delta_inputs && (!loader->is_gguf || loader_find(loader, qkvz))) {
+        GroupRun runs[] = {{DELTA_HEAD_SIZE, NULL}, {DELTA_HEAD_SIZE, NULL}, {values, rule->qkv}, {values, rule->z}};
+        load_grouped_parts(loader, &input, qkvz, runs, COUNT_OF(runs));
+    } else {
+        load_projection_part(loader, &input, (TensorName){"attn_qkv.weight", "linear_attn.in_proj_qkv.weight"},
+                             channel_count(config), rule->qkv);
+        load_projection_part(loader, &input, (TensorName){"attn_gate.weight", "linear_attn.in_proj_z.weight"},
+                             value_width(config), rule->z);
+    }
+    if (config->groups_delta_inputs) {
+        GroupRun runs[] = {{members, rule->b}, {members, rule->a}};
+        load_grouped_parts(loader, &input, (TensorName){"ssm_ba.weight", "linear_attn.in_proj_ba.weight"}, runs,
+                           COUNT_OF(runs));
+    } else {
+        load_projection_part(loader, &input, (TensorName){"ssm_alpha.weight", "linear_attn.in_proj_a.weight"},
+                             rule->value_heads, rule->a);
+        load_projection_part(loader, &input, (TensorName){"ssm_beta.weight", "linear_attn.in_proj_b.weight"},
+                             rule->value_heads, rule->b);
+    }
+    return input;
+}
+
 DeltaBlock load_delta_block(Loader *loader, DeltaRule rule) {
     int heads = rule.value_heads, width = value_width(loader->config), channels = channel_count(loader->config);
-    Projection input = {.norm = load_input_norm(loader)};
-    load_projection_part(loader, &input, (TensorName){"attn_qkv.weight", "linear_attn.in_proj_qkv.weight"}, channels,
-                         rule.qkv);
-    load_projection_part(loader, &input, (TensorName){"attn_gate.weight", "linear_attn.in_proj_z.weight"}, width,
-                         rule.z);
-    load_projection_part(loader, &input, (TensorName){"ssm_alpha.weight", "linear_attn.in_proj_a.weight"}, heads,
-                         rule.a);
-    load_projection_part(loader, &input, (TensorName){"ssm_beta.weight", "linear_attn.in_proj_b.weight"}, heads,
-                         rule.b);
+    Projection input = load_delta_input(loader, &rule);
 
     rule.convolution = load_vector(loader, convolution_name, channels * DELTA_CONV_WIDTH);
-    rule.decay_rate = load_mapped_vector(loader, (TensorName){"ssm_a", "linear_attn.A_log"}, heads,
-                                         loader->is_gguf ? NULL : rate_from_logarithm);
+    rule.decay_rate = load_decay_rates(loader, "linear_attn.A_log", heads);
     TensorName bias = {"ssm_dt.bias", "linear_attn.dt_bias"}, ollamas_bias = {"ssm_dt", NULL};
     rule.decay_bias =
         load_vector(loader, loader->is_gguf && loader_find(loader, ollamas_bias) ? ollamas_bias : bias, heads);

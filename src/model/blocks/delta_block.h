@@ -12,6 +12,8 @@ typedef struct {
 DeltaRule load_shared_delta_rule(Loader *loader);            // what all delta layers have in common
 DeltaBlock load_delta_block(Loader *loader, DeltaRule rule); // of the layer that the loader has entered
 
+const Vector *load_decay_rates(Loader *loader, const char *safetensors_name, int heads); // Mamba-2's too
+
 bool hybrid_is_unconverted(Loader *loader); // the files are as transformers saves them
 
 // For a family's hooks. The activations are left to the family.

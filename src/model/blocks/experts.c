@@ -7,12 +7,11 @@
 
 enum { GATE, UP, DOWN, ROLES };
 
-static const char *const role_names[ROLES] = {"gate", "up", "down"};
-
 typedef struct {
     Loader *loader;
     int count;
-    Tensor *views; // [role][count]
+    Tensor *views;                 // [role][count]
+    const char *role_names[ROLES]; // NULL for one that is absent
 } Gathering;
 
 static int rows_of(const Config *config, int role) {
@@ -32,8 +31,9 @@ static void gather(Gathering *gathering, TensorName name, int first, int count, 
 
 static void gather_stacked(Gathering *gathering, const char *module, const char *suffix, int role) {
     char gguf[NAME_MAX_BYTES], safetensors[NAME_MAX_BYTES];
-    snprintf(gguf, sizeof gguf, "ffn_%s_exps.weight", role_names[role]);
-    snprintf(safetensors, sizeof safetensors, "%s.%s_proj%s", module, role_names[role], suffix);
+    if (!gathering->role_names[role]) return;
+    snprintf(gguf, sizeof gguf, "ffn_%s_exps.weight", gathering->role_names[role]);
+    snprintf(safetensors, sizeof safetensors, "%s.%s_proj%s", module, gathering->role_names[role], suffix);
     gather(gathering, (TensorName){gguf, safetensors}, 0, gathering->count, role, 1);
 }
 
@@ -45,9 +45,9 @@ static bool have_one_layout(const Tensor *a, const Tensor *b) {
 static void gather_separate(Gathering *gathering, const char *module, int role) {
     Loader *loader = gathering->loader;
     const Tensor *views = gathering->views + (size_t)role * gathering->count;
-    for (int i = 0; i < gathering->count && !loader->failed; i++) {
+    for (int i = 0; gathering->role_names[role] && i < gathering->count && !loader->failed; i++) {
         char name[NAME_MAX_BYTES];
-        snprintf(name, sizeof name, "%s.%d.%s_proj.weight", module, i, role_names[role]);
+        snprintf(name, sizeof name, "%s.%d.%s_proj.weight", module, i, gathering->role_names[role]);
         gather(gathering, (TensorName){NULL, name}, i, 1, role, 1);
         if (loader->failed || have_one_layout(&views[i], &views[0])) continue;
         error_set(loader->error, STATUS_UNSUPPORTED, "the tensor %s%s is not of the type of the layer's first expert",
@@ -69,7 +69,10 @@ static void gather_all(Gathering *gathering, const ExpertNames *names) {
     snprintf(fused_name, sizeof fused_name, "%s.gate_up_proj", names->module);
     TensorName fused = {"ffn_gate_up_exps.weight", fused_name};
     if (loader_find(loader, fused) || has_safetensor(loader, names->module, "down_proj")) {
-        gather(gathering, fused, 0, gathering->count, GATE, 2);
+        if (names->lacks_up)
+            gather_stacked(gathering, names->module, "", GATE);
+        else
+            gather(gathering, fused, 0, gathering->count, GATE, 2);
         gather_stacked(gathering, names->module, "", DOWN);
     } else if (loader->is_gguf || has_safetensor(loader, names->mlx_module, "gate_proj.weight") ||
                has_safetensor(loader, names->mlx_module, "down_proj.weight")) {
@@ -93,7 +96,8 @@ static float *read_router(Loader *loader, const ExpertNames *names) {
 
 static void count_experts(const Loader *loader, const ExpertWeights *weights) {
     ModelInfo *info = loader->info;
-    size_t bytes = weights->gate->stored_bytes + weights->up->stored_bytes + weights->down->stored_bytes;
+    size_t bytes =
+        weights->gate->stored_bytes + (weights->up ? weights->up->stored_bytes : 0) + weights->down->stored_bytes;
     info->experts.layers++;
     info->experts.bytes += bytes * (size_t)weights->count;
     if (loader->layer) loader->layer->expert_bytes = bytes * (size_t)weights->count;
@@ -104,14 +108,15 @@ static const Experts *load_experts(Loader *loader, const ExpertNames *names) {
     size_t count = (size_t)loader->config->experts.count;
     Tensor *tensors = loader_borrow(loader, count * ROLES * sizeof *tensors);
     if (!tensors) return NULL;
-    Gathering gathering = {loader, (int)count, tensors};
+    Gathering gathering = {
+        loader, (int)count, tensors, {names->lacks_up ? "up" : "gate", names->lacks_up ? NULL : "up", "down"}};
     loader->in_moe = true;
     float *router = read_router(loader, names);
     gather_all(&gathering, names);
     ExpertWeights weights = {
         .count = (int)count,
         .gate = tensors + GATE * count,
-        .up = tensors + UP * count,
+        .up = names->lacks_up ? NULL : tensors + UP * count,
         .down = tensors + DOWN * count,
         .router = router,
         .has_shared_gate = names->shared_gate != NULL,

@@ -7,7 +7,14 @@
 #include <stdlib.h>
 
 static void write_full_name(const Loader *loader, TensorName name, char out[NAME_MAX_BYTES]) {
-    snprintf(out, NAME_MAX_BYTES, "%s%s", loader->prefix, loader->is_gguf ? name.gguf : name.safetensors);
+    const char *start = "", *rest = loader->is_gguf ? name.gguf : name.safetensors;
+    for (const Renaming *renaming = loader->renamings; !loader->is_gguf && renaming && renaming->from; renaming++) {
+        if (!str_starts_with(str_from(rest), str_from(renaming->from))) continue;
+        start = renaming->to;
+        rest += strlen(renaming->from);
+        break;
+    }
+    snprintf(out, NAME_MAX_BYTES, "%s%s%s", loader->prefix, start, rest);
 }
 
 const Tensor *loader_find(const Loader *loader, TensorName name) {

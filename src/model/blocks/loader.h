@@ -13,6 +13,11 @@ typedef struct {
     const char *gguf, *safetensors; // without the trunk's or layer's prefix
 } TensorName;
 
+// In safetensors, a name that begins with `from` is looked up with `to` in its place.
+typedef struct {
+    const char *from, *to;
+} Renaming;
+
 typedef struct Loader {
     const Checkpoint *checkpoint;
     const Config *config;
@@ -30,6 +35,7 @@ typedef struct Loader {
     bool sees; // steps may have an image's rows
     const char *trunk_prefix;
     char prefix[64];
+    const Renaming *renamings;     // may be NULL; ends with one of NULLs
     bool norms_lack_one;           // stored norm weights are w in x * (1 + w)
     const char *const *bare_norms; // if set, only those with these names in safetensors are; ends with NULL
     Quantization quantization;     // of float matrices

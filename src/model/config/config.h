@@ -28,7 +28,9 @@ typedef struct {
     int ffn_size; // 0 if every layer has experts in its place
     int query_heads, kv_heads, head_size;
     int delta_key_heads, delta_value_heads;
-    bool is_delta_layer[LAYERS_MAX];
+    bool groups_delta_inputs;        // their matrices' rows are grouped by key head, as Qwen3-Next's are
+    bool is_delta_layer[LAYERS_MAX]; // or otherwise recurrent
+    bool keeps_no_state[LAYERS_MAX]; // the layer is only a feed-forward block
     bool tied_head;
     float epsilon;
     RopeConfig rope;

@@ -57,20 +57,28 @@ bool config_layer_types_from_json(const Json *text, int count, const char *kind,
     return true;
 }
 
-// The activation goes by either name, and is the default.
-static bool require_activation(const Json *text, const char *key, const char *name, const char *alias, Error *error) {
+void config_sparse_layers_from_json(const Json *text, Config *config) {
+    config_flag_layers(config->experts.skips_layer, MAX(setting_count(text, "decoder_sparse_step", 1), 1));
+    const Json *dense = json_get(text, "mlp_only_layers");
+    for (size_t i = 0; i < json_count(dense); i++) {
+        int64_t layer = json_integer_or(json_at(dense, i), -1);
+        if (layer >= 0 && layer < LAYERS_MAX) config->experts.skips_layer[layer] = true;
+    }
+}
+
+bool config_require_activation(const Json *text, const char *key, const char *name, const char *alias, Error *error) {
     Str found = json_string_or(json_get(text, key), str_from(name));
     return str_is(found, name) || (alias && str_is(found, alias)) ||
            FAIL(error, STATUS_UNSUPPORTED, "%s \"%.*s\" is not supported", key, STR_ARGS(found));
 }
 
 bool config_require_silu(const Json *text, Error *error) {
-    return require_activation(text, "hidden_act", "silu", "swish", error) &&
-           require_activation(text, "output_gate_type", "silu", "swish", error);
+    return config_require_activation(text, "hidden_act", "silu", "swish", error) &&
+           config_require_activation(text, "output_gate_type", "silu", "swish", error);
 }
 
 bool config_require_gelu_tanh(const Json *text, Error *error) {
-    return require_activation(text, "hidden_activation", "gelu_pytorch_tanh", NULL, error);
+    return config_require_activation(text, "hidden_activation", "gelu_pytorch_tanh", NULL, error);
 }
 
 bool config_refuse_flag(const Json *text, const char *key, Error *error) {

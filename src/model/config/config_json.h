@@ -17,7 +17,12 @@ bool config_rope_scaling_from_json(const Json *scaling, int context, RopeConfig 
 // not "full_attention". A family with one kind of layer passes NULL for both.
 bool config_layer_types_from_json(const Json *text, int count, const char *kind, bool *flags, Error *error);
 
+// Reads which layers of a Qwen3 have experts.
+void config_sparse_layers_from_json(const Json *text, Config *config);
+
 // These refuse settings that would change the forward pass, and so must not be passed over.
+bool config_require_activation(const Json *text, const char *key, const char *name, const char *alias,
+                               Error *error); // by either name, or by default
 bool config_require_silu(const Json *text, Error *error);
 bool config_require_gelu_tanh(const Json *text, Error *error);
 bool config_refuse_flag(const Json *text, const char *key, Error *error);

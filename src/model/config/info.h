@@ -50,7 +50,7 @@ typedef struct {
     size_t weight_bytes;
     size_t moe_bytes;    // of those: the router, the shared expert and the routed ones
     size_t expert_bytes; // of those: the routed ones
-    bool keeps_slab;     // all do but those that share KV
+    bool keeps_slab;     // all do but those that share KV, or are only a feed-forward block
     SlabKind slab_kind;
 } LayerInfo;
 
@@ -72,7 +72,8 @@ typedef struct {
         size_t largest_bytes; // of one
         bool are_converted;   // as they load, so that they cannot be read from their files later
     } experts;
-    int delta_layers, delta_key_heads, delta_value_heads;
+    int delta_layers, delta_key_heads, delta_value_heads; // of the recurrent layers
+    MambaShape mamba;                                     // all 0 unless those are Mamba-2's
     uint64_t parameters;
     size_t weight_bytes;                  // as stored, of the tensors that are loaded
     size_t type_bytes[WEIGHT_TYPE_COUNT]; // the same, by type

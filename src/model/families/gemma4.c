@@ -152,7 +152,7 @@ static const Vector *load_expert_scales(Loader *loader) {
 }
 
 static void load_experts(Loader *loader, const Gemma4 *gemma, Gemma4Layer *layer) {
-    static const ExpertNames names = {"router.proj.weight", "experts", "experts.switch_glu", NULL};
+    static const ExpertNames names = {"router.proj.weight", "experts", "experts.switch_glu", .shared_gate = NULL};
     Moe moe = load_moe(loader, &names);
     moe.norm = load_hidden_norm(loader, "pre_ffw_norm_2.weight", "pre_feedforward_layernorm_2.weight");
     moe.router_norm = load_router_norm(loader);

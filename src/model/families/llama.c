@@ -59,12 +59,7 @@ static bool read_json(const Checkpoint *checkpoint, const Json *text, Config *co
 
 static bool read_qwen3_moe_json(const Checkpoint *checkpoint, const Json *text, Config *config, Error *error) {
     config->experts.renormalizes = json_bool_or(json_get(text, "norm_topk_prob"), false);
-    config_flag_layers(config->experts.skips_layer, MAX(setting_count(text, "decoder_sparse_step", 1), 1));
-    const Json *dense = json_get(text, "mlp_only_layers");
-    for (size_t i = 0; i < json_count(dense); i++) {
-        int64_t layer = json_integer_or(json_at(dense, i), -1);
-        if (layer >= 0 && layer < LAYERS_MAX) config->experts.skips_layer[layer] = true;
-    }
+    config_sparse_layers_from_json(text, config);
     return read_json(checkpoint, text, config, error);
 }
 
@@ -77,7 +72,7 @@ static bool read_llama_gguf(const Checkpoint *checkpoint, Config *config, Error 
 }
 
 // From Qwen3's model cards. They also offer a presence penalty against endless repetition, but not for code.
-static const ModelSampling qwen_sampling = {
+const ModelSampling qwen_sampling = {
     .temperature = 0.6F, .top_p = 0.95F, .top_k = 20, .without_thinking = {0.7F, 0.8F}};
 
 const Family family_llama = {

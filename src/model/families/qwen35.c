@@ -1,4 +1,5 @@
-// Qwen3.5 to 3.8, dense or with experts: Gated DeltaNet layers, with a gated attention layer after every few.
+// Qwen3-Next and Qwen3.5 to 3.8, dense or with experts: Gated DeltaNet layers, with a gated attention layer after every
+// few.
 #include "model/blocks/delta_block.h"
 #include "model/config/config_json.h"
 #include "model/config/family.h"
@@ -68,6 +69,34 @@ static bool read_json(const Checkpoint *checkpoint, const Json *text, Config *co
     return config_require_silu(text, error) && hybrid_read_json(text, config, error);
 }
 
+static bool read_next_json(const Checkpoint *checkpoint, const Json *text, Config *config, Error *error) {
+    config->groups_delta_inputs = true;
+    config->experts.renormalizes = json_bool_or(json_get(text, "norm_topk_prob"), true);
+    config_sparse_layers_from_json(text, config);
+    return read_json(checkpoint, text, config, error);
+}
+
+static bool read_next_gguf(const Checkpoint *checkpoint, Config *config, Error *error) {
+    config->groups_delta_inputs = true;
+    return hybrid_read_gguf(checkpoint, config, error);
+}
+
+extern const ModelSampling qwen_sampling;
+
+const Family family_qwen3_next = {
+    .name = "qwen3-next",
+    .model_types = {"qwen3_next"},
+    .gguf_architecture = "qwen3next",
+    .experts = EXPERTS_REPLACE_FFN,
+    .may_have_mtp = true,
+    .sampling = &qwen_sampling,
+    .defaults = {.head_size = 256, .rotated_share = 0.25},
+    .read_json = read_next_json,
+    .read_gguf = read_next_gguf,
+    .check = hybrid_check,
+    .load = load,
+    .forward = forward,
+};
 const Family family_qwen35 = {
     .name = "qwen3.5",
     .model_types = {"qwen3_5", "qwen3_5_text"},

@@ -12,6 +12,13 @@
 #define QWEN2_PATTERN WORD_PATTERN("\\p{L}", "\\p{L}", "")
 #define LLAMA3_PATTERN WORD_PATTERN("\\p{L}", "\\p{L}", "{1,3}")
 
+// Tekken, which Nemotron-H has from Mistral, also ends a word where a capital follows a small letter.
+#define CAPITALS "[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}]"
+#define SMALLS "[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]"
+#define TEKKEN_PATTERN                                                                                                 \
+    "[^\\r\\n\\p{L}\\p{N}]?" CAPITALS "*" SMALLS "+|[^\\r\\n\\p{L}\\p{N}]?" CAPITALS "+" SMALLS                        \
+    "*|\\p{N}| ?[^\\s\\p{L}\\p{N}]+[\\r\\n/]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
+
 typedef struct {
     const char *names[8];
     const char *patterns[2];
@@ -23,6 +30,7 @@ static const Preset presets[] = {
     {{"qwen2", "deepseek-r1-qwen"}, {QWEN2_PATTERN}, .uses_nfc = true},
     {{"stablelm2", "megrez"}, .patterns = {QWEN2_PATTERN}},
     {{"llama-bpe", "llama3", "llama-v3", "falcon3"}, {LLAMA3_PATTERN}, .ignore_merges = true, .adds_bos = true},
+    {{"tekken", "pixtral"}, {TEKKEN_PATTERN}, .ignore_merges = true, .adds_bos = true},
     {{"dbrx", "smaug-bpe"}, .patterns = {LLAMA3_PATTERN}},
     {{"smollm", "starcoder", "refact", "codeshell", "minerva-7b"}, .patterns = {"\\p{N}", GPT2_PATTERN}},
     {{"gpt-2", "default", "phi-2", "mellum"}, .patterns = {GPT2_PATTERN}},

@@ -123,7 +123,8 @@ static double activate(Activation activation, double x) {
 // x = activation(gate * norm(input)) * x, where a squared ReLU takes x for 1.
 static void apply_gate(double *x, const Matrix *gate, const double *input, Norm norm, Activation activation) {
     double *matmul = multiply(gate, input, norm);
-    for (int i = 0; i < height(gate); i++) x[i] = activate(activation, matmul[i]) * (activation == ACTIVATION_RELU_SQUARED ? 1 : x[i]);
+    for (int i = 0; i < height(gate); i++)
+        x[i] = activate(activation, matmul[i]) * (activation == ACTIVATION_RELU_SQUARED ? 1 : x[i]);
     free(matmul);
 }
 
@@ -131,8 +132,9 @@ static void project_gated(ReferencePass *pass, const Rows *residual, const Gated
     FOR_EACH_ROW (pass) {
         double *out = at(projection->output, row);
         double *up = projection->up ? multiply(projection->up, at(residual, row), projection->norm) : NULL;
-        if (up || projection->factors) memcpy(out, up ? up : at(projection->factors, row) + projection->first_factor,
-               (size_t)height(projection->gate) * sizeof *out);
+        if (up || projection->factors)
+            memcpy(out, up ? up : at(projection->factors, row) + projection->first_factor,
+                   (size_t)height(projection->gate) * sizeof *out);
         apply_gate(out, projection->gate, at(residual, row), projection->norm, projection->activation);
         free(up);
     }
@@ -174,7 +176,8 @@ static void sum(ReferencePass *pass, const RowSum *description) {
 static void weigh_chosen(const Moe *moe, const double *scores, double *weights) {
     int count = moe->experts->count;
     double total = 0, keys[EXPERTS_MAX];
-    for (int e = 0; e < count; e++) keys[e] = moe->choice_bias ? sigmoid(scores[e]) + values(moe->choice_bias)[e] : scores[e];
+    for (int e = 0; e < count; e++)
+        keys[e] = moe->choice_bias ? sigmoid(scores[e]) + values(moe->choice_bias)[e] : scores[e];
     for (int e = 0; e < count; e++) {
         int rank = 0;
         for (int i = 0; i < count; i++) rank += keys[i] > keys[e] || (keys[i] == keys[e] && i < e);
@@ -209,8 +212,8 @@ static void mix_experts(ReferencePass *pass, const Rows *residual, const Moe *mo
                 add_expert(out, weights[e], moe, experts->each[e].gate, experts->each[e].up, experts->each[e].down,
                            input);
         if (moe->shared.gate)
-            add_expert(out, height(experts->router) > experts->count ? sigmoid(scores[experts->count]) : 1, moe, moe->shared.gate, moe->shared.up, moe->shared.down,
-                       input);
+            add_expert(out, height(experts->router) > experts->count ? sigmoid(scores[experts->count]) : 1, moe,
+                       moe->shared.gate, moe->shared.up, moe->shared.down, input);
         free(scores);
     }
     free(input);
@@ -314,12 +317,14 @@ static size_t channel_count(const Workload *workload) {
 
 // A layer's state is [channel][tap], then [value head][value][key].
 static size_t layer_state_count(const Workload *workload) {
-    if (workload->mamba.heads) return (size_t)mamba_channels(workload->mamba) * TAPS + mamba_matrix_floats(workload->mamba);
+    if (workload->mamba.heads)
+        return (size_t)mamba_channels(workload->mamba) * TAPS + mamba_matrix_floats(workload->mamba);
     return channel_count(workload) * TAPS + (size_t)workload->delta_value_heads * D * D;
 }
 
 // Returns the layer's matrices.
-static double *convolve(const Row *row, int layer, double *x, size_t channels, const Vector *weights, const Vector *bias) {
+static double *convolve(const Row *row, int layer, double *x, size_t channels, const Vector *weights,
+                        const Vector *bias) {
     double *history = (double *)row->span->state + layer * layer_state_count(row->workload);
     if (row->position == 0) memset(history, 0, layer_state_count(row->workload) * sizeof *history);
     for (size_t c = 0; c < channels; c++) {
@@ -361,7 +366,8 @@ static void delta_rule(ReferencePass *pass, const DeltaRule *rule) {
 
 static void mamba(ReferencePass *pass, const Mamba *layer) {
     MambaShape shape = layer->shape;
-    int width = mamba_width(shape), channels = mamba_channels(shape), group_width = width / shape.groups, n = shape.state_size;
+    int width = mamba_width(shape), channels = mamba_channels(shape), group_width = width / shape.groups,
+        n = shape.state_size;
     FOR_EACH_ROW (pass) {
         double *z = at(layer->input, row), *x = z + width, *dt = x + channels, *y = at(layer->output, row);
         double *s = convolve(row, layer->layer, x, (size_t)channels, layer->convolution, layer->convolution_bias);

@@ -66,7 +66,7 @@ static bool is(const Writer *writer, const char *architecture) {
 }
 
 static bool is_hybrid(const Writer *writer) {
-    return is(writer, "qwen35") || is(writer, "qwen35moe");
+    return is(writer, "qwen35") || is(writer, "qwen35moe") || is(writer, "qwen3next");
 }
 
 static bool has_window(const SyntheticShape *shape, int layer) {
@@ -104,8 +104,18 @@ static void add_gemma_settings(Writer *writer) {
     add_setting(writer, "final_logit_softcapping", GGUF_FLOAT32, float_bits(3));
 }
 
+static void add_nemotron_settings(Writer *writer) {
+    const SyntheticShape *shape = writer->shape;
+    begin_array(writer, "attention.head_count_kv", shape->layers);
+    for (int i = 0; i < shape->layers; i++)
+        put_u32(&writer->metadata, shape->nemotron.pattern[i] == '*' ? (uint32_t)shape->kv_heads : 0);
+    add_count(writer, "expert_weights_norm", 1);
+    add_setting(writer, "expert_weights_scale", GGUF_FLOAT32, float_bits(2.5F));
+}
+
 static void add_settings(Writer *writer) {
     const SyntheticShape *shape = writer->shape;
+    bool is_nemotron = shape->nemotron.pattern != NULL;
     begin_key(writer, "general.architecture", GGUF_STRING);
     put_string(&writer->metadata, shape->architecture);
     const struct {
@@ -119,18 +129,21 @@ static void add_settings(Writer *writer) {
         {"attention.key_length", shape->head_size},
         {"rope.dimension_count", shape->rotated},
         {"ssm.conv_kernel", 4},
-        {"ssm.state_size", 128},
-        {"ssm.group_count", shape->delta_key_heads},
-        {"ssm.time_step_rank", shape->delta_value_heads},
-        {"ssm.inner_size", 128 * shape->delta_value_heads},
+        {"ssm.state_size", is_nemotron ? shape->nemotron.state_size : 128},
+        {"ssm.group_count", is_nemotron ? shape->nemotron.groups : shape->delta_key_heads},
+        {"ssm.time_step_rank", is_nemotron ? shape->nemotron.heads : shape->delta_value_heads},
+        {"ssm.inner_size",
+         is_nemotron ? shape->nemotron.heads * shape->nemotron.head_size : 128 * shape->delta_value_heads},
         {"expert_count", shape->experts.count},
         {"expert_used_count", shape->experts.chosen},
         {"expert_feed_forward_length", shape->experts.width},
-        {"expert_shared_feed_forward_length", shape->experts.width},
+        {"expert_shared_feed_forward_length", shape->experts.width * (is_nemotron ? 2 : 1)},
     };
     for (size_t i = 0; i < COUNT_OF(counts); i++) add_count(writer, counts[i].key, counts[i].value);
     if (is(writer, "gemma4")) {
         add_gemma_settings(writer);
+    } else if (is_nemotron) {
+        add_nemotron_settings(writer);
     } else {
         add_count(writer, "feed_forward_length", shape->ffn);
         add_count(writer, "attention.head_count_kv", shape->kv_heads);
@@ -216,7 +229,7 @@ static void add_attention(Writer *writer) {
         add_vector(writer, "attn_q.bias", queries, 0, 0.5F);
         add_vector(writer, "attn_k.bias", keys, 0, 0.5F);
         add_vector(writer, "attn_v.bias", keys, 0, 0.5F);
-    } else if (!is(writer, "llama")) {
+    } else if (!is(writer, "llama") && !shape->nemotron.pattern) {
         float scale = is(writer, "gemma4") ? 1 / sqrtf((float)head_size) : 1; // Gemma's attention has none of its own
         add_vector(writer, "attn_q_norm.weight", head_size, scale, 0.2F * scale);
         if (stores) add_norm(writer, "attn_k_norm.weight", head_size);
@@ -226,10 +239,15 @@ static void add_attention(Writer *writer) {
 static void add_delta(Writer *writer) {
     const SyntheticShape *shape = writer->shape;
     int heads = shape->delta_value_heads, channels = (heads + 2 * shape->delta_key_heads) * 128;
-    add_matrix(writer, "attn_qkv.weight", channels, shape->hidden);
-    add_matrix(writer, "attn_gate.weight", heads * 128, shape->hidden);
-    add_matrix(writer, "ssm_alpha.weight", heads, shape->hidden);
-    add_matrix(writer, "ssm_beta.weight", heads, shape->hidden);
+    if (is(writer, "qwen3next")) { // as in its older files, which leave the most to the loader
+        add_matrix(writer, "ssm_in.weight", channels + heads * 128, shape->hidden);
+        add_matrix(writer, "ssm_ba.weight", 2 * heads, shape->hidden);
+    } else {
+        add_matrix(writer, "attn_qkv.weight", channels, shape->hidden);
+        add_matrix(writer, "attn_gate.weight", heads * 128, shape->hidden);
+        add_matrix(writer, "ssm_alpha.weight", heads, shape->hidden);
+        add_matrix(writer, "ssm_beta.weight", heads, shape->hidden);
+    }
     add_matrix(writer, "ssm_out.weight", shape->hidden, heads * 128);
     add_vector(writer, "ssm_conv1d.weight", channels * 4, 0, 0.5F);
     add_vector(writer, "ssm_a", heads, -1, 0.4F);
@@ -247,7 +265,7 @@ static void add_experts(Writer *writer) {
         add_matrix(writer, "ffn_up_exps.weight", count * width, hidden);
     }
     add_matrix(writer, "ffn_down_exps.weight", count * hidden, width);
-    if (!is(writer, "qwen35moe")) return;
+    if (!is_hybrid(writer)) return;
     add_typed_matrix(writer, "ffn_gate_inp_shexp.weight", WEIGHT_F32, 1, hidden, 1);
     add_matrix(writer, "ffn_gate_shexp.weight", width, hidden);
     add_matrix(writer, "ffn_up_shexp.weight", width, hidden);
@@ -295,6 +313,40 @@ static void add_layer(Writer *writer, bool is_delta) {
     if (is(writer, "gemma4") || is(writer, "gemma3")) add_gemma_layer(writer);
 }
 
+static void add_mamba(Writer *writer) {
+    const SyntheticShape *shape = writer->shape;
+    int heads = shape->nemotron.heads, width = heads * shape->nemotron.head_size;
+    int channels = width + 2 * shape->nemotron.groups * shape->nemotron.state_size;
+    add_matrix(writer, "ssm_in.weight", width + channels + heads, shape->hidden);
+    add_matrix(writer, "ssm_out.weight", shape->hidden, width);
+    add_vector(writer, "ssm_conv1d.weight", channels * 4, 0, 0.5F);
+    add_vector(writer, "ssm_conv1d.bias", channels, 0, 0.3F);
+    add_vector(writer, "ssm_a", heads, -1, 0.3F);
+    add_vector(writer, "ssm_d", heads, 1, 0.3F);
+    add_vector(writer, "ssm_dt.bias", heads, -3, 1);
+    add_norm(writer, "ssm_norm.weight", width);
+}
+
+static void add_nemotron_layer(Writer *writer) {
+    const SyntheticShape *shape = writer->shape;
+    int hidden = shape->hidden, count = shape->experts.count, width = shape->experts.width;
+    char kind = shape->nemotron.pattern[writer->layer];
+    add_norm(writer, "attn_norm.weight", hidden);
+    if (kind == '-') {
+        add_matrix(writer, "ffn_up.weight", shape->ffn, hidden);
+        add_matrix(writer, "ffn_down.weight", hidden, shape->ffn);
+    } else if (kind == 'E') {
+        add_typed_matrix(writer, "ffn_gate_inp.weight", WEIGHT_F32, count, hidden, 1);
+        add_vector(writer, "exp_probs_b.bias", count, 3, lets_tokens_dominate(writer) ? 0.01F : 0.1F);
+        add_matrix(writer, "ffn_up_exps.weight", count * width, hidden);
+        add_typed_matrix(writer, "ffn_down_exps.weight", writer->type, count * hidden, width, 0.3F);
+        add_matrix(writer, "ffn_up_shexp.weight", 2 * width, hidden);
+        add_matrix(writer, "ffn_down_shexp.weight", hidden, 2 * width);
+    } else {
+        (kind == 'M' ? add_mamba : add_attention)(writer);
+    }
+}
+
 static void add_gemma_trunk(Writer *writer) {
     const SyntheticShape *shape = writer->shape;
     int pairs = shape->rotated / 2, width = shape->gemma.per_layer_width;
@@ -316,7 +368,10 @@ static void add_tensors(Writer *writer) {
     add_norm(writer, "output_norm.weight", shape->hidden);
     if (is(writer, "gemma4")) add_gemma_trunk(writer);
     for (writer->layer = 0; writer->layer < shape->layers; writer->layer++)
-        add_layer(writer, is_hybrid(writer) && writer->layer % 4 != 3);
+        if (shape->nemotron.pattern)
+            add_nemotron_layer(writer);
+        else
+            add_layer(writer, is_hybrid(writer) && writer->layer % 4 != 3);
 }
 
 static void add_mtp(Writer *writer) {

@@ -12,7 +12,7 @@ typedef struct {
     const char *name, *architecture;
     int layers, hidden, ffn, vocabulary;
     int query_heads, kv_heads, head_size, rotated;
-    int delta_key_heads, delta_value_heads; // for qwen35
+    int delta_key_heads, delta_value_heads; // for qwen35 and qwen3next
     bool tied_head;
     struct {
         int count, chosen, width; // qwen35moe has a shared expert of that width too
@@ -23,6 +23,10 @@ typedef struct {
         int shared_kv_layers, per_layer_width;
         bool keys_are_values, doubles_ffn;
     } gemma;
+    struct {
+        const char *pattern; // a letter for each layer: M for Mamba-2, * for attention, - for dense and E for experts
+        int heads, head_size, groups, state_size;
+    } nemotron; // its shared expert is twice as wide as the others
 } SyntheticShape;
 
 // A published shape, such as "27B", "35B-A3B" or "gemma-31B", or a small one for tests, such as "small-moe". NULL if

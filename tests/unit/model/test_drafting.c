@@ -35,6 +35,11 @@ static const Case cases[] = {
      {{"", "dflash", 2, 64, 96, 300, 4, 2, 64, 64, 0, 0, .tied_head = false}, BLOCK, 20, 0, 2},
      WEIGHT_F16,
      0.02},
+    {{"dflash-nemotron", "nemotron_h_moe", 4, 64, 0, 300, 2, 1, 64, .experts = {4, 2, 32},
+      .nemotron = {"ME*M", 8, 16, 2, 128}},
+     {{"", "dflash", 1, 64, 96, 300, 2, 2, 64, 64, .tied_head = false}, BLOCK, 20, 0, 2},
+     WEIGHT_F16,
+     0.02},
 };
 
 static Temporary folder;

@@ -33,6 +33,9 @@ static const Case cases[] = {
     {NULL, {.name = "small-gemma-shared"}, WEIGHT_BF16, 600, 0.01},
     {NULL, {.name = "small-gemma-moe"}, WEIGHT_F16, 300, 0.03},
     {NULL, {.name = "small-gemma3"}, WEIGHT_Q8_0, 300, 0.04},
+    {NULL, {.name = "small-next"}, PUBLISHED_MIX, SHORT, 0.1},
+    {NULL, {.name = "small-nemotron"}, WEIGHT_F16, 150, 0.01},
+    {NULL, {.name = "small-nemotron-moe"}, WEIGHT_F16, 150, 0.03},
     // Every heavy op, at a size that a GPU in software can run.
     {NULL, {"tiny", "qwen35moe", 4, 64, 0, 100, 1, 1, 64, 16, 1, 1, .experts = {4, 2, 32}}, WEIGHT_F16, SHORT, 0.03},
 };

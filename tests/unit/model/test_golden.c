@@ -52,6 +52,9 @@ static const Case cases[] = {
     {"gemma4-moe-dflash", .shape.name = "small-gemma-moe",
      .drafter = {{"", "dflash", 2, 128, 96, 300, 4, 2, 64, 64, .tied_head = false}, BLOCK, 20, 0, 2},
      .type = WEIGHT_F16},
+    {"qwen3-next-mtp", .shape.name = "small-next", .drafter.stack.architecture = "qwen3next", .type = PUBLISHED_MIX},
+    {"nemotron-h", .shape.name = "small-nemotron", .type = WEIGHT_Q8_0},
+    {"nemotron-h-moe", .shape.name = "small-nemotron-moe", .type = MIXED_TYPES},
     {"gemma3", .shape.name = "small-gemma3", .type = PUBLISHED_MIX},
 };
 

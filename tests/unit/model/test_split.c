@@ -25,6 +25,11 @@ static const Case cases[] = {
       .gemma = {2, 30, 2, 64, 2, 32, .keys_are_values = true}},
      {{"", "dflash", 2, 64, 96, 300, 4, 2, 64, 64, 0, 0, .tied_head = false}, BLOCK, 20, 0, 2},
      {4, 1}},
+    // Parts begin with a layer that is only experts, and the first part has nothing else.
+    {{"nemotron", "nemotron_h_moe", 6, 64, 0, 300, 2, 1, 64, .experts = {4, 2, 32},
+      .nemotron = {"ME*EME", 8, 16, 2, 128}},
+     {{"", "dflash", 1, 64, 96, 300, 2, 2, 64, 64, .tied_head = false}, BLOCK, 20, 0, 2},
+     {5, 3}},
 };
 static const Case *const gemma = &cases[2];
 
@@ -169,13 +174,13 @@ TEST(ids_and_slab_sizes_are_those_of_released_caches) {
     static const struct {
         const char *id;
         size_t bytes[SLAB_JOURNAL + 1];
-    } released[COUNT_OF(cases)] = {
+    } released[] = {
         {"split-1-296bcabe83187b7e-cpu-1", {131072, 419840, 0, 202752}},
         {"split-1-4bda04054beddcd1-cpu-1", {131072, 823296, 0, 405504}},
         {"split-1-9ac0358ca63bccff-cpu-1", {163840, 0, 98304, 0}},
     };
     if (strcmp(rig_test_options().device, "cpu") != 0 || rig_test_options().kv_type != KV_F16) skip();
-    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+    for (size_t i = 0; i < COUNT_OF(released); i++) {
         Placement placement = thirds(&cases[i]);
         placement.offloaded_layers = cases[i].model.experts.count ? placement.first_layers[0] + 1 : 0;
         placement.offload_part = 2;

@@ -293,8 +293,8 @@ TEST(a_gguf_name_stands_for_the_original_settings) {
     tokenizer_destroy(tokenizer);
 
     Error error;
-    assert_null(try_load(write_gguf("gpt2", "tekken"), &error));
-    assert_contains(error.message, "model.gguf: the pre-tokenizer \"tekken\"");
+    assert_null(try_load(write_gguf("gpt2", "chameleon"), &error));
+    assert_contains(error.message, "model.gguf: the pre-tokenizer \"chameleon\"");
     assert_null(try_load(write_gguf("llama", "default"), &error));
     assert_contains(error.message, "the tokenizer \"llama\"");
 }

@@ -65,7 +65,8 @@ static bool leave_in_files(Cpu *cpu, const ExpertWeights *weights, Experts *expe
     Matrix *shapes = experts->stored ? region_alloc(&cpu->weights, EXPERT_MATRICES * sizeof *shapes, error) : NULL;
     if (!shapes) return false;
     for (int i = 0; i < EXPERT_MATRICES; i++)
-        if (experts->stored->shape.matrices[i].piece_count && !matrix_describe(&experts->stored->shape.matrices[i].tensor, panel_outputs, &shapes[i], error))
+        if (experts->stored->shape.matrices[i].piece_count &&
+            !matrix_describe(&experts->stored->shape.matrices[i].tensor, panel_outputs, &shapes[i], error))
             return false;
     *experts->each = (Expert){&shapes[0], weights->up ? &shapes[1] : NULL, &shapes[2]};
     return true;

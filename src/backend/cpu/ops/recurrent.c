@@ -127,15 +127,16 @@ static void recur_head(const Work *work, int span_index, int head, float *scratc
         float gates[TENTATIVE_ROWS_MAX * GATES_MAX], *next = gates;
         for (int i = -span->unfolded_count; i < 0; i++)
             for (int gate = 0; gate < layer->gate_count; gate++) *next++ = *journal_gate(work, span, i, gate, head);
-        layer->advance(layer, head, matrix, &work->unfolded, span_index * TENTATIVE_ROWS_MAX, span->unfolded_count, gates,
-                       scratch);
+        layer->advance(layer, head, matrix, &work->unfolded, span_index * TENTATIVE_ROWS_MAX, span->unfolded_count,
+                       gates, scratch);
     }
     for (int i = 0, done = 0; i <= span->snapshot_count; i++) {
         int end = i < span->snapshot_count ? span->snapshots[i].row_count : sure;
         for (; done < end; done = MIN(done + DELTA_ROWS_MAX, end))
             advance_rows(layer, head, matrix, first_row + done, MIN(DELTA_ROWS_MAX, end - done));
         if (i < span->snapshot_count)
-            memcpy(state_part(work, span->snapshots[i].state, head * layer->matrix_floats), matrix, floats * sizeof *matrix);
+            memcpy(state_part(work, span->snapshots[i].state, head * layer->matrix_floats), matrix,
+                   floats * sizeof *matrix);
     }
     if (span->tentative_count) {
         for (int i = sure; i < span->row_count; i++)

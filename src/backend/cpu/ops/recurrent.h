@@ -13,7 +13,7 @@ struct Recurrent {
     const CpuPass *pass;
     int layer;
 
-    Rows channels; // which the convolution overwrites
+    Rows channels;             // which the convolution overwrites
     const Vector *taps, *bias; // the latter may be NULL
     int key_heads;             // of the delta rule, whose queries and keys are normed; or 0
 

@@ -69,8 +69,8 @@ typedef struct {
     const float *taps; // [DELTA_CONV_WIDTH][tap_stride]
     ptrdiff_t tap_stride;
     const float *bias; // may be NULL
-    float *history; // [DELTA_CONV_WIDTH - 1][DELTA_HEAD_SIZE], oldest first
-    float length;   // that each result is scaled to, or 0 to leave it
+    float *history;    // [DELTA_CONV_WIDTH - 1][DELTA_HEAD_SIZE], oldest first
+    float length;      // that each result is scaled to, or 0 to leave it
 } Convolution;
 
 // One value head, over consecutive rows.

@@ -81,7 +81,8 @@ __global__ void __launch_bounds__(THREADS) convolve_kernel(DeviceStep step, cons
             if (first + i >= end) break;
             float *mixed = job.mixed_row(blockIdx.z, span.first_row + first + i), x = raw[i];
             if (head < 0) {
-                mixed[column] = silu(fmaf(taps.w, x, fmaf(taps.z, before[2], fmaf(taps.y, before[1], fmaf(taps.x, before[0], bias)))));
+                mixed[column] = silu(
+                    fmaf(taps.w, x, fmaf(taps.z, before[2], fmaf(taps.y, before[1], fmaf(taps.x, before[0], bias)))));
                 before[0] = before[1], before[1] = before[2], before[2] = x;
             } else {
                 x += bias;
@@ -121,7 +122,8 @@ template <int CELLS> struct ScanBlock {
     float4 cells[2][SHARE_QUADS];
 
     __device__ __forceinline__ float4 *cell_quad(void *state, int i) const {
-        float4 *row = (float4 *)((float *)state + job.matrices) + (first_value + 2 * pair + i / SHARE_QUADS) * CELL_QUADS;
+        float4 *row =
+            (float4 *)((float *)state + job.matrices) + (first_value + 2 * pair + i / SHARE_QUADS) * CELL_QUADS;
         return row + i % SHARE_QUADS * SHARES + share;
     }
 
@@ -139,7 +141,8 @@ template <int CELLS> struct ScanBlock {
             const float *row = job.mixed_row(blockIdx.y, span.first_row + first + t);
 #pragma unroll
             for (int i = 0, quad = threadIdx.x; i * THREADS < ROW_QUADS; i++, quad += THREADS)
-                if (quad < ROW_QUADS && first + t < span.row_count) start_copy(&staged.rows[buffer][t][quad], row + columns[i]);
+                if (quad < ROW_QUADS && first + t < span.row_count)
+                    start_copy(&staged.rows[buffer][t][quad], row + columns[i]);
         }
     }
 
@@ -202,7 +205,8 @@ template <int CELLS> struct ScanBlock {
                     keep(t, advance(staged.rows[buffer][t]));
                     for (; stop.row_count == first + t + 1; stop = stop_of(span, ++stops)) {
 #pragma unroll
-                        for (int i = 0; i < 2 * SHARE_QUADS; i++) *cell_quad(stop.state, i) = cells[i / SHARE_QUADS][i % SHARE_QUADS];
+                        for (int i = 0; i < 2 * SHARE_QUADS; i++)
+                            *cell_quad(stop.state, i) = cells[i / SHARE_QUADS][i % SHARE_QUADS];
                     }
                 }
             }
@@ -243,7 +247,8 @@ __global__ void __launch_bounds__(THREADS) gated_norm_kernel(DeviceStep step, co
     float scale = inverse_root(squares / (float)(4 * group_quads) + job.epsilon);
     for (int quad = first; quad < end; quad += THREADS) {
         if (quad != first) x = gated(quad), weight = ((const float4 *)job.norm_weight)[quad];
-        float result[4] = {x.x * scale * weight.x, x.y * scale * weight.y, x.z * scale * weight.z, x.w * scale * weight.w};
+        float result[4] = {x.x * scale * weight.x, x.y * scale * weight.y, x.z * scale * weight.z,
+                           x.w * scale * weight.w};
         operand_store(job.output, row, 4 * quad, result);
     }
 }
@@ -281,11 +286,15 @@ cudaError_t mamba_launch(const Launch *launch, const DeviceStep *step, const Mam
                     (float *)scratch,
                     *mamba->output};
     int spans = step->shape.span_count;
-    Grid columns = {dim3(CEIL_DIV(job.channels + shape.heads, THREADS), CEIL_DIV(step->shape.longest_span, MIX_ROWS), spans), THREADS};
-    Grid values = {dim3(job.width / VALUES, spans), THREADS}, groups = {dim3(step->shape.row_count, shape.groups), THREADS};
+    Grid columns = {
+        dim3(CEIL_DIV(job.channels + shape.heads, THREADS), CEIL_DIV(step->shape.longest_span, MIX_ROWS), spans),
+        THREADS};
+    Grid values = {dim3(job.width / VALUES, spans), THREADS},
+         groups = {dim3(step->shape.row_count, shape.groups), THREADS};
     cudaError_t status = launch_kernel<convolve_kernel>(launch, columns, *step, job);
     if (!status)
-        status = shape.state_size == MAMBA_STATE_SIZE_MAX ? launch_kernel<scan_kernel<MAMBA_STATE_SIZE_MAX>>(launch, values, *step, job)
+        status = shape.state_size == MAMBA_STATE_SIZE_MAX
+                     ? launch_kernel<scan_kernel<MAMBA_STATE_SIZE_MAX>>(launch, values, *step, job)
                      : launch_kernel<scan_kernel<MAMBA_CHANNEL_UNIT>>(launch, values, *step, job);
     return status ? status : launch_kernel<gated_norm_kernel>(launch, groups, *step, job);
 }

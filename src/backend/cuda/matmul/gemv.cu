@@ -275,7 +275,8 @@ template <int GROUPS> struct Worker {
             if (plan.tile_workers > 1) factor = shares()[1][group][odd][lane];
             float scale = row_scales()[row];
             uint32_t pair = gate_pair(matmul.activation, gate, scale);
-            if (matmul.activation != ACTIVATION_RELU_SQUARED) pair = gated_pair(pair, factor, matmul.factors ? 1 : scale);
+            if (matmul.activation != ACTIVATION_RELU_SQUARED)
+                pair = gated_pair(pair, factor, matmul.factors ? 1 : scale);
             *(uint32_t *)operand_address(matmul.gated, row, output) = pair;
         });
     }

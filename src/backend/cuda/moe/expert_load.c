@@ -69,7 +69,8 @@ static bool repack_experts(const void *context, int first, int count, uint8_t *b
     memset(bytes, 0, (size_t)count * experts->expert_bytes);
     for (int expert = first; expert < first + count; expert++, bytes += experts->expert_bytes)
         for (int part = 0; part < EXPERT_PARTS; part++)
-            if (layout->tensors[part] && !weights_repack(layout->tensors[part] + expert, 0, tile_count(&experts->parts[part]),
+            if (layout->tensors[part] &&
+                !weights_repack(layout->tensors[part] + expert, 0, tile_count(&experts->parts[part]),
                                 bytes + layout->tile_offsets[part],
                                 (float *)(void *)(bytes + layout->scale_offsets[part]), error))
                 return false;

@@ -88,7 +88,8 @@ template <int HELD> struct Ranking {
         for (float &sum : sums) sum *= scale;
         if (job.choice_bias) {
 #pragma unroll
-            for (int i = 0; i < HELD; i++) sums[i] = sigmoid(sums[i]) + __ldg(job.choice_bias + min(expert_at(i), job.count - 1));
+            for (int i = 0; i < HELD; i++)
+                sums[i] = sigmoid(sums[i]) + __ldg(job.choice_bias + min(expert_at(i), job.count - 1));
         }
 #pragma unroll
         for (int i = 0; i < HELD; i++) keys[i] = expert_at(i) < job.count ? key_of(sums[i]) : 0;

@@ -169,10 +169,12 @@ struct Warp {
         int tiles = tile_count(&job.parts[0][EXPERT_GATE]), shared_tiles = plan.pair_count - job.chosen * tiles;
         int block = blockIdx.x, even = plan.pair_count / gridDim.x, wide = plan.pair_count % gridDim.x;
         auto first_of = [&](int i) { return i * even + min(i, wide) - shared_tiles; };
-        int place = first_of(block) + (index >> (plan.pair_warps - 1)), pair = place < 0 ? place + plan.pair_count : place;
+        int place = first_of(block) + (index >> (plan.pair_warps - 1)),
+            pair = place < 0 ? place + plan.pair_count : place;
         int slot = plan.is_down ? index : min(pair / tiles, job.chosen);
         int ranked_slots = plan.is_down ? job.chosen : CEIL_DIV(first_of(block + 1), tiles);
-        int part = plan.is_down ? EXPERT_DOWN : index & (plan.pair_warps - 1), tile = plan.is_down ? block : pair - slot * tiles;
+        int part = plan.is_down ? EXPERT_DOWN : index & (plan.pair_warps - 1),
+            tile = plan.is_down ? block : pair - slot * tiles;
         bool is_shared = slot == job.chosen, works = plan.is_down || place < first_of(block + 1);
         create_barriers();
         if (works && is_shared) start_weights(job.parts[1][part], tile);

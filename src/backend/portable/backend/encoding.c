@@ -265,7 +265,9 @@ static void encode(const Job *job, const Op *op, const Lowered *lowered) {
     case OP_DELTA_RULE:
         launch_delta_rule(job->encoder->commands, &job->tables, &lowered->delta, job->portable->scratch.address);
         break;
-    case OP_MAMBA: launch_mamba(job->encoder->commands, &job->tables, &lowered->mamba, job->portable->scratch.address); break;
+    case OP_MAMBA:
+        launch_mamba(job->encoder->commands, &job->tables, &lowered->mamba, job->portable->scratch.address);
+        break;
     case OP_SAMPLE: encode_sample(job, op); break;
     case OP_SUM: encode_sum(job, &op->sum); break;
     case OP_COPY:

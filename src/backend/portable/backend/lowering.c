@@ -68,7 +68,8 @@ static SlabSizes lay_out_slabs(const Workload *w, KvType kv_type) {
         page_bytes(kv_type, w->attention_layers, w->kv_heads, w->head_size) + sizes.drafter_bytes[SLAB_PAGE];
     sizes.bytes[SLAB_WINDOW] = page_bytes(KV_F16, w->window.layers, w->window.kv_heads, w->window.head_size);
     size_t state = w->mamba.heads ? sizeof(float) * mamba_state_floats(w->mamba) : delta_layer_state_bytes(value_heads);
-    size_t journal = w->mamba.heads ? mamba_layer_journal_bytes(w->mamba) : delta_layer_journal_bytes(key_heads, value_heads);
+    size_t journal =
+        w->mamba.heads ? mamba_layer_journal_bytes(w->mamba) : delta_layer_journal_bytes(key_heads, value_heads);
     sizes.bytes[SLAB_STATE] = (size_t)w->delta_layers * state + sizes.drafter_bytes[SLAB_STATE];
     sizes.bytes[SLAB_JOURNAL] = (size_t)w->delta_layers * journal;
     return sizes;

@@ -28,18 +28,24 @@ void launch_mamba(GpuCommands *commands, const SpanTables *step, const MambaLaye
         .journal_offset = layer->layer * (uint32_t)mamba_layer_journal_bytes(shape),
         .epsilon = layer->epsilon,
     };
-    Kernel kernel = {"mamba_convolve", MAMBA_THREADS,
-                     {(uint32_t)shape.heads, (uint32_t)shape.head_size, (uint32_t)shape.groups, (uint32_t)shape.state_size}};
+    Kernel kernel = {
+        "mamba_convolve",
+        MAMBA_THREADS,
+        {(uint32_t)shape.heads, (uint32_t)shape.head_size, (uint32_t)shape.groups, (uint32_t)shape.state_size}};
     uint32_t spans = step->span_count, rows = step->row_count + (step->uses_journal ? spans * TENTATIVE_ROWS_MAX : 0);
     uint32_t columns = (uint32_t)(mamba_channels(shape) + shape.heads);
     double traffic = 16.0 * sizeof(float[2]) * rows * columns;
     launch(commands, &kernel,
            &(Dispatch){{CEIL_DIV(columns, MAMBA_THREADS), CEIL_DIV(step->longest_span, MAMBA_MIX_ROWS), spans},
-                       &arguments, sizeof arguments, traffic});
+                       &arguments,
+                       sizeof arguments,
+                       traffic});
     launch_barrier(commands);
     kernel.name = "mamba_scan";
     launch(commands, &kernel,
-           &(Dispatch){{(uint32_t)mamba_width(shape) / MAMBA_VALUES, spans}, &arguments, sizeof arguments,
+           &(Dispatch){{(uint32_t)mamba_width(shape) / MAMBA_VALUES, spans},
+                       &arguments,
+                       sizeof arguments,
                        traffic + (double)mamba_matrix_floats(shape) * (3.0 * rows + 16.0 * sizeof(float[2]) * spans)});
     launch_barrier(commands);
     kernel.name = "mamba_finish";

@@ -3,7 +3,8 @@
 uint32_t norm_threads(uint32_t width) {
     return MIN(portable_records(width) * 64, KERNEL_THREADS_MAX);
 }
-_Static_assert(MATMUL_GELU_TANH == ACTIVATION_GELU_TANH && MATMUL_RELU_SQUARED == ACTIVATION_RELU_SQUARED, "as the kernels have them");
+_Static_assert(MATMUL_GELU_TANH == ACTIVATION_GELU_TANH && MATMUL_RELU_SQUARED == ACTIVATION_RELU_SQUARED,
+               "as the kernels have them");
 
 void launch_norm(GpuCommands *commands, Address rows, uint32_t width, Address weight, float epsilon, Address step_rows,
                  uint32_t row_count, Address operand) {
@@ -65,8 +66,10 @@ void launch_matmul_add(GpuCommands *commands, const MatmulInput *input, const Po
 
 void launch_matmul_gelu(GpuCommands *commands, const MatmulInput *input, const PortableMatrix *matrix, Address bias,
                         bool by_tanh, Address results) {
-    launch_kind(commands, input, matrix,
-                (MatmulArguments){.kind = MATMUL_GELU, .activation = by_tanh ? MATMUL_GELU_TANH : 0, .other = bias, .results = results});
+    launch_kind(
+        commands, input, matrix,
+        (MatmulArguments){
+            .kind = MATMUL_GELU, .activation = by_tanh ? MATMUL_GELU_TANH : 0, .other = bias, .results = results});
 }
 
 void launch_matmul_gated(GpuCommands *commands, const MatmulInput *input, const GatedMatmul *gated) {

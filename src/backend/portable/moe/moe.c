@@ -131,7 +131,8 @@ static void launch_choice(const Job *job) {
     arguments.first = job->moe->expert_scales;
     arguments.second = job->moe->router_norm_weight;
     arguments.to = job->moe->choice_bias;
-    launch_part(job, &(Kernel){"moe_choose", 256, {arguments.count, arguments.to != 0, job->moe->lacks_shared_gate}}, arguments.rows, 1, &arguments,
+    launch_part(job, &(Kernel){"moe_choose", 256, {arguments.count, arguments.to != 0, job->moe->lacks_shared_gate}},
+                arguments.rows, 1, &arguments,
                 arguments.rows * (64.0 * arguments.width + 4.0 * arguments.count * arguments.count));
 }
 
@@ -244,8 +245,9 @@ static void launch_gates_and_ups(const Job *job) {
     if (!moe->shared.gate) return;
     MatmulInput input = shared_input(job, shared->inputs);
     launch_matmul_gated(job->commands, &input,
-                        &(GatedMatmul){moe->shared.gate, moe->shared.up, moe->activation, moe->shared.up ? shared->factors.address : 0,
-                                       moe->shared.gate->outputs, shared->hidden.address});
+                        &(GatedMatmul){moe->shared.gate, moe->shared.up, moe->activation,
+                                       moe->shared.up ? shared->factors.address : 0, moe->shared.gate->outputs,
+                                       shared->hidden.address});
 }
 
 static void launch_downs(const Job *job) {
