@@ -51,7 +51,9 @@ def completed(server, prompt, **fields):
     return reply["choices"][0]["logprobs"], reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
-@pytest.mark.parametrize("shape", ["small-moe", "small-gemma", "small-gemma-shared", "small-gemma-moe"])
+@pytest.mark.parametrize(
+    "shape", ["small-moe", "small-gemma", "small-gemma-shared", "small-gemma-moe", "small-next", "small-nemotron-moe"]
+)
 def test_experts_and_windows_keep_their_bits_in_a_batch_and_from_the_cache(tmp_path, shape):
     """The windows are of 40 to 100 tokens. Prompts repeat themselves, so that there are drafts to check."""
     model = synthetic_model(shape, tmp_path)

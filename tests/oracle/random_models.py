@@ -25,6 +25,18 @@ SHAPE = {
 SCALED = {"rope_theta": 1000.0, "factor": 8.0, "original_max_position_embeddings": 64}
 HYBRID = {"num_hidden_layers": 4, "linear_num_key_heads": 2, "linear_num_value_heads": 6}
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 96}
+NEMOTRON = {
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 80,
+    "n_groups": 2,
+    "chunk_size": 16,
+    "time_step_min": 1e-9,  # transformers alone takes it for a floor, and only in a prefill
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 96,
+    "moe_shared_expert_intermediate_size": 160,
+    "routed_scaling_factor": 2.5,
+}
 SLIDING, FULL = "sliding_attention", "full_attention"
 GEMMA = {
     "num_hidden_layers": 4,
@@ -69,6 +81,12 @@ FAMILIES = {
     ),
     "qwen3.5": ("Qwen3_5Text", HYBRID),
     "qwen3.5-moe": ("Qwen3_5MoeText", HYBRID | EXPERTS | {"shared_expert_intermediate_size": 64}),
+    "qwen3-next": ("Qwen3Next", HYBRID | EXPERTS | {"shared_expert_intermediate_size": 64}),
+    "nemotron": ("NemotronH", NEMOTRON | {"hybrid_override_pattern": "M-M*-"}),
+    "nemotron-moe": (
+        "NemotronH",
+        NEMOTRON | {"hybrid_override_pattern": "MEM*E", "ssm_state_size": 256, "mamba_head_dim": 32},
+    ),
     "gemma-E2B": ("Gemma4Text", SMALL_GEMMA | {"num_key_value_heads": 1, "use_double_wide_mlp": True}),
     "gemma-E4B": ("Gemma4Text", SMALL_GEMMA),
     "gemma-26B-A4B": (
@@ -105,6 +123,9 @@ def random_model(name):
     torch.manual_seed(1)
     config = getattr(transformers, f"{family}Config")(**copy.deepcopy(SHAPE | settings))
     model = randomize(transformers.AutoModelForCausalLM.from_config(config))
+    for name, bias in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            bias.normal_(mean=3, std=0.1)
     if family.startswith("Gemma3"):
         model.model.norm.weight.normal_(mean=-1)  # or the tied head would only repeat each token
     if family.startswith("Gemma4"):
@@ -136,8 +157,20 @@ def gemma3_multimodal_checkpoint(name, model):
     return config | {"text_config": SHAPE | FAMILIES[name][1] | {"model_type": "gemma3_text"}}, tensors
 
 
+def text_checkpoint(name, model):
+    """Of a family that is published without a tower. Nemotron's has older names and keys than transformers saves."""
+    config = model.config.to_dict() | {"architectures": [type(model).__name__]}
+    if not name.startswith("nemotron"):
+        return config, model.state_dict()
+    del config["layers_block_type"]
+    config |= {"hybrid_override_pattern": model.config.hybrid_override_pattern, "num_hidden_layers": 5}
+    return config, {re.sub(r"^model\.", "backbone.", key): tensor for key, tensor in model.state_dict().items()}
+
+
 def multimodal_checkpoint(name, model):
     """Its settings and tensors as published: beside a vision tower, with fused experts and Gemma's older keys."""
+    if name.startswith(("nemotron", "qwen3-next")):
+        return text_checkpoint(name, model)
     if name.startswith("gemma3"):
         return gemma3_multimodal_checkpoint(name, model)
     text = model.config.to_dict() | {"architectures": None}
@@ -164,12 +197,15 @@ def multimodal_checkpoint(name, model):
 def in_mlx_form(tensors, is_qwen):
     """What mlx-lm's conversion does, but for quantizing."""
     module = "switch_mlp" if is_qwen else "experts.switch_glu"
-    converted = {}
+    converted, is_nested = {}, any("language_model" in name for name in tensors)
     for old_name, tensor in tensors.items():
         name = re.sub(r"^model\.language_model", "language_model.model", old_name)
-        name = re.sub(r"^(lm_head|mtp)", r"language_model.\1", name)
+        if is_nested:
+            name = re.sub(r"^(lm_head|mtp)", r"language_model.\1", name)
         stem = name.split("experts.")[0] + module
-        if name.endswith("gate_up_proj"):
+        if ".mixer.experts." in name:
+            converted[f"{name.split('experts.')[0]}switch_mlp.fc{1 if 'up_proj' in name else 2}.weight"] = tensor
+        elif name.endswith("gate_up_proj"):
             converted[f"{stem}.gate_proj.weight"], converted[f"{stem}.up_proj.weight"] = tensor.chunk(2, 1)
         elif name.endswith("experts.down_proj"):
             converted[f"{stem}.down_proj.weight"] = tensor
@@ -195,7 +231,7 @@ def quantize_as_mlx(tensors, widths):
     """Returns the stored tensors and their settings. `tensors` are rounded in place, and their model with them."""
     stored, settings = dict(tensors), {"bits": 4, "group_size": 64, "mode": "affine"}
     for name, tensor in tensors.items():
-        if not name.startswith("language_model") or tensor.dim() < 2 or "conv1d" in name:
+        if re.search(r"vis(ion|ual)|audio|multi_modal|conv1d|mixer\.gate\.", name) or tensor.dim() < 2:
             continue
         module = name.removesuffix(".weight")
         bits = next((bits for ending, bits in widths.items() if module.endswith(ending)), 4)

@@ -26,6 +26,7 @@ REPLY_TOKENS = 48
 NEAR_TIE = 0.01  # between two of a router's scores, which have a deviation of 1
 
 MULTIMODAL = ["qwen3.5-moe", "gemma-E4B", "gemma-12B", "gemma-26B-A4B", "gemma3-4B"]
+TEXT_ONLY = ["qwen3-next", "nemotron", "nemotron-moe"]
 # GGUF cannot describe the first, and the converter knows the second only in its multimodal form.
 IN_GGUF = [name for name in FAMILIES if name not in ("qwen3-moe-partly", "gemma-12B")]
 FUSED = ["llama3", "qwen2-yarn", "qwen3", "qwen3.5-moe", "gemma-E4B", "gemma-26B-A4B"]
@@ -33,6 +34,7 @@ FORMS = [
     *[(name, "") for name in FAMILIES],
     *[(name, ".gguf") for name in IN_GGUF],
     *[(name, form) for name in MULTIMODAL for form in ("-multimodal", "-multimodal.gguf", "-mlx")],
+    *[(name, form) for name in TEXT_ONLY for form in ("-stacked", "-mlx")],
 ]
 
 model_of = functools.cache(random_model)
@@ -43,9 +45,9 @@ def folder(tmp_path_factory):
     made = tmp_path_factory.mktemp("models")
     for name in FAMILIES:
         save_text_only(model_of(name), made / name)
-    for name in MULTIMODAL:
+    for name in MULTIMODAL + TEXT_ONLY:
         config, tensors = multimodal_checkpoint(name, model_of(name))
-        save_checkpoint(made / f"{name}-multimodal", config, tensors)
+        save_checkpoint(made / f"{name}-{'multimodal' if name in MULTIMODAL else 'stacked'}", config, tensors)
         save_checkpoint(made / f"{name}-mlx", config, in_mlx_form(tensors, name.startswith("qwen")))
     return made
 
@@ -54,7 +56,10 @@ def folder(tmp_path_factory):
 def converted(folder):
     names = [name + form.removesuffix(".gguf") for name, form in FORMS if form.endswith(".gguf")]
     convert_to_gguf(
-        [[folder / name, "--outfile", folder / f"{name}.gguf", *["--no-mtp"] * ("3.5" in name)] for name in names]
+        [
+            [folder / name, "--outfile", folder / f"{name}.gguf", *["--no-mtp"] * ("3.5" in name or "next" in name)]
+            for name in names
+        ]
     )
 
 
@@ -71,9 +76,13 @@ def compare(reply, model, flipped):
     """
     ties, layers = [], itertools.count()
 
-    def route(shares, k, dim):
+    def route(shares, k, dim, **options):
+        if shares.shape[dim] == 1:  # Nemotron first chooses its only group
+            return shares.topk(k, dim)
         layer, (values, experts) = next(layers), shares.topk(k + 1, dim)
-        for token in torch.nonzero((values[:, k - 1] / values[:, k]).log() < NEAR_TIE).flatten().tolist():
+        # Its shares are sigmoids with a bias, whose slope is at most a quarter.
+        gaps = 4 * (values[:, k - 1] - values[:, k]) if options else (values[:, k - 1] / values[:, k]).log()
+        for token in torch.nonzero(gaps < NEAR_TIE).flatten().tolist():
             ties.append((token, layer))
             if (token, layer) in flipped:
                 experts[token, k - 1] = experts[token, k]
@@ -125,7 +134,7 @@ def test_fused_queries_keys_and_values_change_no_bit(folder, name, flags):
     assert reply_of(together, *flags) == reply_of(apart, *flags)
 
 
-@pytest.mark.parametrize("name", MULTIMODAL)
+@pytest.mark.parametrize("name", [*MULTIMODAL, "qwen3-next", "nemotron-moe"])
 def test_a_quantized_mlx_folder_matches(tmp_path, name):
     """Quantized products round their activations too. That must matter far less than the rounding of the weights."""
     model = copy.deepcopy(model_of(name))
@@ -198,6 +207,35 @@ def norm_without_one(model):
     model.model.layers[1].post_feedforward_layernorm.weight.sub_(1)
 
 
+def gates_in_the_wrong_order(model):
+    weight = model.model.layers[1].linear_attn.in_proj_ba.weight
+    weight.copy_(weight.unflatten(0, (2, 2, -1)).transpose(0, 1).flatten(0, 2).clone())
+
+
+def no_skip(model):
+    model.model.layers[2].mixer.D.zero_()
+
+
+def no_convolution_bias(model):
+    model.model.layers[2].mixer.conv1d.bias.zero_()
+
+
+def one_norm_for_all_groups(model):
+    model.model.layers[2].mixer.norm.group_size *= 2
+
+
+def slower_decay(model):
+    model.model.layers[0].mixer.A_log.sub_(0.2)
+
+
+def no_choice_bias(model):
+    model.model.layers[1].mixer.gate.e_score_correction_bias.zero_()
+
+
+def unscaled_experts(model):
+    model.model.layers[1].mixer.gate.routed_scaling_factor = 1
+
+
 GEMMAS = [name for name in FAMILIES if name.startswith("gemma") and name != "gemma3-27B"]
 MIXTURES = ["qwen3-moe", "qwen3.5-moe", "gemma-26B-A4B"]
 FAULTS = [
@@ -207,6 +245,9 @@ FAULTS = [
     *[("gemma-E2B", fault) for fault in (every_pair_turns, no_layer_scalar, no_softcap, kv_of_an_earlier_layer)],
     *[("gemma3-4B", fault) for fault in (unscaled_rope, one_rope_for_all, norm_without_one)],
     ("gemma3-27B", scaled_by_head_size),
+    *[("qwen3-next", fault) for fault in (no_rope, gates_in_the_wrong_order)],
+    *[("nemotron", fault) for fault in (no_skip, no_convolution_bias, one_norm_for_all_groups, slower_decay)],
+    *[("nemotron-moe", fault) for fault in (no_choice_bias, unscaled_experts)],
 ]
 
 

@@ -1,6 +1,7 @@
 """Random drafters on mixtures of experts and on Gemma 4 propose what their references rank first."""
 
 import copy
+import re
 
 import numpy as np
 import pytest
@@ -65,25 +66,29 @@ class Mtp(torch.nn.Module):
         hidden = torch.nn.functional.pad(trunk(tokens).last_hidden_state, (0, 0, 1, -1))
         halves = [self.pre_fc_norm_embedding(trunk.embed_tokens(tokens)), self.pre_fc_norm_hidden(hidden)]
         joined, count = self.fc(torch.cat(halves, -1)), tokens.shape[1]
-        turns = trunk.rotary_emb(joined, torch.arange(count).expand(3, 1, -1))
+        turns = trunk.rotary_emb(
+            joined, torch.arange(count).expand(*(3, 1) if "3_5" in trunk.config.model_type else (1,), -1)
+        )
         return self.norm(self.layers[0](joined, turns, torch.full((1, 1, count, count), -torch.inf).triu(1)))
 
 
 def with_separate_experts(tensors):
-    """As Qwen3.5 stores its MTP layer's."""
-    stem = "mtp.layers.0.mlp.experts"
+    """As Qwen3.5 stores its MTP layer's, and Qwen3-Next all of them."""
     separate = dict(tensors)
-    stacks = (*separate.pop(f"{stem}.gate_up_proj").chunk(2, 1), separate.pop(f"{stem}.down_proj"))
-    for role, stack in zip(("gate", "up", "down"), stacks, strict=True):
-        separate |= {f"{stem}.{i}.{role}_proj.weight": expert for i, expert in enumerate(stack)}
+    for stem in re.findall(r"^((?:mtp|model)\.layers.*)\.gate_up_proj", "\n".join(tensors), re.MULTILINE):
+        stacks = (*separate.pop(f"{stem}.gate_up_proj").chunk(2, 1), separate.pop(f"{stem}.down_proj"))
+        for role, stack in zip(("gate", "up", "down"), stacks, strict=True):
+            separate |= {f"{stem}.{i}.{role}_proj.weight": expert for i, expert in enumerate(stack)}
     return separate
 
 
-def test_the_mtp_layer_of_a_mixture(tmp_path):
-    target = random_model("qwen3.5-moe")
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "qwen3-next"])
+def test_the_mtp_layer_of_a_mixture(tmp_path, name):
+    target = random_model(name)
     mtp = randomize(Mtp(target.model))
-    config, tensors = multimodal_checkpoint("qwen3.5-moe", target)
-    config["text_config"]["mtp_num_hidden_layers"] = 1
+    config, tensors = multimodal_checkpoint(name, target)
+    if "text_config" in config:  # Qwen3-Next's settings do not mention the layer
+        config["text_config"]["mtp_num_hidden_layers"] = 1
     tensors |= mtp.state_dict(prefix="mtp.")
     save_checkpoint(tmp_path / "fused", config, tensors)
     save_checkpoint(tmp_path / "separate", config, with_separate_experts(tensors))

@@ -29,6 +29,17 @@ static const SyntheticShape gemma = {"gemma",
                                      64,
                                      .experts = {4, 2, 32},
                                      .gemma = {2, 70, 2, 64, 2, 32, .keys_are_values = true}};
+static const SyntheticShape nemotron = {"nemotron",
+                                        "nemotron_h_moe",
+                                        4,
+                                        32,
+                                        32,
+                                        VOCABULARY,
+                                        1,
+                                        1,
+                                        64,
+                                        .experts = {4, 2, 32},
+                                        .nemotron = {"ME*-", 4, 32, 1, 128}};
 static const SyntheticDrafter dflash2 = {
     {"", "dflash", 1, 32, 32, VOCABULARY, 2, 1, 64, 64, 0, 0, .tied_head = false}, 8, 100, 32, 2};
 
@@ -210,6 +221,11 @@ TEST(mixed_runs_with_experts_keep_their_bits) {
 TEST(mixed_runs_with_windows_keep_their_bits) {
     Path model = path_of("gemma.gguf"), dflash = path_of("dflash2.gguf");
     check_mixed_runs(model.text, (const char *[]){"auto", dflash.text, "lookup"}, 3);
+}
+
+TEST(mixed_runs_with_mamba_keep_their_bits) {
+    Path model = path_of("nemotron.gguf"), dflash = path_of("dflash2.gguf");
+    check_mixed_runs(model.text, (const char *[]){"auto", dflash.text}, 2);
 }
 
 static Run long_run(int32_t *prompt, int count, uint64_t seed, int max_tokens) {
@@ -513,6 +529,7 @@ int main(void) {
         cmocka_unit_test(mixed_runs_without_state_keep_their_bits),
         cmocka_unit_test(mixed_runs_with_experts_keep_their_bits),
         cmocka_unit_test(mixed_runs_with_windows_keep_their_bits),
+        cmocka_unit_test(mixed_runs_with_mamba_keep_their_bits),
         cmocka_unit_test(suspended_requests_go_on_with_their_bits),
         cmocka_unit_test(a_prompt_that_is_interrupted_has_all_its_scores),
         cmocka_unit_test(streams_run_together_at_a_chunk_of_one),
@@ -534,6 +551,7 @@ int main(void) {
     write_model("moe.gguf", &moe);
     write_drafter("mtp-moe.gguf", &moe, &(SyntheticDrafter){.stack = moe}, WEIGHT_Q8_0);
     write_model("gemma.gguf", &gemma);
+    write_model("nemotron.gguf", &nemotron);
     int failures = cmocka_run_group_tests(tests, NULL, NULL);
     temporary_destroy(&folder);
     return failures;

@@ -112,6 +112,8 @@ TEST(faults_in_gguf_files_are_named) {
     "\"max_position_embeddings\": 999, \"num_attention_heads\": 8, \"num_key_value_heads\": 4, "
 #define GEMMA "{\"model_type\": \"gemma4_text\", " STACK
 #define GEMMA3 "{\"model_type\": \"gemma3_text\", " STACK
+#define NEMOTRON "{\"model_type\": \"nemotron_h\", \"mamba_num_heads\": 8, \"mamba_head_dim\": 32, " STACK
+#define MAMBA NEMOTRON "\"hybrid_override_pattern\": \"M*-\", "
 #define QWEN3_MOE "{\"model_type\": \"qwen3_moe\", \"moe_intermediate_size\": 32, \"num_experts\": 8, " STACK
 
 static bool read_json(const char *text, Config *config, Error *error) {
@@ -213,6 +215,15 @@ TEST(settings_that_cannot_be_followed_are_named) {
         {GEMMA3 "\"use_bidirectional_attention\": true}", "use_bidirectional_attention is not supported"},
         {GEMMA3 "\"query_pre_attn_scalar\": 0}", "query scalar"},
         {QWEN3_MOE "\"num_experts_per_tok\": 9}", "the number of experts a token"},
+        {NEMOTRON "\"hybrid_override_pattern\": \"M*X\"}", "layer 2 has the unsupported type \"X\""},
+        {NEMOTRON "\"layers_block_type\": []}", "the layer count"},
+        {NEMOTRON "\"layers_block_type\": [\"mamba\", \"attention\", \"moe\"]}", "the expert count"},
+        {MAMBA "\"moe_latent_size\": 16}", "latent experts"},
+        {MAMBA "\"n_group\": 2}", "chosen by group"},
+        {MAMBA "\"time_step_limit\": [0.01, Infinity]}", "time_step_limit"},
+        {MAMBA "\"mlp_hidden_act\": \"silu\"}", "mlp_hidden_act \"silu\""},
+        {MAMBA "\"layer_norm_epsilon\": NaN}", "the norm epsilon"},
+        {MAMBA "\"n_groups\": 0}", "Mamba head count"},
     };
     for (size_t i = 0; i < COUNT_OF(faults); i++) {
         Config config;
