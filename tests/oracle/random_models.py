@@ -115,6 +115,8 @@ def randomize(module):
             parameter.normal_(std=parameter.shape[-1] ** -0.5 * (2.5 if is_vocabulary else 1))
         if name.endswith("A_log"):
             parameter.uniform_(-4, 0)
+        if name.endswith("mixer.dt_bias"):
+            parameter.normal_(mean=-1)
     return module.eval()
 
 
