@@ -1,10 +1,11 @@
 #include "backend/portable/matmul/plan.h"
 
+_Static_assert(MATMUL_GELU_TANH == ACTIVATION_GELU_TANH && MATMUL_RELU_SQUARED == ACTIVATION_RELU_SQUARED,
+               "as the kernels have them");
+
 uint32_t norm_threads(uint32_t width) {
     return MIN(portable_records(width) * 64, KERNEL_THREADS_MAX);
 }
-_Static_assert(MATMUL_GELU_TANH == ACTIVATION_GELU_TANH && MATMUL_RELU_SQUARED == ACTIVATION_RELU_SQUARED,
-               "as the kernels have them");
 
 void launch_norm(GpuCommands *commands, Address rows, uint32_t width, Address weight, float epsilon, Address step_rows,
                  uint32_t row_count, Address operand) {

@@ -54,7 +54,6 @@ void finish(uint kind, uint row, uint column, Ending ending, float sum, float se
         value *= max(value, 0.0);
     else
         value = silu_or_gelu(value, args.activation == MATMUL_GELU_TANH) * up;
-    value = args.activation == MATMUL_RELU_SQUARED ? max(value, 0.0) * value : activate(value) * up;
     store_operand(args.results, CEIL_DIV(args.outputs, RECORD_COLUMNS), row, column, value);
 }
 
