@@ -24,7 +24,7 @@ import numpy as np
 from bench_server import Json, Server, hearth, llama_server
 
 ROOT = Path(__file__).resolve().parents[1]
-WIDTH, HEIGHT, PHOTO_SIDE = 1920, 1080, 900
+WIDTH, HEIGHT, PHOTO_SIDE = 1920, 1080, 730
 PAETH = 4
 PEER_CONTEXT = 8192
 LOGGED_TIMES = r"encoded an image as \d+ tokens in ([\d.]+) ms, after ([\d.]+) ms of decoding"
@@ -96,8 +96,10 @@ def time_new_screenshots(servers: dict[str, Server], rounds: int) -> None:
 
 def time_cached_turns(server: Server, count: int, rounds: int) -> None:
     messages: list[Json] = []
-    for seed in range(count):
-        messages += [showing(screenshot(1000 + seed)), {"role": "assistant", "content": "A page and a photograph."}]
+    file, end = screenshot(0), png_chunk(b"IEND", b"")
+    for number in range(count):  # a comment makes each another file
+        numbered = file.removesuffix(end) + png_chunk(b"tEXt", b"Comment\0%d" % number) + end
+        messages += [showing(numbered), {"role": "assistant", "content": "A page and a photograph."}]
     runs = []
     for number in range(rounds + 1):  # the first computes the screenshots
         messages.append({"role": "user", "content": f"Go on to step {number}."})

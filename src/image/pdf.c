@@ -1,5 +1,6 @@
 #include "image/pdf.h"
 
+#include "base/allowance.h"
 #include "base/os/child.h"
 #include "base/utf8.h"
 #include "image/resize.h"
@@ -7,10 +8,26 @@
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #define FROM_INPUT "fd://0"
 
-static const ToolLimits LIMITS = {.seconds = 30, .output_bytes = 8 * MIB, .memory_bytes = GIB};
+enum { TOOLS_AT_ONCE = 2, WAIT_MICROSECONDS = 5000 };
+
+// No plan covers the tools' memory, so only a few run at once. A request that waits must let others work, and may be
+// cancelled, which rules out a semaphore.
+static bool run_tool(const char *const *arguments, Str file, Buffer *output, Error *error) {
+    static const ToolLimits limits = {.seconds = 30, .output_bytes = 8 * MIB, .memory_bytes = GIB};
+    static atomic_int running;
+    while (running++ >= TOOLS_AT_ONCE) {
+        running--;
+        if (!allowance_goes_on(error)) return false;
+        usleep(WAIT_MICROSECONDS);
+    }
+    bool ok = child_run_tool(arguments, file, limits, output, error);
+    running--;
+    return ok;
+}
 
 typedef struct {
     char digits[16];
@@ -44,7 +61,7 @@ static bool read_page(Str report, int number, PdfPage *page) {
     char *end;
     double width = strtod(size, &end), height = strncmp(end, " x ", 3) == 0 ? strtod(end + 3, NULL) : 0;
     if (!(width > 0 && height > 0 && isfinite(width) && isfinite(height))) return false;
-    double longer = fmax(width, height), least = PDF_PAGE_SIDE / 100; // no tower refuses such a shape
+    double longer = fmax(width, height), least = PDF_PAGE_SIDE / 100.0; // no tower refuses such a shape
     int across = (int)fmax(round(width / longer * PDF_PAGE_SIDE), least);
     int down = (int)fmax(round(height / longer * PDF_PAGE_SIDE), least);
     *page = strtol(rotation, NULL, 10) % 180 ? (PdfPage){down, across} : (PdfPage){across, down};
@@ -64,13 +81,13 @@ bool pdf_read(Str file, PdfFacts *facts, Buffer *text, Error *error) {
     const char *const describing[] = {"pdfinfo", "-f", "1", "-l", last.digits, FROM_INPUT, NULL};
     const char *const extracting[] = {"pdftotext", "-layout", "-enc", "UTF-8", FROM_INPUT, "-", NULL};
     Buffer output = {0};
-    bool ok = child_run_tool(describing, file, LIMITS, &output, error);
+    bool ok = run_tool(describing, file, &output, error);
     *facts = (PdfFacts){0};
     while (ok && facts->page_count < PDF_DRAWN_PAGES_MAX &&
            read_page(buffer_str(&output), facts->page_count + 1, &facts->pages[facts->page_count]))
         facts->page_count++;
     buffer_truncate(&output, 0);
-    ok = ok && child_run_tool(extracting, file, LIMITS, &output, error);
+    ok = ok && run_tool(extracting, file, &output, error);
     if (ok) utf8_append_mended(text, buffer_str(&output));
     buffer_free(&output);
     return ok ? !text->failed || FAIL_NO_MEMORY(error) : explain(error);
@@ -96,7 +113,7 @@ bool pdf_draw(Str file, int number, PdfPage page, Raster *raster, Error *error) 
                                    "-cropbox", "-scale-to", side.digits,  FROM_INPUT, NULL};
     Buffer output = {0};
     *raster = (Raster){0};
-    bool ok = child_run_tool(drawing, file, LIMITS, &output, error) && read_ppm(buffer_str(&output), raster, error);
+    bool ok = run_tool(drawing, file, &output, error) && read_ppm(buffer_str(&output), raster, error);
     buffer_free(&output);
     if (ok) return raster_resize(raster, page.width, page.height, RESIZE_BICUBIC, error);
     error_prefix(error, "page %d of a PDF cannot be drawn", number);

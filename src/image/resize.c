@@ -49,7 +49,7 @@ static size_t taps_bytes(int from, int to) {
 
 // One allocation of `to` items and their weights. A filter is stretched by the factor by which it shrinks.
 static Taps *make_taps(int from, int to, ResizeFilter filter) {
-    Taps *all = malloc(taps_bytes(from, to));
+    Taps *all = calloc(1, taps_bytes(from, to));
     if (!all) return NULL;
     double (*shape)(double) = filter == RESIZE_BICUBIC ? bicubic : lanczos;
     double scale = (double)from / to, stretch = fmax(scale, 1), step = 1 / stretch;

@@ -4,7 +4,10 @@
 #include <webp/demux.h>
 
 enum {
-    RIFF_HEAD_BYTES = 8,
+    RIFF_HEAD_BYTES = 8,   // of the file and of each chunk: a name and a size
+    FRAME_HEAD_BYTES = 16, // of an animation's frame, before its own chunks
+    CHUNKS_MAX = 100 * 1000,
+    CHUNK_RECORD_BYTES = 128,
     FORMAT_LOSSY = 1,
 };
 
@@ -14,6 +17,16 @@ typedef struct {
     WebPData data;
     WebPBitstreamFeatures features;
 } Frame;
+
+// The library keeps a record for each, however small it is.
+static size_t count_chunks(Str file) {
+    size_t count = 0;
+    for (size_t at = WEBP_CODEC.magic.size; at + RIFF_HEAD_BYTES <= file.size && count <= CHUNKS_MAX; count++) {
+        bool is_frame = str_is(str_slice(file, at, at + 4), "ANMF");
+        at += RIFF_HEAD_BYTES + (is_frame ? FRAME_HEAD_BYTES : ROUND_UP((size_t)number_at(file, at + 4, 4, false), 2));
+    }
+    return count;
+}
 
 static bool find_frame(Str file, ImageHeader *header, Frame *frame, Error *error) {
     if (number_at(file, 4, 4, false) > file.size - RIFF_HEAD_BYTES) return FAIL_CUT_SHORT(error);
@@ -38,10 +51,13 @@ static bool find_frame(Str file, ImageHeader *header, Frame *frame, Error *error
 
 // An image with alpha is decoded as RGBA first. The library holds all of a lossless plane, of colours or of alpha.
 static bool inspect(Str file, ImageHeader *header, Error *error) {
+    size_t chunks = count_chunks(file);
+    if (chunks > CHUNKS_MAX) return FAIL(error, STATUS_TOO_LARGE, "it has over %d chunks", CHUNKS_MAX);
     Frame frame;
     if (!find_frame(file, header, &frame, error)) return false;
     size_t per_pixel = frame.features.has_alpha ? 2 * RGBA + 2 : frame.features.format == FORMAT_LOSSY ? 0 : RGBA + 1;
-    header->decoder_bytes = (size_t)frame.features.width * (size_t)frame.features.height * per_pixel;
+    header->decoder_bytes =
+        (size_t)frame.features.width * (size_t)frame.features.height * per_pixel + chunks * CHUNK_RECORD_BYTES;
     return true;
 }
 

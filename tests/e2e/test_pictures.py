@@ -238,6 +238,8 @@ def test_bad_images_are_refused_with_their_cause(seeing):
         (bytes(flipped), "is damaged"),
         (png_file((12_000, 12_000), 8, 2, b""), "12000x12000 pixels, but one may have at most 128 million"),
         (jpeg[:frame] + struct.pack(">HH", 60_000, 60_000) + jpeg[frame + 4 :], "60000x60000 pixels"),
+        (saved(picture(), "WEBP") + b"none\0\0\0\0" * 100_000, "over 100000 chunks"),
+        (jpeg[:-2] + b"\xff\xda\0\2" * 100 + jpeg[-2:], "101 scans"),
         (png_file((0, 5), 8, 2, b""), "no pixels"),
         (saved(picture(size=(2010, 10))), "too narrow"),
     ]

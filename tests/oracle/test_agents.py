@@ -230,17 +230,15 @@ def test_a_picture_is_sent_and_the_next_turn_is_a_hit(recorder, tmp_path, name):
         first = ["-c", f"model_instructions_file={tmp_path}/brief.md", "exec", "--skip-git-repo-check"]
         second = [*first, "resume", "--last"]
     model, _ = write_seeing_kindling(tmp_path)
-    with calling as caller, Server(model, "--temperature", 0, "--thinking", "off") as agent.server:
+    with calling as caller, Server(model, "--temperature", 0) as agent.server:
 
         def post(route, body, **options):
-            if not recorder.exchanges:
-                return caller.post(route, body, **options)
-            return agent.server.post(route, body | {"stop": ["\n"], "stop_sequences": ["\n"]}, **options)
+            return (agent.server if recorder.exchanges else caller).post(route, body, **options)
 
         recorder.upstream = SimpleNamespace(get=agent.server.get, post=post)
-        _, (asked, shown) = agent.run(*first, "Kindling, look at screen.png.")
-        _, (next_turn,) = agent.run(*second, "Kindling, count from 1 to 3.")
-    assert "iVBOR" not in str(asked.body) and "iVBOR" in str(shown.body) and "left out" not in agent.server.log
+        _, (asked, shown, *_) = agent.run(*first, "Kindling, look at screen.png.")
+        _, (next_turn, *_) = agent.run(*second, "Kindling, count from 1 to 3.")
+    assert "iVBOR" not in str(asked.body) and "iVBOR" in str(shown.body) and "attachment" not in agent.server.log
     assert (next_turn.cache["reason"], next_turn.cache["resumed"] >= shown.prompt) == ("hit", True), next_turn.cache
     assert next_turn.computed < 20 * 12  # the picture's tokens
 
