@@ -10,8 +10,8 @@ static double companion_share(const ShareDemand *demand) {
     return fmax(demand->least, fmin(demand->wanted, ENCODER_SHARE));
 }
 
-// 0 unless the model of `index`, or for an encoder some chat model, fits beside that room and the pinned models.
-static double companions_room(const ShareDemand *demands, size_t count, size_t index) {
+// Fails unless the model of `index`, or for an encoder some chat model, fits beside that room and the pinned models.
+static bool find_companions_room(const ShareDemand *demands, size_t count, size_t index, double *room) {
     double largest[PURPOSE_RERANKING + 1] = {0}, pinned = 0, chat = INFINITY;
     for (const ShareDemand *demand = demands; demand < demands + count; demand++) {
         if (demand->least > 1) continue;
@@ -20,8 +20,8 @@ static double companions_room(const ShareDemand *demands, size_t count, size_t i
         if (demand->purpose == PURPOSE_CHAT && (demand == demands + index || demands[index].purpose != PURPOSE_CHAT))
             chat = fmin(chat, demand->is_pinned ? 0 : demand->least);
     }
-    double room = largest[PURPOSE_EMBEDDING] + largest[PURPOSE_RERANKING];
-    return room + pinned + chat <= 1 ? room : 0;
+    *room = largest[PURPOSE_EMBEDDING] + largest[PURPOSE_RERANKING];
+    return *room + pinned + chat <= 1;
 }
 
 // Divides what `room` leaves among the models that it is not for.
@@ -52,7 +52,21 @@ static double divide(const ShareDemand *demands, size_t count, size_t index, dou
 }
 
 double share_of(const ShareDemand *demands, size_t count, size_t index) {
-    double room = companions_room(demands, count, index);
+    double room;
+    if (!find_companions_room(demands, count, index, &room)) room = 0;
     return room > 0 && is_companion(&demands[index]) ? companion_share(&demands[index])
                                                      : divide(demands, count, index, room);
+}
+
+bool shares_prefer_gpus(ShareDemand *demands, const ShareDemand *on_gpus, size_t count, size_t index) {
+    double chats_wish = 0, room;
+    for (const ShareDemand *demand = demands; demand < demands + count; demand++)
+        if (demand->purpose == PURPOSE_CHAT && demand->least <= 1) chats_wish = fmax(chats_wish, demand->wanted);
+    for (size_t i = 0; i < count; i++) {
+        if (demands[i].purpose == PURPOSE_CHAT || demands[i].least > 1) continue;
+        if (on_gpus[i].least > fmax(ENCODER_SHARE, 1 - chats_wish)) continue;
+        demands[i].least = on_gpus[i].least;
+        demands[i].wanted = on_gpus[i].wanted;
+    }
+    return find_companions_room(demands, count, index, &room);
 }

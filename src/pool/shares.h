@@ -16,3 +16,8 @@ typedef struct {
 // many as possible stay loaded, but the pinned ones leave room for the largest other one that can fit beside them.
 // Before all that, chat models leave room for the largest embedding model and the largest reranker, if they can.
 double share_of(const ShareDemand *demands, size_t count, size_t index);
+
+// An encoder's demand is met on a GPU or on the CPU, whichever takes the smaller share. This puts in its place what it
+// asks of a GPU, if it can load there in ENCODER_SHARE, or in what no chat model wants. It returns whether a chat model
+// then still fits: the one of `index`, or for an encoder any.
+bool shares_prefer_gpus(ShareDemand *demands, const ShareDemand *on_gpus, size_t count, size_t index);

@@ -49,6 +49,7 @@ typedef struct PoolModel {
     ModelRules rules;
     Arena rules_arena;
     ShareDemand demand;           // follows from the three above
+    ShareDemand demand_on_gpu;    // the same, if an encoder may not move to the CPU
     SamplingChoices own_sampling; // that came with it from the library
     Profile profile;              // that of its rules, over the above
     struct PoolModel *host;

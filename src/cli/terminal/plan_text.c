@@ -18,8 +18,9 @@ static void append_part(Buffer *out, const MemoryPlan *plan, int index) {
 void plan_append_model(Buffer *out, const MemoryPlan *plan) {
     const ModelSizes *sizes = &plan->sizes;
     if (sizes->encoder.rows) {
-        buffer_printf(out, "weights %s, scratch %s, tokenizer %s; the longest input is %d tokens",
-                      SIZE_TEXT(sizes->weights), SIZE_TEXT(sizes->scratch), SIZE_TEXT(sizes->tokenizer),
+        buffer_printf(out, "weights %s, scratch %s", SIZE_TEXT(sizes->weights), SIZE_TEXT(sizes->scratch));
+        if (sizes->on_device) buffer_printf(out, " on the GPU; rows in passing %s", SIZE_TEXT(sizes->for_devices));
+        buffer_printf(out, ", tokenizer %s; the longest input is %d tokens", SIZE_TEXT(sizes->tokenizer),
                       plan->longest_context);
         return;
     }

@@ -1,4 +1,4 @@
-// Places an encoder, plans its memory and loads it. Only the CPU has its ops, so it runs there whatever --device says.
+// Places an encoder, plans its memory and loads it. It runs whole on the first device, or else on the CPU.
 #pragma once
 
 #include "engine/options.h"

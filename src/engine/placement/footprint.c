@@ -1,5 +1,8 @@
 #include "engine/placement/footprint.h"
 
+#include "backend/gpu/op_limits.h"
+#include "model/encoders/encoder.h"
+
 #include <math.h>
 
 #define HUGE_PAGE_SLACK (4 * MIB) // the CPU's weights and its rows each end inside a huge page
@@ -7,6 +10,7 @@
 #define CPU_KERNEL_BYTES (10 * MIB)
 #define CPU_THREAD_BYTES (384 * KIB)
 #define DEVICE_KERNEL_BYTES (256 * MIB)
+#define DEVICE_ENCODER_BYTES (32 * MIB) // in place of that
 
 enum {
     TOKENIZER_BYTES_PER_TOKEN = 192,
@@ -109,6 +113,52 @@ ModelSizes sizes_estimate(const ModelInfo *info, const Devices *devices, const M
     if (used_parts > 1) sizes.for_devices += PASSING_FLOATS_PER_HIDDEN * column_bytes;
     add_up(&sizes);
     return sizes;
+}
+
+static ModelSizes estimate_encoder_on(const ModelInfo *info, const DeviceFacts *device) {
+    ModelSizes sizes = sizes_estimate(info, &(Devices){.count = 1, .items = {*device}}, &(ModelLimits){0});
+    PartSizes *part = sizes.parts;
+    if (device->is_device) part->scratch -= DEVICE_KERNEL_BYTES - DEVICE_ENCODER_BYTES;
+    part->scratch +=
+        ENCODER_INPUTS_MAX * (device->is_device ? info->encoder.device_span_bytes : info->encoder.span_bytes);
+    part->slab_bytes[SLAB_PAGE] = PAGE_TOKENS * info->encoder.row_bytes;
+    sizes.tokenizer += info->encoder.host_bytes;
+    add_up(&sizes);
+    return sizes;
+}
+
+// The rows that are pooled pass through the host.
+ModelSizes sizes_estimate_encoder(const ModelInfo *info, const Devices *devices, int rows) {
+    const DeviceFacts *first = devices->items;
+    ModelSizes sizes = estimate_encoder_on(info, first + devices->count - 1);
+    if (first->is_device && gpu_attends_spans_with(info->head_size)) {
+        PartSizes on_cpu = sizes.parts[0];
+        sizes = estimate_encoder_on(info, first);
+        sizes.encoder.on_cpu = on_cpu;
+        sizes.for_devices = (size_t)rows * (size_t)info->hidden_size * sizeof(float);
+    }
+    sizes.gpu_count = first->is_device;
+    sizes.encoder.context = info->context;
+    sizes.encoder.rows = rows;
+    return sizes;
+}
+
+ModelSizes sizes_with_encoder_on_cpu(const ModelSizes *sizes) {
+    ModelSizes moved = *sizes;
+    moved.parts[0] = sizes->encoder.on_cpu;
+    moved.encoder.on_cpu = (PartSizes){0};
+    moved.on_device = false;
+    moved.for_devices = 0;
+    add_up(&moved);
+    return moved;
+}
+
+void sizes_measure_encoder(ModelSizes *sizes, const Backend *backend) {
+    BackendMemory used = backend->table->memory(backend);
+    sizes->is_estimate = false;
+    sizes->weights = sizes->parts->weights = used.weights;
+    sizes->scratch = sizes->parts->scratch = sizes_measure_scorer(backend) - used.weights;
+    sizes->for_devices = used.host;
 }
 
 size_t sizes_estimate_scorer(const ModelInfo *info, const DeviceFacts *device, int context) {

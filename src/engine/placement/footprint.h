@@ -35,6 +35,8 @@ typedef struct {
     // scratch.
     struct {
         int context, rows; // the longest input, and the largest step, that it has use for; 0 for a chat model
+        PartSizes
+            on_cpu; // what a plan may put in place of its one part, a GPU; it has no weights if there is no choice
     } encoder;
 
     int window_pages; // the most that a running request holds
@@ -44,6 +46,11 @@ typedef struct {
 // Each of the devices is a part.
 ModelSizes sizes_estimate(const ModelInfo *info, const Devices *devices, const ModelLimits *limits);
 ModelSizes sizes_measure(const ModelSizes *estimate, const ModelInfo *info, const Backend *backend); // once prepared
+
+// An encoder with `rows` in its largest step, on one of the devices: the first, or else the last, which is the CPU.
+ModelSizes sizes_estimate_encoder(const ModelInfo *info, const Devices *devices, int rows);
+ModelSizes sizes_with_encoder_on_cpu(const ModelSizes *sizes);
+void sizes_measure_encoder(ModelSizes *sizes, const Backend *backend); // once prepared
 
 // All that a scorer takes on its one device.
 size_t sizes_estimate_scorer(const ModelInfo *info, const DeviceFacts *device, int context);

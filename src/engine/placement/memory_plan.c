@@ -121,7 +121,7 @@ static void give_rows(MemoryPlan *plan) {
     sizes->encoder.rows = MIN(sizes->encoder.rows, plan->longest_context);
     sizes->scratch = sizes->parts[0].scratch += CEIL_DIV((size_t)sizes->encoder.rows, PAGE_TOKENS) * sizes->page_bytes;
     plan->longest_context = MIN(sizes->encoder.context, plan->longest_context);
-    plan->slabs = 0;
+    plan->slabs = plan->ram_cache = 0;
 }
 
 // Returns the memory that sets the limit on the slabs.
@@ -182,6 +182,12 @@ static bool refuse(const MemoryPlan *plan, Domain domain, MemoryLimits limits, i
 bool plan_memory(const ModelSizes *sizes, bool has_disk, MemoryLimits limits, int context, MemoryPlan *plan,
                  Error *error) {
     Domain tightest = divide(sizes, has_disk, limits, plan);
+    if (sizes->encoder.on_cpu.weights && plan->longest_context < sizes->encoder.context) {
+        ModelSizes moved = sizes_with_encoder_on_cpu(sizes);
+        MemoryPlan on_cpu;
+        Domain host = divide(&moved, has_disk, limits, &on_cpu);
+        if (on_cpu.longest_context > plan->longest_context) *plan = on_cpu, tightest = host;
+    }
     return context <= plan->longest_context || refuse(plan, tightest, limits, context, error);
 }
 

@@ -51,7 +51,8 @@ static inline int plan_least_context(int asked, const ModelInfo *info) {
 // The most of `slabs` that can lie on a part.
 size_t plan_part_slabs(const MemoryPlan *plan, int part);
 
-// Fills the plan, but fails, with the numbers and the flag to change, if it has no room for `context` tokens.
+// Fills the plan, but fails, with the numbers and the flag to change, if it has no room for `context` tokens. An
+// encoder is moved from a GPU to the CPU if it can take longer inputs there.
 bool plan_memory(const ModelSizes *sizes, bool has_disk, MemoryLimits limits, int context, MemoryPlan *plan,
                  Error *error);
 

@@ -88,10 +88,10 @@ typedef struct {
     const char *published_drafter; // the hub name of one that was made for this model and is not in use, or NULL
     LayerInfo each_layer[LAYERS_MAX];
     struct {
-        const char *pooling; // "mean", "first" or "last"
-        size_t row_bytes;    // of one row's activations
-        size_t span_bytes;   // that each input of a step takes beside its rows
-        size_t host_bytes;   // of the tables that are not on the back end
+        const char *pooling;                  // "mean", "first" or "last"
+        size_t row_bytes;                     // of one row's activations
+        size_t span_bytes, device_span_bytes; // that each input of a step takes beside its rows, on the CPU and a GPU
+        size_t host_bytes;                    // of the tables that are not on the back end
     } encoder;
     int last_cut; // this layer and those after it must be on one device
 } ModelInfo;

@@ -7,10 +7,11 @@
 #include "model/encoders/network.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 
 extern const EncoderFamily encoder_bert, encoder_xlm_roberta, encoder_nomic_bert;
 
-enum { NOMIC_CONTEXT = 2048, TYPES_MAX = 64 };
+enum { NOMIC_CONTEXT = 2048, TYPES_MAX = 64, TAPS_WIDTH = 16 };
 
 typedef struct {
     Projection qkv;
@@ -35,6 +36,7 @@ static void forward(const void *model, Pass *pass) {
     const Bert *bert = encoder->network;
     Rows *residual = encoder->residual;
 
+    encoder_find_positions(encoder, pass);
     op_embed(pass, bert->embedding, residual);
     encoder_add_positions(encoder, pass);
     op_layer_norm(pass, residual, &bert->embedding_norm);
@@ -120,13 +122,24 @@ static void load_positions(Encoder *encoder, Loader *loader) {
     TensorName types = {"token_types.weight", "embeddings.token_type_embeddings.weight"};
     const Tensor *stored = loader_find(loader, types);
     encoder->type_count = stored ? (int)MIN(stored->rows, TYPES_MAX) : 0;
-    if (stored) encoder->types = load_host_floats(loader, types, encoder->type_count, config->hidden_size);
-    if (encoder->family == &encoder_nomic_bert) return;
+    int skipped = config->own ? *(const int *)config->own : 0, width = config->hidden_size;
+    int position_count = encoder->family == &encoder_nomic_bert ? 0 : config->context + skipped;
+    encoder->first_position = position_count ? encoder->type_count + skipped : -1;
+    size_t type_values = (size_t)encoder->type_count * width, count = type_values + (size_t)position_count * width;
+    if (count == 0) return;
+    if (count > INT32_MAX && !loader->failed) {
+        error_set(loader->error, STATUS_TOO_LARGE, "a table of %d positions by %d is too large", position_count, width);
+        loader->failed = true;
+    }
 
-    int skipped = config->own ? *(const int *)config->own : 0;
     TensorName positions = {"position_embd.weight", "embeddings.position_embeddings.weight"};
-    const float *table = load_host_floats(loader, positions, config->context + skipped, config->hidden_size);
-    encoder->positions = table ? table + (size_t)skipped * config->hidden_size : NULL;
+    float *table = loader->backend ? loader_borrow(loader, count * sizeof *table) : NULL;
+    if (stored) loader_read_matrix(loader, types, encoder->type_count, width, table);
+    if (position_count)
+        loader_read_matrix(loader, positions, position_count, width, table ? table + type_values : NULL);
+    encoder->positions.table = loader_vector(loader, table, (int)count);
+    encoder->positions.taps = loader_rows(loader, ROWS_RESIDUAL, TAPS_WIDTH);
+    free(table);
 }
 
 static void load_head(Encoder *encoder, Loader *loader) {

@@ -6,7 +6,7 @@
 #include <assert.h>
 #include <stdlib.h>
 
-enum { ROW_PADDING_FLOATS = 6 * 48 }; // a back end may pad each of the six sets of rows
+enum { ROW_PADDING_FLOATS = 7 * 64 }; // a back end may pad each of the seven sets of rows
 
 ModelPurpose encoder_purpose(const Checkpoint *checkpoint) {
     return recipe_purpose(checkpoint);
@@ -30,6 +30,10 @@ static void describe_activations(const Config *config, ModelInfo *info) {
     int floats = 2 * (config->hidden_size + queries + keys) + config->ffn_size + staged + ROW_PADDING_FLOATS;
     info->encoder.row_bytes = (size_t)floats * sizeof(float);
     info->encoder.span_bytes = (size_t)keys * PAGE_TOKENS * 2 * sizeof(uint16_t);
+    // A GPU may keep the queries in such pages too, and pads the heads.
+    int padded_head = config->head_size <= 32 ? 32 : ROUND_UP(config->head_size, 64);
+    info->encoder.device_span_bytes =
+        (size_t)(config->query_heads + 2 * config->kv_heads) * (size_t)padded_head * PAGE_TOKENS * sizeof(uint16_t);
 }
 
 // With no back end, checks, counts and records the program, but reads no weights.

@@ -13,21 +13,30 @@ static void add_row(float *total, const float *table, int row, int width) {
     for (int i = 0; i < width; i++) total[i] += table[(size_t)row * width + i];
 }
 
-static bool add_positions(void *context, float *values, __attribute__((unused)) Error *error) {
+// Of a row's taps, the first is its type and the second its position.
+static bool write_taps(void *context, float *values, __attribute__((unused)) Error *error) {
     const Encoder *encoder = context;
-    int width = encoder->config.hidden_size;
+    size_t width = (size_t)rows_width(encoder->positions.taps);
     for (const EncoderInput *input = encoder->inputs; input < encoder->inputs + encoder->input_count; input++) {
+        memset(values, 0, (size_t)input->count * width * sizeof *values);
         for (int position = 0; position < input->count; position++, values += width) {
-            int type = encoder->type_count > 1 && position >= input->first_length;
-            if (encoder->types) add_row(values, encoder->types, type, width);
-            if (encoder->positions) add_row(values, encoder->positions, position, width);
+            values[0] = (float)(encoder->type_count > 1 && position >= input->first_length);
+            values[1] = (float)(encoder->type_count > 0);
+            values[2] = (float)(encoder->first_position < 0 ? 0 : encoder->first_position + position);
+            values[3] = (float)(encoder->first_position >= 0);
         }
     }
     return true;
 }
 
+void encoder_find_positions(const Encoder *encoder, Pass *pass) {
+    if (encoder->positions.table)
+        op_call_host(pass, &(HostCall){(Rows *)encoder->positions.taps, .writes = true, .function = write_taps,
+                                       .context = (void *)encoder});
+}
+
 void encoder_add_positions(const Encoder *encoder, Pass *pass) {
-    op_call_host(pass, &(HostCall){encoder->residual, true, true, add_positions, (void *)encoder});
+    if (encoder->positions.table) op_look_up(pass, &encoder->positions, encoder->residual);
 }
 
 static double dot(const float *a, const float *b, int count) {

@@ -1,5 +1,5 @@
-// What an encoder's family provides, and what it is given. The layers run on the back end. Learned positions, pooling
-// and a reranker's head are a few sums for each row or input, so the host computes them in calls of the program.
+// What an encoder's family provides, and what it is given. The layers run on the back end. Pooling and a
+// reranker's head are a few sums for each row or input, so the host computes them in a call of the program.
 #pragma once
 
 #include "model/blocks/blocks.h"
@@ -28,8 +28,8 @@ struct Encoder {
     // The family's load sets these. The host's tables are NULL where the model has none, or is only described.
     Rows *residual;
     const void *network;
-    const float *positions, *types; // [context][hidden size] and [type_count][hidden size]
-    int type_count;
+    RowLookup positions; // the table has the token types, and then any learned positions; NULL if it would be empty
+    int type_count, first_position; // the latter is an entry of the table, or negative if positions are not learned
     struct {
         const float *dense, *dense_bias; // of a layer with tanh, before the output
         const float *output, *bias;      // [hidden size] and [1]
@@ -42,5 +42,7 @@ struct Encoder {
 
 float *load_host_floats(Loader *loader, TensorName name, int rows, int columns); // kept in the arena
 
+// The first comes before any work of a device, which would have to be waited for.
+void encoder_find_positions(const Encoder *encoder, Pass *pass);
 void encoder_add_positions(const Encoder *encoder, Pass *pass); // and the types, to the residual
 void encoder_pool(const Encoder *encoder, Pass *pass);          // turns the residual into each input's result

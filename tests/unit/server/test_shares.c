@@ -43,6 +43,22 @@ TEST(a_chat_model_leaves_room_for_an_embedding_model_and_a_reranker_if_it_can) {
     assert_share(no_chat, 0, 1);
 }
 
+TEST(an_encoder_gets_room_on_a_gpu_unless_a_chat_model_needs_it) {
+    static const struct {
+        double chat_least, chat_wanted, gpu_least, expected;
+    } cases[] = {
+        {0.5, 1, 0.1, 0.1}, {0.5, 1, 0.3, 0.02}, {0.5, 0.6, 0.3, 0.3}, {0.95, 1, 0.1, 0}, {0.5, 1, INFINITY, 0.02}};
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        ShareDemand demands[] = {{cases[i].chat_least, cases[i].chat_wanted, false, PURPOSE_CHAT},
+                                 {0.01, 0.02, false, PURPOSE_EMBEDDING}};
+        const ShareDemand on_gpus[] = {demands[0], {cases[i].gpu_least, cases[i].gpu_least, false, PURPOSE_EMBEDDING}};
+        assert_int_equal(shares_prefer_gpus(demands, on_gpus, COUNT_OF(demands), 0), cases[i].expected > 0);
+        if (cases[i].expected == 0) continue;
+        assert_share(demands, 0, 1 - cases[i].expected);
+        assert_share(demands, 1, cases[i].expected);
+    }
+}
+
 TEST(the_pinned_and_any_one_other_never_exceed_the_whole) {
     Random random = {1};
     for (int trial = 0; trial < 2000; trial++) {
@@ -70,6 +86,7 @@ int main(void) {
         cmocka_unit_test(otherwise_each_takes_what_it_wants),
         cmocka_unit_test(a_pinned_model_leaves_room_for_a_guest_that_can_fit),
         cmocka_unit_test(a_chat_model_leaves_room_for_an_embedding_model_and_a_reranker_if_it_can),
+        cmocka_unit_test(an_encoder_gets_room_on_a_gpu_unless_a_chat_model_needs_it),
         cmocka_unit_test(the_pinned_and_any_one_other_never_exceed_the_whole),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
