@@ -15,15 +15,26 @@
 
 // Every matrix has WIDTH columns, so that the blocks share their matmuls' pipelines.
 enum { WIDTH = MOCK_VOCABULARY, HEADS = 2, HEAD_SIZE = WIDTH / HEADS, EXPERTS = 4, CHOSEN = 2 };
+enum { SPAN_HEAD_SIZE = 32 };
 enum { POSITIONS = 144, SAMPLES = 4, TOP_K = 4 };
 
 // Each count takes other kernels on some device. A count that comes twice is replayed.
 static const int whole[] = {POSITIONS, 0}, in_pieces[] = {80, 40, 13, 7, 2, 1, 1, 0};
 
-typedef enum { BLOCK_EMBED, BLOCK_MATMUL, BLOCK_ATTENTION, BLOCK_DELTA_RULE, BLOCK_EXPERTS, BLOCK_HEAD, BLOCKS } Block;
+typedef enum {
+    BLOCK_EMBED,
+    BLOCK_MATMUL,
+    BLOCK_ATTENTION,
+    BLOCK_SPANS,
+    BLOCK_DELTA_RULE,
+    BLOCK_EXPERTS,
+    BLOCK_HEAD,
+    BLOCKS
+} Block;
 
-static const char *const block_names[BLOCKS] = {"the embedding",          "the matmul", "attention", "the delta rule",
-                                                "the mixture of experts", "the head"};
+static const char *const block_names[BLOCKS] = {
+    "the embedding",          "the matmul", "attention", "an encoder's attention", "the delta rule",
+    "the mixture of experts", "the head"};
 
 // Only the last SAMPLES positions have logits.
 typedef struct {
@@ -81,11 +92,19 @@ static void record(Run *run) {
     op_project_add(pass, gated.output, affine, rows);
     end_block(run, BLOCK_MATMUL, rows);
 
-    Attention attention = mock_attention(model, HEADS, 1, HEAD_SIZE, WEIGHT_Q4_K, WIDTH, &projection);
+    Attention attention = mock_attention(model, HEADS, 1, HEAD_SIZE, true, WEIGHT_Q4_K, WIDTH, &projection);
     op_project(pass, rows, &projection);
     op_attend(pass, &attention);
     op_project_set(pass, attention.output, q4_k, rows);
     end_block(run, BLOCK_ATTENTION, rows);
+
+    attention =
+        mock_attention(model, WIDTH / SPAN_HEAD_SIZE, 1, SPAN_HEAD_SIZE, false, WEIGHT_Q4_K, WIDTH, &projection);
+    op_layer_norm(pass, rows, &(LayerNorm){norm.weight, norm.weight, norm.weight, .epsilon = norm.epsilon});
+    op_project(pass, rows, &projection);
+    op_attend_spans(pass, &attention);
+    op_project_set(pass, attention.output, q4_k, rows);
+    end_block(run, BLOCK_SPANS, rows);
 
     DeltaRule rule = mock_delta_rule(model, 1, WIDTH / DELTA_HEAD_SIZE, WEIGHT_Q4_K, WIDTH, &projection);
     op_project(pass, rows, &projection);
@@ -156,6 +175,7 @@ static bool compare_rows(const Results *cpu, const Results *at_once, const Resul
                 return FAIL(error, STATUS_COMPUTE, "%s differs from the CPU's by %.0f%%", block_names[block],
                             100 * distance);
             *worst_error = MAX(*worst_error, distance);
+            if (block == BLOCK_SPANS && position >= *in_pieces) continue; // a later piece is a span of its own
             if (memcmp((const void *)row, (const void *)pieces->rows[block][position], WIDTH * sizeof *row) != 0)
                 return FAIL(error, STATUS_COMPUTE, "%s has other bits with a row count of %d than with %d",
                             block_names[block], rows_in_step_at(position), POSITIONS);

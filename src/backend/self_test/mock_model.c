@@ -87,17 +87,17 @@ static Rows *add_part(MockModel *model, Projection *projection, WeightType type,
     return projection->parts[part].output = mock_rows(model, ROWS_PROJECTED, outputs);
 }
 
-Attention mock_attention(MockModel *model, int query_heads, int kv_heads, int head_size, WeightType type, int width,
-                         Projection *projection) {
+Attention mock_attention(MockModel *model, int query_heads, int kv_heads, int head_size, bool gated, WeightType type,
+                         int width, Projection *projection) {
     *projection = (Projection){.norm = mock_norm(model, width)};
     Attention attention = {.query_heads = query_heads,
                            .kv_heads = kv_heads,
                            .head_size = head_size,
                            .scale = 1 / sqrtf((float)head_size),
-                           .gated = true};
+                           .gated = gated};
     attention.query_norm = attention.key_norm = mock_norm(model, head_size);
     attention.rope = (Rope){mock_vector(model, head_size / 8, 0.5F, 0.5F), head_size / 8, .magnitude = 1};
-    attention.queries = add_part(model, projection, type, 2 * query_heads * head_size, width);
+    attention.queries = add_part(model, projection, type, (1 + gated) * query_heads * head_size, width);
     attention.keys = add_part(model, projection, type, kv_heads * head_size, width);
     attention.values = add_part(model, projection, type, kv_heads * head_size, width);
     attention.output = mock_rows(model, ROWS_OPERAND, query_heads * head_size);

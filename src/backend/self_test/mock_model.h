@@ -29,8 +29,8 @@ Rows *mock_rows(MockModel *model, RowsRole role, int width);
 Norm mock_norm(MockModel *model, int width);
 
 // Each makes its op's weights and rows, and the projection that fills those from rows of `width`.
-Attention mock_attention(MockModel *model, int query_heads, int kv_heads, int head_size, WeightType type, int width,
-                         Projection *projection);
+Attention mock_attention(MockModel *model, int query_heads, int kv_heads, int head_size, bool gated, WeightType type,
+                         int width, Projection *projection);
 DeltaRule mock_delta_rule(MockModel *model, int key_heads, int value_heads, WeightType type, int width,
                           Projection *projection);
 Moe mock_moe(MockModel *model, int width, int expert_width, int count, int chosen); // of Q4_K; it has no output yet

@@ -80,7 +80,7 @@ static void record_stateful(MockModel *model, TimedOp op, int layers) {
     DeltaRule rule = {0};
     if (op == TIMED_ATTENTION)
         attention =
-            mock_attention(model, QUERY_HEADS, KV_HEADS, HEAD_SIZE, WEIGHT_MLX_AFFINE, NARROW_WIDTH, &projection);
+            mock_attention(model, QUERY_HEADS, KV_HEADS, HEAD_SIZE, true, WEIGHT_MLX_AFFINE, NARROW_WIDTH, &projection);
     else
         rule = mock_delta_rule(model, KEY_HEADS, VALUE_HEADS, WEIGHT_MLX_AFFINE, NARROW_WIDTH, &projection);
     for (int i = 0; i < layers; i++) {
