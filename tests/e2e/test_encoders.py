@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from encoder_files import CLS, LONGEST, POSITIONS, SEP, TOKENS, WIDTH, encoder_files, write_encoder
-from harness import KINDLING_GGUF, Server, backend_flags, run_hearth, user
+from harness import KINDLING_GGUF, ON_GPU, Server, backend_flags, run_hearth, user
 from mock_hub import NAME, MockHub
 
 DOCUMENTS = ["a cat", "the dog ran far", "", "zebra"]
@@ -58,6 +58,7 @@ def test_an_answer_has_openais_shape_in_both_formats(server):
     assert math.hypot(*vector) == pytest.approx(1)
     [packed] = embed(server, ["a cat"], encoding_format="base64")
     assert base64.b64decode(packed) == struct.pack(f"<{WIDTH}f", *vector)
+    assert embed(server, [{"text": "a cat"}]) == [vector]
     [cut] = embed(server, "a cat", dimensions=8)
     assert cut == pytest.approx([value / math.hypot(*vector[:8]) for value in vector[:8]], abs=1e-6)
 
@@ -104,6 +105,7 @@ def test_a_long_input_is_refused_with_the_numbers_unless_it_may_be_cut(server):
         ("embeddings", {}, "'input' must be a string"),
         ("embeddings", {"input": []}, "must not be empty"),
         ("embeddings", {"input": ["a", 5]}, "'input[1]' must be a string"),
+        ("embeddings", {"input": [{"image": "x"}]}, "'input[0].text'"),
         ("embeddings", {"input": ["a"] * 2049}, "has 2049 items, but the limit is 2048"),
         ("embeddings", {"input": "a", "dimensions": WIDTH + 1}, "'dimensions'"),
         ("embeddings", {"input": "a", "encoding_format": "int8"}, "'encoding_format'"),
@@ -176,6 +178,17 @@ def test_encoders_load_beside_a_chat_model_that_could_use_all_the_memory(folder)
         assert "nan" not in server.get("/metrics").text.lower().split()
     estimate = json.loads(run_hearth("info", folder / "embedder", "--json", "--device", "cpu", "--threads", 2).stdout)
     planned, measured = estimate["plan"], models["embedder"]["plan"]
+    assert measured["weights"] + measured["scratch"] <= planned["weights"] + planned["scratch"]
+
+
+@pytest.mark.skipif(not ON_GPU, reason="HEARTH_TEST_DEVICE names no GPU")
+def test_an_encoder_takes_the_gpu_unless_it_has_no_room_there(folder):
+    with Server(folder / "embedder") as on_gpu, Server(folder / "embedder", "--device-memory", "8M") as on_cpu:
+        assert "on the GPU" in on_gpu.log and "has too little room for it" in on_cpu.log
+        for ours, theirs in zip(embed(on_gpu, DOCUMENTS), embed(on_cpu, DOCUMENTS), strict=True):
+            assert ours == pytest.approx(theirs, abs=2e-3)
+        measured = on_gpu.get("/status").json()["models"][0]["plan"]
+    planned = json.loads(run_hearth("info", folder / "embedder", "--json", *backend_flags()).stdout)["plan"]
     assert measured["weights"] + measured["scratch"] <= planned["weights"] + planned["scratch"]
 
 

@@ -99,6 +99,7 @@ Encoding encoding_of_inputs(ApiCall *call, const char *key, bool usually_truncat
     encoding.frame.truncates |= usually_truncates && !json_get(call->body, "truncate");
     for (size_t i = 0; i < count && !call->error.status; i++) {
         const Json *item = is_list ? &input->items[i] : input;
+        if (json_is(item, JSON_OBJECT)) item = field_required(&call->fields, item, "text", JSON_STRING); // Jina's
         (json_is(item, JSON_ARRAY) ? encoding_add_ids : encoding_add_text)(&encoding, item);
     }
     return encoding;
