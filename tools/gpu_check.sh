@@ -54,6 +54,8 @@ stage_unit() {
     for source in tests/unit/model/test_*.c tests/unit/engine/test_engine.c; do
         with_each_kernel_set "$(program_of "$source")" || status=1
     done
+    with_each_kernel_set "$tests/test_encoder_ops" long || status=1
+    with_each_kernel_set "$tests/test_image_ops" long || status=1
     # The PTX is sm_80's, so this runs the branches for older cards on any card.
     quietly env CUDA_FORCE_PTX_JIT=1 "$tests/test_forward" || status=1
     return "$status"

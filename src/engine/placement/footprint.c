@@ -175,8 +175,9 @@ size_t sizes_measure_scorer(const Backend *backend) {
 // Each set of rows may end inside a huge page. A GPU's attention has a copy of its heads, beside its staged input.
 size_t sizes_estimate_tower(const TowerInfo *tower, const DeviceFacts *device) {
     size_t weights = tower->weight_bytes + tower->weight_bytes / REPACKING_SHARE;
-    size_t rows = tower->row_bytes + tower->staging_bytes + tower->passing_bytes;
+    size_t rows = tower->row_bytes + tower->staging_bytes;
     if (device->is_device) return weights + rows - tower->operand_bytes / 2 + DEVICE_KERNEL_BYTES / 2;
+    rows += tower->passing_bytes;
     return weights + rows + (size_t)device->threads * CPU_THREAD_BYTES + CPU_KERNEL_BYTES + 2 * HUGE_PAGE_SLACK;
 }
 

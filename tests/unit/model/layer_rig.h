@@ -16,6 +16,13 @@ typedef struct {
     int result_width, row_count;
 } Layer;
 
+// A list of devices has no say in where encoders and towers run, so it skips the test.
+static inline Backend *layer_test_backend(void) {
+    BackendOptions options = rig_test_options();
+    if (strchr(options.device, ',')) skip();
+    return rig_backend(options);
+}
+
 static inline Rows *layer_rows(Layer *layer, RowsRole role, int width) {
     return layer->backend->table->rows_create(layer->backend, role, width, &(Error){0});
 }

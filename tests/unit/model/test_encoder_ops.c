@@ -66,12 +66,12 @@ static void check_layer(int head_size, bool sees_ahead) {
     static const char *const sets[] = {"scalar", "avx2", "avx512", "neon"};
     static float expected[ROWS_MAX * WIDTH], alone[ROWS_MAX * WIDTH], packed[ROWS_MAX * WIDTH];
     int rows = encode(reference_backend_open_for(ROWS_MAX), head_size, sees_ahead, 1, expected);
-    Backend *backend = rig_backend(rig_test_options());
+    Backend *backend = layer_test_backend();
     bool is_device = backend->is_device;
     encode(backend, head_size, sees_ahead, 1, alone);
     assert_rows_close(alone, expected, rows, WIDTH, is_device ? 5e-3 : 3e-3);
     for (size_t set = 0; set < (is_device ? 1 : COUNT_OF(sets)); set++) {
-        backend = is_device ? rig_backend(rig_test_options())
+        backend = is_device ? layer_test_backend()
                             : cpu_backend_open(&(BackendOptions){.kernels = sets[set], .threads = 3}, &(Error){0});
         if (!backend) continue; // this processor lacks the set
         encode(backend, head_size, sees_ahead, INPUTS - (int)set, packed);

@@ -108,7 +108,7 @@ TEST(a_tower_follows_the_reference) {
     static float expected[ROWS_MAX * WIDTH], actual[ROWS_MAX * WIDTH];
     int patch_count = 76 * scale;
     run_tower(reference_backend_open_for(ROWS_MAX), patch_count, expected);
-    run_tower(rig_backend(rig_test_options()), patch_count, actual);
+    run_tower(layer_test_backend(), patch_count, actual);
     assert_rows_close(actual, expected, patch_count, WIDTH, 5e-3);
 }
 
@@ -196,9 +196,9 @@ TEST(images_among_tokens_follow_the_reference_with_one_set_of_bits) {
     static float expected[ROWS_MAX * WIDTH], whole[ROWS_MAX * WIDTH], in_chunks[ROWS_MAX * WIDTH];
     make_prompt(&prompt);
     read_prompt(reference_backend_open_for(ROWS_MAX), &prompt, ROWS_MAX, expected);
-    read_prompt(rig_backend(rig_test_options()), &prompt, ROWS_MAX, whole);
+    read_prompt(layer_test_backend(), &prompt, ROWS_MAX, whole);
     assert_rows_close(whole, expected, prompt.count, WIDTH, 5e-3);
-    read_prompt(rig_backend(rig_test_options()), &prompt, 17, in_chunks);
+    read_prompt(layer_test_backend(), &prompt, 17, in_chunks);
     assert_memory_equal(in_chunks, whole, (size_t)prompt.count * WIDTH * sizeof *whole);
     free(prompt.values);
 }
