@@ -44,8 +44,9 @@ bool scorer_source_open(ScorerSource *source, const EngineOptions *options, cons
     if (model->vocabulary > 1 << GAP_SHIFT)
         return FAIL(error, STATUS_UNSUPPORTED, "--sparse-prefill needs a model of at most %d token ids",
                     1 << GAP_SHIFT);
-    source->checkpoint = draft_setup_open_helper(
-        options->sparse.scorer, (HubOptions){.check = {is_model, &source->info}}, options->previews_helpers, error);
+    source->checkpoint = draft_setup_open_helper(options->sparse.scorer,
+                                                 (HubOptions){.check = {.accepts = is_model, .context = &source->info}},
+                                                 options->previews_helpers, error);
     bool ok = source->checkpoint && model_describe(source->checkpoint, &source->info, error) &&
               (source->info.context >= CONTEXT_MIN ||
                FAIL(error, STATUS_UNSUPPORTED, "the scorer's context of %d tokens is under %d", source->info.context,

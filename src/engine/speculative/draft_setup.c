@@ -69,7 +69,7 @@ static bool suits_model(void *model, const Checkpoint *drafter, Error *error) {
 
 static bool use_named(DraftSetup *setup, const Checkpoint *model, const EngineOptions *engine, ModelInfo *info,
                       Error *error) {
-    HubOptions options = {.check = {suits_model, (void *)model}, .is_drafter = true};
+    HubOptions options = {.check = {.accepts = suits_model, .context = (void *)model}, .is_drafter = true};
     setup->opened = draft_setup_open_helper(engine->draft.source, options, engine->previews_helpers, error);
     if (!setup->opened && error->status == STATUS_NOT_FOUND)
         error_prefix(error, "--draft is auto, none, lookup, mtp or a model");
