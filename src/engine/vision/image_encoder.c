@@ -170,6 +170,7 @@ static bool recall(const ImageEncoder *encoder, Encoding *encoding) {
 // Called with the lock, which it gives up while it works.
 static void encode(ImageEncoder *encoder, Encoding *encoding) {
     const ImageEncoderOptions *options = &encoder->options;
+    ImageSource *source = encoding->request.source;
     encoding->state = ENCODING_RUNNING;
     encoder->gives_way = false;
     pthread_mutex_unlock(&encoder->lock);
@@ -180,7 +181,7 @@ static void encode(ImageEncoder *encoder, Encoding *encoding) {
     encoding->state = ok ? ENCODING_READY : gave_way ? ENCODING_QUEUED : ENCODING_FAILED;
     encoding->holders++;
     pthread_mutex_unlock(&encoder->lock);
-    if (!gave_way) encoding->request.source->release(encoding->request.source);
+    if (!gave_way) source->release(source);
     options->wake(options->context);
     if (ok && !is_known && options->store)
         store_put_leaf(options->store, encoding->request.key, options->root, encoding->request.epoch,
@@ -313,8 +314,15 @@ void encoding_release(ImageEncoder *encoder, Encoding *encoding) {
     pthread_mutex_unlock(&encoder->lock);
 }
 
-bool encoding_poll(ImageEncoder *encoder, const Encoding *encoding, const float **rows, Error *error) {
+bool encoding_poll(ImageEncoder *encoder, Encoding *encoding, ImageSource *source, const float **rows, Error *error) {
     pthread_mutex_lock(&encoder->lock);
+    if (encoding->state == ENCODING_FAILED && encoding->error.status == STATUS_BUSY &&
+        encoding->request.source != source) {
+        source->hold(source);
+        encoding->request.source = source;
+        encoding->state = ENCODING_QUEUED;
+        pthread_cond_signal(&encoder->has_work);
+    }
     EncodingState state = encoding->state;
     pthread_mutex_unlock(&encoder->lock);
     *rows = state == ENCODING_READY ? BUFFER_ITEMS(&encoding->rows, float) : NULL;

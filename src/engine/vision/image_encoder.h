@@ -38,5 +38,6 @@ typedef struct {
 Encoding *encoding_hold(ImageEncoder *encoder, const ImageRequest *request, Error *error);
 void encoding_release(ImageEncoder *encoder, Encoding *encoding);
 
-// `*rows` is NULL until they are ready, and then stays valid while the encoding is held.
-bool encoding_poll(ImageEncoder *encoder, const Encoding *encoding, const float **rows, Error *error);
+// `*rows` is NULL until they are ready, and then stays valid while the encoding is held. `source` is the holder's own,
+// which stands in if the request that first brought the image has ended and taken its file along.
+bool encoding_poll(ImageEncoder *encoder, Encoding *encoding, ImageSource *source, const float **rows, Error *error);

@@ -124,7 +124,8 @@ bool prompt_images_hold(PromptImages *images, ImageEncoder *encoder, int positio
         if (!image->encoding) break;
     }
     for (PromptImage *image = images->images + images->first_held; image < images->images + images->end_held; image++)
-        if (!image->rows && !encoding_poll(encoder, image->encoding, &image->rows, error)) return false;
+        if (!image->rows && !encoding_poll(encoder, image->encoding, image->request.source, &image->rows, error))
+            return false;
     return true;
 }
 

@@ -1,7 +1,7 @@
 // Gemma 4's tower is a stack like its text model's, with a norm on each side of each sublayer, whose patches are then
 // averaged into tokens. The small variants clamp each matmul's input and output. The 12B has no stack: it embeds the
 // pixels of each token directly.
-#include "base/os/file.h"
+#include "formats/tensor_view.h"
 #include "model/vision/network.h"
 
 #include <math.h>
@@ -193,38 +193,30 @@ static void load_projector(Tower *tower, Loader *loader, GemmaTower *gemma) {
 
 // A head's first half turns with `across` and its second with `down`, each within itself. So its quarters are put in
 // the order that ROPE_HALVES needs, in the queries and the keys alike.
-static int stored_quarter(int quarter) {
+static int stored_dimension(const Loader *loader, int dimension) {
     static const int order[] = {2, 0, 3, 1};
-    return quarter - quarter % 4 + order[quarter % 4];
+    int size = loader->config->head_size / 4, quarter = dimension / size % 4;
+    return dimension + (order[quarter] - quarter) * size;
 }
 
 static const Matrix *load_rotated_matrix(Loader *loader, TensorName name, int outputs, int inputs) {
-    Tensor matrix = loader_matrix(loader, name, outputs, inputs);
-    if (loader->failed) return NULL;
-    TensorExtent extents[TENSOR_EXTENTS_MAX];
-    if (tensor_extents(loader_find(loader, name), extents) != 1 || matrix.factors) {
-        error_set(loader->error, STATUS_UNSUPPORTED, "a tower whose %s is %s is not supported", matrix.name,
-                  weight_type_name(matrix.type));
-        loader->failed = true;
-    }
-    int quarters = 4 * loader->config->query_heads;
-    size_t size = extents->size / (size_t)quarters;
-    char *bytes = loader->backend ? loader_borrow(loader, extents->size) : NULL;
-    for (int i = 0; bytes && !loader->failed && i < quarters; i++)
-        loader->failed =
-            !file_read_at(matrix.data.descriptor, matrix.data.path, matrix.data.offset + stored_quarter(i) * size,
-                          bytes + i * size, size, loader->error);
-    matrix.data = (TensorBytes){.memory = bytes};
-    const Matrix *loaded = loader_hand_over(loader, &matrix);
-    free(bytes);
-    return loaded;
+    Tensor whole = loader_matrix(loader, name, outputs, inputs);
+    void *held = NULL;
+    if (loader->backend && !loader->failed && !tensor_hold(&whole, &held, loader->error)) loader->failed = true;
+    int32_t *order = loader_borrow(loader, (size_t)outputs * sizeof *order);
+    for (int i = 0; order && i < outputs; i++) order[i] = stored_dimension(loader, i);
+    Tensor view = loader->failed ? whole : tensor_view_chosen_rows(&whole, order, outputs);
+    const Matrix *matrix = loader_hand_over(loader, &view);
+    free(order);
+    free(held);
+    return matrix;
 }
 
 static Norm load_rotated_norm(Loader *loader, TensorName name) {
-    int size = loader->config->head_size, quarter = size / 4;
+    int size = loader->config->head_size;
     float stored[HEAD_SIZE_MAX] = {0}, weights[HEAD_SIZE_MAX];
     loader_read_floats(loader, name, size, loader->backend ? stored : NULL);
-    for (int i = 0; i < size; i++) weights[i] = stored[stored_quarter(i / quarter) * quarter + i % quarter];
+    for (int i = 0; i < size; i++) weights[i] = stored[stored_dimension(loader, i)];
     return (Norm){loader_vector(loader, weights, size), loader->config->epsilon};
 }
 

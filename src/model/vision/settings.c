@@ -143,7 +143,7 @@ static bool check_stack(TowerSettings *settings, Error *error) {
         settings->patch_side *= settings->merged_side;
         settings->merged_side = 1;
         *stack = (Config){.hidden_size = stack->hidden_size, .epsilon = stack->epsilon};
-        return true;
+        return config_check_range("patch size", settings->patch_side, 1, PATCH_SIDE_MAX, error);
     }
     stack->kv_heads = stack->query_heads;
     if (!stack->head_size) stack->head_size = stack->hidden_size / MAX(stack->query_heads, 1);

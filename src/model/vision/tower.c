@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#define ARITHMETIC_VERSION 1 // changes with what a tower computes
+#define ARITHMETIC_VERSION 1 // changes with what a tower computes, and with the pixels that a file gives
 
 enum {
     TAP_WIDTH = 16,

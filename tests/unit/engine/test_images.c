@@ -50,7 +50,7 @@ typedef struct {
     ImageSource source;
     uint64_t seed;
     ImageSize size;
-    bool is_broken;
+    bool is_broken, is_gone;
     atomic_bool is_stuck;
     atomic_int draws, holders;
 } Picture;
@@ -61,6 +61,7 @@ static bool draw(ImageSource *source, const ImageLayout *layout, uint8_t *pixels
     picture->draws++;
     while (picture->is_stuck) usleep(1000);
     for (size_t i = 0; i < image_pixel_bytes(layout); i++) pixels[i] = (uint8_t)mix64(picture->seed << 32 | i);
+    if (picture->is_gone) return FAIL(error, STATUS_BUSY, "its request has ended");
     return !picture->is_broken || FAIL(error, STATUS_INVALID, "the image is cut short");
 }
 
@@ -292,6 +293,27 @@ TEST(an_image_that_is_slow_or_bad_holds_up_no_other_job) {
     assert_true(stuck.holders == 0 && broken.holders == 0);
 }
 
+TEST(a_job_outlives_the_request_whose_image_it_shares) {
+    Picture gone = picture_of(1, 64, 64), same = picture_of(1, 64, 64);
+    gone.is_stuck = gone.is_gone = true;
+    Engine *engine = start(&qwen, (EngineOptions){0});
+    static Prompt first, second, text;
+    add_text(&second, 1, 1);
+    text = second;
+    add_image(&first, engine, &gone);
+    add_image(&second, engine, &same);
+    Run ended = run_of(&first), sharing = run_of(&second);
+    assert_true(run_submit(engine, &ended, &(Error){0}) && run_submit(engine, &sharing, &(Error){0}));
+    reply_to(engine, &text); // by now both hold the one encoding
+    engine_cancel(engine, ended.id);
+    run_wait(&ended);
+    gone.is_stuck = false;
+    run_wait(&sharing);
+    assert_int_equal(sharing.result.end, JOB_LENGTH);
+    engine_stop(engine);
+    assert_true(same.draws == 1 && same.holders == 0 && gone.holders == 0);
+}
+
 TEST(images_that_do_not_fit_the_prompt_or_the_model_are_refused) {
     Picture picture = picture_of(1, 640, 360);
     Engine *engine = start(&qwen, (EngineOptions){0}), *blind = start(&qwen, (EngineOptions){.vision.is_off = true});
@@ -341,6 +363,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(an_image_is_drawn_once_and_a_miss_lies_at_the_one_that_changed),
         cmocka_unit_test(another_tower_shares_only_the_text_before_an_image),
         cmocka_unit_test(an_image_that_is_slow_or_bad_holds_up_no_other_job),
+        cmocka_unit_test(a_job_outlives_the_request_whose_image_it_shares),
         cmocka_unit_test(images_that_do_not_fit_the_prompt_or_the_model_are_refused),
         cmocka_unit_test(any_allocation_may_fail),
     };

@@ -164,6 +164,43 @@ TEST(another_models_tower_is_refused) {
     checkpoint_close(files);
 }
 
+// Each setting is a 32-bit count that follows its key and its type.
+TEST(any_settings_are_described_or_refused_with_a_cause) {
+    static const char *const keys[] = {"block_count", "embedding_length", "feed_forward_length", "head_count",
+                                       "patch_size",  "image_size",       "spatial_merge_size"};
+    static const uint32_t counts[] = {0, 1, 3, 8, 64, 512, 16384, 1 << 20, INT32_MAX, UINT32_MAX};
+    Random random = {3};
+    int refused = 0;
+    for (const Case *test = cases; test < cases + COUNT_OF(cases); test++) {
+        char path[128], head[1024];
+        snprintf(path, sizeof path, "%s/edited.gguf", folder.path);
+        synthetic_write_tower(path, &test->shape, WEIGHT_F16);
+        FILE *file = fopen(path, "r+b");
+        if (!file || fread(head, sizeof head, 1, file) != 1) abort();
+        for (int round = 0; round < 100; round++) {
+            char edited[sizeof head];
+            memcpy(edited, head, sizeof head);
+            for (int edits = 1 + round % 3; edits; edits--) {
+                Str key = str_from(keys[random_below(&random, COUNT_OF(keys))]);
+                size_t at = str_find((Str){head, sizeof head}, key) + key.size + sizeof(uint32_t);
+                memcpy(edited + at, &counts[random_below(&random, COUNT_OF(counts))], sizeof(uint32_t));
+            }
+            assert_int_equal(pwrite(fileno(file), edited, sizeof edited, 0), sizeof edited);
+            Error error = {0};
+            Checkpoint *files = checkpoint_open(path, &error);
+            assert_ok(files, error);
+            const ModelInfo model = {.family = "test", .hidden_size = OUTPUT_WIDTH, .tower = test->kind};
+            TowerInfo info;
+            bool is_described = tower_describe(files, &model, (TowerOptions){0}, &info, &error);
+            assert_true(is_described ? info.image_rows > 0 : strlen(error.message) > strlen(path));
+            refused += !is_described;
+            checkpoint_close(files);
+        }
+        fclose(file);
+    }
+    assert_true(refused > 400);
+}
+
 TEST(no_size_of_image_has_more_tokens_than_the_limit) {
     Random random = {1};
     for (int i = 0; i < 20000; i++) {
@@ -260,6 +297,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(an_image_has_one_set_of_bits_whatever_came_before),
         cmocka_unit_test(an_unwanted_image_ends_early_and_spoils_no_other),
         cmocka_unit_test(another_models_tower_is_refused),
+        cmocka_unit_test(any_settings_are_described_or_refused_with_a_cause),
         cmocka_unit_test(no_size_of_image_has_more_tokens_than_the_limit),
         cmocka_unit_test(a_model_takes_an_images_rows_at_their_places),
     };
