@@ -1,4 +1,4 @@
-"""Kindling with a random tower. Its mask token stands for an image, and its template writes that for an image's part."""
+"""Kindling with a random tower. Its mask token stands for an image, and its template writes that for an image."""
 
 import subprocess
 import sys

@@ -120,10 +120,10 @@ def randomize(module):
     return module.eval()
 
 
-def random_model(name):
+def random_model(name, **changes):
     family, settings = FAMILIES[name]
     torch.manual_seed(1)
-    config = getattr(transformers, f"{family}Config")(**copy.deepcopy(SHAPE | settings))
+    config = getattr(transformers, f"{family}Config")(**copy.deepcopy(SHAPE | settings | changes))
     model = randomize(transformers.AutoModelForCausalLM.from_config(config))
     for name, bias in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
