@@ -69,8 +69,8 @@ def first_token(server: Server, messages: list[Json]) -> tuple[float, Json]:
     answer: Json = json.load(connection.getresponse())
     taken = 1000 * (time.perf_counter() - start)
     connection.close()
-    if "error" in answer:
-        raise SystemExit(answer["error"])
+    if "error" in answer or "warnings" in answer:  # such as that the model cannot see
+        raise SystemExit(answer.get("error") or answer["warnings"])
     return taken, answer
 
 

@@ -43,7 +43,7 @@ ProcessPlan plan_process(MemoryLimits limits, bool on_device) {
     ProcessPlan plan = {.limit = host_limit(limits), .runtime = RUNTIME_BYTES + (on_device ? DEVICE_RUNTIME_BYTES : 0)};
     // Where the limit covers the GPU too, most of it is weights, and all that requests are given is taken from the
     // context.
-    size_t most = limits.covers_gpu ? clamp(plan.limit / REQUESTS_SHARE_WITH_GPU, 576 * MIB, 2 * GIB) : 2 * GIB;
+    size_t most = limits.covers_gpu ? clamp(plan.limit / REQUESTS_SHARE_WITH_GPU, 384 * MIB, 2 * GIB) : 2 * GIB;
     plan.requests = clamp(plan.limit / REQUESTS_SHARE, 12 * MIB, most);
     plan.models = subtract(plan.limit, plan.runtime + plan.requests);
     return plan;
