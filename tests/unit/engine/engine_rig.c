@@ -71,10 +71,17 @@ static bool watched_transfers_wait(Backend *backend, Error *error) {
            (!transfers_lose_device || FAIL(error, STATUS_DEVICE_LOST, "planted loss"));
 }
 
+static _Thread_local bool is_main_thread;
+
+__attribute__((constructor)) static void mark_main_thread(void) {
+    is_main_thread = true;
+}
+
+// A tower's back end, which its own thread opens, is not watched.
 Backend *__wrap_backend_open(const BackendOptions *options, Error *error) {
     static BackendTable watched;
     Backend *backend = __real_backend_open(options, error);
-    if (!backend) return NULL;
+    if (!backend || !is_main_thread) return backend;
     if (real != backend->table) {
         real = backend->table;
         watched = *real;

@@ -144,7 +144,8 @@ TEST(an_unwanted_image_ends_early_and_spoils_no_other) {
     ImageLayout layout;
     Error error;
     assert_ok(image_layout(&loaded.info.vision, (ImageSize){64, 64}, &layout, &error), error);
-    assert_false(tower_encode(loaded.tower, &layout, pixels, rows, &(atomic_bool){true}, &error));
+    atomic_bool is_unwanted = true;
+    assert_false(tower_encode(loaded.tower, &layout, pixels, rows, &is_unwanted, &error));
     assert_int_equal(error.status, STATUS_BUSY);
     assert_same(encode(&loaded, (ImageSize){64, 64}), &expected);
     buffer_free(&expected);
