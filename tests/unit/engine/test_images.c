@@ -1,5 +1,6 @@
 // A prompt with images gets the bits that it gets alone, and no image is drawn while the cache has what came of it.
 #include "base/log.h"
+#include "cache/policy/ladder.h"
 #include "engine_rig.h"
 #include "rig.h"
 #include "support/temporary.h"
@@ -247,6 +248,21 @@ TEST(an_image_is_drawn_once_and_a_miss_lies_at_the_one_that_changed) {
     }
 }
 
+TEST(a_rung_that_would_cut_an_image_whose_rows_see_each_other_stands_at_its_end) {
+    Picture picture = picture_of(1, 640, 360);
+    Engine *engine = start(&gemma, (EngineOptions){0});
+    static Prompt prompt;
+    add_text(&prompt, 480, 1);
+    add_image(&prompt, engine, &picture);
+    size_t shared = prompt.token_count;
+    add_text(&prompt, 1000 - (int)shared, 2);
+    reply_to(engine, &prompt);
+    prompt.tokens[shared] = (prompt.tokens[shared] + 1) % PLACEHOLDER;
+    assert_true(shared > LADDER_GAP_MIN);
+    assert_int_equal(reply_to(engine, &prompt).result.cached_tokens, shared - 1);
+    engine_stop(engine);
+}
+
 TEST(another_tower_shares_only_the_text_before_an_image) {
     Picture picture = picture_of(1, 640, 360);
     Store *store = open_store(&smolvlm, "towers");
@@ -361,6 +377,7 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(chunks_batches_drafts_and_restarts_change_no_bit),
         cmocka_unit_test(an_image_is_drawn_once_and_a_miss_lies_at_the_one_that_changed),
+        cmocka_unit_test(a_rung_that_would_cut_an_image_whose_rows_see_each_other_stands_at_its_end),
         cmocka_unit_test(another_tower_shares_only_the_text_before_an_image),
         cmocka_unit_test(an_image_that_is_slow_or_bad_holds_up_no_other_job),
         cmocka_unit_test(a_job_outlives_the_request_whose_image_it_shares),
