@@ -75,8 +75,8 @@ def main() -> None:
     parser.add_argument("--repository", type=Path, default=ROOT)
     parser.add_argument("--until", default="HEAD", help="the last commit to replay")
     parser.add_argument("--commits", type=int, default=200)
-    parser.add_argument("--row-cost", default="0.01", help="of a draft, as a share of a step without drafts")
-    parser.add_argument("--wide-row-cost", default="0.015", help="the same, for those past the first 15")
+    parser.add_argument("--row-cost", default="0.025", help="of a draft, as a share of a step without drafts")
+    parser.add_argument("--wide-row-cost", default="0.019", help="the same, for those past the first 15")
     parser.add_argument("--program", default=ROOT / "build/tests/replay_copies")
     arguments = parser.parse_args()
     repository = arguments.repository

@@ -6,9 +6,9 @@ keep the shapes and types of real ones, and so their speed. The rate says nothin
 
 Rows of the embedding and of the head are made of random codes, each a block of 256 columns:
 
-    block         0         1                2                    3        4 and on
-    embedding t   constant  group(t)         group(t), another    zeros    own(t + 1)
-    head t        zeros     group(t)         group(t - 8), that   zeros    own(t)
+    block         0         1         2             3      4 and on
+    embedding t   constant  group(t)  group(t)      zeros  own(t + 1)
+    head t        zeros     group(t)  group(t - 8)  zeros  own(t)
 
 The embedding outweighs all that the layers add, so own() gives the model its next token. A group is 8 tokens. The
 drafter's first layer hands the anchor's first blocks to its masks, and the rest add nothing. So its 16 candidates are
@@ -29,7 +29,7 @@ from synth_types import Type, random, set_scales
 
 BLOCK, GROUP, RANK, MASK = 256, 8, 256, 1
 LAYERS, QUERY_HEADS, KV_HEADS, HEAD, WINDOW = 5, 32, 8, 128, 2048
-CODES, HANDED_BLOCKS = 1 << 14, 4  # the last code is all zeros
+CODES, HANDED_BLOCKS = 1 << 16, 4  # the last code is all zeros
 EMBEDDING_DEVIATION, LOGIT = 64, 60
 
 Bytes = NDArray[np.uint8]
@@ -51,14 +51,12 @@ def make_codes() -> tuple[Bytes, Bytes, NDArray[np.float32]]:
 
 def make_it_count(path: Path, shape: Qwen, narrow: Bytes, wide: Bytes) -> None:
     tokens, blocks = np.arange(shape.vocab_size), shape.hidden_size // BLOCK
-    # Groups have codes of their own, and so that there are enough, each is a pair of numbers.
-    group = tokens // GROUP
-    first, second = 1 + group % (CODES - 2), 1 + (group + group // (CODES - 2) * 2) % (CODES - 2)
+    group = 1 + tokens // GROUP
     head = random.integers(1, CODES - 1, (len(tokens), blocks))
     embedding = np.roll(head, -1, 0)
     zeros = np.full(len(tokens), CODES - 1)
-    embedding[:, :HANDED_BLOCKS] = np.stack([tokens * 0, first, second, zeros], 1)
-    head[:, :HANDED_BLOCKS] = np.stack([zeros, first, np.roll(second, GROUP), zeros], 1)
+    embedding[:, :HANDED_BLOCKS] = np.stack([tokens * 0, group, group, zeros], 1)
+    head[:, :HANDED_BLOCKS] = np.stack([zeros, group, np.roll(group, GROUP), zeros], 1)
     embedding[MASK] = CODES - 1
     changed = {
         "token_embd.weight": narrow.take(embedding, 0),
