@@ -113,12 +113,17 @@ typedef enum {
     PROGRAM_MAIN,
     // The drafter's. It ends in a sample, has at most 16 rows a span, and leaves the model's own KV and state alone.
     PROGRAM_DRAFT,
-    PROGRAM_ENCODE, // of a model that embeds or reranks, and has no other. Each span is a whole input
+    PROGRAM_DRAFT_COMMON, // the same, with a head of only the common tokens
+    PROGRAM_ENCODE,       // of a model that embeds or reranks, and has no other. Each span is a whole input
     // A tower has these two, on a back end of its own. Their steps have one span, with no tokens and no slabs.
     PROGRAM_VISION,    // its rows are an image's patches
     PROGRAM_PROJECTOR, // its rows are the image's tokens. It follows a vision step, whose rows keep their contents
     PROGRAM_COUNT,
 } ProgramKind;
+
+static inline bool program_drafts(ProgramKind kind) {
+    return kind == PROGRAM_DRAFT || kind == PROGRAM_DRAFT_COMMON;
+}
 
 typedef struct {
     const Span *spans;

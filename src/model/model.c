@@ -21,6 +21,16 @@ struct Model {
     Buffer *load_order;
 };
 
+// The drafter's program once more, with the other head.
+static bool record_common_drafts(Model *model, const Matrix *head, Error *error) {
+    Program whole = model->workload.programs[PROGRAM_DRAFT];
+    Op *ops = arena_copy(&model->arena, whole.ops, (size_t)whole.count * sizeof *ops);
+    if (!ops) return FAIL_NO_MEMORY(error);
+    assert(ops[whole.count - 1].kind == OP_SAMPLE && ops[whole.count - 1].head.matrix == model->trunk->head.matrix);
+    ops[whole.count - 1].head.matrix = head;
+    return workload_add(&model->workload, PROGRAM_DRAFT_COMMON, ops, whole.count, error);
+}
+
 static bool record_programs(Model *model, Error *error) {
     const ModelLimits *limits = &model->limits;
     const Drafter *drafter = model->trunk->drafter;
@@ -33,8 +43,10 @@ static bool record_programs(Model *model, Error *error) {
         .weighs_keys = limits->weighs_keys,
         .expert_cache_bytes = limits->placement.expert_cache_bytes,
     };
-    return workload_record(workload, PROGRAM_MAIN, model->config.family->forward, model->trunk, &model->arena, error) &&
-           (!drafter || workload_record(workload, PROGRAM_DRAFT, drafter->forward, drafter, &model->arena, error));
+    if (!workload_record(workload, PROGRAM_MAIN, model->config.family->forward, model->trunk, &model->arena, error))
+        return false;
+    return !drafter || (workload_record(workload, PROGRAM_DRAFT, drafter->forward, drafter, &model->arena, error) &&
+                        (!drafter->common_head || record_common_drafts(model, drafter->common_head, error)));
 }
 
 static void describe_state(const Workload *workload, ModelInfo *info) {
@@ -184,12 +196,17 @@ const ModelInfo *model_info(const Model *model) {
 void model_rescore_drafts(const Model *model, int32_t previous, const float *features, ScoredToken *candidates,
                           int count) {
     const Drafter *drafter = model->trunk->drafter;
-    float before[SELECTOR_RANK_MAX], after[SELECTOR_RANK_MAX];
+    enum { LANES = 8 }; // sums of their own, so that the compiler can use vectors
+    int rank = model->info.drafter.feature_count;
+    float before[SELECTOR_RANK_MAX] = {0}, after[SELECTOR_RANK_MAX] = {0};
     Error unused; // reading memory does not fail
     tensor_read_floats(&drafter->predecessors, previous, 1, before, &unused);
+    for (int i = 0; i < rank; i++) before[i] *= features[i];
     for (ScoredToken *candidate = candidates; candidate < candidates + count; candidate++) {
+        float sums[LANES] = {0};
         tensor_read_floats(&drafter->successors, candidate->token, 1, after, &unused);
-        for (int i = 0; i < model->info.drafter.feature_count; i++)
-            candidate->logprob += before[i] * features[i] * after[i];
+        for (int first = 0; first < rank; first += LANES)
+            for (int i = 0; i < LANES; i++) sums[i] += before[first + i] * after[first + i];
+        for (int i = 0; i < LANES; i++) candidate->logprob += sums[i];
     }
 }

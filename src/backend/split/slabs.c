@@ -122,7 +122,7 @@ void split_translate_step(const Split *split, const Step *step, SplitPart *part)
         span.pages = translate_pages(part, SLAB_PAGE, span.pages, 0, end, table);
         // A draft step has no use for the model's window pages, and need not have them.
         span.window_pages =
-            translate_pages(part, SLAB_WINDOW, step->program == PROGRAM_DRAFT ? NULL : span.window_pages,
+            translate_pages(part, SLAB_WINDOW, program_drafts(step->program) ? NULL : span.window_pages,
                             span.first_position - split->workload.window.size + 1, end, table + table_length(split));
         span.state = slab_on(span.state, part);
         span.journal = slab_on(span.journal, part);

@@ -101,7 +101,7 @@ static bool submit(Backend *backend, const Step *step, Error *error) {
     Split *split = (Split *)backend;
     if (!check_step(&split->workload, step, error)) return false;
     split->row_count = step->row_count;
-    for (int i = 0; i < (step->program == PROGRAM_DRAFT ? 1 : backend->part_count); i++)
+    for (int i = 0; i < (program_drafts(step->program) ? 1 : backend->part_count); i++)
         split_translate_step(split, step, &split->parts[i]);
     SplitPart *part = &split->parts[MAIN_PART];
     return part->backend->table->submit(part->backend, &part->step, error);

@@ -251,4 +251,5 @@ void unload_engine(Scheduler *scheduler) {
     model_destroy(scheduler->model);
     free(scheduler->speculation.features);
     free(scheduler->speculation.earlier);
+    buffer_free(&scheduler->speculation.common_edits);
 }

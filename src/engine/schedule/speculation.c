@@ -3,8 +3,12 @@
 #include "backend/noise.h"
 #include "base/os/clock.h"
 #include "engine/schedule/batch.h"
+#include "model/drafters/common_head.h"
 
 #include <math.h>
+
+// The whole head is worth reading once more than a few of a sequence's latest tokens are not common.
+enum { LATEST_TOKENS = 128, UNCOMMON_TOKENS_MAX = 2 };
 
 typedef struct {
     Job *job;  // gets up to `draft_count` drafts after its tokens
@@ -30,7 +34,45 @@ static Span draft_span(const DraftRequest *request, int first_row, int row_count
     };
 }
 
+static bool are_tokens_common(const ModelInfo *model, const DraftRequest *requests, int count) {
+    int uncommon = 0;
+    for (const DraftRequest *request = requests; request < requests + count; request++)
+        for (int i = MAX(request->job->token_count - LATEST_TOKENS, 0); i < request->job->token_count; i++)
+            uncommon += common_head_row(model->vocabulary, request->job->tokens[i]) < 0;
+    return uncommon <= UNCOMMON_TOKENS_MAX * count;
+}
+
+// That head knows tokens by its rows, in the samples' edits and in their results.
+static bool run_with_common_head(Speculation *speculation, Batch *batch, Error *error) {
+    int vocabulary = model_info(speculation->model)->vocabulary;
+    Sample *end = batch->samples + batch->step.sample_count;
+    size_t count = 1;
+    for (const Sample *sample = batch->samples; sample < end; sample++) count += (size_t)sample->edit_count;
+    if (!buffer_reserve(&speculation->common_edits, count * sizeof(LogitEdit))) {
+        buffer_free(&speculation->common_edits);
+        return FAIL_NO_MEMORY(error);
+    }
+    LogitEdit *next = BUFFER_ITEMS(&speculation->common_edits, LogitEdit);
+    for (Sample *sample = batch->samples; sample < end; sample++) {
+        LogitEdit *first = next;
+        for (int i = 0; i < sample->edit_count; i++) {
+            LogitEdit edit = sample->edits[i];
+            edit.token = common_head_row(vocabulary, edit.token);
+            if (edit.token >= 0) *next++ = edit;
+        }
+        sample->edits = first;
+        sample->edit_count = (int)(next - first);
+    }
+    batch->step.program = PROGRAM_DRAFT_COMMON;
+    if (!backend_run(speculation->backend, &batch->step, error)) return false;
+    for (int i = 0; i < batch->step.sample_count; i++)
+        batch->sampled[i].chosen.token = common_head_token(vocabulary, batch->sampled[i].chosen.token);
+    return true;
+}
+
 static bool run_mtp(Speculation *speculation, const DraftRequest *requests, int count, Error *error) {
+    const ModelInfo *model = model_info(speculation->model);
+    bool is_common = model->drafter.has_common_head && are_tokens_common(model, requests, count);
     for (int made = 0;; made++) {
         Batch batch;
         batch_begin(&batch);
@@ -43,7 +85,7 @@ static bool run_mtp(Speculation *speculation, const DraftRequest *requests, int 
         }
         if (batch.step.span_count == 0) return true;
         speculation->round.draft_passes++;
-        if (!run(speculation, &batch, error)) return false;
+        if (!(is_common ? run_with_common_head : run)(speculation, &batch, error)) return false;
         for (int i = 0; i < batch.step.span_count; i++) {
             Job *job = batch.jobs[i];
             if (batch.sampled[i].chosen.token < 0)

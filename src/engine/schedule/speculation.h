@@ -14,6 +14,7 @@ typedef struct {
     Acceptance recent[SOURCE_COUNT]; // where a new job's estimates start
     float *features;                 // [max_samples][the drafter's feature count]
     EarlierReplies *earlier;         // NULL without lookup, or if nothing is to be kept between jobs
+    Buffer common_edits;             // LogitEdit items, of a draft step with the head of common tokens
     DraftRound round;                // the one under way
 } Speculation;
 

@@ -12,12 +12,14 @@ Trunk load_trunk(Loader *loader, bool gates_attention) {
     int vocabulary = config->vocabulary, hidden = config->hidden_size;
     Trunk trunk = {.residual = loader_rows(loader, ROWS_RESIDUAL, hidden), .sees = loader->sees};
     loader_enter_trunk(loader);
-    trunk.embedding = load_matrix(loader, (TensorName){"token_embd.weight", "embed_tokens.weight"}, vocabulary, hidden);
+    trunk.head_weights =
+        loader_matrix(loader, (TensorName){"token_embd.weight", "embed_tokens.weight"}, vocabulary, hidden);
+    trunk.embedding = loader_hand_over(loader, &trunk.head_weights);
     trunk.head.norm = load_norm(loader, (TensorName){"output_norm.weight", "norm.weight"}, hidden);
     loader_enter_head(loader);
-    trunk.head.matrix = config->tied_head
-                            ? trunk.embedding
-                            : load_matrix(loader, (TensorName){"output.weight", "lm_head.weight"}, vocabulary, hidden);
+    if (!config->tied_head)
+        trunk.head_weights = loader_matrix(loader, (TensorName){"output.weight", "lm_head.weight"}, vocabulary, hidden);
+    trunk.head.matrix = config->tied_head ? trunk.embedding : loader_hand_over(loader, &trunk.head_weights);
     trunk.head.cap = config->logit_cap;
     trunk.attention = load_shared_attention(loader, gates_attention);
     if (config->ffn_size) trunk.ffn_hidden = loader_rows(loader, ROWS_OPERAND, config->ffn_size);

@@ -11,6 +11,7 @@ typedef struct Trunk {
     bool scales_embedding;
     RowSum scale_embedding; // in `residual`
     Head head;
+    Tensor head_weights;           // may be read only while the model loads
     Attention attention;           // what the attention layers without a window have in common
     Rows *ffn_hidden;              // NULL if no layer is dense
     const struct Drafter *drafter; // may be NULL
@@ -28,6 +29,7 @@ typedef struct Drafter {
     void (*observe)(const struct Drafter *drafter, Pass *pass, int layer);
     Forward *forward;                // the draft step; takes the drafter as its model
     Tensor predecessors, successors; // DFlash2's selector, on the host
+    const Matrix *common_head;       // as in drafters/common_head.h; may be NULL
 } Drafter;
 
 static inline void drafter_observe(const Drafter *drafter, Pass *pass, int layer) {

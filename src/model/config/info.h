@@ -24,9 +24,10 @@ typedef struct {
     const char *name; // "MTP", "DFlash" or "DFlash2"
     int width;        // the most tokens that it drafts in a round
     int32_t mask_token;
-    int candidates;      // that DFlash ranks for each row
-    int feature_count;   // of a row, for model_rescore_drafts; 0 if it has no selector
-    size_t weight_bytes; // on the back end
+    int candidates;       // that DFlash ranks for each row
+    int feature_count;    // of a row, for model_rescore_drafts; 0 if it has no selector
+    bool has_common_head; // and so a PROGRAM_DRAFT_COMMON
+    size_t weight_bytes;  // on the back end
     size_t host_bytes, kv_bytes_per_token;
     char signature[640]; // as ModelInfo's, but whole only in a loaded model, since values may decide it
 } DrafterInfo;

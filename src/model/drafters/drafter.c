@@ -1,5 +1,6 @@
 #include "model/drafters/drafter.h"
 
+#include "model/drafters/common_head.h"
 #include "model/drafters/dflash.h"
 #include "model/drafters/dflash_config.h"
 #include "model/drafters/mtp.h"
@@ -38,6 +39,7 @@ Drafter *drafter_load(const Loader *model, const Trunk *trunk, const DrafterSour
         return NULL;
     }
     info->weight_bytes = counts.weight_bytes - info->host_bytes;
+    if (!common_head_load(model, drafter, info)) return NULL;
     size_t used = strlen(info->signature);
     snprintf(info->signature + used, sizeof info->signature - used, " %s %d", info->name,
              loader.quantization != QUANTIZE_NONE);

@@ -7,7 +7,7 @@
 
 static void print_round(const Step *step) {
     const Span *span = step->spans;
-    if (step->program == PROGRAM_DRAFT || span->tentative_count == 0) return;
+    if (program_drafts(step->program) || span->tentative_count == 0) return;
     printf("%d", span->first_position);
     for (int i = 0; i < span->row_count; i++) printf(" %d", span->tokens[i]);
     printf("\n");

@@ -242,7 +242,7 @@ static Run long_run(int32_t *prompt, int count, uint64_t seed, int max_tokens) {
 static int widest_step, last_width, narrowings;
 
 static void watch_width(const Step *step) {
-    if (step->program == PROGRAM_DRAFT) return;
+    if (program_drafts(step->program)) return;
     widest_step = MAX(widest_step, step->span_count);
     narrowings += step->span_count < last_width && step->spans[0].first_position < REPLY_MAX - 16;
     last_width = step->span_count;
@@ -435,10 +435,43 @@ TEST(wide_rounds_copy_an_earlier_reply_and_keep_its_bits) {
     check_copies(path_of("gemma.gguf").text, false);
 }
 
+static atomic_int steps_by_program[PROGRAM_COUNT];
+
+static void count_programs(const Step *step) {
+    steps_by_program[step->program]++;
+}
+
+// Biases leave the noise a choice of two tokens, which the drafter then makes as the model does, if it has their rows.
+// A common token at the vocabulary's end has another row's noise, so it comes alone.
+TEST(mtp_drafts_common_tokens_with_a_short_head_and_others_with_the_whole) {
+    enum { WIDE = 200000, LENGTH = 24 };
+    SyntheticShape wide = hybrid;
+    wide.vocabulary = WIDE;
+    synthetic_write(path_of("wide.gguf").text, &wide, WEIGHT_Q8_0, true);
+    Path mtp = path_of("wide-mtp.gguf");
+    synthetic_write_drafter(mtp.text, &wide, &(SyntheticDrafter){.stack = wide}, WEIGHT_Q8_0, false);
+    Engine *engine = rig_engine(path_of("wide.gguf").text, (EngineOptions){.draft = {mtp.text, 3, false}});
+    static const LogitBias choices[][2] = {
+        {{5, 1e5F}, {90000, 1e5F}}, {{150000, 0}, {WIDE - 3, 1e5F}}, {{150000, 1e5F}, {150001, 1e5F}}};
+    on_step = count_programs;
+    for (size_t i = 0; i < COUNT_OF(choices); i++) {
+        int32_t prompt[4];
+        Run run = long_run(prompt, COUNT_OF(prompt), 1, LENGTH);
+        run.request.sampling =
+            (Sampling){.temperature = 1000, .top_p = 1, .repeat_penalty = 1, .biases = choices[i], .bias_count = 2};
+        steps_by_program[PROGRAM_DRAFT] = 0;
+        run_alone(engine, &run);
+        assert_true(run.result.accepted_draft_tokens >= LENGTH / 2 && steps_by_program[PROGRAM_DRAFT_COMMON] > 0);
+        assert_int_equal(steps_by_program[PROGRAM_DRAFT] > 0, i == 2);
+    }
+    on_step = NULL;
+    engine_stop(engine);
+}
+
 static atomic_bool is_checking_drafts;
 
 static void linger_on_drafts(const Step *step) {
-    if (step->program == PROGRAM_DRAFT || step->spans[0].tentative_count == 0) return;
+    if (program_drafts(step->program) || step->spans[0].tentative_count == 0) return;
     is_checking_drafts = true;
     usleep(50000);
 }
@@ -535,6 +568,7 @@ int main(void) {
         cmocka_unit_test(streams_run_together_at_a_chunk_of_one),
         cmocka_unit_test(a_resumed_request_accepts_as_many_drafts_as_a_cold_one),
         cmocka_unit_test(a_reply_that_ends_on_drafts_is_cached_whole),
+        cmocka_unit_test(mtp_drafts_common_tokens_with_a_short_head_and_others_with_the_whole),
         cmocka_unit_test(wide_rounds_copy_an_earlier_reply_and_keep_its_bits),
         cmocka_unit_test(a_stop_during_the_last_round_still_ends_the_request),
         cmocka_unit_test(a_failed_allocation_ends_only_its_request),

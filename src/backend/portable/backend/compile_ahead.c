@@ -50,7 +50,7 @@ static void survey_step(Portable *portable, Survey *survey, StepShape shape) {
     if (!workload->max_samples) shape.sample_count = 0;
     if (shape.span_count > workload->max_spans || shape.sample_count > workload->max_samples ||
         shape.longest_span > workload->max_positions ||
-        (shape.program == PROGRAM_DRAFT && shape.longest_span > SHORT_SPAN_ROWS))
+        (program_drafts((ProgramKind)shape.program) && shape.longest_span > SHORT_SPAN_ROWS))
         return;
     // The encoders ask of the table of rows only whether there is one.
     static const DeviceRow row;

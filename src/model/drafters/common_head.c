@@ -1,0 +1,27 @@
+#include "model/drafters/common_head.h"
+
+#include "formats/tensor_view.h"
+#include "model/config/family.h"
+
+#include <stdlib.h>
+
+enum { ROWS = COMMON_FIRST_TOKENS + COMMON_LAST_TOKENS };
+
+bool common_head_load(const Loader *model, Drafter *drafter, DrafterInfo *info) {
+    Tensor whole = drafter->trunk->head_weights;
+    if (info->kind != DRAFTER_MTP || !model->config->family->may_have_mtp || whole.rows < 2 * (int64_t)ROWS)
+        return true;
+    Loader loader = *model;
+    loader_enter_head(&loader);
+    int32_t *tokens = loader_borrow(&loader, ROWS * sizeof *tokens);
+    for (int32_t row = 0; tokens && row < ROWS; row++) tokens[row] = common_head_token((int)whole.rows, row);
+    void *held = NULL;
+    if (loader.backend && !loader.failed && !tensor_hold(&whole, &held, loader.error)) loader.failed = true;
+    Tensor common = tensor_view_chosen_rows(&whole, tokens, ROWS);
+    drafter->common_head = loader_hand_over(&loader, &common);
+    info->has_common_head = true;
+    info->weight_bytes += common.stored_bytes;
+    free(held);
+    free(tokens);
+    return !loader.failed;
+}
