@@ -113,7 +113,9 @@ def test_a_template_given_as_text(tmp_path):
     for flags in ([f"--settings={tmp_path}/s.ini"], [KINDLING_GGUF, "--chat-template", long_text]):
         with Server(*flags, "--context=1k") as server:
             assert server.call("/apply-template", {"messages": [user("Hi")]})["prompt"] == "user # Hi ; "
-    assert "--chat-template: " in run_hearth("serve", KINDLING_GGUF, "--chat-template", "{% for %}").stderr
+    assert (
+        "--chat-template: " in run_hearth("serve", KINDLING_GGUF, "--port", "0", "--chat-template", "{% for %}").stderr
+    )
 
 
 def test_a_seed_is_for_requests_and_for_run():
