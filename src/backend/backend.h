@@ -105,6 +105,7 @@ typedef struct {
     // Of a portable GPU:
     const char *pipeline_folder; // where compiled pipelines are kept; may be NULL
     bool compiles_lazily;        // each at its first launch, and not as the back end is prepared
+    bool only_describes;         // it is only asked for its facts and its memory, so the driver need not start the GPU
 } BackendOptions;
 
 static inline bool backend_wait(Backend *backend, Error *error) {

@@ -94,6 +94,7 @@ static Backend *open_device(const DeviceFacts *device, const BackendOptions *opt
         own.compiles_lazily = true;
         if (device->choice != DEVICE_NUMBERED && kind->check_gpu && !kind->check_gpu(device->index, error)) return NULL;
     }
+    own.only_describes = !is_for_work;
     if (kind->is_portable && is_for_work) own.pipeline_folder = self_test_folder();
     return kind->open(device->index, &own, error);
 }

@@ -52,12 +52,12 @@ static const char *set_of(const PortableDevice *device, const char *kernels) {
     return device->traits.has_tensor_ops ? "tensor" : device->traits.tile_m ? "matrix" : "fma";
 }
 
-static bool choose_method(PortableDevice *device, const char *set, MatmulMethod *method, Error *error) {
+static bool choose_method(PortableDevice *device, const char *set, bool probes, MatmulMethod *method, Error *error) {
     if (!device->traits.tile_m && strcmp(set, "fma") != 0)
         return FAIL(error, STATUS_UNSUPPORTED, "%s has no matrix unit that --kernels %s could use", device->gpu.name,
                     set);
-    *method = MATMUL_STAGED;
-    return strcmp(set, "staged") == 0 || matmul_choose_method(device, method, error);
+    *method = device->traits.tile_m ? MATMUL_STAGED : MATMUL_FMA;
+    return !probes || strcmp(set, "staged") == 0 || matmul_choose_method(device, method, error);
 }
 
 // A driver's compiler decides bits, such as those of an exponential, so its version counts as much as the chip.
@@ -92,7 +92,7 @@ Backend *portable_backend_open(PortableDevice *device, const char *kind, int ind
                                Error *error) {
     MatmulMethod method;
     const char *set = set_of(device, options->kernels);
-    if (!choose_method(device, set, &method, error)) {
+    if (!choose_method(device, set, !options->only_describes, &method, error)) {
         device->gpu.table->close(&device->gpu);
         return NULL;
     }

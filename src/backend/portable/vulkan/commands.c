@@ -237,6 +237,7 @@ static VkResult wait_for(const Vulkan *vulkan, GpuTicket ticket, uint64_t nanose
 // last, so this sleeps until just before then, and polls only around that time.
 bool vulkan_wait(GpuDevice *device, GpuTicket ticket, Error *error) {
     Vulkan *vulkan = (Vulkan *)device;
+    if (!ticket.serial) return true;
     bool polls = ticket.queue == GPU_QUEUE_COMPUTE && !device->is_software;
     double start = clock_seconds(), expected = vulkan->last_wait_seconds;
     VkResult result = VK_TIMEOUT;

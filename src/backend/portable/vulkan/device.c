@@ -244,10 +244,10 @@ static bool create_device(Vulkan *vulkan, const Features *features, Error *error
 
 static void vulkan_close(GpuDevice *device) {
     Vulkan *vulkan = (Vulkan *)device;
+    // The loader unloads the driver with its last instance. But a thread that has used it may live on, and would run
+    // the driver's destructors as it ends.
+    if (vulkan->physical) shared_library_keep_all();
     if (vulkan->device) {
-        // The loader unloads the driver with its last instance. But a thread that has used the device may live on, and
-        // would run the driver's destructors as it ends.
-        shared_library_keep_all();
         if (vulkan->queues[QUEUE_COUNT - 1].timeline)
             (void)vulkan->vk.DeviceWaitIdle(vulkan->device); // a lost device is idle too
         vulkan_pipelines_close(vulkan);
@@ -278,6 +278,11 @@ static const GpuDeviceTable device_table = {
 
 static const PortableTable portable_table = {vulkan_pipeline, vulkan_dispatch, vulkan_save_pipelines};
 
+static bool start_device(Vulkan *vulkan, const VulkanOptions *options, const Features *features, Error *error) {
+    return create_device(vulkan, features, error) && (options->only_compiles || vulkan_queues_open(vulkan, error)) &&
+           vulkan_pipelines_open(vulkan, options->cache_folder, error);
+}
+
 PortableDevice *vulkan_open(const VulkanOptions *options, Error *error) {
     Vulkan *vulkan = malloc(sizeof *vulkan);
     if (!vulkan) return FAIL_NULL(error, STATUS_NO_MEMORY, "out of memory");
@@ -289,8 +294,7 @@ PortableDevice *vulkan_open(const VulkanOptions *options, Error *error) {
     Features features;
     if (open_instance(vulkan, error) && find_device(vulkan, options->index, error) && check_version(vulkan, error) &&
         read_properties(vulkan, options, error) && choose_features(vulkan, options, &features, error) &&
-        create_device(vulkan, &features, error) && (options->only_compiles || vulkan_queues_open(vulkan, error)) &&
-        vulkan_pipelines_open(vulkan, options->cache_folder, error))
+        (options->only_describes || start_device(vulkan, options, &features, error)))
         return &vulkan->portable;
     vulkan_close(&vulkan->portable.gpu);
     return NULL;

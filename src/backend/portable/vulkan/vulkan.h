@@ -7,6 +7,7 @@ typedef struct {
     int index;                // discrete GPUs come first, then integrated ones, and then software devices
     bool plain_fma;           // leaves the matrix unit alone
     const char *cache_folder; // for compiled pipelines; may be NULL
+    bool only_describes;      // creates no logical device, which is slow: only its facts and free memory may be read
     // For tests.
     DeviceTraits traits; // those that are not 0 replace the device's own
     bool hides_mapping;  // treats the device's memory as a discrete card's
