@@ -59,7 +59,7 @@ void accumulate_batch() {
 }
 
 void take_sums(uint part) {
-    UNROLL for (uint i = 0u; i < 2u * ROUNDS; i++) octets[i] = sums[2u * ROUNDS * part + i];
+    UNROLL for (uint i = 0u; i < 2u * ROUNDS; i++) octets[i] = sums[2u * ROUNDS * min(part, PARTS - 1u) + i];
 }
 
 #include "backend/portable/kernels/encoder/span_loop.h"

@@ -59,16 +59,14 @@ Address head_of(Span span, uint index) {
     return args.prepared + Address(index * args.row_count + span.first_row) * Address(16u * OCTETS);
 }
 
-void store_results(Span span, uint first_query) {
+void store_part(Span span, uint first_query, uint part) {
+    if (part >= PARTS) return;
+    take_sums(part);
     uint records = CEIL_DIV(args.query_heads * HEAD_SIZE, RECORD_COLUMNS);
-    UNROLL for (uint turn = 0u; turn < ROUNDS; turn++) factors[turn] = 1.0f / lanes_sum(totals[turn], 4u);
-    UNROLL for (uint part = 0u; part < PARTS; part++) {
-        take_sums(part);
-        UNROLL for (uint i = 0u; i < 2u * ROUNDS; i++) {
-            uint query = first_query + OWN_QUERY(i / 2u), dimension = 32u * part + lane % 4u * 8u + i % 2u * 4u;
-            if (query < span.row_count && dimension < HEAD_SIZE)
-                store_operand4(args.results, records, span.first_row + query, group_id.y * HEAD_SIZE + dimension, octets[i] * factors[i / 2u]);
-        }
+    UNROLL for (uint i = 0u; i < 2u * ROUNDS; i++) {
+        uint query = first_query + OWN_QUERY(i / 2u), dimension = 32u * part + lane % 4u * 8u + i % 2u * 4u;
+        if (query < span.row_count && dimension < HEAD_SIZE)
+            store_operand4(args.results, records, span.first_row + query, group_id.y * HEAD_SIZE + dimension, octets[i] * factors[i / 2u]);
     }
 }
 
@@ -99,5 +97,9 @@ void run() {
         rescale_sums();
         accumulate_batch();
     }
-    store_results(span, first_query);
+    UNROLL for (uint turn = 0u; turn < ROUNDS; turn++) factors[turn] = 1.0f / lanes_sum(totals[turn], 4u);
+    store_part(span, first_query, 0u);
+    store_part(span, first_query, 1u);
+    store_part(span, first_query, 2u);
+    store_part(span, first_query, 3u);
 }
