@@ -187,6 +187,10 @@ static void read_prompt(Backend *backend, const Prompt *prompt, int chunk, float
                      .image_rows = prompt->rows + first};
         layer_step(&layer, PROGRAM_MAIN, &span, 1);
     }
+    // A GPU's kernels would read past a span that ends within an image.
+    Span cut = {prompt->tokens, runs[0] + 1, 0, pages[0], pages[1], .image_rows = prompt->rows};
+    if (backend->is_device)
+        assert_false(backend_run(backend, &(Step){&cut, 1, .row_count = cut.row_count}, &(Error){0}));
     for (int i = 0; i < 2 * PAGES; i++) backend->table->slab_destroy(backend, pages[i % 2][i / 2]);
     layer_close(&layer);
 }
