@@ -13,7 +13,9 @@ static ShareDemand demand_of(const ModelPool *pool, const PoolModel *model, bool
     double least = plan_least_share(&sizes, has_disk, pool->limits, plan_least_context(options->context, &model->info));
     sizes.spare_states = WANTED_SNAPSHOTS;
     bool is_asked = options->context && model->info.purpose == PURPOSE_CHAT;
-    double wanted = plan_least_share(&sizes, has_disk, pool->limits, is_asked ? options->context : model->info.context);
+    int context = is_asked ? options->context : model->info.context;
+    if (sizes.encoder.rows) context = sizes.encoder.context = sizes.encoder.rows; // it wants a whole step
+    double wanted = plan_least_share(&sizes, has_disk, pool->limits, context);
     return (ShareDemand){
         .least = least, .wanted = fmin(wanted, 1), .is_pinned = model->rules.is_pinned, .purpose = model->info.purpose};
 }

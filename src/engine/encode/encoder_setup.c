@@ -4,13 +4,16 @@
 #include "base/os/host.h"
 
 enum {
-    USUAL_STEP_ROWS = 1024,
+    STEP_ROWS_MIN = 1024,
+    STEP_ROWS_MAX = 4096,
+    THREAD_ROWS = 256,        // with so many, a thread multiplies the rows that it has itself prepared
     USUAL_CONTEXT_MAX = 8192, // a step holds a whole input's activations, so a longer one has to be asked for
 };
 
 static int step_rows(const EngineOptions *options, const DeviceFacts *device) {
     if (options->prefill_chunk > 0) return MIN(options->prefill_chunk, ENGINE_CHUNK_MAX);
-    return device->is_device ? MAX(device->preferred_rows, USUAL_STEP_ROWS) : USUAL_STEP_ROWS;
+    int rows = device->is_device ? device->preferred_rows : THREAD_ROWS * device->threads;
+    return MIN(MAX(rows, STEP_ROWS_MIN), STEP_ROWS_MAX);
 }
 
 // The CPU is the last of `devices`. One --context serves all of a server's models, so here it is only an upper limit.

@@ -16,3 +16,12 @@ TensorName module_tensor(NameText *text, TensorName module, const char *suffix);
 // These take rows of the hidden size.
 LayerNorm load_layer_norm(Loader *loader, TensorName module, const Vector *input_bias);
 void load_biased_part(Loader *loader, Projection *projection, TensorName module, int outputs, Rows *output);
+
+// On the host. Runs of a fixed length are what the compiler turns into vectors.
+static inline void add_row(float *restrict row, const float *restrict other, size_t width) {
+    enum { RUN = 8 };
+    size_t i = 0;
+    for (; i + RUN <= width; i += RUN)
+        for (size_t k = 0; k < RUN; k++) row[i + k] += other[i + k];
+    for (; i < width; i++) row[i] += other[i];
+}

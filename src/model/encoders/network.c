@@ -1,5 +1,7 @@
 #include "model/encoders/network.h"
 
+#include "model/blocks/modules.h"
+
 #include <math.h>
 
 float *load_host_floats(Loader *loader, TensorName name, int rows, int columns) {
@@ -7,10 +9,6 @@ float *load_host_floats(Loader *loader, TensorName name, int rows, int columns) 
     float *values = loader->backend ? loader_allocate(loader, bytes) : NULL;
     loader->info->encoder.host_bytes += bytes;
     return loader_read_matrix(loader, name, rows, columns, values) ? values : NULL;
-}
-
-static void add_row(float *total, const float *table, int row, int width) {
-    for (int i = 0; i < width; i++) total[i] += table[(size_t)row * width + i];
 }
 
 // Of a row's taps, the first is its type and the second its position.
@@ -64,7 +62,7 @@ static bool pool(void *context, float *values, __attribute__((unused)) Error *er
     for (const EncoderInput *input = encoder->inputs; input < encoder->inputs + encoder->input_count; input++) {
         float *pooled = values + (encoder->pooling == POOLING_LAST ? (size_t)(input->count - 1) * width : 0);
         if (encoder->pooling == POOLING_MEAN) {
-            for (int row = 1; row < input->count; row++) add_row(pooled, values, row, width);
+            for (int row = 1; row < input->count; row++) add_row(pooled, values + (size_t)row * width, (size_t)width);
             for (int i = 0; i < width; i++) pooled[i] /= (float)input->count;
         }
         if (encoder->head.output)

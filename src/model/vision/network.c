@@ -57,15 +57,6 @@ void tower_pause(const Tower *tower, Pass *pass) {
     op_call_host(pass, &(HostCall){(Rows *)tower->positions.taps, false, false, check_wanted, (void *)tower});
 }
 
-// Runs of a fixed length are what the compiler turns into vectors.
-static void add_row(float *restrict row, const float *restrict bias, size_t width) {
-    enum { RUN = 8 };
-    size_t i = 0;
-    for (; i + RUN <= width; i += RUN)
-        for (size_t k = 0; k < RUN; k++) row[i + k] += bias[i + k];
-    for (; i < width; i++) row[i] += bias[i];
-}
-
 static bool give_output(void *context, float *values, UNUSED Error *error) { // NOLINT(readability-non-const-parameter)
     const Tower *tower = context;
     size_t tokens = (size_t)(tower_patch_count(tower) / tower_token_patches(tower));
