@@ -192,6 +192,16 @@ def test_an_encoder_takes_the_gpu_unless_it_has_no_room_there(folder):
     assert measured["weights"] + measured["scratch"] <= planned["weights"] + planned["scratch"]
 
 
+@pytest.mark.skipif(not ON_GPU, reason="HEARTH_TEST_DEVICE names no GPU")
+def test_encoders_get_room_on_the_gpu_beside_a_chat_model(folder):
+    with Server(folder, "--device-memory", "500M", "--prefill-chunk", 16) as server:
+        server.complete([300], max_tokens=1)
+        embed(server, "a cat")
+        rerank(server)
+        assert all(model["loaded"] for model in server.get("/status").json()["models"])
+        assert "must make room" not in server.log and server.log.count("on the GPU; rows in passing") == 2
+
+
 def test_a_request_that_hangs_up_harms_no_other(server):
     expected = embed(server, "a cat")
     for _ in range(3):
