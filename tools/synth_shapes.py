@@ -9,6 +9,8 @@ from typing import NamedTuple
 from synth_types import Type
 
 DELTA_HEAD_SIZE = 128
+STREAMS, INDEX_HEADS, INDEX_HEAD_SIZE = 4, 4, 128
+NGRAM_HEADS, NGRAM_LAYER = 16, 1
 
 Setting = int | float | list[int] | list[bool]
 
@@ -142,6 +144,80 @@ class Qwen:
 
 
 @dataclass(frozen=True)
+class FlashNext(Qwen):
+    hc_lowrank: int = 320
+    indexer_budget: int = 2048
+    ngram_vocab_size_base: int = 20_000_000
+
+    @property
+    def architecture(self) -> str:
+        return "qwen4exp"
+
+    def settings(self) -> dict[str, Setting]:
+        rows = self.ngram_vocab_size_base
+        return super().settings() | {
+            "hyper_connection.count": STREAMS,
+            "hyper_connection.low_rank": self.hc_lowrank,
+            "attention.indexer.head_count": INDEX_HEADS,
+            "attention.indexer.key_length": INDEX_HEAD_SIZE,
+            "attention.indexer.top_k": self.indexer_budget,
+            "attention.compress_ratios": [4 * (i % 4 == 3) for i in range(self.num_hidden_layers + self.mtp)],
+            "embedding_length_per_layer_input": self.hidden_size // NGRAM_HEADS,
+            "ple.layers": [NGRAM_LAYER],
+            "ple.ngram_size": 3,
+            "ple.heads_per_ngram": NGRAM_HEADS // 2,
+            "ple.conv_kernel": 4,
+            "ple.eos_token_id": 0,
+            "ple.layer_multipliers": [23703573157769, 20109073645365, 8052911324071],
+            "ple.head_offsets": [head * rows for head in range(NGRAM_HEADS)],
+            "ple.head_vocab_sizes": [rows - 2 * head - 1 for head in range(NGRAM_HEADS)],
+        }
+
+    def mixer(self, stem: str, kind: Type, injects: bool = True) -> dict[str, Spec]:
+        wide, rank = STREAMS * self.hidden_size, self.hc_lowrank
+        specs = {f"{stem}_down.weight": Spec((rank, wide), kind), f"{stem}_up.weight": Spec((wide, rank), kind)}
+        return (
+            specs
+            | norms(wide, f"{stem}_norm")
+            | ({f"{stem}_inject.weight": Spec((STREAMS, wide), kind)} if injects else {})
+        )
+
+    def attention(self, kind: Type) -> dict[str, Spec]:
+        return super().attention(kind) | {
+            "indexer.q_proj.weight": Spec((INDEX_HEADS * INDEX_HEAD_SIZE, self.hidden_size), kind),
+            "indexer.k_proj.weight": Spec((INDEX_HEAD_SIZE, self.hidden_size), kind),
+            **norms(INDEX_HEAD_SIZE, "indexer.q_norm", "indexer.k_norm"),
+        }
+
+    def tensors(self, kind: Type) -> dict[str, Spec]:
+        """As in the published mix, Q2_0 is for the routed experts alone, and the mixers are then BF16."""
+        hidden, wide, layers = self.hidden_size, STREAMS * self.hidden_size, self.num_hidden_layers
+        dense, mixers = (Type.Q4_K, Type.BF16) if kind == Type.Q2_0 else (kind, kind)
+        replaced = ("attn_norm.weight", "post_attention_norm.weight", "nextn.shared_head_norm.weight")
+        specs = {
+            name: spec._replace(fill=kind) if "_exps" in name else spec
+            for name, spec in super().tensors(dense).items()
+            if name.split(".", 2)[-1] not in replaced and name != "output_norm.weight"
+        }
+        specs |= self.mixer("output_hc", mixers, injects=False)
+        for i in range(layers + self.mtp):
+            specs |= self.mixer(f"blk.{i}.hc_attn", mixers) | self.mixer(f"blk.{i}.hc_ffn", mixers)
+        if self.mtp:
+            specs |= norms(wide, f"blk.{layers}.nextn.hnorm")
+            specs |= self.mixer(f"blk.{layers}.nextn.hc_head", mixers, injects=False)
+        stem, width = f"blk.{NGRAM_LAYER}.ple", hidden // NGRAM_HEADS
+        return specs | {
+            f"{stem}_key.weight": Spec((wide, hidden), dense),
+            f"{stem}_value.weight": Spec((hidden, hidden), dense),
+            f"{stem}_conv1d.weight": Spec((wide, 4), Type.F32),
+            **norms(wide, f"{stem}_norm_key", f"{stem}_norm_query", f"{stem}_norm_conv"),
+            "per_layer_token_embd.weight": Spec(
+                (NGRAM_HEADS * self.ngram_vocab_size_base, width), Type.IQ4_NL, width**0.5
+            ),
+        }
+
+
+@dataclass(frozen=True)
 class Gemma:
     num_hidden_layers: int
     hidden_size: int
@@ -258,11 +334,15 @@ SHAPES: dict[str, Shape] = {
     "27B": Qwen(64, 5120, 17408, 24, 4, 48),
     "35B-A3B": Qwen(40, 2048, 0, 16, 2, 32, num_experts=256, moe_intermediate_size=512),
     "122B-A10B": Qwen(48, 3072, 0, 32, 2, 64, num_experts=256, moe_intermediate_size=1024),
+    "Flash-Next": FlashNext(48, 2560, 0, 24, 2, 48, num_experts=512, num_experts_per_tok=10, moe_intermediate_size=640),
     "gemma-E2B": Gemma(35, 1536, 6144, 8, 1, 0, 512, 5, 256, 20, use_double_wide_mlp=True),
     "gemma-E4B": Gemma(42, 2560, 10240, 8, 2, 0, 512, 6, 256, 18),
     "gemma-26B-A4B": Gemma(30, 2816, 2112, 16, 8, 2, num_experts=128, moe_intermediate_size=704),
     "gemma-31B": Gemma(60, 5376, 21504, 32, 16, 4),
     "small-moe": Qwen(8, 1024, 0, 8, 2, 16, vocab_size=32768, num_experts=64, moe_intermediate_size=512),
+    "small-flash": FlashNext(
+        4, 512, 0, 4, 2, 16, vocab_size=32768, num_experts=16, moe_intermediate_size=128, ngram_vocab_size_base=1000
+    ),
     "small-gemma": Gemma(12, 1024, 4096, 8, 4, 1, vocab_size=32768),
 }
 
@@ -272,7 +352,8 @@ def read_shape(path: Path) -> Shape:
     settings = {"tie_word_embeddings": whole.get("tie_word_embeddings", False)} | whole.get("text_config", whole)
     if "layer_types" in settings:
         settings["full_attention_interval"] = settings["layer_types"].index("full_attention") + 1
-    family = Gemma if whole.get("model_type", "").startswith("gemma4") else Qwen
+    kind = whole.get("model_type", "")
+    family = Gemma if kind.startswith("gemma4") else FlashNext if kind.startswith("qwen4_exp") else Qwen
     return family(**{name: value for name, value in settings.items() if name in family.__dataclass_fields__ and value})
 
 

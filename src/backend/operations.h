@@ -178,6 +178,8 @@ typedef struct {
     // A row sees no key this far behind it, or further; 0 for no limit. A model's layers that have a window keep their
     // keys and values in the window pages.
     int window;
+    // NULL, or an indexer's choice. A row then sees only those blocks, and the positions after the last whole block.
+    const Rows *blocks;
     // An image's row also sees the `rows_after` it. The window still counts back from its own position.
     bool sees_whole_images;
 
@@ -187,6 +189,39 @@ typedef struct {
     bool sees_ahead;  // a row also attends to the later rows of its span, which has at most 16
 } Attention;
 
+enum { INDEX_HEADS = 4, INDEX_HEAD_SIZE = 128, INDEX_BLOCK = 4 };
+
+// Chooses the blocks of INDEX_BLOCK positions that each row attends to. A block is whole from its last position on.
+// Its key is then the mean of its positions' keys, normed, rotated as its first position is, and kept in the page as
+// 16-bit floats. With each query head normed and rotated:
+//
+//     score[block] = the sum over the heads of max(query . key[block], 0)
+//
+// A row chooses the whole blocks with the highest scores, as many as `blocks` is wide. Ties go to the earlier block.
+typedef struct {
+    int layer; // among the model's indexers, or the drafter's; set as the program is recorded
+    bool is_drafters;
+    Norm query_norm, key_norm;
+    Rope rope;
+    Rows *queries, *keys; // ROWS_PROJECTED. An op that only stores keys has no queries and no blocks
+    Rows *blocks;         // ROWS_PROJECTED: the chosen blocks' numbers, in ascending order
+} Indexer;
+
+PORTABLE_INLINE int index_whole_blocks(int position) {
+    return (position + 1) / INDEX_BLOCK;
+}
+
+// How many positions a row attends to, if it chooses at most `most` blocks.
+PORTABLE_INLINE int index_seen_count(int position, int most) {
+    return MIN(index_whole_blocks(position), most) * INDEX_BLOCK + (position + 1) % INDEX_BLOCK;
+}
+
+// The block in place `slot` among those that a row sees. After the chosen ones comes the one that is not whole yet.
+PORTABLE_INLINE int index_seen_block(const float *chosen, int most, int position, int slot) {
+    int whole = index_whole_blocks(position);
+    return slot < MIN(whole, most) ? (int)chosen[slot] : whole;
+}
+
 enum { DELTA_HEAD_SIZE = 128, DELTA_CONV_WIDTH = 4 };
 
 // Gated DeltaNet. qkv passes a depthwise causal convolution and SiLU; q and k heads are divided by
@@ -194,7 +229,7 @@ enum { DELTA_HEAD_SIZE = 128, DELTA_CONV_WIDTH = 4 };
 //
 //     S *= exp(decay_rate * softplus(a + decay_bias))
 //     S += sigmoid(b) * (v - S k) k^T
-//     output = output_norm(S q) * silu(z)
+//     output = output_norm(S q) * silu(z), or times sigmoid(z)
 typedef struct {
     int layer; // among the delta layers; set as the program is recorded
     int key_heads, value_heads;
@@ -207,6 +242,7 @@ typedef struct {
     Rows *z;                   // [value_heads * DELTA_HEAD_SIZE]
     Rows *a, *b;               // [value_heads]
     Rows *output;              // [value_heads * DELTA_HEAD_SIZE]
+    bool gates_by_sigmoid;
 } DeltaRule;
 
 typedef struct {
@@ -266,6 +302,49 @@ typedef struct {
     Rows *output;
 } RowMix;
 
+// A model with residual streams has this many side by side in one ROWS_RESIDUAL row. Their norms take each stream by
+// itself, with weights that span the row and are never NULL.
+enum { STREAM_COUNT = 4 };
+
+// output = norm(streams) / STREAM_COUNT, and shares[s][t] = inject[t][s] . output[s].
+typedef struct {
+    const Rows *streams;
+    Norm norm;
+    const Vector *inject; // [STREAM_COUNT][the streams' width]; NULL along with the shares
+    Rows *shares;         // ROWS_PROJECTED
+    Rows *output;         // ROWS_OPERAND
+} StreamNorm;
+
+// output = the sum over s of scales[s] * streams[s] * sigmoid(gates[s]).
+typedef struct {
+    const Rows *streams; // these may be the ROWS_OPERAND rows of a StreamNorm, and all others are ROWS_RESIDUAL
+    const Rows *gates;   // NULL for none
+    float scales[STREAM_COUNT];
+    Rows *output;
+} StreamRead;
+
+// streams[t] += branch * 2 * sigmoid(the sum over s of shares[s][t]). NULL shares count as zeros.
+typedef struct {
+    const Rows *branch, *shares;
+    Rows *streams;
+} StreamWrite;
+
+enum { NGRAM_TAPS = 4, NGRAM_DILATION = 3 };
+#define NGRAM_MATCH_MIN 1e-6F
+
+// Adds what a row's n-grams say to the streams. For each stream s of width w, with zeros before position 0:
+//
+//     match = key_norm(keys)[s] . query_norm(streams)[s] / sqrt(w)
+//     gated[s] = value * sigmoid(sign(match) * sqrt(max(|match|, NGRAM_MATCH_MIN)))
+//     streams += gated + silu(the causal, depthwise and dilated convolution of convolution_norm(gated))
+typedef struct {
+    Rows *keys; // ROWS_RESIDUAL, as all are. They are overwritten
+    const Rows *value;
+    Norm key_norm, query_norm, convolution_norm;
+    const Vector *convolution; // [channel][NGRAM_TAPS], oldest tap first
+    Rows *streams;
+} NgramMix;
+
 // In place, on ROWS_RESIDUAL rows: x += input_bias, and then x = (x - mean(x)) / sqrt(variance(x) + epsilon) * weight +
 // bias. The first bias is that of the matmul that was last added to the rows.
 typedef struct {
@@ -302,6 +381,9 @@ typedef struct {
     void *context;
 } HostCall;
 
+// As a host call's function, for values that follow from the step itself.
+typedef bool StepFunction(void *context, const Step *step, float *values, Error *error);
+
 typedef enum {
     // The heavy ops, which each back end tunes by hand.
     OP_EMBED,         // output = the tokens' rows of `matrix`
@@ -323,6 +405,14 @@ typedef enum {
     OP_SHIFT,
     OP_STORE_RING, // puts each span's last RING_POSITIONS input rows into the ring in the drafter's part of its state
     OP_MIX,
+
+    // The ops of models with residual streams, sparse attention and n-grams.
+    OP_INDEX,
+    OP_NORM_STREAMS, // the next op is a matmul of its output
+    OP_READ_STREAMS,
+    OP_WRITE_STREAMS,
+    OP_MIX_NGRAMS,
+    OP_SILU, // of the input, which is ROWS_RESIDUAL, into the output, which is ROWS_OPERAND
 
     // The ops of encoders, whose spans are whole sequences and leave no state.
     OP_PROJECT_GELU, // as OP_PROJECT, but into ROWS_OPERAND rows, and each output x becomes x * (1 + erf(x / sqrt(2)))
@@ -358,12 +448,23 @@ typedef struct {
         RowSum sum;
         RowCopy copy;
         RowMix mix;
+        Indexer indexer;
+        StreamNorm stream_norm;
+        StreamRead stream_read;
+        StreamWrite stream_write;
+        NgramMix ngrams;
         LayerNorm layer_norm;
         RowLookup lookup;
         RowClamp clamp;
         HostCall host;
     };
+    StepFunction *step_function; // NULL, or what a host call runs in place of its own function
 } Op;
+
+static inline bool host_call_run(const Op *op, const Step *step, float *values, Error *error) {
+    return op->step_function ? op->step_function(op->host.context, step, values, error)
+                             : op->host.function(op->host.context, values, error);
+}
 
 // A model's forward pass runs once, at load, and computes nothing: each call below records an op, with a copy of its
 // parameters. program/workload.h makes the recording a program.
@@ -385,6 +486,12 @@ void op_copy(Pass *pass, const RowCopy *copy);
 void op_shift(Pass *pass, const RowCopy *copy);
 void op_store_ring(Pass *pass, const Rows *residual);
 void op_mix(Pass *pass, const RowMix *mix);
+void op_index(Pass *pass, const Indexer *indexer);
+void op_norm_streams(Pass *pass, const StreamNorm *norm);
+void op_read_streams(Pass *pass, const StreamRead *read);
+void op_write_streams(Pass *pass, const StreamWrite *write);
+void op_mix_ngrams(Pass *pass, const NgramMix *mix);
+void op_silu(Pass *pass, const Rows *residual, Rows *operand);
 void op_project_gelu(Pass *pass, const Rows *residual, const Projection *projection);
 void op_attend_spans(Pass *pass, const Attention *attention);
 void op_layer_norm(Pass *pass, Rows *residual, const LayerNorm *norm);
@@ -393,3 +500,4 @@ void op_look_up(Pass *pass, const RowLookup *lookup, Rows *residual);
 void op_clamp(Pass *pass, const Rows *input, RowClamp clamp, Rows *output);
 void op_fold(Pass *pass, const Rows *patches, Rows *tokens);
 void op_call_host(Pass *pass, const HostCall *call);
+void op_fill_on_host(Pass *pass, Rows *residual, StepFunction *function, void *context);

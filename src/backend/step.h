@@ -68,6 +68,11 @@ typedef struct {
     // or tentative rows.
     const InlineSnapshot *snapshots;
     int snapshot_count;
+
+    // For a model that looks up n-grams: the tokens before the first row, latest first, as far as there are any, and
+    // how many of those after the last row `tokens` already has, so that their n-grams can be fetched ahead.
+    int32_t previous_tokens[2];
+    int upcoming_count;
 } Span;
 
 // logit = (logit > 0 ? logit / penalty : logit * penalty) + bias

@@ -210,6 +210,17 @@ const Tensor *checkpoint_require_tensor(const Checkpoint *checkpoint, const char
     return !entry->problem || refuse_entry(entry, error) ? &entry->tensor : NULL;
 }
 
+bool checkpoint_read_integers(const Checkpoint *checkpoint, const char *name, size_t count, uint64_t *out,
+                              Error *error) {
+    const TensorEntry *entry = tensor_table_find(&checkpoint->table, name);
+    if (!entry) return true;
+    if (!entry->is_int64 || entry->tensor.stored_bytes != count * sizeof *out)
+        return FAIL(error, STATUS_INVALID, "the tensor %s must be %zu integers of the type I64", name, count);
+    const TensorBytes *data = &entry->tensor.data;
+    return data->descriptor < 0 ||
+           file_read_at(data->descriptor, data->path, data->offset, out, count * sizeof *out, error);
+}
+
 size_t checkpoint_tensor_count(const Checkpoint *checkpoint) {
     return checkpoint->readable_count;
 }

@@ -30,6 +30,11 @@ const Tensor *checkpoint_require_tensor(const Checkpoint *checkpoint, const char
 size_t checkpoint_tensor_count(const Checkpoint *checkpoint);
 const Tensor *checkpoint_tensor_at(const Checkpoint *checkpoint, size_t index); // in the order of their names
 
+// Reads a tensor of exactly `count` 64-bit integers. It leaves `out` as it is if there is none of that name, or if the
+// file is not on disk yet.
+bool checkpoint_read_integers(const Checkpoint *checkpoint, const char *name, size_t count, uint64_t *out,
+                              Error *error);
+
 const Gguf *checkpoint_gguf(const Checkpoint *checkpoint);              // NULL for a folder of safetensors
 const Json *checkpoint_config(const Checkpoint *checkpoint);            // config.json; NULL for GGUF
 const Json *checkpoint_generation_config(const Checkpoint *checkpoint); // generation_config.json; NULL if absent

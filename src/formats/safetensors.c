@@ -40,6 +40,7 @@ static bool describe(Arena *arena, const Json *info, TensorEntry *entry, Error *
     size_t known = 0;
     while (known < COUNT_OF(dtypes) && !str_is(dtype, dtypes[known].name)) known++;
     if (known == COUNT_OF(dtypes)) {
+        entry->is_int64 = str_is(dtype, "I64");
         entry->problem = arena_printf(arena, "has the type %.40s, which Hearth does not support", dtype.data);
         return entry->problem || FAIL_NO_MEMORY(error);
     }

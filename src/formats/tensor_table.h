@@ -30,6 +30,7 @@ typedef struct {
     Tensor tensor;
     Dtype dtype;         // in safetensors. With DTYPE_OTHER the tensor's shape is not set
     const char *problem; // NULL, or why Hearth cannot read it: "has the type I64, which ..."
+    bool is_int64;
 } TensorEntry;
 
 typedef struct {

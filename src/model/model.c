@@ -1,10 +1,12 @@
 #include "model/model.h"
 
+#include "backend/program/side_state.h"
 #include "model/blocks/blocks.h"
 #include "model/config/family.h"
 #include "model/drafters/mtp.h"
 #include "model/drafters/published.h"
 #include "model/families/families.h"
+#include "model/ngram/ngram_table.h"
 
 #include <assert.h>
 #include <inttypes.h>
@@ -61,10 +63,12 @@ static void describe_state(const Workload *workload, ModelInfo *info) {
     info->mamba = workload->mamba;
     info->delta_key_heads = workload->delta_key_heads;
     info->delta_value_heads = workload->delta_value_heads;
-    info->kv_bytes_per_token = workload->state_bytes[STATE_PAGED];
+    info->index.bytes_per_token = workload->state_bytes[STATE_INDEXED];
+    info->kv_bytes_per_token = workload->state_bytes[STATE_PAGED] + info->index.bytes_per_token;
     info->window.bytes_per_token = workload->state_bytes[STATE_WINDOWED];
-    info->state_bytes = workload->state_bytes[STATE_RECURRENT];
-    info->drafter.kv_bytes_per_token = workload->state_bytes[STATE_DRAFTER_PAGED];
+    info->state_bytes = workload->state_bytes[STATE_RECURRENT] + side_state_bytes(workload, SLAB_STATE, false);
+    info->drafter.kv_bytes_per_token =
+        workload->state_bytes[STATE_DRAFTER_PAGED] + workload->state_bytes[STATE_DRAFTER_INDEXED];
 }
 
 // Each layer that keeps state has one op with state of the model's. A layer that shares KV reads the last one of its
@@ -74,7 +78,7 @@ static void describe_layers(const Config *config, const Program *program, ModelI
     info->last_cut = info->layers - 1;
     for (int i = 0; i < program->count; i++) {
         OpState state = op_state(&program->ops[i]);
-        if (state.kind == STATE_NONE || state_is_drafters(state.kind)) continue;
+        if (state.kind == STATE_NONE || state_is_drafters(state.kind) || state_is_side(state.kind)) continue;
         while (index < info->layers && config->keeps_no_state[index]) index++;
         assert(index < info->layers);
         info->each_layer[index].slab_kind = state_slab_kind(state.kind);
@@ -119,6 +123,8 @@ static bool read_model(Model *model, const Checkpoint *checkpoint, const Drafter
         .layers = config->layers,
         .query_heads = config->query_heads,
         .experts = {.count = config->experts.count, .chosen = config->experts.chosen},
+        .streams = config->stream_rank ? STREAM_COUNT : 0,
+        .index.seen_tokens = config->chosen_blocks * INDEX_BLOCK,
         .sampling = config->sampling,
         .tower = config->family->tower == TOWER_QWEN && !config->rope.axes ? TOWER_NONE : config->family->tower,
         .sees_whole_images = config->sees_whole_images && config->window.size,
@@ -185,6 +191,7 @@ Model *model_load(const Checkpoint *checkpoint, const DrafterSource *drafter, Ba
 
 void model_destroy(Model *model) {
     if (!model) return;
+    if (model->trunk) ngram_table_close(model->trunk->ngrams);
     arena_free(&model->arena);
     free(model);
 }

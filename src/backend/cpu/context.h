@@ -129,3 +129,20 @@ static inline SpanRow locate_row(const CpuPass *pass, int row) {
     int span = pass->cpu->row_spans[row];
     return (SpanRow){&pass->step->spans[span], row - pass->cpu->span_first_rows[span]};
 }
+
+// Where the model's part of a slab ends, or the drafter's.
+static inline size_t cpu_part_end(const Cpu *cpu, SlabKind kind, bool of_drafter) {
+    const BackendTable *table = cpu->backend.table;
+    return table->slab_bytes(&cpu->backend, kind) - (of_drafter ? 0 : table->slab_drafter_bytes(&cpu->backend, kind));
+}
+
+// Puts a row's slot into the ring at `offset` of each state that it is among the last rows of.
+static inline void cpu_store_in_rings(SpanRow at, size_t offset, const float *slot, size_t slot_bytes) {
+    offset += (size_t)((at.span->first_position + at.index) % RING_POSITIONS) * slot_bytes;
+    for (int i = 0; i <= at.span->snapshot_count; i++) {
+        InlineSnapshot snapshot =
+            i < at.span->snapshot_count ? at.span->snapshots[i] : (InlineSnapshot){at.span->row_count, at.span->state};
+        if (at.index < snapshot.row_count && snapshot.row_count - at.index <= RING_POSITIONS)
+            memcpy((char *)snapshot.state->bytes + offset, slot, slot_bytes);
+    }
+}

@@ -8,6 +8,7 @@
 #include "backend/cpu/ops/rows.h"
 #include "backend/cpu/prepare.h"
 #include "backend/cpu/weights/matrix.h"
+#include "backend/program/side_state.h"
 #include "base/os/host.h"
 
 #include <stdio.h>
@@ -82,7 +83,8 @@ static bool resample(Backend *backend, const Step *step, int index, UNUSED Error
 static size_t slab_drafter_bytes(const Backend *backend, SlabKind kind) {
     const Workload *workload = &((const Cpu *)backend)->workload;
     if (kind == SLAB_JOURNAL || kind == SLAB_WINDOW) return 0;
-    return kind == SLAB_PAGE ? cpu_drafter_page_bytes(workload) : cpu_ring_bytes(workload);
+    return (kind == SLAB_PAGE ? cpu_drafter_page_bytes(workload) : cpu_ring_bytes(workload)) +
+           side_state_bytes(workload, kind, true);
 }
 
 static size_t slab_bytes(const Backend *backend, SlabKind kind) {
@@ -90,7 +92,7 @@ static size_t slab_bytes(const Backend *backend, SlabKind kind) {
     if (kind == SLAB_JOURNAL) return cpu_journal_bytes(workload);
     if (kind == SLAB_WINDOW) return cpu_window_page_bytes(workload);
     return (kind == SLAB_PAGE ? cpu_page_bytes((const Cpu *)backend) : cpu_state_bytes(workload)) +
-           slab_drafter_bytes(backend, kind);
+           side_state_bytes(workload, kind, false) + slab_drafter_bytes(backend, kind);
 }
 
 static Slab *slab_create(Backend *backend, SlabKind kind, Error *error) {

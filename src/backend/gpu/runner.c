@@ -158,7 +158,8 @@ static bool run_section(Runner *runner, const Section *section, GpuCommands **re
     return true;
 }
 
-static bool call_host(Runner *runner, const HostCall *call, int row_count, Error *error) {
+static bool call_host(Runner *runner, const Op *op, const Step *step, int row_count, Error *error) {
+    const HostCall *call = &op->host;
     GpuMemory rows =
         call->reads || call->writes ? runner->encoding->rows_memory(call->rows, row_count) : (GpuMemory){0};
     GpuMemory pinned = gpu_memory_slice(runner->host_rows, 0, rows.size);
@@ -167,7 +168,7 @@ static bool call_host(Runner *runner, const HostCall *call, int row_count, Error
         return false;
     // The function may run a step of another back end on this GPU.
     device_unlock(runner->device_index);
-    bool ok = call->function(call->context, pinned.host, error);
+    bool ok = host_call_run(op, step, pinned.host, error);
     device_lock(runner->device_index);
     return ok && (!call->writes || encode_copy(runner, rows, pinned, error));
 }
@@ -221,7 +222,7 @@ static bool ends_section(const Op *op, bool has_images) {
 
 static bool run_between_sections(Runner *runner, const Step *step, const Op *op, int row_count, Error *error) {
     if (op->kind == OP_PLACE_IMAGES) return place_images(runner, step, op->output, error);
-    return op->kind == OP_FOLD ? fold(runner, op, row_count, error) : call_host(runner, &op->host, row_count, error);
+    return op->kind == OP_FOLD ? fold(runner, op, row_count, error) : call_host(runner, op, step, row_count, error);
 }
 
 // A step that runs only the head, or that places images, has the shape of an ordinary one, so it is never replayed.

@@ -71,6 +71,30 @@ void op_mix(Pass *pass, const RowMix *mix) {
     record(pass, &(Op){OP_MIX, .mix = *mix});
 }
 
+void op_index(Pass *pass, const Indexer *indexer) {
+    record(pass, &(Op){OP_INDEX, .indexer = *indexer});
+}
+
+void op_norm_streams(Pass *pass, const StreamNorm *norm) {
+    record(pass, &(Op){OP_NORM_STREAMS, norm->streams, .stream_norm = *norm});
+}
+
+void op_read_streams(Pass *pass, const StreamRead *read) {
+    record(pass, &(Op){OP_READ_STREAMS, .stream_read = *read});
+}
+
+void op_write_streams(Pass *pass, const StreamWrite *write) {
+    record(pass, &(Op){OP_WRITE_STREAMS, .stream_write = *write});
+}
+
+void op_mix_ngrams(Pass *pass, const NgramMix *mix) {
+    record(pass, &(Op){OP_MIX_NGRAMS, .ngrams = *mix});
+}
+
+void op_silu(Pass *pass, const Rows *residual, Rows *operand) {
+    record(pass, &(Op){OP_SILU, .input = residual, .output = operand});
+}
+
 void op_project_gelu(Pass *pass, const Rows *residual, const Projection *projection) {
     record(pass, &(Op){OP_PROJECT_GELU, residual, .projection = *projection});
 }
@@ -105,6 +129,12 @@ Op op_of_host_call(const HostCall *call) {
 
 void op_call_host(Pass *pass, const HostCall *call) {
     Op op = op_of_host_call(call);
+    record(pass, &op);
+}
+
+void op_fill_on_host(Pass *pass, Rows *residual, StepFunction *function, void *context) {
+    Op op = op_of_host_call(&(HostCall){residual, .writes = true, .context = context});
+    op.step_function = function;
     record(pass, &op);
 }
 
@@ -200,6 +230,8 @@ static bool check_attend(const Op *op, Error *error) {
         !(check_room(attention->keys, kv_heads * size, error) && check_room(attention->values, kv_heads * size, error)))
         return false;
     if (attention->only_stores) return true;
+    if (attention->blocks && (attention->window || attention->sees_ahead))
+        return FAIL(error, STATUS_INVALID, "attention to chosen blocks has no window, and does not see ahead");
     if (kv_heads < 1 || heads < kv_heads || heads % kv_heads)
         return FAIL(error, STATUS_UNSUPPORTED, "%d query heads cannot share %d KV heads evenly", heads, kv_heads);
     return check_room(attention->queries, heads * size * (attention->gated ? 2 : 1), error) &&
@@ -276,6 +308,68 @@ static bool check_mix(const Op *op, Error *error) {
            check_vector(mix->base, 4 * width, error) && check_vector(mix->norm.weight, width, error);
 }
 
+// `rows` may be NULL.
+static bool check_width(const Rows *rows, int width, Error *error) {
+    return !rows || rows_width(rows) == width ||
+           FAIL(error, STATUS_INVALID, "rows of %d are given where rows of %d are needed", rows_width(rows), width);
+}
+
+static bool check_index(const Op *op, Error *error) {
+    const Indexer *indexer = &op->indexer;
+    if (2 * indexer->rope.pair_count > INDEX_HEAD_SIZE || indexer->rope.adjacent_pairs ||
+        indexer->rope.axes == ROPE_HALVES)
+        return FAIL(error, STATUS_UNSUPPORTED, "an indexer cannot rotate %d pairs in this way",
+                    indexer->rope.pair_count);
+    return check_width(indexer->queries, INDEX_HEADS * INDEX_HEAD_SIZE, error) &&
+           check_width(indexer->keys, INDEX_HEAD_SIZE, error) &&
+           check_vector(indexer->rope.frequencies, indexer->rope.pair_count, error) &&
+           check_vector(indexer->query_norm.weight, INDEX_HEAD_SIZE, error) &&
+           check_vector(indexer->key_norm.weight, INDEX_HEAD_SIZE, error);
+}
+
+// `one` is NULL, or as wide as a stream.
+static bool check_streams(const Rows *streams, Norm norm, const Rows *one, Error *error) {
+    enum { UNIT = 16 }; // of columns, which every back end's kernels can take whole
+    int width = rows_width(streams);
+    if (width % (STREAM_COUNT * UNIT))
+        return FAIL(error, STATUS_UNSUPPORTED, "residual streams need a hidden size that %d divides, not %d", UNIT,
+                    width / STREAM_COUNT);
+    return check_vector(norm.weight, width, error) && check_width(one, width / STREAM_COUNT, error);
+}
+
+static bool check_norm_streams(const Op *op, Error *error) {
+    const StreamNorm *norm = &op->stream_norm;
+    int width = rows_width(norm->streams);
+    return check_streams(norm->streams, norm->norm, NULL, error) && check_width(norm->output, width, error) &&
+           check_vector(norm->inject, STREAM_COUNT * width, error) &&
+           check_width(norm->shares, STREAM_COUNT * STREAM_COUNT, error);
+}
+
+static bool check_read_streams(const Op *op, Error *error) {
+    const StreamRead *read = &op->stream_read;
+    return check_streams(read->streams, (Norm){0}, read->output, error) &&
+           check_width(read->gates, rows_width(read->streams), error);
+}
+
+static bool check_write_streams(const Op *op, Error *error) {
+    const StreamWrite *write = &op->stream_write;
+    return check_streams(write->streams, (Norm){0}, write->branch, error) &&
+           check_width(write->shares, STREAM_COUNT * STREAM_COUNT, error);
+}
+
+static bool check_mix_ngrams(const Op *op, Error *error) {
+    const NgramMix *mix = &op->ngrams;
+    int width = rows_width(mix->streams);
+    return check_streams(mix->streams, mix->query_norm, mix->value, error) && check_width(mix->keys, width, error) &&
+           check_vector(mix->key_norm.weight, width, error) &&
+           check_vector(mix->convolution_norm.weight, width, error) &&
+           check_vector(mix->convolution, NGRAM_TAPS * width, error);
+}
+
+static bool check_silu(const Op *op, Error *error) {
+    return check_width(op->output, rows_width(op->input), error);
+}
+
 static bool check_attend_spans(const Op *op, Error *error) {
     const Attention *attention = &op->attention;
     if (!attention->keys || attention->only_stores || attention->window || attention->is_drafters)
@@ -344,6 +438,18 @@ static OpState mamba_state(const Op *op) {
                      .bytes = mamba_state_floats(shape) * sizeof(float)};
 }
 
+static OpState index_state(const Op *op) {
+    return (OpState){.kind = op->indexer.is_drafters ? STATE_DRAFTER_INDEXED : STATE_INDEXED,
+                     .head_size = INDEX_HEAD_SIZE,
+                     .bytes = sizeof(uint16_t) * INDEX_HEAD_SIZE / INDEX_BLOCK};
+}
+
+static OpState history_state(const Op *op) {
+    int width = rows_width(op->ngrams.keys);
+    return (OpState){
+        .kind = STATE_HISTORY, .head_size = width, .bytes = (size_t)width * RING_POSITIONS * sizeof(float)};
+}
+
 static OpState ring_state(const Op *op) {
     int width = rows_width(op->kind == OP_SHIFT ? op->copy.from : op->input);
     return (OpState){.kind = STATE_DRAFTER_RING,
@@ -367,7 +473,7 @@ static OpState ring_state(const Op *op) {
 #define ATTENTION                                                                                                      \
     {VECTOR(attention.query_norm.weight), VECTOR(attention.key_norm.weight), VECTOR(attention.value_norm.weight),      \
      VECTOR(attention.rope.frequencies),  CONSUMES(attention.queries),       CONSUMES(attention.keys),                 \
-     CONSUMES(attention.values),          WRITES(attention.output)}
+     CONSUMES(attention.values),          WRITES(attention.output),          READS(attention.blocks)}
 #define TERM(i) READS(sum.terms[i].input), VECTOR(sum.terms[i].norm.weight)
 
 static const struct {
@@ -423,6 +529,29 @@ static const struct {
     [OP_MIX] = {"mix",
                 {READS(mix.input), VECTOR(mix.norm.weight), READS(mix.kernels), VECTOR(mix.base), UPDATES(mix.output)},
                 .check = check_mix},
+    [OP_INDEX] = {"index",
+                  {VECTOR(indexer.query_norm.weight), VECTOR(indexer.key_norm.weight), VECTOR(indexer.rope.frequencies),
+                   CONSUMES(indexer.queries), CONSUMES(indexer.keys), WRITES(indexer.blocks)},
+                  .check = check_index,
+                  .state = index_state,
+                  .layer_offset = offsetof(Op, indexer.layer)},
+    [OP_NORM_STREAMS] = {"norm_streams",
+                         {READS(input), NAMES(stream_norm.streams), VECTOR(stream_norm.norm.weight),
+                          VECTOR(stream_norm.inject), WRITES(stream_norm.shares), WRITES(stream_norm.output)},
+                         .check = check_norm_streams},
+    [OP_READ_STREAMS] = {"read_streams",
+                         {READS(stream_read.streams), READS(stream_read.gates), WRITES(stream_read.output)},
+                         .check = check_read_streams},
+    [OP_WRITE_STREAMS] = {"write_streams",
+                          {READS(stream_write.branch), READS(stream_write.shares), UPDATES(stream_write.streams)},
+                          .check = check_write_streams},
+    [OP_MIX_NGRAMS] = {"mix_ngrams",
+                       {CONSUMES(ngrams.keys), READS(ngrams.value), VECTOR(ngrams.key_norm.weight),
+                        VECTOR(ngrams.query_norm.weight), VECTOR(ngrams.convolution_norm.weight),
+                        VECTOR(ngrams.convolution), UPDATES(ngrams.streams)},
+                       .check = check_mix_ngrams,
+                       .state = history_state},
+    [OP_SILU] = {"silu", {READS(input), WRITES(output)}, .check = check_silu},
     [OP_PROJECT_GELU] = {"project_gelu", PROJECTION, .check = check_project},
     [OP_ATTEND_SPANS] = {"attend_spans", ATTENTION, .check = check_attend_spans},
     [OP_LAYER_NORM] = {"layer_norm",

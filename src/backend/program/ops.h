@@ -45,11 +45,14 @@ bool op_check(const Op *op, Error *error);
 // What an op keeps of a sequence from step to step, and in which slab. A drafter's state ends its slab.
 typedef enum {
     STATE_NONE,
-    STATE_PAGED,         // keys and values of every position, in SLAB_PAGE
-    STATE_WINDOWED,      // keys and values of the last `window` positions, in SLAB_WINDOW
-    STATE_RECURRENT,     // in SLAB_STATE, with the tentative rows in SLAB_JOURNAL
-    STATE_DRAFTER_PAGED, // a drafter's keys and values, in SLAB_PAGE
-    STATE_DRAFTER_RING,  // a drafter's last RING_POSITIONS rows, in SLAB_STATE
+    STATE_PAGED,           // keys and values of every position, in SLAB_PAGE
+    STATE_WINDOWED,        // keys and values of the last `window` positions, in SLAB_WINDOW
+    STATE_RECURRENT,       // in SLAB_STATE, with the tentative rows in SLAB_JOURNAL
+    STATE_DRAFTER_PAGED,   // a drafter's keys and values, in SLAB_PAGE
+    STATE_DRAFTER_RING,    // a drafter's last RING_POSITIONS rows, in SLAB_STATE
+    STATE_INDEXED,         // an indexer's keys of blocks in SLAB_PAGE, and a ring of its last inputs in SLAB_STATE
+    STATE_DRAFTER_INDEXED, // the same of a drafter
+    STATE_HISTORY,         // a ring of the n-gram convolution's last inputs, in SLAB_STATE
     STATE_KIND_COUNT,
 } StateKind;
 
@@ -68,7 +71,12 @@ OpState op_state(const Op *op);
 int *op_layer(Op *op);
 
 static inline bool state_is_drafters(StateKind kind) {
-    return kind == STATE_DRAFTER_PAGED || kind == STATE_DRAFTER_RING;
+    return kind == STATE_DRAFTER_PAGED || kind == STATE_DRAFTER_RING || kind == STATE_DRAFTER_INDEXED;
+}
+
+// Such state is kept beside a layer's own, and program/side_state.h lays it out.
+static inline bool state_is_side(StateKind kind) {
+    return kind == STATE_INDEXED || kind == STATE_DRAFTER_INDEXED || kind == STATE_HISTORY;
 }
 
 static inline SlabKind state_slab_kind(StateKind kind) {

@@ -44,6 +44,8 @@ static bool add_state(Workload *w, const OpState *state, int layers) {
         w->drafter.attention_layers = MAX(w->drafter.attention_layers, layers);
         return agree(&w->drafter.kv_heads, state->key_heads) && agree(&w->drafter.head_size, state->head_size);
     case STATE_DRAFTER_RING: return agree(&w->drafter.ring_width, state->head_size);
+    case STATE_INDEXED: w->index_layers = MAX(w->index_layers, layers); return true;
+    case STATE_DRAFTER_INDEXED: w->drafter.index_layers = MAX(w->drafter.index_layers, layers); return true;
     default: return true;
     }
 }
@@ -52,8 +54,10 @@ static bool declare_state(Workload *workload, Op *op, int layers[STATE_KIND_COUN
     OpState state = op_state(op);
     int *layer = op_layer(op);
     layers[state.kind] += !state.is_borrowed;
-    if (state.kind == STATE_DRAFTER_RING && layers[state.kind] > 1)
-        return FAIL(error, STATUS_UNSUPPORTED, "a sequence has only one ring");
+    if ((state.kind == STATE_DRAFTER_RING || state.kind == STATE_HISTORY) && layers[state.kind] > 1)
+        return FAIL(error, STATUS_UNSUPPORTED, "a sequence has only one ring of a kind");
+    if (state.kind == STATE_INDEXED && workload->weighs_keys)
+        return FAIL(error, STATUS_UNSUPPORTED, "a model with sparse attention cannot weigh keys");
     if (layer) *layer = layers[state.kind] - 1;
     if (layer && *layer < 0) return FAIL(error, STATUS_INVALID, "it reads keys and values that no layer has stored");
     if (op->kind == OP_ATTEND && state.kind == STATE_PAGED && workload->weighs_keys)

@@ -34,6 +34,7 @@ typedef struct {
     } window;
     int delta_layers, delta_key_heads, delta_value_heads; // of the recurrent layers, which are all of one kind
     MambaShape mamba;                                     // all 0 unless that is Mamba-2
+    int index_layers;
     int weighed_heads;                    // the query heads of a layer if the workload weighs keys, or else 0
     size_t state_bytes[STATE_KIND_COUNT]; // as in OpState, over all layers
 
@@ -42,6 +43,7 @@ typedef struct {
     struct {
         int attention_layers, kv_heads, head_size;
         int ring_width; // 0 for no ring
+        int index_layers;
     } drafter;
 } Workload;
 

@@ -98,6 +98,7 @@ static void choose_parts(Partitioner *p) {
         const Op *op = &p->ops[i];
         OpState state = op_state(op);
         int part = op->kind == OP_SAMPLE || state_is_drafters(state.kind) ? MAIN_PART : weights_part(op);
+        if (op->kind == OP_NORM_STREAMS) part = weights_part(op + 1); // an operand cannot pass between parts
         p->parts[i] = part = part < 0 ? home : part;
         if (!is_offloaded(p, op, part)) home = part;
 

@@ -91,6 +91,10 @@ void file_avoid_cache(int descriptor) {
     fcntl(descriptor, F_NOCACHE, 1);
 }
 
+void file_prefetch(int descriptor, uint64_t offset, size_t size) {
+    fcntl(descriptor, F_RDADVISE, &(struct radvisory){.ra_offset = (off_t)offset, .ra_count = (int)size});
+}
+
 #else
 
 void file_drop_cached(int descriptor, uint64_t offset, uint64_t size) {
@@ -99,6 +103,10 @@ void file_drop_cached(int descriptor, uint64_t offset, uint64_t size) {
 
 void file_avoid_cache(int descriptor) {
     (void)descriptor;
+}
+
+void file_prefetch(int descriptor, uint64_t offset, size_t size) {
+    posix_fadvise(descriptor, (off_t)offset, (off_t)size, POSIX_FADV_WILLNEED);
 }
 
 #endif

@@ -25,3 +25,6 @@ bool file_sync(int descriptor);
 // instead caches nothing of a file after file_avoid_cache, which does nothing elsewhere.
 void file_drop_cached(int descriptor, uint64_t offset, uint64_t size);
 void file_avoid_cache(int descriptor);
+
+// Asks the system to start reading a short range into its page cache, and does not wait for it.
+void file_prefetch(int descriptor, uint64_t offset, size_t size);

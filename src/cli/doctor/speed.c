@@ -8,7 +8,9 @@
 static size_t token_bytes(const EngineInfo *engine, int depth) {
     const ModelInfo *info = &engine->model;
     if (!place_is_whole(&engine->plan.sizes)) return 0;
-    size_t bytes = info->weight_bytes + info->state_bytes + (size_t)depth * info->kv_bytes_per_token +
+    size_t unseen = info->index.seen_tokens ? (size_t)MAX(depth - info->index.seen_tokens, 0) : 0;
+    size_t bytes = info->weight_bytes + info->state_bytes + (size_t)depth * info->kv_bytes_per_token -
+                   unseen * (info->kv_bytes_per_token - info->index.bytes_per_token) +
                    (size_t)MIN(depth, info->window.size) * info->window.bytes_per_token;
     if (info->experts.layers)
         bytes -=

@@ -61,6 +61,10 @@ static void describe_for_people(Buffer *out, const Description *description) {
         buffer_printf(out, "windows     %d layers of %d tokens; %d KV heads of %d; %s a token\n", info->window.layers,
                       info->window.size, info->window.kv_heads, info->window.head_size,
                       SIZE_TEXT(info->window.bytes_per_token));
+    if (info->index.seen_tokens)
+        buffer_printf(out, "indexer     each token attends to the best %d\n", info->index.seen_tokens);
+    if (info->ngrams.stored_bytes)
+        buffer_printf(out, "n-grams     %s, which stay on disk\n", SIZE_TEXT(info->ngrams.stored_bytes));
     if (info->shared_kv_layers) buffer_printf(out, "shared KV   %d more layers store none\n", info->shared_kv_layers);
     if (info->experts.layers)
         buffer_printf(out, "experts     %d layers; %d of %d chosen; %s\n", info->experts.layers, info->experts.chosen,
@@ -109,6 +113,7 @@ static void describe_as_json(Buffer *out, const Description *description) {
         {"delta_value_heads", info->delta_value_heads},
         {"kv_bytes_per_token", (int64_t)info->kv_bytes_per_token},
         {"state_bytes", (int64_t)info->state_bytes},
+        {"ngram_table_bytes", (int64_t)info->ngrams.stored_bytes},
         {"weight_bytes", (int64_t)info->weight_bytes},
     };
     JsonWriter writer = {.out = out};

@@ -16,7 +16,8 @@ static bool choose_limits(EngineInfo *info, const EngineOptions *options, Error 
     ModelInfo *model = &info->model;
     info->kv_type = options->backend.kv_type;
     model->kv_bytes_per_token = (size_t)model->attention_layers * 2 * (size_t)model->kv_heads *
-                                kv_vector_bytes(info->kv_type, model->head_size);
+                                    kv_vector_bytes(info->kv_type, model->head_size) +
+                                model->index.bytes_per_token;
     info->context = options->context ? options->context : info->model.context;
     info->parallel = options->parallel ? options->parallel : DEFAULT_PARALLEL;
     if (info->context < 2 || info->context > info->model.context)

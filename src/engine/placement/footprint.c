@@ -17,6 +17,7 @@ enum {
     // For estimates:
     REPACKING_SHARE = 33,             // repacked weights are at most 3% larger
     ROW_FLOATS_PER_HIDDEN = 24,       // all the activations of one row
+    STREAM_FLOATS_PER_HIDDEN = 5,     // with those of each residual stream, if it has several
     GPU_EXPERT_FLOATS_PER_HIDDEN = 1, // and those of each expert that it chooses
     CPU_EXPERT_FLOATS_PER_HIDDEN = 2,
     PASSING_FLOATS_PER_HIDDEN = 8, // the copies of a row on its way between parts
@@ -70,8 +71,8 @@ static void place_layer(ModelSizes *sizes, const ModelInfo *info, int index) {
 static size_t estimate_scratch(const ModelInfo *info, const PartSizes *part, size_t column_bytes) {
     bool on_device = part->device.is_device;
     int experts = info->experts.layers ? info->experts.chosen + 1 : 0;
-    int floats =
-        ROW_FLOATS_PER_HIDDEN + experts * (on_device ? GPU_EXPERT_FLOATS_PER_HIDDEN : CPU_EXPERT_FLOATS_PER_HIDDEN);
+    int floats = ROW_FLOATS_PER_HIDDEN + info->streams * STREAM_FLOATS_PER_HIDDEN +
+                 experts * (on_device ? GPU_EXPERT_FLOATS_PER_HIDDEN : CPU_EXPERT_FLOATS_PER_HIDDEN);
     return (size_t)floats * column_bytes + part->weights / REPACKING_SHARE +
            (size_t)part->device.threads * CPU_THREAD_BYTES +
            (on_device ? DEVICE_KERNEL_BYTES : CPU_KERNEL_BYTES + HUGE_PAGE_SLACK);
@@ -91,8 +92,8 @@ ModelSizes sizes_estimate(const ModelInfo *info, const Devices *devices, const M
                      .slab_bytes[SLAB_PAGE] = info->drafter.kv_bytes_per_token * PAGE_TOKENS},
         .on_device = on_device,
         .images = limits->image_bytes,
-        .tokenizer =
-            MIB + (size_t)info->vocabulary * TOKENIZER_BYTES_PER_TOKEN + (on_device ? info->drafter.host_bytes : 0),
+        .tokenizer = MIB + (size_t)info->vocabulary * TOKENIZER_BYTES_PER_TOKEN +
+                     (on_device ? info->drafter.host_bytes : 0) + info->ngrams.held_bytes,
         .window_pages = CEIL_DIV(info->window.size + limits->max_rows, PAGE_TOKENS) + 1,
     };
     for (int i = 0; i < devices->count; i++) {
@@ -110,7 +111,7 @@ ModelSizes sizes_estimate(const ModelInfo *info, const Devices *devices, const M
         used_parts++;
     }
     sizes.parts[0].scratch += (size_t)limits->max_samples * (size_t)info->vocabulary * sizeof(float);
-    if (used_parts > 1) sizes.for_devices += PASSING_FLOATS_PER_HIDDEN * column_bytes;
+    if (used_parts > 1) sizes.for_devices += (size_t)(PASSING_FLOATS_PER_HIDDEN + 3 * info->streams) * column_bytes;
     add_up(&sizes);
     return sizes;
 }

@@ -237,6 +237,7 @@ static void add_span(const Scheduler *scheduler, Batch *batch, Job *job, int row
     Error error;
     if (!reserve_span(job, rows, &span, &error)) return; // it has its room already
     job_place(job, &span, scheduler->image_rows ? scheduler->image_rows + batch->step.row_count : NULL);
+    span.upcoming_count = MAX(job_pending_rows(job) - rows, 0);
     if (job_kept_rows(job) == 0 && job->draft_count == 0) lease_add_inline_snapshots(job->lease, &span);
     if (rows == job_pending_rows(job) && job->token_count < job->token_limit && !job->has_ended)
         span.sample_count = 1 + job->draft_count;

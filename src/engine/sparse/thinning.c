@@ -43,5 +43,8 @@ void thinning_place(const Thinning *thinning, const int32_t *tokens, Span *span)
     int first = span->first_position;
     // A span past the last gap takes its tokens from the whole sequence, since only that has the step's drafts.
     span->tokens = first < thinning->after_gaps ? thinning->tokens + first : tokens + first + thinning->dropped;
+    for (int i = 0, kept = first - 1; i < (int)COUNT_OF(span->previous_tokens) && kept >= 0; i++, kept--)
+        span->previous_tokens[i] =
+            kept < thinning->after_gaps ? thinning->tokens[kept] : tokens[kept + thinning->dropped];
     span->rotations = thinning->dropped ? thinning->positions + first : NULL;
 }

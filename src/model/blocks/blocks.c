@@ -7,6 +7,11 @@
 #include <math.h>
 #include <stdlib.h>
 
+// In a model with residual streams, their mixers do the work of these norms.
+static Norm load_residual_norm(Loader *loader, TensorName name) {
+    return loader->config->stream_rank ? (Norm){0} : load_norm(loader, name, loader->config->hidden_size);
+}
+
 Trunk load_trunk(Loader *loader, bool gates_attention) {
     const Config *config = loader->config;
     int vocabulary = config->vocabulary, hidden = config->hidden_size;
@@ -15,7 +20,7 @@ Trunk load_trunk(Loader *loader, bool gates_attention) {
     trunk.head_weights =
         loader_matrix(loader, (TensorName){"token_embd.weight", "embed_tokens.weight"}, vocabulary, hidden);
     trunk.embedding = loader_hand_over(loader, &trunk.head_weights);
-    trunk.head.norm = load_norm(loader, (TensorName){"output_norm.weight", "norm.weight"}, hidden);
+    trunk.head.norm = load_residual_norm(loader, (TensorName){"output_norm.weight", "norm.weight"});
     loader_enter_head(loader);
     if (!config->tied_head)
         trunk.head_weights = loader_matrix(loader, (TensorName){"output.weight", "lm_head.weight"}, vocabulary, hidden);
@@ -32,7 +37,7 @@ void trunk_scale_embedding(Trunk *trunk, float scale) {
 }
 
 Norm load_input_norm(Loader *loader) {
-    return load_norm(loader, (TensorName){"attn_norm.weight", "input_layernorm.weight"}, loader->config->hidden_size);
+    return load_residual_norm(loader, (TensorName){"attn_norm.weight", "input_layernorm.weight"});
 }
 
 void load_projection_part(Loader *loader, Projection *projection, TensorName name, int outputs, Rows *output) {
@@ -157,7 +162,7 @@ StoreBlock store_block(const AttentionBlock *block, Norm norm) {
     store.input.parts[1] = block->input.parts[2];
     store.attention.only_stores = true;
     store.attention.sees_ahead = false;
-    store.attention.queries = store.attention.output = NULL;
+    store.attention.blocks = store.attention.queries = store.attention.output = NULL;
     return store;
 }
 
@@ -191,7 +196,7 @@ static Moe load_qwen_moe(Loader *loader, Norm norm) {
 
 FeedForwardBlock load_feed_forward_block(Loader *loader, const char *gguf_norm_name, bool has_experts, Rows *hidden) {
     const Config *config = loader->config;
-    Norm norm = load_norm(loader, (TensorName){gguf_norm_name, "post_attention_layernorm.weight"}, config->hidden_size);
+    Norm norm = load_residual_norm(loader, (TensorName){gguf_norm_name, "post_attention_layernorm.weight"});
     if (has_experts) return (FeedForwardBlock){.has_experts = true, .moe = load_qwen_moe(loader, norm)};
     return load_dense_block(loader, norm, config->ffn_size, hidden);
 }

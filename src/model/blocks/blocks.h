@@ -14,6 +14,8 @@ typedef struct Trunk {
     Tensor head_weights;           // may be read only while the model loads
     Attention attention;           // what the attention layers without a window have in common
     Rows *ffn_hidden;              // NULL if no layer is dense
+    const struct Streams *streams; // NULL, or what takes the place of `residual` between layers
+    struct NgramTable *ngrams;     // may be NULL; the model closes it
     const struct Drafter *drafter; // may be NULL
 } Trunk;
 

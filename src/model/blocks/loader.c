@@ -3,6 +3,7 @@
 #include "base/os/file.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -204,6 +205,18 @@ bool loader_read_matrix(Loader *loader, TensorName name, int rows, int columns, 
 
 bool loader_read_floats(Loader *loader, TensorName name, int count, float *out) {
     return loader_read_matrix(loader, name, 0, count, out);
+}
+
+float loader_mean(Loader *loader, TensorName name) {
+    const Tensor *tensor = loader->failed ? NULL : loader_find(loader, name);
+    size_t count = tensor ? (size_t)(tensor->rows * tensor->columns) : 0;
+    float *values = count ? loader_borrow(loader, count * sizeof *values) : NULL;
+    if (!values) return NAN;
+    if (!tensor_read_floats(tensor, 0, tensor->rows, values, loader->error)) loader->failed = true;
+    double sum = 0;
+    for (size_t i = 0; !loader->failed && i < count; i++) sum += values[i];
+    free(values);
+    return (float)(sum / (double)count);
 }
 
 const Vector *loader_vector(Loader *loader, const float *values, int count) {

@@ -69,6 +69,8 @@ Norm load_norm(Loader *loader, TensorName name, int count);
 bool loader_read_floats(Loader *loader, TensorName name, int count, float *out);
 bool loader_read_matrix(Loader *loader, TensorName name, int rows, int columns, float *out);
 
+float loader_mean(Loader *loader, TensorName name); // of a small tensor as it is stored; NAN if it is absent
+
 const Experts *loader_experts(Loader *loader, ExpertWeights weights); // sets `streams`
 const Vector *loader_vector(Loader *loader, const float *values, int count);
 Rows *loader_rows(Loader *loader, RowsRole role, int width);

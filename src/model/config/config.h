@@ -55,6 +55,9 @@ typedef struct {
     int shared_kv_layers;   // the last layers, which store no KV
     bool sees_whole_images; // in the layers with a window. An image's keys say so, and so it is not signed
 
+    int stream_rank;   // of the mixers that take the place of the layers' and the head's norms; 0 with one stream
+    int chosen_blocks; // by each attention layer's indexer; 0 without one
+
     void *own; // the settings that only its family knows, in a type of that family's
 } Config;
 

@@ -50,7 +50,7 @@ bool config_layer_types_from_json(const Json *text, int count, const char *kind,
     for (int i = 0; types && i < MIN(count, LAYERS_MAX); i++) {
         Str type = json_string_or(json_at(types, (size_t)i), STR(""));
         bool is_of_kind = kind && str_is(type, kind);
-        if (!is_of_kind && !str_is(type, "full_attention"))
+        if (!is_of_kind && !str_is(type, "full_attention") && !str_is(type, "qwen_sparse_attention"))
             return FAIL(error, STATUS_UNSUPPORTED, "layer %d has the unsupported type \"%.*s\"", i, STR_ARGS(type));
         if (kind) flags[i] = is_of_kind;
     }
@@ -72,8 +72,12 @@ bool config_require_activation(const Json *text, const char *key, const char *na
            FAIL(error, STATUS_UNSUPPORTED, "%s \"%.*s\" is not supported", key, STR_ARGS(found));
 }
 
+bool config_require_hidden_silu(const Json *text, Error *error) {
+    return config_require_activation(text, "hidden_act", "silu", "swish", error);
+}
+
 bool config_require_silu(const Json *text, Error *error) {
-    return config_require_activation(text, "hidden_act", "silu", "swish", error) &&
+    return config_require_hidden_silu(text, error) &&
            config_require_activation(text, "output_gate_type", "silu", "swish", error);
 }
 

@@ -75,6 +75,15 @@ typedef struct {
     } experts;
     int delta_layers, delta_key_heads, delta_value_heads; // of the recurrent layers
     MambaShape mamba;                                     // all 0 unless those are Mamba-2's
+    int streams;                                          // residual ones, if there are several; or else 0
+    struct {
+        int seen_tokens;        // the most that a token chooses to attend to; 0 if it attends to all
+        size_t bytes_per_token; // part of kv_bytes_per_token
+    } index;
+    struct {
+        size_t stored_bytes; // of the table, which stays on disk and is no part of the weights
+        size_t held_bytes;   // on the host, for the rows that are fetched ahead
+    } ngrams;
     uint64_t parameters;
     size_t weight_bytes;                  // as stored, of the tensors that are loaded
     size_t type_bytes[WEIGHT_TYPE_COUNT]; // the same, by type

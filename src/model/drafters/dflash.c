@@ -2,6 +2,7 @@
 // come from some of the model's layers, and not from its own.
 #include "model/drafters/dflash.h"
 
+#include "model/blocks/streams.h"
 #include "model/drafters/dflash_config.h"
 
 #include <stdio.h>
@@ -34,8 +35,11 @@ typedef struct {
 
 static void observe(const Drafter *drafter, Pass *pass, int model_layer) {
     const Dflash *dflash = (const Dflash *)drafter;
-    for (int i = 0; i < dflash->config.tap_count; i++)
-        if (dflash->config.taps[i] == model_layer) op_copy(pass, &dflash->taps[i]);
+    for (int i = 0; i < dflash->config.tap_count; i++) {
+        if (dflash->config.taps[i] != model_layer) continue;
+        if (drafter->trunk->streams) streams_average(pass, drafter->trunk->streams);
+        op_copy(pass, &dflash->taps[i]);
+    }
     if (model_layer != dflash->last_model_layer) return;
 
     op_project(pass, dflash->taps[0].to, &dflash->context);

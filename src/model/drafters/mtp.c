@@ -4,6 +4,7 @@
 
 #include "model/config/family.h"
 #include "model/drafters/mtp_norms.h"
+#include "model/drafters/streams_mtp.h"
 
 #include <stdio.h>
 
@@ -54,7 +55,8 @@ static void forward(const void *model, Pass *pass) {
     op_sample(pass, mtp->mixed, &mtp->head);
 }
 
-static const TensorName join_name = {"nextn.eh_proj.weight", "fc.weight"};
+static const TensorName join_name = {"nextn.eh_proj.weight", "fc.weight"},
+                        streams_join_name = {"nextn.eh_proj.weight", "fc_hidden.weight"};
 
 // Points the loader at the MTP layer. GGUF stores it as one more layer, and other files under one of these prefixes.
 // The first prefix is that of an unconverted checkpoint, whose norms are stored without their added 1.
@@ -67,7 +69,7 @@ static bool enter_mtp(Loader *loader) {
             loader_enter_layer(loader, loader->config->layers);
         else
             loader_enter_trunk(loader);
-        if (loader_find(loader, join_name)) return true;
+        if (loader_find(loader, loader->config->stream_rank ? streams_join_name : join_name)) return true;
     }
     return false;
 }
@@ -86,6 +88,10 @@ bool mtp_is_in(const Checkpoint *checkpoint, const Config *model) {
 }
 
 Drafter *mtp_load(Loader *loader, const Loader *model, const Trunk *trunk, DrafterInfo *info) {
+    enter_mtp(loader);
+    *info = (DrafterInfo){.kind = DRAFTER_MTP, .name = "MTP", .width = MTP_WIDTH};
+    if (trunk->streams) return streams_mtp_load(loader, model, trunk);
+
     int width = loader->config->hidden_size;
     Mtp *mtp = loader_allocate(loader, sizeof *mtp);
     if (!mtp) return NULL;
@@ -95,8 +101,6 @@ Drafter *mtp_load(Loader *loader, const Loader *model, const Trunk *trunk, Draft
     mtp->mixed = loader_rows(loader, ROWS_RESIDUAL, width);
     Rows *joined = loader_rows(loader, ROWS_RESIDUAL, 2 * width);
 
-    enter_mtp(loader);
-    *info = (DrafterInfo){.kind = DRAFTER_MTP, .name = "MTP", .width = MTP_WIDTH};
     BareNorms bare;
     if (loader->backend && !loader->is_gguf) {
         bare = mtp_find_bare_norms(loader, model);

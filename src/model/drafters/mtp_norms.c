@@ -1,7 +1,6 @@
 #include "model/drafters/mtp_norms.h"
 
 #include <math.h>
-#include <stdlib.h>
 
 // In published models an MTP norm with its 1 has a mean from 0.1 below that of the trunk's norms of its kind to 0.6
 // above it. Without, it is therefore at least 0.4 below.
@@ -25,19 +24,6 @@ static const struct {
     {{"", "pre_fc_norm_hidden.weight"}, BEFORE_JOIN},
 };
 
-// NAN for a tensor that is absent. Every norm's shape has been checked.
-static float stored_mean(Loader *loader, TensorName name) {
-    const Tensor *tensor = loader->failed ? NULL : loader_find(loader, name);
-    size_t count = tensor ? (size_t)(tensor->rows * tensor->columns) : 0;
-    float *values = count ? loader_borrow(loader, count * sizeof *values) : NULL;
-    if (!values) return NAN;
-    if (!tensor_read_floats(tensor, 0, tensor->rows, values, loader->error)) loader->failed = true;
-    double sum = 0;
-    for (size_t i = 0; !loader->failed && i < count; i++) sum += values[i];
-    free(values);
-    return (float)(sum / (double)count);
-}
-
 // The mean of the trunk's weights for one norm, over all the layers that have it. It includes the 1 that some files
 // leave out of their norms.
 static float trunk_mean(Loader *trunk, TensorName name, NormPlace place) {
@@ -48,7 +34,7 @@ static float trunk_mean(Loader *trunk, TensorName name, NormPlace place) {
             loader_enter_layer(trunk, layer);
         else
             loader_enter_trunk(trunk);
-        float mean = stored_mean(trunk, name);
+        float mean = loader_mean(trunk, name);
         sum += isnan(mean) ? 0 : mean;
         count += !isnan(mean);
     }
@@ -65,7 +51,7 @@ BareNorms mtp_find_bare_norms(Loader *mtp, const Loader *model) {
             loader_enter_layer(mtp, 0);
         else
             loader_enter_trunk(mtp);
-        float mean = stored_mean(mtp, norms[i].name);
+        float mean = loader_mean(mtp, norms[i].name);
         bool is_first_bare = bare.mask & 1;
         bool is_bare = norms[i].place == BEFORE_JOIN
                            ? mean < (is_first_bare ? JOIN_MEAN_MIN : 0)

@@ -6,11 +6,12 @@
 
 extern const Family family_qwen35, family_qwen35_moe, family_gemma4, family_gemma3, family_qwen3, family_qwen3_moe,
     family_qwen2, family_llama;
-extern const Family family_qwen3_next, family_nemotron_h, family_nemotron_h_moe;
+extern const Family family_qwen3_next, family_nemotron_h, family_nemotron_h_moe, family_flash_next;
 
-static const Family *const families[] = {&family_qwen35,     &family_qwen35_moe, &family_gemma4,        &family_gemma3,
-                                         &family_qwen3,      &family_qwen3_moe,  &family_qwen2,         &family_llama,
-                                         &family_qwen3_next, &family_nemotron_h, &family_nemotron_h_moe};
+static const Family *const families[] = {&family_qwen35,     &family_qwen35_moe,     &family_gemma4,
+                                         &family_gemma3,     &family_qwen3,          &family_qwen3_moe,
+                                         &family_qwen2,      &family_llama,          &family_qwen3_next,
+                                         &family_nemotron_h, &family_nemotron_h_moe, &family_flash_next};
 
 Str families_name_in(const Checkpoint *checkpoint) {
     const Gguf *gguf = checkpoint_gguf(checkpoint);
@@ -60,8 +61,8 @@ bool families_read_config(const Checkpoint *checkpoint, Arena *arena, Config *co
         if (family_has_name(families[i], name))
             return family_read_config(families[i], checkpoint, arena, config, error);
     return FAIL(error, STATUS_UNSUPPORTED,
-                "the model family \"%.*s\" is not supported (Qwen3.5 to 3.8, Qwen3-Next, Gemma 3 and 4, Nemotron-H, "
-                "Qwen3, Qwen2 and Llama "
-                "are, and for embeddings BERT, XLM-R and nomic)",
+                "the model family \"%.*s\" is not supported (Qwen3.5 to 3.8, Qwen3-Next, Flash-Next, Gemma 3 and 4, "
+                "Nemotron-H, "
+                "Qwen3, Qwen2 and Llama are, and for embeddings BERT, XLM-R and nomic)",
                 STR_ARGS(name));
 }

@@ -45,6 +45,7 @@ typedef struct {
 typedef struct {
     Row *rows; // end with one that has no span
     int row_count;
+    const Step *step;
     float *key_weights;
     bool failed;
     Error *error;
@@ -264,6 +265,13 @@ static void store_key_and_value(const Row *row, const Attention *attention, int 
     rotate(key, &attention->rope, row);
 }
 
+static bool is_chosen(const Row *row, const Rows *blocks, int block) {
+    int whole = (row->position + 1) / INDEX_BLOCK;
+    for (int i = 0; i < MIN(whole, width_of(blocks)); i++)
+        if (at(blocks, row)[i] == block) return true;
+    return block == whole;
+}
+
 static void attend_head(const Row *row, const Attention *attention, int head) {
     int size = attention->head_size, first = attention->window ? MAX(row->position - attention->window + 1, 0) : 0;
     int end = attention->sees_ahead ? row->span->first_position + row->span->row_count : row->position + 1;
@@ -273,6 +281,7 @@ static void attend_head(const Row *row, const Attention *attention, int head) {
     rotate(query, &attention->rope, row);
     if (attention->sees_whole_images) end += image_of(row).rows_after;
     for (int p = first; p < end; p++) {
+        if (attention->blocks && !is_chosen(row, attention->blocks, p / INDEX_BLOCK)) continue;
         const double *key = key_and_value(row, attention, p, head / (attention->query_heads / attention->kv_heads));
         double weight = exp(dot(query, key, size) * attention->scale);
         total += weight;
@@ -356,7 +365,8 @@ static void apply_delta_rule(const Row *row, const DeltaRule *rule) {
             out[i] = dot(s, q, D);
         }
         normalize(out, D, rule->output_norm);
-        for (size_t i = 0; i < D; i++) out[i] *= at(rule->z, row)[h * D + i] * sigmoid(at(rule->z, row)[h * D + i]);
+        const double *z = at(rule->z, row) + h * D;
+        for (size_t i = 0; i < D; i++) out[i] *= (rule->gates_by_sigmoid ? 1 : z[i]) * sigmoid(z[i]);
     }
 }
 
@@ -398,12 +408,13 @@ static void sample(ReferencePass *pass, const Rows *residual, const Head *head) 
     }
 }
 
-static void call_host(ReferencePass *pass, const HostCall *call) {
+static void call_host(ReferencePass *pass, const Op *op) {
+    const HostCall *call = &op->host;
     size_t count = (size_t)pass->row_count * width_of(call->rows);
     float *floats = calloc(count, sizeof *floats);
     if (!floats) abort();
     for (size_t i = 0; call->reads && i < count; i++) floats[i] = (float)values(call->rows)[i];
-    pass->failed = pass->failed || !call->function(call->context, floats, pass->error);
+    pass->failed = pass->failed || !host_call_run(op, pass->step, floats, pass->error);
     for (size_t i = 0; call->writes && i < count; i++) values(call->rows)[i] = floats[i];
     free(floats);
 }
@@ -544,6 +555,151 @@ static void fold(const ReferencePass *pass, const Rows *patches, Rows *tokens) {
     memcpy(values(tokens), values(patches), (size_t)pass->row_count * width_of(tokens) * sizeof(double));
 }
 
+// A page ends with what indexers and the n-gram convolution keep of each position. So this needs no rings.
+typedef struct {
+    double key[INDEX_HEAD_SIZE];
+    int32_t rotation;
+    ImageRow image;
+} IndexEntry;
+
+static size_t history_width(const Workload *workload) {
+    return workload->state_bytes[STATE_HISTORY] / RING_POSITIONS / sizeof(float);
+}
+
+static size_t side_bytes(const Workload *workload) {
+    return (size_t)(workload->index_layers + workload->drafter.index_layers) * sizeof(IndexEntry) +
+           history_width(workload) * sizeof(double);
+}
+
+static size_t kv_count(const Workload *w) {
+    return own_page_count(w) +
+           (size_t)w->drafter.attention_layers * PAGE_TOKENS * w->drafter.kv_heads * 2 * w->drafter.head_size;
+}
+
+static double *history_at(const Row *row, int position) {
+    return (double *)row->span->pages[position / PAGE_TOKENS] + kv_count(row->workload) +
+           position % PAGE_TOKENS * side_bytes(row->workload) / sizeof(double);
+}
+
+static IndexEntry *index_entry(const Row *row, const Indexer *indexer, int position) {
+    return (IndexEntry *)(history_at(row, position) + history_width(row->workload)) + indexer->layer +
+           (indexer->is_drafters ? row->workload->index_layers : 0);
+}
+
+static double score_block(const Row *row, const Indexer *indexer, int block) {
+    double key[INDEX_HEAD_SIZE] = {0}, score = 0;
+    for (int p = block * INDEX_BLOCK; p < (block + 1) * INDEX_BLOCK; p++)
+        for (int i = 0; i < INDEX_HEAD_SIZE; i++) key[i] += index_entry(row, indexer, p)->key[i] / INDEX_BLOCK;
+    normalize(key, INDEX_HEAD_SIZE, indexer->key_norm);
+    const IndexEntry *first = index_entry(row, indexer, block * INDEX_BLOCK);
+    rotate(key, &indexer->rope, &(Row){.span = &(Span){.rotations = &first->rotation, .image_rows = &first->image}});
+    for (size_t head = 0; head < INDEX_HEADS; head++)
+        score += fmax(dot(at(indexer->queries, row) + head * INDEX_HEAD_SIZE, key, INDEX_HEAD_SIZE), 0);
+    return score;
+}
+
+static void index_blocks(ReferencePass *pass, const Indexer *indexer) {
+    FOR_EACH_ROW (pass) {
+        IndexEntry *entry = index_entry(row, indexer, row->position);
+        *entry = (IndexEntry){.rotation = position_of_pair(row, &(Rope){0}, 0), .image = image_of(row)};
+        memcpy(entry->key, at(indexer->keys, row), sizeof entry->key);
+        if (!indexer->queries) continue;
+        for (size_t head = 0; head < INDEX_HEADS; head++) {
+            normalize(at(indexer->queries, row) + head * INDEX_HEAD_SIZE, INDEX_HEAD_SIZE, indexer->query_norm);
+            rotate(at(indexer->queries, row) + head * INDEX_HEAD_SIZE, &indexer->rope, row);
+        }
+        int whole = (row->position + 1) / INDEX_BLOCK;
+        double *scores = calloc((size_t)whole + 1, sizeof *scores), *chosen = at(indexer->blocks, row);
+        if (!scores) abort();
+        for (int b = 0; b < whole; b++) scores[b] = score_block(row, indexer, b);
+        for (int b = 0; b < whole; b++) {
+            int rank = 0;
+            for (int i = 0; i < whole; i++) rank += scores[i] > scores[b] || (scores[i] == scores[b] && i < b);
+            if (rank < width_of(indexer->blocks)) *chosen++ = b;
+        }
+        free(scores);
+    }
+}
+
+// Returns the normed streams, to be freed.
+static double *normed_streams(const Rows *streams, const Row *row, Norm norm) {
+    int whole = width_of(streams), width = whole / STREAM_COUNT;
+    double *normed = calloc((size_t)whole, sizeof *normed);
+    if (!normed) abort();
+    for (int i = 0; i < whole; i++) normed[i] = at(streams, row)[i];
+    for (int first = 0; norm.weight && first < whole; first += width) {
+        double scale = 1 / sqrt(dot(normed + first, normed + first, width) / width + norm.epsilon);
+        for (int i = first; i < first + width; i++) normed[i] *= scale * values(norm.weight)[i];
+    }
+    return normed;
+}
+
+static void norm_streams(ReferencePass *pass, const StreamNorm *norm) {
+    size_t whole = (size_t)width_of(norm->streams), width = whole / STREAM_COUNT;
+    FOR_EACH_ROW (pass) {
+        double *normed = normed_streams(norm->streams, row, norm->norm), *out = at(norm->output, row);
+        for (size_t i = 0; i < whole; i++) out[i] = normed[i] / STREAM_COUNT;
+        for (size_t i = 0; norm->inject && i < (size_t)STREAM_COUNT * STREAM_COUNT; i++) {
+            size_t first = i / STREAM_COUNT * width;
+            at(norm->shares, row)[i] =
+                dot(values(norm->inject) + i % STREAM_COUNT * whole + first, out + first, (int)width);
+        }
+        free(normed);
+    }
+}
+
+static void read_streams(ReferencePass *pass, const StreamRead *read) {
+    int width = width_of(read->output);
+    FOR_EACH_ROW (pass) {
+        const double *streams = at(read->streams, row);
+        double *out = memset(at(read->output, row), 0, (size_t)width * sizeof *out);
+        for (int i = 0; i < STREAM_COUNT * width; i++)
+            out[i % width] +=
+                read->scales[i / width] * streams[i] * (read->gates ? sigmoid(at(read->gates, row)[i]) : 1);
+    }
+}
+
+static void write_streams(ReferencePass *pass, const StreamWrite *write) {
+    int width = width_of(write->branch);
+    FOR_EACH_ROW (pass) {
+        for (int t = 0; t < STREAM_COUNT; t++) {
+            double sum = 0;
+            for (int s = 0; write->shares && s < STREAM_COUNT; s++) sum += at(write->shares, row)[s * STREAM_COUNT + t];
+            for (int i = 0; i < width; i++)
+                at(write->streams, row)[t * width + i] += 2 * sigmoid(sum) * at(write->branch, row)[i];
+        }
+    }
+}
+
+static void mix_ngrams(ReferencePass *pass, const NgramMix *mix) {
+    int width = width_of(mix->value), whole = STREAM_COUNT * width;
+    FOR_EACH_ROW (pass) {
+        double *keys = normed_streams(mix->keys, row, mix->key_norm), *gated = at(mix->keys, row);
+        double *queries = normed_streams(mix->streams, row, mix->query_norm);
+        for (int first = 0; first < whole; first += width) {
+            double match = dot(keys + first, queries + first, width) / sqrt(width);
+            double gate = sigmoid(((match > 0) - (match < 0)) * sqrt(fmax(fabs(match), 1e-6)));
+            for (int i = 0; i < width; i++) gated[first + i] = gate * at(mix->value, row)[i];
+        }
+        double *normed = normed_streams(mix->keys, row, mix->convolution_norm);
+        for (int c = 0; c < whole; c++) {
+            history_at(row, row->position)[c] = normed[c];
+            double sum = 0;
+            for (int tap = NGRAM_TAPS - 1, p = row->position; tap >= 0 && p >= 0; tap--, p -= NGRAM_DILATION)
+                sum += values(mix->convolution)[c * NGRAM_TAPS + tap] * history_at(row, p)[c];
+            at(mix->streams, row)[c] += gated[c] + activate(ACTIVATION_SILU, sum);
+        }
+        free(keys);
+        free(queries);
+        free(normed);
+    }
+}
+
+static void silu(ReferencePass *pass, const Rows *input, Rows *output) {
+    FOR_EACH_ROW (pass)
+        for (int i = 0; i < width_of(input); i++) at(output, row)[i] = activate(ACTIVATION_SILU, at(input, row)[i]);
+}
+
 static void run_op(ReferencePass *pass, const Op *op) {
     switch (op->kind) {
     case OP_EMBED: embed(pass, op->matrix, op->output); break;
@@ -561,6 +717,12 @@ static void run_op(ReferencePass *pass, const Op *op) {
     case OP_SHIFT: shift(pass, &op->copy); break;
     case OP_STORE_RING: store_ring(pass, op->input); break;
     case OP_MIX: mix(pass, &op->mix); break;
+    case OP_INDEX: index_blocks(pass, &op->indexer); break;
+    case OP_NORM_STREAMS: norm_streams(pass, &op->stream_norm); break;
+    case OP_READ_STREAMS: read_streams(pass, &op->stream_read); break;
+    case OP_WRITE_STREAMS: write_streams(pass, &op->stream_write); break;
+    case OP_MIX_NGRAMS: mix_ngrams(pass, &op->ngrams); break;
+    case OP_SILU: silu(pass, op->input, op->output); break;
     case OP_PROJECT_GELU: project_gelu(pass, op->input, &op->projection); break;
     case OP_ATTEND_SPANS: attend_spans(pass, &op->attention); break;
     case OP_LAYER_NORM: layer_norm(pass, op->output, &op->layer_norm); break;
@@ -568,7 +730,7 @@ static void run_op(ReferencePass *pass, const Op *op) {
     case OP_LOOK_UP: look_up(pass, &op->lookup, op->output); break;
     case OP_CLAMP: clamp(pass, op->input, op->clamp, op->output); break;
     case OP_FOLD: fold(pass, op->input, op->output); break;
-    case OP_CALL_HOST: call_host(pass, &op->host); break;
+    case OP_CALL_HOST: call_host(pass, op); break;
     case OP_KIND_COUNT: break;
     }
 }
@@ -576,7 +738,7 @@ static void run_op(ReferencePass *pass, const Op *op) {
 static bool run(Backend *backend, const Step *step, Error *error) {
     const Workload *workload = &((Reference *)backend)->workload;
     if (step->row_count > ((Reference *)backend)->max_rows) return FAIL(error, STATUS_TOO_LARGE, "too many rows");
-    ReferencePass pass = {.row_count = step->row_count, .key_weights = step->key_weights, .error = error};
+    ReferencePass pass = {.row_count = step->row_count, .step = step, .key_weights = step->key_weights, .error = error};
     pass.rows = calloc((size_t)step->row_count + 1, sizeof *pass.rows);
     if (!pass.rows) abort();
     const Sample *next_sample = step->samples;
@@ -650,8 +812,7 @@ static bool prepare(Backend *backend, const Workload *workload, Error *error) {
 
 static size_t slab_bytes(const Backend *backend, SlabKind kind) {
     const Workload *w = &((const Reference *)backend)->workload;
-    size_t page = own_page_count(w) +
-                  (size_t)w->drafter.attention_layers * PAGE_TOKENS * w->drafter.kv_heads * 2 * w->drafter.head_size;
+    size_t page = kv_count(w) + PAGE_TOKENS * side_bytes(w) / sizeof(double);
     size_t state = w->delta_layers * layer_state_count(w) + (size_t)RING_POSITIONS * w->drafter.ring_width;
     if (kind == SLAB_WINDOW)
         return (size_t)w->window.layers * PAGE_TOKENS * w->window.kv_heads * 2 * w->window.head_size * sizeof(double);

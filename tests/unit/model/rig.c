@@ -143,6 +143,7 @@ static Span next_span(const Rig *rig, Piece piece, const int *kept, int offset, 
         .journal = sequence->journal,
         .snapshots = sequence->snapshots,
         .snapshot_count = sequence->snapshot_count,
+        .previous_tokens = {token_at(rig, sequence->seed, first - 1), token_at(rig, sequence->seed, first - 2)},
     };
 }
 

@@ -9,7 +9,7 @@
 static const char usage[] =
     "usage: step_bench MODEL [SETTING=VALUE ...] [TASK ...]\n"
     "  MODEL     a path, or a shape to fill with random weights: 0.8B, 4B, 9B, 27B, 30B-A3B, 35B-A3B, 122B-A10B,\n"
-    "            gemma-E2B, gemma-E4B, gemma-26B-A4B, gemma-31B, next-80B-A3B, nemotron-9B,\n"
+    "            gemma-E2B, gemma-E4B, gemma-26B-A4B, gemma-31B, next-80B-A3B, Flash-Next, nemotron-9B,\n"
     "            nemotron-30B-A3B, or a small one of synthetic_shapes.c\n"
     "  SETTING   type (Q4_K, Q8_0, BF16, ..., mixed, published), device, kernels, threads, chunk\n"
     "            seconds (a timing's least)\n"

@@ -7,6 +7,7 @@
 #include <math.h>
 #include <stdio.h>
 
+enum { NGRAM_HEAD_ROWS = 1009, NGRAM_LAYER = 1 };
 enum { ALIGNMENT = 32, DISTINCT_ROWS_MAX = 8191, GGUF_UINT32 = 4, GGUF_FLOAT32 = 6, GGUF_STRING = 8, GGUF_ARRAY = 9 };
 
 typedef struct {
@@ -66,7 +67,7 @@ static bool is(const Writer *writer, const char *architecture) {
 }
 
 static bool is_hybrid(const Writer *writer) {
-    return is(writer, "qwen35") || is(writer, "qwen35moe") || is(writer, "qwen3next");
+    return is(writer, "qwen35") || is(writer, "qwen35moe") || is(writer, "qwen3next") || writer->shape->flash.rank;
 }
 
 static bool has_window(const SyntheticShape *shape, int layer) {
@@ -113,6 +114,29 @@ static void add_nemotron_settings(Writer *writer) {
     add_setting(writer, "expert_weights_scale", GGUF_FLOAT32, float_bits(2.5F));
 }
 
+static void add_flash_settings(Writer *writer) {
+    const SyntheticShape *shape = writer->shape;
+    int heads = shape->flash.ngram_heads;
+    add_count(writer, "hyper_connection.count", 4);
+    add_count(writer, "hyper_connection.low_rank", shape->flash.rank);
+    add_count(writer, "attention.indexer.head_count", 4);
+    add_count(writer, "attention.indexer.key_length", 128);
+    add_count(writer, "attention.indexer.top_k", shape->flash.budget);
+    add_count(writer, "ple.ngram_size", 3);
+    add_count(writer, "ple.heads_per_ngram", heads / 2);
+    add_count(writer, "ple.conv_kernel", 4);
+    add_count(writer, "ple.eos_token_id", 7);
+    add_count(writer, "embedding_length_per_layer_input", shape->flash.ngram_width);
+    begin_array(writer, "ple.layers", 1);
+    put_u32(&writer->metadata, NGRAM_LAYER);
+    begin_array(writer, "ple.layer_multipliers", 3);
+    for (uint64_t i = 1; i <= 3; i++) put_u32(&writer->metadata, (uint32_t)mix64(i) | 1);
+    begin_array(writer, "ple.head_offsets", heads);
+    for (int i = 0; i < heads; i++) put_u32(&writer->metadata, (uint32_t)(i * NGRAM_HEAD_ROWS));
+    begin_array(writer, "ple.head_vocab_sizes", heads);
+    for (int i = 0; i < heads; i++) put_u32(&writer->metadata, (uint32_t)(NGRAM_HEAD_ROWS - 2 * i));
+}
+
 static void add_settings(Writer *writer) {
     const SyntheticShape *shape = writer->shape;
     bool is_nemotron = shape->nemotron.pattern != NULL;
@@ -148,6 +172,7 @@ static void add_settings(Writer *writer) {
         add_count(writer, "feed_forward_length", shape->ffn);
         add_count(writer, "attention.head_count_kv", shape->kv_heads);
     }
+    if (shape->flash.rank) add_flash_settings(writer);
     if (is(writer, "gemma3")) {
         add_count(writer, "attention.sliding_window", shape->gemma.window);
         add_count(writer, "attention.sliding_window_pattern", shape->gemma.period);
@@ -212,8 +237,10 @@ static void add_typed_matrix(Writer *writer, const char *name, WeightType type, 
         (Content){fitting_type(writer, type, columns), rows, columns, .deviation = gain / sqrtf((float)columns)});
 }
 
+// Flash-Next's published Q2_0 mix has that type in its routed experts alone.
 static void add_matrix(Writer *writer, const char *name, int rows, int columns) {
-    add_typed_matrix(writer, name, writer->type, rows, columns, 1);
+    bool is_dense_of_mix = writer->shape->flash.rank && writer->type == WEIGHT_Q2_0 && !strstr(name, "_exps");
+    add_typed_matrix(writer, name, is_dense_of_mix ? WEIGHT_Q4_K : writer->type, rows, columns, 1);
 }
 
 static void add_attention(Writer *writer) {
@@ -298,8 +325,56 @@ static void add_gemma_layer(Writer *writer) {
     add_norm(writer, "post_norm.weight", hidden);
 }
 
+// As in published files, only a Q2_0 mix has floats here.
+static void add_stream_mixer(Writer *writer, const char *stem, bool injects) {
+    int wide = 4 * writer->shape->hidden, rank = writer->shape->flash.rank;
+    WeightType type = writer->type == WEIGHT_Q2_0 ? WEIGHT_BF16 : writer->type;
+    char name[64];
+    snprintf(name, sizeof name, "%s_norm.weight", stem);
+    add_norm(writer, name, wide);
+    snprintf(name, sizeof name, "%s_down.weight", stem);
+    add_typed_matrix(writer, name, type, rank, wide, 4);
+    snprintf(name, sizeof name, "%s_up.weight", stem);
+    add_typed_matrix(writer, name, type, wide, rank, 1);
+    snprintf(name, sizeof name, "%s_inject.weight", stem);
+    if (injects) add_typed_matrix(writer, name, type, 4, wide, 4);
+}
+
+static void add_flash_layer(Writer *writer, bool is_delta) {
+    const SyntheticShape *shape = writer->shape;
+    int hidden = shape->hidden, ngram_width = shape->flash.ngram_heads * shape->flash.ngram_width;
+    add_stream_mixer(writer, "hc_attn", true);
+    add_stream_mixer(writer, "hc_ffn", true);
+    (is_delta ? add_delta : add_attention)(writer);
+    add_experts(writer);
+    if (!is_delta) {
+        add_matrix(writer, "indexer.q_proj.weight", 4 * 128, hidden);
+        add_matrix(writer, "indexer.k_proj.weight", 128, hidden);
+        add_norm(writer, "indexer.q_norm.weight", 128);
+        add_norm(writer, "indexer.k_norm.weight", 128);
+    }
+    if (writer->layer != NGRAM_LAYER) return;
+    add_matrix(writer, "ple_key.weight", 4 * hidden, ngram_width);
+    add_matrix(writer, "ple_value.weight", hidden, ngram_width);
+    add_norm(writer, "ple_norm_key.weight", 4 * hidden);
+    add_norm(writer, "ple_norm_query.weight", 4 * hidden);
+    add_norm(writer, "ple_norm_conv.weight", 4 * hidden);
+    add_vector(writer, "ple_conv1d.weight", 4 * hidden * 4, 0, 0.5F);
+}
+
+static void add_flash_trunk(Writer *writer) {
+    const SyntheticShape *shape = writer->shape;
+    add_stream_mixer(writer, "output_hc", false);
+    add_typed_matrix(writer, "per_layer_token_embd.weight", WEIGHT_IQ4_NL, shape->flash.ngram_heads * NGRAM_HEAD_ROWS,
+                     shape->flash.ngram_width, sqrtf((float)shape->flash.ngram_width));
+}
+
 static void add_layer(Writer *writer, bool is_delta) {
     const SyntheticShape *shape = writer->shape;
+    if (shape->flash.rank) {
+        add_flash_layer(writer, is_delta);
+        return;
+    }
     int ffn = ffn_at(shape, writer->layer);
     add_norm(writer, "attn_norm.weight", shape->hidden);
     (is_delta ? add_delta : add_attention)(writer);
@@ -359,13 +434,17 @@ static void add_gemma_trunk(Writer *writer) {
 
 static void add_tensors(Writer *writer) {
     const SyntheticShape *shape = writer->shape;
-    WeightType head_type = writer->type == WEIGHT_Q4_K ? WEIGHT_Q6_K : writer->type;
+    bool is_mix = writer->type == WEIGHT_Q4_K || (shape->flash.rank && writer->type == WEIGHT_Q2_0);
+    WeightType head_type = is_mix ? WEIGHT_Q6_K : writer->type;
     bool is_loud = lets_tokens_dominate(writer) && !shape->tied_head;
     writer->layer = -1;
     add_typed_matrix(writer, "token_embd.weight", shape->tied_head ? head_type : writer->type, shape->vocabulary,
                      shape->hidden, is_loud ? 32 * (float)shape->layers * sqrtf((float)shape->hidden) : 1);
     if (!shape->tied_head) add_typed_matrix(writer, "output.weight", head_type, shape->vocabulary, shape->hidden, 1);
-    add_norm(writer, "output_norm.weight", shape->hidden);
+    if (shape->flash.rank)
+        add_flash_trunk(writer);
+    else
+        add_norm(writer, "output_norm.weight", shape->hidden);
     if (is(writer, "gemma4")) add_gemma_trunk(writer);
     for (writer->layer = 0; writer->layer < shape->layers; writer->layer++)
         if (shape->nemotron.pattern)
@@ -380,8 +459,11 @@ static void add_mtp(Writer *writer) {
     add_layer(writer, false);
     add_matrix(writer, "nextn.eh_proj.weight", hidden, 2 * hidden);
     add_norm(writer, "nextn.enorm.weight", hidden);
-    add_norm(writer, "nextn.hnorm.weight", hidden);
-    add_norm(writer, "nextn.shared_head_norm.weight", hidden);
+    add_norm(writer, "nextn.hnorm.weight", writer->shape->flash.rank ? 4 * hidden : hidden);
+    if (writer->shape->flash.rank)
+        add_stream_mixer(writer, "nextn.hc_head", false);
+    else
+        add_norm(writer, "nextn.shared_head_norm.weight", hidden);
 }
 
 static void add_dflash_settings(Writer *writer, const SyntheticShape *model, const SyntheticDrafter *drafter) {

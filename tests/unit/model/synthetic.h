@@ -27,6 +27,10 @@ typedef struct {
         const char *pattern; // a letter for each layer: M for Mamba-2, * for attention, - for dense and E for experts
         int heads, head_size, groups, state_size;
     } nemotron; // its shared expert is twice as wide as the others
+    struct {
+        int rank, budget; // of the streams' mixers, and of the indexer in tokens
+        int ngram_heads, ngram_width;
+    } flash;
 } SyntheticShape;
 
 // A published shape, such as "27B", "35B-A3B" or "gemma-31B", or a small one for tests, such as "small-moe". NULL if

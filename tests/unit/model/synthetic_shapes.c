@@ -8,6 +8,8 @@ static const SyntheticShape shapes[] = {
     {"27B", "qwen35", 64, 5120, 17408, 248320, 24, 4, 256, 64, 16, 48, .tied_head = false},
     {"35B-A3B", "qwen35moe", 40, 2048, 0, 248320, 16, 2, 256, 64, 16, 32, .experts = {256, 8, 512}},
     {"122B-A10B", "qwen35moe", 48, 3072, 0, 248320, 32, 2, 256, 64, 16, 64, .experts = {256, 8, 1024}},
+    {"Flash-Next", "qwen4exp", 48, 2560, 0, 248320, 24, 2, 256, 64, 16, 48, .experts = {512, 10, 640},
+     .flash = {320, 2048, 16, 160}},
     {"30B-A3B", "qwen3moe", 48, 2048, 0, 151936, 32, 4, 128, 128, .experts = {128, 8, 768}},
     {"next-80B-A3B", "qwen3next", 48, 2048, 0, 151936, 16, 2, 256, 64, 16, 32, .experts = {512, 10, 512}},
     {"nemotron-9B", "nemotron_h", 56, 4480, 15680, 131072, 40, 8, 128,
@@ -24,6 +26,7 @@ static const SyntheticShape shapes[] = {
      .gemma = {6, 1024, 16, 256, .keys_are_values = true}},
 
     {"small-moe", "qwen35moe", 4, 256, 0, 515, 2, 1, 256, 64, 1, 2, .experts = {16, 4, 256}},
+    {"small-flash", "qwen4exp", 4, 64, 0, 300, 6, 2, 64, 16, 1, 2, .experts = {8, 3, 32}, .flash = {32, 24, 4, 32}},
     {"many-experts", "qwen35moe", 4, 256, 0, 515, 2, 1, 256, 64, 1, 2, .experts = {256, 4, 512}},
     {"small-qwen3-moe", "qwen3moe", 2, 128, 0, 300, 4, 2, 64, 64, .experts = {12, 3, 96}},
     {"small-next", "qwen3next", 4, 256, 0, 300, 2, 1, 256, 64, 2, 4, .experts = {8, 3, 32}},

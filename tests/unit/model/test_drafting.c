@@ -30,6 +30,14 @@ static const Case cases[] = {
      {.stack.architecture = "qwen35moe"},
      WEIGHT_F16,
      0.02},
+    {{"mtp-flash", "qwen4exp", 4, 64, 0, 300, 2, 1, 64, 16, 1, 1, .experts = {4, 2, 32}, .flash = {32, 24, 2, 32}},
+     {.stack.architecture = "qwen4exp"},
+     WEIGHT_F16,
+     0.02},
+    {{"dflash-flash", "qwen4exp", 4, 64, 0, 300, 2, 1, 64, 16, 1, 1, .experts = {4, 2, 32}, .flash = {32, 24, 2, 32}},
+     {{"", "dflash", 1, 64, 96, 300, 2, 1, 64, 64, 0, 0, .tied_head = false}, BLOCK, 20, FEATURES_MAX, 4},
+     WEIGHT_F16,
+     0.02},
     {{"dflash-gemma", "gemma4", 4, 64, 96, 300, 2, 1, 128, 128, .tied_head = true, .experts = {4, 2, 32},
       .gemma = {2, 30, 2, 64, 2, 32, .keys_are_values = true}},
      {{"", "dflash", 2, 64, 96, 300, 4, 2, 64, 64, 0, 0, .tied_head = false}, BLOCK, 20, 0, 2},
@@ -153,10 +161,10 @@ static void drafts_change_no_bit(void **state) {
 }
 
 // The drafts show that the drafter's ring is in a mark too.
-TEST(an_inline_snapshot_is_the_state_of_a_shorter_span) {
+static void an_inline_snapshot_is_the_state_of_a_shorter_span(void **state) {
     enum { FIRST = DEPTH - 101, MARKS = 4 };
     static const int rows[MARKS] = {INLINE_SNAPSHOT_ROWS_MIN, 100, 101, ROWS_MAX - 1};
-    Rig rig = open_case(&cases[0], rig_backend(rig_test_options()), true);
+    Rig rig = open_case(*state, rig_backend(rig_test_options()), true);
     float *expected = rig_decode_alone(&rig, 1, LENGTH), *logits = rig_floats((size_t)rig.vocabulary);
     Drafts expected_drafts = draft_after_prefill(&rig, ROWS_MAX);
     Sequence sequence = rig_sequence(&rig, 1, LENGTH), owners[MARKS];
@@ -224,16 +232,21 @@ TEST(a_resample_equals_a_first_sample) {
     rig_close(&rig);
 }
 
-int main(void) {
-    struct CMUnitTest tests[2 * COUNT_OF(cases) + 2] = {
-        cmocka_unit_test(a_resample_equals_a_first_sample),
-        cmocka_unit_test(an_inline_snapshot_is_the_state_of_a_shorter_span)};
+// An argument picks the cases whose names contain it.
+int main(int argc, char **argv) {
+    struct CMUnitTest tests[3 * COUNT_OF(cases) + 1] = {cmocka_unit_test(a_resample_equals_a_first_sample)};
+    size_t count = 1;
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
-        tests[2 * i + 2] = (struct CMUnitTest)cmocka_unit_test_prestate(drafts_match_the_reference, (void *)&cases[i]);
-        tests[2 * i + 3] = (struct CMUnitTest)cmocka_unit_test_prestate(drafts_change_no_bit, (void *)&cases[i]);
+        void *test = (void *)&cases[i];
+        if (argc > 1 && !strstr(cases[i].model.name, argv[1])) continue;
+        tests[count++] = (struct CMUnitTest)cmocka_unit_test_prestate(drafts_match_the_reference, test);
+        tests[count++] = (struct CMUnitTest)cmocka_unit_test_prestate(drafts_change_no_bit, test);
+        if (i == 0 || strcmp(cases[i].model.name, "mtp-flash") == 0)
+            tests[count++] =
+                (struct CMUnitTest)cmocka_unit_test_prestate(an_inline_snapshot_is_the_state_of_a_shorter_span, test);
     }
     folder = temporary_create();
-    int failures = cmocka_run_group_tests(tests, NULL, NULL);
+    int failures = _cmocka_run_group_tests("tests", tests, count, NULL, NULL);
     temporary_destroy(&folder);
     return failures;
 }

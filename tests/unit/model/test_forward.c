@@ -28,6 +28,13 @@ static const Case cases[] = {
     {NULL, {"qwen2-f16", "qwen2", 2, 128, 192, 256, 7, 1, 128, 128, 0, 0, .tied_head = false}, WEIGHT_F16, 200, 0.01},
     {NULL, {"qwen3-wide", "qwen3", 2, 256, 256, 256, 4, 2, 512, 512, 0, 0, .tied_head = false}, MIXED_TYPES, 200, 0.05},
     {NULL, {.name = "small-moe"}, WEIGHT_F16, 150, 0.03},
+    {NULL, {.name = "small-flash"}, WEIGHT_F16, 150, 0.03},
+    // Its rows see several segments, and choose among more blocks than one pass of a kernel takes.
+    {NULL,
+     {"deep-flash", "qwen4exp", 4, 32, 0, 64, 12, 1, 256, 64, 1, 1, .experts = {2, 1, 32}, .flash = {32, 520, 2, 32}},
+     WEIGHT_F16,
+     700,
+     0.03},
     {NULL, {.name = "small-qwen3-moe"}, MIXED_TYPES, 150, 0.15},
     {NULL, {.name = "small-gemma"}, WEIGHT_Q4_K, 330, 0.08},
     {NULL, {.name = "small-gemma-shared"}, WEIGHT_BF16, 600, 0.01},
@@ -53,7 +60,7 @@ static Rig open_case(const Case *test, Backend *backend) {
 static void matches_the_reference(void **state) {
     const Case *test = *state;
     Rig rig = open_case(test, rig_backend(rig_test_options())), reference = open_case(test, reference_backend_open());
-    int length = SHORT + model_info(rig.model)->window.size;
+    int length = SHORT + model_info(rig.model)->window.size + model_info(rig.model)->index.seen_tokens;
     float *actual = rig_decode_alone(&rig, 1, length), *expected = rig_decode_alone(&reference, 1, length);
     double error = rig_relative_error(actual, expected, (size_t)length * rig.vocabulary);
     print_message("%s: relative error %.5f\n", test->shape.name, error);

@@ -56,6 +56,8 @@ static const Case cases[] = {
     {"nemotron-h", .shape.name = "small-nemotron", .type = WEIGHT_Q8_0},
     {"nemotron-h-moe", .shape.name = "small-nemotron-moe", .type = MIXED_TYPES},
     {"gemma3", .shape.name = "small-gemma3", .type = PUBLISHED_MIX},
+    {"flash-next-mtp", .shape.name = "small-flash", .drafter.stack.architecture = "qwen4exp", .type = WEIGHT_Q8_0},
+    {"flash-next-turbo4-kv", .shape.name = "small-flash", .type = WEIGHT_F16, .kv_type = KV_TURBO4},
 };
 
 static Temporary folder;

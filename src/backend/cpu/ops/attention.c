@@ -2,8 +2,9 @@
 // afresh and merges the results in order, so the bits are the same however many threads share the segments.
 #include "backend/cpu/ops/attention.h"
 
-#include "backend/cpu/ops/elementary.h"
 #include "backend/cpu/ops/key_weights.h"
+#include "backend/cpu/ops/rotation.h"
+#include "backend/cpu/sparse/gather.h"
 
 #include <math.h>
 #include <string.h>
@@ -17,7 +18,8 @@ enum {
 // Room for the segments' results, unless a single row needs more.
 #define PARTIALS_BYTES (8 * MIB)
 
-// Consecutive rows of a span, whose queries read each page together.
+// Consecutive rows of a span, whose queries read each page together. A row that attends to chosen blocks has a band to
+// itself, whose positions and pages count only what it sees.
 typedef struct {
     const Span *span;
     int first_row, row_count, first_position;
@@ -92,10 +94,11 @@ Needs cpu_attention_needs(const Cpu *cpu, const Attention *attention) {
     int seen = uses_window_pages(attention) ? MIN(attention->window, cpu->workload.max_positions)
                                             : cpu->workload.max_positions;
     int segments = count_segments(attention, 0, CEIL_DIV(seen, PAGE_TOKENS)) + uses_window_pages(attention);
+    size_t gathered = attention->blocks ? page_head_bytes(KV_F16, attention->head_size) : 0;
     size_t deepest_row = (size_t)segments * (size_t)attention->query_heads * partial;
     size_t decoded = kv_type_of(cpu, attention) == KV_F16 ? 0 : page_head_bytes(KV_F16, attention->head_size);
     return (Needs){.shared = bands_bytes(cpu) + MAX(deepest_row, PARTIALS_BYTES),
-                   .private = partial * 2 * QUERIES_MAX + decoded};
+                   .private = partial * 2 * QUERIES_MAX + (gathered ? 2 * gathered : decoded)};
 }
 
 // A key's padding is zeros, so it does not matter that a query's is the start of the next head.
@@ -130,7 +133,7 @@ static uint16_t *decoded_page(const AttentionPlan *plan, int thread) {
 static void *page_head(const AttentionPlan *plan, const Span *span, int page, int kv_head) {
     if (plan->has_own_pages) return own_page_head(plan, span, page, kv_head);
     const Attention *attention = plan->attention;
-    size_t part = attention->is_drafters ? cpu_page_bytes(plan->pass->cpu) : 0;
+    size_t part = attention->is_drafters ? cpu_part_end(plan->pass->cpu, SLAB_PAGE, false) : 0;
     size_t index = (size_t)attention->layer * attention->kv_heads + kv_head;
     const Slab *slab = (uses_window_pages(attention) ? span->window_pages : span->pages)[page];
     return (char *)slab->bytes + part + index * page_head_bytes(plan->kv_type, attention->head_size);
@@ -152,37 +155,14 @@ static float *query_head(const AttentionPlan *plan, int row, int head) {
     return row_at(attention->queries, row) + (ptrdiff_t)head * plan->head_size * (attention->gated ? 2 : 1);
 }
 
-typedef struct {
-    float cosines[HEAD_SIZE_MAX / 2], sines[HEAD_SIZE_MAX / 2];
-} Rotation;
-
-static void find_rotation(const Rope *rope, SpanRow at, Rotation *rotation) {
-    int position = at.span->rotations ? at.span->rotations[at.index] : at.span->first_position + at.index;
-    ImageRow image = image_row_at(at.span, at.index);
-    int offsets[] = {0, image.down, image.across};
-    for (int i = 0; i < rope->pair_count; i++) {
-        int axis = rope->axes == ROPE_INTERLEAVED ? i % 3 : 0;
-        if (rope->axes == ROPE_HALVES) axis = i < rope->pair_count / 2 ? 1 : 2;
-        SineCosine pair = elementary_sincos((float)(position + offsets[axis]) * rope->frequencies->values[i]);
-        rotation->cosines[i] = (float)pair.cosine * rope->magnitude;
-        rotation->sines[i] = (float)pair.sine * rope->magnitude;
-    }
-}
-
 static float *copy_head(const AttentionPlan *plan, const float *head, float *padded) {
     memset(padded + plan->head_size, 0, (size_t)(plan->attention->head_size - plan->head_size) * sizeof *head);
     return memcpy(padded, head, (size_t)plan->head_size * sizeof *head);
 }
 
 static void norm_and_rotate(const AttentionPlan *plan, Norm norm, const Rotation *rotation, float *head) {
-    const Rope *rope = &plan->attention->rope;
     apply_norm(plan->pass->cpu, norm, head, plan->head_size, head);
-    ptrdiff_t stride = rope->adjacent_pairs ? 2 : 1, partner = rope->adjacent_pairs ? 1 : rope->pair_count;
-    for (int i = 0; i < rope->pair_count; i++, head += stride) {
-        float x = head[0], y = head[partner];
-        head[0] = x * rotation->cosines[i] - y * rotation->sines[i];
-        head[partner] = y * rotation->cosines[i] + x * rotation->sines[i];
-    }
+    rotation_apply(&plan->attention->rope, rotation, head);
 }
 
 // The first row from this one on that shares no word of a page with the row before it.
@@ -204,7 +184,7 @@ static void store_rows(void *context, __attribute__((unused)) int thread, int be
         SpanRow at = locate_row(plan->pass, row);
         int position = at.span->first_position + at.index;
         Rotation rotation;
-        find_rotation(&attention->rope, at, &rotation);
+        rotation_find(&attention->rope, rope_place_of(at), &rotation);
         for (int head = 0; !attention->only_stores && head < attention->query_heads; head++) {
             float padded[HEAD_SIZE_MAX], *query = query_head(plan, row, head);
             norm_and_rotate(plan, attention->query_norm, &rotation, copy_head(plan, query, padded));
@@ -232,6 +212,21 @@ static void clear_partials(Partial *partials, int count, int head_size) {
     for (int i = 0; i < count; i++) partial_at(partials, head_size, i)->greatest = -INFINITY;
 }
 
+// Copies a page's worth of the blocks that the band's row sees into the thread's scratch, after the decoded page.
+static const void *gather_page(const AttentionPlan *plan, const Band *band, int page, int kv_head, int thread) {
+    enum { BLOCKS = PAGE_TOKENS / INDEX_BLOCK };
+    const Attention *attention = plan->attention;
+    void *gathered = (char *)decoded_page(plan, thread) + page_head_bytes(KV_F16, attention->head_size);
+    int position = band->span->first_position + locate_row(plan->pass, band->first_row).index;
+    for (int slot = page * BLOCKS; slot < (page + 1) * BLOCKS && slot * INDEX_BLOCK <= band->first_position; slot++) {
+        int block =
+            index_seen_block(row_at(attention->blocks, band->first_row), attention->blocks->width, position, slot);
+        cpu_gather_block(plan->kv_type, attention->head_size, page_head(plan, band->span, block / BLOCKS, kv_head),
+                         block % BLOCKS, gathered, slot % BLOCKS);
+    }
+    return gathered;
+}
+
 static void attend_segment(const AttentionPlan *plan, const Band *band, int kv_head, int start, Partial *partials,
                            int thread) {
     const Kernels *kernels = plan->pass->cpu->kernels;
@@ -246,8 +241,10 @@ static void attend_segment(const AttentionPlan *plan, const Band *band, int kv_h
     }
     clear_partials(partials, queries.count, attention->head_size);
     for (int page = MAX(start, band->first_page); page < MIN(segment_end(attention, start), band->end_page); page++) {
-        const void *head = page_head(plan, band->span, page, kv_head);
-        const void *next = page_head(plan, band->span, MIN(page + 1, band->end_page - 1), kv_head);
+        const void *head = attention->blocks ? gather_page(plan, band, page, kv_head, thread)
+                                             : page_head(plan, band->span, page, kv_head);
+        const void *next =
+            attention->blocks ? head : page_head(plan, band->span, MIN(page + 1, band->end_page - 1), kv_head);
         if (plan->kv_type != KV_F16) {
             kernels->decode_page(plan->kv_type, head, next, attention->head_size, decoded_page(plan, thread));
             head = next = decoded_page(plan, thread);
@@ -343,9 +340,11 @@ static void split_band(AttentionPlan *plan, Band *band) {
 
 static void plan_span(AttentionPlan *plan, const Span *span, int first_row) {
     const Attention *attention = plan->attention;
-    int most_rows = QUERIES_MAX / plan->group, items = CEIL_DIV(span->row_count, most_rows) * attention->kv_heads;
+    int most_rows = attention->blocks ? 1 : QUERIES_MAX / plan->group;
+    int items = CEIL_DIV(span->row_count, most_rows) * attention->kv_heads;
     for (int first = 0; first < span->row_count; first += most_rows) {
         int row_count = MIN(most_rows, span->row_count - first), position = span->first_position + first;
+        if (attention->blocks) position = index_seen_count(position, attention->blocks->width) - 1;
         Band *band = &plan->bands[plan->band_count++];
         *band = (Band){
             .span = span,

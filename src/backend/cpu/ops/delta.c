@@ -42,7 +42,8 @@ static void advance(const Recurrent *layer, int head, float *matrix, const Rows 
     for (int row = first_row; !scratch && row < first_row + row_count; row++) {
         float *output = head_at(rule->output, row, head);
         apply_norm(cpu, rule->output_norm, output, DELTA_HEAD_SIZE, output);
-        cpu->kernels->gate_by_silu(output, head_at(rule->z, row, head), DELTA_HEAD_SIZE);
+        (rule->gates_by_sigmoid ? cpu->kernels->gate_by_sigmoid
+                                : cpu->kernels->gate_by_silu)(output, head_at(rule->z, row, head), DELTA_HEAD_SIZE);
     }
 }
 

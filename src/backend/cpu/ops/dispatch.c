@@ -8,6 +8,8 @@
 #include "backend/cpu/ops/mamba.h"
 #include "backend/cpu/ops/matmul.h"
 #include "backend/cpu/ops/rows.h"
+#include "backend/cpu/ops/streams.h"
+#include "backend/cpu/sparse/index.h"
 
 static bool attention_supported(const Attention *attention, int multiple, Error *error) {
     if (attention->head_size < multiple || attention->head_size > HEAD_SIZE_MAX || attention->head_size % multiple)
@@ -31,6 +33,8 @@ bool cpu_op_supported(const Op *op, Error *error) {
     case OP_DELTA_RULE:
     case OP_MAMBA:
     case OP_SAMPLE:
+    case OP_INDEX:
+    case OP_MIX_NGRAMS:
     case OP_CALL_HOST: return true;
     case OP_ATTEND: return attention_supported(&op->attention, STRIP, error);
     case OP_ATTEND_SPANS: return attention_supported(&op->attention, op->attention.gated ? STRIP : 1, error);
@@ -68,16 +72,19 @@ Needs cpu_op_needs(const Cpu *cpu, const Op *op) {
     case OP_CALL_HOST:
         return (Needs){.shared =
                            sizeof(float) * workload_row_capacity(&cpu->workload, op->host.rows) * op->host.rows->width};
+    case OP_INDEX: return cpu_index_needs(cpu);
+    case OP_MIX_NGRAMS: return cpu_ngram_needs(&op->ngrams);
     default: return cpu_row_op_needs(op);
     }
 }
 
-static void call_host(CpuPass *pass, const HostCall *call) {
+static void call_host(CpuPass *pass, const Op *op) {
+    const HostCall *call = &op->host;
     float *values = (float *)pass->cpu->shared;
     size_t width = (size_t)call->rows->width;
     for (int row = 0; call->reads && row < pass->step->row_count; row++)
         memcpy(values + row * width, row_at(call->rows, row), width * sizeof *values);
-    pass->failed = !call->function(call->context, values, pass->error);
+    pass->failed = !host_call_run(op, pass->step, values, pass->error);
     if (pass->failed) return;
     for (int row = 0; call->writes && row < pass->step->row_count; row++) {
         memcpy(row_at(call->rows, row), values + row * width, width * sizeof *values);
@@ -99,7 +106,9 @@ void cpu_op_run(CpuPass *pass, const Op *op) {
     case OP_DELTA_RULE: cpu_delta_rule(pass, &op->rule); break;
     case OP_MAMBA: cpu_mamba(pass, &op->mamba); break;
     case OP_SAMPLE: cpu_sample(pass, op->input, &op->head); break;
-    case OP_CALL_HOST: call_host(pass, &op->host); break;
+    case OP_INDEX: cpu_index(pass, &op->indexer); break;
+    case OP_MIX_NGRAMS: cpu_mix_ngrams(pass, &op->ngrams); break;
+    case OP_CALL_HOST: call_host(pass, op); break;
     default: cpu_row_op(pass, op);
     }
 }

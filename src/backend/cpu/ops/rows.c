@@ -2,6 +2,7 @@
 #include "backend/cpu/ops/rows.h"
 
 #include "backend/cpu/ops/recurrent.h"
+#include "backend/cpu/ops/streams.h"
 
 size_t cpu_ring_bytes(const Workload *workload) {
     return RING_POSITIONS * padded_bytes(workload->drafter.ring_width);
@@ -13,7 +14,7 @@ static const Op *op_of(const RowWork *work) {
 
 static float *ring_slot(const Cpu *cpu, const Slab *state, int position) {
     size_t slot = (size_t)(position % RING_POSITIONS) * padded_bytes(cpu->workload.drafter.ring_width);
-    return (float *)((char *)state->bytes + cpu_state_bytes(&cpu->workload) + slot);
+    return (float *)((char *)state->bytes + cpu_part_end(cpu, SLAB_STATE, false) + slot);
 }
 
 // `values` is NULL for zeros.
@@ -56,17 +57,9 @@ static void shift_rows(void *context, int thread, int begin, int end) {
 static void store_ring_rows(void *context, __attribute__((unused)) int thread, int begin, int end) {
     const RowWork *work = context;
     const Rows *residual = op_of(work)->input;
-    for (int row = begin; row < end; row++) {
-        SpanRow at = locate_row(work->pass, row);
-        for (int i = 0; i <= at.span->snapshot_count; i++) {
-            InlineSnapshot snapshot = i < at.span->snapshot_count
-                                          ? at.span->snapshots[i]
-                                          : (InlineSnapshot){at.span->row_count, at.span->state};
-            if (at.index < snapshot.row_count && snapshot.row_count - at.index <= RING_POSITIONS)
-                memcpy(ring_slot(work->pass->cpu, snapshot.state, at.span->first_position + at.index),
-                       row_at(residual, row), padded_bytes(residual->width));
-        }
-    }
+    size_t offset = cpu_part_end(work->pass->cpu, SLAB_STATE, false);
+    for (int row = begin; row < end; row++)
+        cpu_store_in_rings(locate_row(work->pass, row), offset, row_at(residual, row), padded_bytes(residual->width));
 }
 
 static void mix_rows(void *context, int thread, int begin, int end) {
@@ -186,6 +179,10 @@ static PoolWork *const row_ops[OP_KIND_COUNT] = {
     [OP_LOOK_UP] = look_up_rows,
     [OP_CLAMP] = clamp_rows,
     [OP_FOLD] = fold_rows,
+    [OP_NORM_STREAMS] = cpu_norm_streams,
+    [OP_READ_STREAMS] = cpu_read_streams,
+    [OP_WRITE_STREAMS] = cpu_write_streams,
+    [OP_SILU] = cpu_silu,
 };
 
 bool cpu_has_row_op(const Op *op) {

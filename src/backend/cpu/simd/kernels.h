@@ -104,7 +104,9 @@ typedef struct {
     void (*layer_norm)(float *values, const float *weight, const float *bias, float epsilon, int count); // unpadded
     void (*gate_by_silu)(float *values, const float *gates, int count);
     void (*clamp)(const float *input, const float *gates, RowClamp bounds, int count,
-                  float *output);                                                  // gates may be NULL
+                  float *output); // gates may be NULL
+    void (*gate_by_sigmoid)(float *values, const float *gates, int count);
+    float (*dot)(const float *a, const float *b, int count);
     void (*add_scaled)(float *total, const float *values, float scale, int count); // of any count
 
     void (*read_row)(const Matrix *matrix, int row, float *values);
@@ -120,6 +122,8 @@ typedef struct {
                         Partial *partials);
     // scores[token of the page] = scale * query . key
     void (*score_page)(const float *query, float scale, const uint16_t *page_head, int head_size, float *scores);
+    // An indexer's scores for the blocks of one page, whose keys are f16 [dimension][block].
+    void (*score_blocks)(const float *queries, const uint16_t *keys, float *scores);
     void (*merge_partial)(Partial *total, const Partial *part, int head_size);
     void (*finish_partial)(const Partial *total, const float *gates, int head_size, float *output); // gates may be NULL
 

@@ -30,6 +30,15 @@ void KERNEL(clamp)(const float *input, const float *gates, RowClamp bounds, int 
     }
 }
 
+void KERNEL(gate_by_sigmoid)(float *values, const float *gates, int count) {
+    for (int i = 0; i < count; i += LANES)
+        vec_store(values + i, vec_times_sigmoid(vec_load(values + i), vec_load(gates + i)));
+}
+
+float KERNEL(dot)(const float *a, const float *b, int count) {
+    return sum_of_products(a, b, count);
+}
+
 void KERNEL(add_scaled)(float *total, const float *values, float scale, int count) {
     int i = 0;
     for (; i + LANES <= count; i += LANES)

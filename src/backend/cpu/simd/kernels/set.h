@@ -7,6 +7,8 @@ void KERNEL(normalize)(const float *input, const float *weight, float epsilon, i
 void KERNEL(layer_norm)(float *values, const float *weight, const float *bias, float epsilon, int count);
 void KERNEL(gate_by_silu)(float *values, const float *gates, int count);
 void KERNEL(clamp)(const float *input, const float *gates, RowClamp bounds, int count, float *output);
+void KERNEL(gate_by_sigmoid)(float *values, const float *gates, int count);
+float KERNEL(dot)(const float *a, const float *b, int count);
 void KERNEL(add_scaled)(float *total, const float *values, float scale, int count);
 
 void KERNEL(read_row)(const Matrix *matrix, int row, float *values);
@@ -18,6 +20,7 @@ void KERNEL(store_token)(const float *key, const float *value, int head_size, in
 void KERNEL(attend_page)(const Queries *queries, const uint16_t *page_head, int page_position, const uint16_t *next,
                          Partial *partials);
 void KERNEL(score_page)(const float *query, float scale, const uint16_t *page_head, int head_size, float *scores);
+void KERNEL(score_blocks)(const float *queries, const uint16_t *keys, float *scores);
 void KERNEL(merge_partial)(Partial *total, const Partial *part, int head_size);
 void KERNEL(finish_partial)(const Partial *total, const float *gates, int head_size, float *output);
 

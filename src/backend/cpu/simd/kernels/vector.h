@@ -135,15 +135,18 @@ ALWAYS_INLINE float strip_total(StripSum sum) {
     return vec_sum(sum.parts[0]);
 }
 
-ALWAYS_INLINE float sum_of_squares(const float *values, int count) {
+ALWAYS_INLINE float sum_of_products(const float *a, const float *b, int count) {
     StripSum sum = {0};
     for (int i = 0; i < count; i += STRIP) {
         UNROLLED for (ptrdiff_t v = 0; v < STRIP_VECTORS; v++) {
-            Vec x = vec_load(values + i + v * LANES);
-            sum.parts[v] = vec_fma(x, x, sum.parts[v]);
+            sum.parts[v] = vec_fma(vec_load(a + i + v * LANES), vec_load(b + i + v * LANES), sum.parts[v]);
         }
     }
     return strip_total(sum);
+}
+
+ALWAYS_INLINE float sum_of_squares(const float *values, int count) {
+    return sum_of_products(values, values, count);
 }
 
 // Asks for memory that will be needed soon. The address need not be valid. It goes to the L2 cache, which can wait for
