@@ -6,6 +6,7 @@ import itertools
 import types
 from unittest import mock
 
+import numpy as np
 import torch
 import transformers
 from random_models import in_mlx_form
@@ -115,20 +116,19 @@ def choosing(flipped=frozenset(), ties_go_to_earlier=True):
     """
     ties, routers, calls = [], itertools.count(), itertools.count()
 
-    def choose(scores, count, position, place):
-        values, order = scores.sort(descending=True, stable=True)
-        if not ties_go_to_earlier:
-            values, order = scores.flip(0).sort(descending=True, stable=True)
-            order = len(scores) - 1 - order
-        if len(scores) > count and 0 < values[count - 1] - values[count] < NEAR_TIE * values[count - 1].clamp(min=0.1):
-            ties.append((position, place))
-            if (position, place) in flipped:
-                order[count - 1] = order[count]
-        return order[:count]
+    def choose(scores, count, first_position, place):
+        """Each row of the scores is a position's."""
+        values, order = (scores if ties_go_to_earlier else scores.flip(1)).sort(descending=True, stable=True)
+        if scores.shape[1] > count:
+            last, runner_up = values[:, count - 1].numpy(), values[:, count].numpy()
+            for row in np.flatnonzero((last > runner_up) & (last - runner_up < NEAR_TIE * np.maximum(last, 0.1))):
+                ties.append((first_position + row, place))
+                if ties[-1] in flipped:
+                    order[row, count - 1] = order[row, count]
+        return order[:, :count] if ties_go_to_earlier else scores.shape[1] - 1 - order[:, :count]
 
     def route(shares, k, dim):
-        place = f"router {next(routers)}"
-        experts = torch.stack([choose(row, k, position, place) for position, row in enumerate(shares)])
+        experts = choose(shares, k, 0, f"router {next(routers)}")
         return shares.gather(dim, experts), experts
 
     layer = {"first_call": 0, "blocks": 0, "number": 0}

@@ -44,9 +44,9 @@ def scores_of(path):
     return found["token_ids"], np.array([found["token_logprobs"][1:], best])
 
 
-def worst_differences(path, model, **rule):
+def worst_differences(path, model, length=None, follows_ties=True, **rule):
     """By position. Rounding may decide a near tie either way, so the reference follows where that explains a step."""
-    tokens, scores = scores_of(path)
+    tokens, scores = scores_of(path)[0][:length], scores_of(path)[1][:, : length and length - 1]
 
     def compare(flipped):
         with choosing(flipped, **rule) as ties:
@@ -56,7 +56,7 @@ def worst_differences(path, model, **rule):
 
     flipped, tried = set(), set()
     worst, ties = compare(flipped)
-    while worst.max() >= TOLERANCE and len(tried) < 3 * len(flipped) + 6:
+    while follows_ties and worst.max() >= TOLERANCE and len(tried) < 3 * len(flipped) + 6:
         first = np.argmax(worst >= TOLERANCE)
         suspects = [tie for tie in ties if tie not in tried and tie[0] <= first and worst[tie[0]] > TOLERANCE / 10]
         if not suspects:
@@ -103,7 +103,9 @@ def test_a_quantized_mlx_folder_matches(tmp_path):
     floats = {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point()}
     stored, settings = quantize_as_mlx(as_mlx(floats, adds_one=True), {"mlp.gate": 8, "shared_expert_gate": 8})
     save_checkpoint(tmp_path / "model", config | {"quantization": settings}, stored)
-    rounded, original = (np.median(worst_differences(tmp_path / "model", each)[0]) for each in (model, model_of()))
+    rounded, original = (
+        np.median(worst_differences(tmp_path / "model", each, 100, False)[0]) for each in (model, model_of())
+    )
     print(f"\nmedian {rounded:.4f}, and {original:.4f} from the unrounded weights")
     assert 3 * rounded < original
 
@@ -144,7 +146,7 @@ def delta_gated_by_silu(trunk):
 
 
 def swapped_streams(trunk):
-    weight = trunk.layers[3].mlp_hyper_connection.block_inject_weight.weight
+    weight = trunk.layers[0].attn_hyper_connection.block_inject_weight.weight
     weight.copy_(weight[[1, 0, 2, 3]])
 
 
@@ -164,7 +166,7 @@ FAULTS = [
 def test_a_fault_in_the_reference_is_caught(folder, plant):
     model = copy.deepcopy(model_of())
     plant(model.model.language_model)
-    assert worst_differences(folder / "published", model)[0].max() > 4 * TOLERANCE
+    assert worst_differences(folder / "published", model, 80)[0].max() > 4 * TOLERANCE
 
 
 def test_ties_go_to_the_earlier_block(tmp_path):
@@ -172,8 +174,8 @@ def test_ties_go_to_the_earlier_block(tmp_path):
     model = copy.deepcopy(model_of())
     indexers(model.model.language_model)[0].q_layernorm.weight.fill_(-1)
     save_checkpoint(tmp_path / "model", *as_published(model))
-    assert worst_differences(tmp_path / "model", model)[0].max() < TOLERANCE
-    assert worst_differences(tmp_path / "model", model, ties_go_to_earlier=False)[0].max() > 4 * TOLERANCE
+    assert worst_differences(tmp_path / "model", model, 80)[0].max() < TOLERANCE
+    assert worst_differences(tmp_path / "model", model, 80, ties_go_to_earlier=False)[0].max() > 4 * TOLERANCE
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ static const struct {
     {"qwen3627b", 64, 5120, "z-lab/Qwen3.6-27B-DFlash"},
     {"qwen3635ba3b", 40, 2048, "incoai/Qwen3.6-35B-A3B-DFlash2"},
     {"qwen3827b", 64, 5120, "z-lab/Qwen3.8-27B-DFlash2"},
+    {"qwen38flashnext", 48, 2560, "incoai/Qwen3.8-Flash-Next-DFlash2"},
 };
 
 // Of the last match in the text, which in a path is the one nearest to the file. Returns NULL if there is none.

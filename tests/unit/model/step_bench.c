@@ -12,7 +12,7 @@ static const char usage[] =
     "            gemma-E2B, gemma-E4B, gemma-26B-A4B, gemma-31B, next-80B-A3B, Flash-Next, nemotron-9B,\n"
     "            nemotron-30B-A3B, or a small one of synthetic_shapes.c\n"
     "  SETTING   type (Q4_K, Q8_0, BF16, ..., mixed, published), device, kernels, threads, chunk\n"
-    "            seconds (a timing's least)\n"
+    "            seconds (a timing's least), layers (of a shape)\n"
     "            draft (a path; with a shape also mtp or dflash2), save-draft (where to keep such a synthetic one)\n"
     "            cache (MiB; all experts stream through that much), kv (f16, q8, turbo4)\n"
     "  TASK      prefill:TOKENS[@DEPTH]  decode:STREAMS[@DEPTH]  rows:ROWS[@DEPTH] (of one sequence, all drawn)\n"
@@ -211,8 +211,9 @@ static Rig open_model(char **arguments, Backend *backend, int chunk) {
     char path[128], drafter_path[128];
     snprintf(path, sizeof path, "%s/model.gguf", folder.path);
     snprintf(drafter_path, sizeof drafter_path, "%s/drafter.gguf", folder.path);
-    const SyntheticShape *shape = synthetic_shape(model);
-    if (shape) {
+    if (synthetic_shape(model)) {
+        SyntheticShape cut = *synthetic_shape(model), *shape = &cut;
+        if (setting(arguments, "layers", NULL)) cut.layers = (int)strtol(setting(arguments, "layers", ""), NULL, 10);
         synthetic_write(path, shape, type, true);
         if (drafter) drafter = write_drafter(setting(arguments, "save-draft", drafter_path), shape, drafter, type);
     }

@@ -174,10 +174,39 @@ static void has_the_same_bits_however_it_runs(void **state) {
     free(expected);
 }
 
+// The one attention layer is the last, so its indexer chooses the same blocks whatever the type of the KV.
+TEST(sparse_attention_reads_lossy_kv) {
+    static const Case test = {.shape = {"lossy-flash", "qwen4exp", 4, 64, 0, 100, 3, 1, 128, 32, 1, 1,
+                                        .experts = {2, 2, 32}, .flash = {32, 100, 2, 32}},
+                              .type = WEIGHT_F16,
+                              .length = 140};
+    static const double allowed[] = {[KV_Q8] = 0.004, [KV_TURBO4] = 0.05};
+    float *exact = NULL;
+    for (KvType type = KV_F16; type <= KV_TURBO4; type++) {
+        BackendOptions options = rig_test_options();
+        options.kv_type = type;
+        Rig rig = open_case(&test, rig_backend(options));
+        float *logits = rig_decode_alone(&rig, 1, test.length);
+        if (exact) {
+            double error = rig_relative_error(logits, exact, (size_t)test.length * rig.vocabulary);
+            print_message("%s: relative error %.5f\n", kv_type_name(type), error);
+            assert_true(error > 0 && error < allowed[type]);
+            check_ragged_run(&rig, test.length, logits, &(Random){type});
+            free(logits);
+        } else {
+            exact = logits;
+        }
+        rig_close(&rig);
+    }
+    free(exact);
+}
+
 // An argument picks the cases whose names contain it.
 int main(int argc, char **argv) {
-    struct CMUnitTest tests[2 * COUNT_OF(cases)];
+    struct CMUnitTest tests[2 * COUNT_OF(cases) + 1];
     size_t count = 0;
+    if (argc == 1 || strstr("lossy-flash", argv[1]))
+        tests[count++] = (struct CMUnitTest)cmocka_unit_test(sparse_attention_reads_lossy_kv);
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         if (argc > 1 && !strstr(cases[i].shape.name, argv[1])) continue;
         tests[count++] = (struct CMUnitTest)cmocka_unit_test_prestate(matches_the_reference, (void *)&cases[i]);

@@ -30,6 +30,13 @@ static const Case cases[] = {
       .nemotron = {"ME*EME", 8, 16, 2, 128}},
      {{"", "dflash", 1, 64, 96, 300, 2, 2, 64, 64, .tied_head = false}, BLOCK, 20, 0, 2},
      {5, 3}},
+    // The n-grams are on the last part, and the first has only an attention layer.
+    {{"flash-mtp", "qwen4exp", 4, 64, 0, 300, 2, 1, 64, 16, 1, 1, .experts = {4, 2, 32}, .flash = {32, 24, 2, 32}},
+     {.stack.architecture = "qwen4exp"},
+     {3, 2}},
+    {{"flash-dflash", "qwen4exp", 4, 64, 0, 300, 2, 1, 64, 16, 1, 1, .experts = {4, 2, 32}, .flash = {32, 24, 2, 32}},
+     {{"", "dflash", 1, 64, 96, 300, 2, 1, 64, 64, 0, 0, .tied_head = false}, BLOCK, 20, 0, 4},
+     {3, 1}},
 };
 static const Case *const gemma = &cases[2];
 

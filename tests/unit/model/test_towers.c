@@ -223,6 +223,8 @@ enum { ROWS = 60, IMAGE_BEGIN = 5, IMAGE_COLUMNS = 8, IMAGE_ROWS = 5 * IMAGE_COL
 
 static const SyntheticShape models[] = {
     {"hybrid", "qwen35", 4, OUTPUT_WIDTH, 64, VOCABULARY, 2, 1, 64, 32, 1, 1, .tied_head = false},
+    {"flash", "qwen4exp", 4, OUTPUT_WIDTH, 0, VOCABULARY, 2, 1, 64, 32, 1, 1, .experts = {2, 2, 32},
+     .flash = {32, 16, 2, 32}},
     {"gemma", "gemma4", 2, OUTPUT_WIDTH, 64, VOCABULARY, 2, 1, 64, 64, .gemma = {2, 24, 2, 64}},
 };
 
@@ -260,7 +262,8 @@ static float *see(const char *path, Backend *backend, int cut, bool has_places) 
                      .rotations = rotations + first,
                      .image_rows = image_rows + first,
                      .state = sequence.state,
-                     .sample_count = 1};
+                     .sample_count = 1,
+                     .previous_tokens = {tokens[MAX(first - 1, 0)], tokens[MAX(first - 2, 0)]}};
         Step step = {&span, 1, span.row_count, &sample, &sampled, .sample_count = 1};
         assert_ok(backend_run(backend, &step, &error), error);
     }
