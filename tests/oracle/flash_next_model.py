@@ -11,7 +11,7 @@ import torch
 import transformers
 from random_models import in_mlx_form
 
-EOS, IMAGE_START, IMAGE_END, IMAGE = range(4000, 4004)
+EOS = 4000
 BUDGET, SHARDS = 32, 12  # over 10 shards, so that sorting their names as text fails
 NEAR_TIE = 0.01  # as a share of the greater score
 TEXT = {
@@ -73,17 +73,17 @@ def randomize(module):
             parameter.normal_()
         else:
             inputs = parameter[0].numel() if "patch_embed" in name else parameter.shape[-1]
-            gain = (
-                5 if "lm_head" in name else 4 if "_down." in name or "inject" in name else 1
-            )  # the model divides by 4
+            is_quartered = "_down." in name or "inject" in name  # by the model
+            gain = 5 if "lm_head" in name else 4 if is_quartered else 1
             parameter.normal_(std=gain * inputs**-0.5)
     return module.eval()
 
 
-def random_flash_next():
+def random_flash_next(vocabulary=TEXT["vocab_size"], image=4002):
     torch.manual_seed(1)
-    tokens = {"image_token_id": IMAGE, "vision_start_token_id": IMAGE_START, "vision_end_token_id": IMAGE_END}
-    config = transformers.Qwen4ExpConfig(text_config=copy.deepcopy(TEXT), vision_config=VISION, **tokens)
+    tokens = {"image_token_id": image, "vision_start_token_id": image - 1, "vision_end_token_id": image + 1}
+    text = copy.deepcopy(TEXT) | {"vocab_size": vocabulary}
+    config = transformers.Qwen4ExpConfig(text_config=text, vision_config=VISION, **tokens)
     return randomize(transformers.Qwen4ExpForConditionalGeneration(config))
 
 

@@ -1,7 +1,6 @@
 // Each row op is one function over a range of rows, and an entry in the table at the end.
 #include "backend/cpu/ops/rows.h"
 
-#include "backend/cpu/ops/recurrent.h"
 #include "backend/cpu/ops/streams.h"
 
 size_t cpu_ring_bytes(const Workload *workload) {
