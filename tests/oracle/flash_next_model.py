@@ -140,9 +140,8 @@ def choosing(flipped=frozenset(), ties_go_to_earlier=True):
         if len(scores) < layer["blocks"]:
             layer.update(first_call=call, number=layer["number"] + 1)
         layer["blocks"] = len(scores)
-        return types.SimpleNamespace(
-            indices=choose(scores, k, call - layer["first_call"] + 3, f"indexer {layer['number']}")
-        )
+        chosen = choose(scores[None], k, call - layer["first_call"] + 3, f"indexer {layer['number']}")
+        return types.SimpleNamespace(indices=chosen[0])
 
     with mock.patch("torch.topk", route), mock.patch("torch.Tensor.topk", index):
         yield ties

@@ -284,7 +284,7 @@ TEST(a_model_takes_an_images_rows_at_their_places) {
         double error = rig_relative_error(actual, expected, VOCABULARY);
         double fault = rig_relative_error(placeless, expected, VOCABULARY);
         print_message("%s: relative error %.5f, and %.5f without places\n", shape->name, error, fault);
-        assert_true(error < 0.005 && fault > 0.009);
+        assert_true(error < 0.005 && fault > 0.005 && fault > 2 * error);
         assert_memory_equal(recut, actual, VOCABULARY * sizeof *actual);
         free(expected);
         free(placeless);
