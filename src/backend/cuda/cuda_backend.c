@@ -45,6 +45,8 @@ static SlabSizes size_slabs(const Workload *workload, KvType kv_type) {
 
 static bool prepare(GpuBackend *backend, SlabSizes *sizes, Error *error) {
     *sizes = size_slabs(&backend->workload, backend->kv_type);
+    slab_sizes_add_side_state(sizes, &backend->workload);
+    ((Lowering *)backend)->slabs = *sizes;
     return lowering_build((Lowering *)backend, error);
 }
 

@@ -1,5 +1,6 @@
 #include "backend/cuda/encoding.h"
 
+#include "backend/cuda/attention/index.h"
 #include "backend/cuda/attention/spans.h"
 #include "backend/cuda/deltanet/delta_rule.h"
 #include "backend/cuda/driver.h"
@@ -8,6 +9,7 @@
 #include "backend/cuda/rows/encoder_rows.h"
 #include "backend/cuda/rows/row_moves.h"
 #include "backend/cuda/rows/row_sum.h"
+#include "backend/cuda/rows/streams.h"
 #include "backend/cuda/sample/sample.h"
 
 static bool is_matmul(const Instruction *instruction) {
@@ -66,6 +68,11 @@ static cudaError_t launch_matmul(const Lowering *lowering, const Instruction *in
     bool is_gemv = gemv_plan(launch, &matmul, next_matmul(instruction), &plan);
     *staged = is_gemv && stages_for_next(lowering, instruction, &step->shape);
     if (*staged) matmul.staging = instruction->next->matmul.staging;
+    const Op *next = instruction->next ? instruction->next->op : NULL;
+    if (is_gemv && matmul.kind == MATMUL_ADD && next && next->kind == OP_SILU && next->input == instruction->residual) {
+        matmul.staging = (Staging){.operand = *next->output, .applies_silu = true};
+        *staged = true;
+    }
     if (is_gemv) return matmul_gemv(launch, &matmul, &plan);
     return launch->hopper ? matmul_gemm_hopper(launch, &matmul) : matmul_gemm_portable(launch, &matmul);
 }
@@ -84,6 +91,44 @@ static cudaError_t launch_layer_norm(const Launch *launch, const Instruction *in
     *staged = next_stages_its_rows(instruction) && next->op->kind != OP_SAMPLE;
     return rows_layer_norm(launch, step, &instruction->op->layer_norm, instruction->op->output,
                            *staged ? &next->matmul.staging : NULL);
+}
+
+// Says whether the kernel before has done this op too, and leaves nothing staged for the next.
+static bool is_done(bool *staged) {
+    bool done = *staged;
+    *staged = false;
+    return done;
+}
+
+// The blocks of one kernel cannot both read shares and replace them.
+static cudaError_t launch_stream_write(const Launch *launch, const Instruction *instruction, const DeviceStep *step,
+                                       bool *staged) {
+    const StreamWrite *write = &instruction->op->stream_write;
+    const Op *next = instruction->next ? instruction->next->op : NULL;
+    *staged = next && next->kind == OP_NORM_STREAMS && next->stream_norm.streams == write->streams &&
+              (!write->shares || next->stream_norm.shares != write->shares);
+    return streams_write_and_norm(launch, step, write, *staged ? &next->stream_norm : NULL);
+}
+
+static cudaError_t launch_stream_read(const Launch *launch, const Instruction *instruction, const DeviceStep *step,
+                                      bool *staged) {
+    const Instruction *next = instruction->next;
+    *staged = next_stages_its_rows(instruction) && next->op->kind != OP_SAMPLE && !next->matmul.staging.weight;
+    return streams_read_and_stage(launch, step, &instruction->op->stream_read, *staged ? &next->matmul.staging : NULL);
+}
+
+static cudaError_t launch_index(const Lowering *lowering, const Indexer *indexer, const DeviceStep *step) {
+    const Workload *workload = &lowering->backend.workload;
+    SlabOffsets ends = slab_sizes_part_ends(&lowering->slabs, indexer->is_drafters);
+    return index_launch(lowering->launch, step, workload, indexer, side_state_of_indexer(workload, indexer, ends),
+                        lowering->index_scratch);
+}
+
+static cudaError_t launch_ngram_mix(const Lowering *lowering, const NgramMix *mix, const DeviceStep *step) {
+    size_t ring =
+        side_state_of_ngrams(&lowering->backend.workload, slab_sizes_part_ends(&lowering->slabs, false).state);
+    cudaError_t status = streams_mix_ngrams(lowering->launch, step, mix, ring);
+    return status != cudaSuccess ? status : rows_store_ring(lowering->launch, step, mix->keys, ring);
 }
 
 static cudaError_t launch_moe(Lowering *lowering, GpuEncoder *encoder, const Instruction *instruction,
@@ -137,6 +182,13 @@ static cudaError_t launch_instruction(Lowering *lowering, GpuEncoder *encoder, c
     case OP_SHIFT: return rows_shift(launch, step, &op->copy, lowering->ring_offset);
     case OP_STORE_RING: return rows_store_ring(launch, step, op->input, lowering->ring_offset);
     case OP_MIX: return rows_mix(launch, step, &op->mix);
+    case OP_INDEX: return launch_index(lowering, &op->indexer, step);
+    case OP_NORM_STREAMS:
+        return is_done(staged) ? cudaSuccess : streams_write_and_norm(launch, step, NULL, &op->stream_norm);
+    case OP_READ_STREAMS: return launch_stream_read(launch, instruction, step, staged);
+    case OP_WRITE_STREAMS: return launch_stream_write(launch, instruction, step, staged);
+    case OP_MIX_NGRAMS: return launch_ngram_mix(lowering, &op->ngrams, step);
+    case OP_SILU: return is_done(staged) ? cudaSuccess : rows_silu(launch, step, op->input, op->output);
     case OP_ATTEND_SPANS: return span_attention_launch(launch, step, &op->attention, lowering->span_scratch);
     case OP_LAYER_NORM: return launch_layer_norm(launch, instruction, step, staged);
     case OP_PLACE_IMAGES: return cudaSuccess;

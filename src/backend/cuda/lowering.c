@@ -1,10 +1,12 @@
 #include "backend/cuda/lowering.h"
 
+#include "backend/cuda/attention/index.h"
 #include "backend/cuda/attention/spans.h"
 #include "backend/cuda/deltanet/delta_rule.h"
 #include "backend/cuda/driver.h"
 #include "backend/cuda/mamba/mamba.h"
 #include "backend/cuda/rows/row_sum.h"
+#include "backend/cuda/rows/streams.h"
 #include "backend/cuda/sample/sample.h"
 #include "backend/program/ops.h"
 
@@ -20,7 +22,7 @@ typedef struct {
     Instruction *instruction; // of the op that is being lowered
     // The most that any operation needs.
     size_t next_slice_bytes, attention_bytes[ATTENTION_KINDS], delta_bytes, sample_bytes, moe_bytes;
-    size_t span_bytes;
+    size_t index_bytes, span_bytes;
     StreamUse *last_use; // in this program
     Error *error;
     bool ok;
@@ -163,6 +165,12 @@ static void lower_attend(Lowerer *lowerer, const Attention *attention) {
     *most = MAX(*most, attention_scratch_bytes(lowerer->workload, attention));
 }
 
+static void check_streams(Lowerer *lowerer, const Rows *streams) {
+    if (streams->width > STREAM_COUNT * STREAM_WIDTH_MAX)
+        lowerer->ok = FAIL(lowerer->error, STATUS_UNSUPPORTED, "on CUDA a residual stream has up to %d columns, not %d",
+                           STREAM_WIDTH_MAX, streams->width / STREAM_COUNT);
+}
+
 static void lower_sample(Lowerer *lowerer, const Rows *residual, const Head *head) {
     lowerer->sample_bytes = MAX(lowerer->sample_bytes, sample_scratch_bytes(lowerer->workload, head->matrix->outputs));
     Matmul matmul = normed_matmul(lowerer, MATMUL_PLAIN, residual, head->norm, head->matrix);
@@ -187,10 +195,16 @@ static void lower(Lowerer *lowerer, const Op *op) {
         lowerer->span_bytes = MAX(lowerer->span_bytes, span_attention_scratch_bytes(lowerer->workload, &op->attention));
         break;
     case OP_LAYER_NORM: lower_layer_norm(lowerer, op->output, &op->layer_norm); break;
+    case OP_INDEX: lowerer->index_bytes = index_scratch_bytes(lowerer->workload); break;
+    case OP_NORM_STREAMS: check_streams(lowerer, op->stream_norm.streams); break;
+    case OP_WRITE_STREAMS: check_streams(lowerer, op->stream_write.streams); break;
+    case OP_MIX_NGRAMS: check_streams(lowerer, op->ngrams.streams); break;
+    case OP_READ_STREAMS: lowerer->instruction->residual = op->stream_read.output; break;
     case OP_PLACE_IMAGES:
     case OP_LOOK_UP:
     case OP_CLAMP:
     case OP_FOLD:
+    case OP_SILU:
     case OP_EMBED:
     case OP_COPY:
     case OP_SHIFT:
@@ -219,13 +233,14 @@ bool lowering_build(Lowering *lowering, Error *error) {
     const Workload *workload = &lowering->backend.workload;
     ExpertStream *experts = &lowering->backend.experts;
     Lowerer lowerer = {.lowering = lowering, .workload = workload, .error = error, .ok = true};
-    lowering->ring_offset = workload->state_bytes[STATE_RECURRENT];
+    lowering->ring_offset = slab_sizes_part_ends(&lowering->slabs, false).state;
     for (RowsLink *link = lowering->rows; link; link = link->next)
         allocate_rows(&lowerer, &link->rows, workload_row_capacity(workload, &link->rows));
     for (int i = 0; i < PROGRAM_COUNT; i++) lower_program(&lowerer, &lowering->programs[i], &workload->programs[i]);
     lowering->next_slices = allocate(&lowerer, lowerer.next_slice_bytes);
     for (int i = 0; i < ATTENTION_KINDS; i++)
         lowering->attention_scratch[i] = allocate(&lowerer, lowerer.attention_bytes[i]);
+    lowering->index_scratch = allocate(&lowerer, lowerer.index_bytes);
     lowering->span_scratch = allocate(&lowerer, lowerer.span_bytes);
     lowering->delta_scratch = allocate(&lowerer, lowerer.delta_bytes);
     lowering->sample_scratch = allocate(&lowerer, lowerer.sample_bytes);

@@ -25,7 +25,8 @@ typedef struct {
     struct RowsLink *rows;
     Instruction *programs[PROGRAM_COUNT]; // each has one for each op
     size_t ring_offset;                   // in a state
-    void *next_slices;
+    SlabSizes slabs;
+    void *next_slices, *index_scratch;
     void *attention_scratch[ATTENTION_KINDS];
     void *delta_scratch, *sample_scratch, *moe_scratch;
     void *span_scratch;

@@ -58,6 +58,15 @@ __device__ __forceinline__ void finish_copies() {
     __syncthreads();
 }
 
+// A span's snapshots are numbered from 0, and after them comes its own state. Returns that one if its rings keep this
+// position, which is among its last, and otherwise NULL.
+__device__ __forceinline__ void *ring_owner(const DeviceSpan &span, int index, int position) {
+    InlineSnapshot snapshot =
+        index < span.snapshot_count ? span.snapshots[index] : InlineSnapshot{span.row_count, (Slab *)span.state};
+    int distance = span.first_position + snapshot.row_count - position;
+    return distance > 0 && distance <= RING_POSITIONS ? snapshot.state : nullptr;
+}
+
 // Hands out consecutive parts of a scratch buffer. Without a buffer it only adds up their sizes.
 struct ScratchParts {
     void *buffer;

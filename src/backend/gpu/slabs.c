@@ -91,3 +91,15 @@ bool slabs_save(const Slabs *slabs, const Slab *slab, void *host, Error *error) 
 bool slabs_load(const Slabs *slabs, Slab *slab, const void *host, Error *error) {
     return transfer(slabs, slab, (void *)host, false, error);
 }
+
+void slab_sizes_add_side_state(SlabSizes *sizes, const Workload *workload) {
+    for (SlabKind kind = SLAB_PAGE; kind <= SLAB_STATE; kind++) {
+        sizes->drafter_bytes[kind] += side_state_bytes(workload, kind, true);
+        sizes->bytes[kind] += side_state_bytes(workload, kind, true) + side_state_bytes(workload, kind, false);
+    }
+}
+
+SlabOffsets slab_sizes_part_ends(const SlabSizes *sizes, bool of_drafter) {
+    return (SlabOffsets){sizes->bytes[SLAB_PAGE] - (of_drafter ? 0 : sizes->drafter_bytes[SLAB_PAGE]),
+                         sizes->bytes[SLAB_STATE] - (of_drafter ? 0 : sizes->drafter_bytes[SLAB_STATE])};
+}

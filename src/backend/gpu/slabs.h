@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backend/gpu/gpu.h"
+#include "backend/program/side_state.h"
 #include "backend/step.h"
 #include "base/buffer.h"
 
@@ -38,3 +39,7 @@ void slabs_host_destroy(Slabs *slabs, void *host);
 bool slabs_save(const Slabs *slabs, const Slab *slab, void *host, Error *error);
 bool slabs_load(const Slabs *slabs, Slab *slab, const void *host, Error *error);
 bool slabs_exchange(const Slabs *slabs, const Slab *slab, void *host, bool to_host, Error *error);
+
+// For sizes that have only the layers' own state so far.
+void slab_sizes_add_side_state(SlabSizes *sizes, const Workload *workload);
+SlabOffsets slab_sizes_part_ends(const SlabSizes *sizes, bool of_drafter);

@@ -1,6 +1,7 @@
 // Compiles every kernel at the shapes of the 27B and the 35B-A3B, and runs none, so that a driver without its card can
 // show their code. tools/check_radv.sh reads what it prints. An argument names a weight type other than Q4_K.
 #include "backend/portable/attention/attention.h"
+#include "backend/portable/attention/index.h"
 #include "backend/portable/delta/delta_rule.h"
 #include "backend/portable/encoder/encoder_rows.h"
 #include "backend/portable/encoder/span_attention.h"
@@ -9,6 +10,7 @@
 #include "backend/portable/moe/moe.h"
 #include "backend/portable/rows.h"
 #include "backend/portable/sample.h"
+#include "backend/portable/streams/streams.h"
 #include "backend/portable/vulkan/shaders.h"
 #include "backend/portable/vulkan/vulkan.h"
 
@@ -67,6 +69,20 @@ static void launch_others(GpuCommands *commands, const SpanTables *step) {
     launch_row_mix(commands, step, &(PortableRowMix){.input = rows});
 }
 
+static void launch_flash_next(GpuCommands *commands, const SpanTables *step) {
+    AttentionScratch scratch = {0, step->row_count, step->position_limit};
+    launch_index(commands, step, (IndexArguments){.most = 512}, &scratch);
+    launch_attention(commands, step,
+                     &(AttentionLayer){.query_heads = 24, .kv_heads = 2, .head_size = 256, .most_blocks = 512},
+                     &scratch);
+    StreamArguments streams = {.inject = 1, .shares = 1, .gates = 1, .width = 2560};
+    launch_streams_norm(commands, step->row_count, &streams);
+    launch_streams_read(commands, step->row_count, &streams, true);
+    launch_streams_write(commands, step->row_count, &streams);
+    launch_silu(commands, step->row_count, 0, 320, 0);
+    launch_ngram_mix(commands, step, (NgramArguments){.width = 2560});
+}
+
 static void launch_encoders(GpuCommands *commands, const SpanTables *step) {
     static const uint32_t head_sizes[] = {32, 72, 128};
     for (size_t i = 0; i < COUNT_OF(head_sizes); i++)
@@ -93,6 +109,7 @@ static bool compile_set(bool plain_fma, uint32_t format, Error *error) {
         launch_matmuls(&commands, &step, format);
         launch_others(&commands, &step);
         launch_encoders(&commands, &step);
+        launch_flash_next(&commands, &step);
     }
     table.close(&device->gpu);
     *error = commands.error;

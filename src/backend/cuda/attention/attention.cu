@@ -1,5 +1,6 @@
 // Attention's launcher, with the kernels before and after the tensor cores' work.
 extern "C" {
+#include "backend/program/side_state.h"
 #include "base/error.h"
 }
 
@@ -59,7 +60,7 @@ __global__ void __launch_bounds__(32 * PREPARE_WARPS)
     bool is_query = head < query_heads, is_value = head >= query_heads + job.kv_heads;
     HeadInput input = is_query ? inputs.queries : is_value ? inputs.values : inputs.keys;
     char *page = is_query ? nullptr : (char *)*page_entry(step.spans[place.span], job.in_window_pages, position);
-    int first_line = is_query ? __ldcg(&job.rows[row].query_line) : position % PAGE_TOKENS;
+    int first_line = is_query ? row_plan(job, row).query_line : position % PAGE_TOKENS;
     if (!is_query) head -= query_heads + is_value * job.kv_heads;
     Rotation rotations[CHUNKS][2];
 #pragma unroll
@@ -168,7 +169,7 @@ __global__ void __launch_bounds__(HEAD_SIZE_MAX / WIDTH)
     int row = blockIdx.y, index = (blockIdx.x * blockDim.x + threadIdx.x) * WIDTH;
     int head = index / job.head_size, column = sum_column(index % job.head_size);
     if (index >= output.width) return;
-    RowPlan plan = load_planned(job.rows + row);
+    RowPlan plan = row_plan(job, row);
     size_t line = (size_t)(head / job.group) * job.sum_lines + plan.sum_line + head % job.group;
     Segments segments = {job.weightings + line, job.sums + line * job.head_size + index % job.head_size, plan.sum_count,
                          plan.sum_stride, job.head_size};
@@ -236,26 +237,51 @@ AttentionJob storing_job(const Workload *workload, KvType kv_type, const Attenti
     job.in_window_pages = kind == ATTENTION_WINDOW;
     job.kv_type = type_of(kv_type, kind);
     job.tile_bytes = tile_bytes(job.kv_type, job.head_size);
-    job.layer_offset = (kind == ATTENTION_DRAFTER ? attention_page_bytes(workload, kv_type, ATTENTION_GLOBAL) : 0) +
+    job.layer_offset = (kind == ATTENTION_DRAFTER ? attention_page_bytes(workload, kv_type, ATTENTION_GLOBAL) +
+                                                        side_state_bytes(workload, SLAB_PAGE, false)
+                                                  : 0) +
                        (size_t)attention->layer * job.kv_heads * 2 * job.tile_bytes;
     return job;
 }
 
-AttentionJob job_for(const Workload *workload, KvType kv_type, const Attention *attention, bool hopper,
-                     ScratchParts &parts) {
+AttentionJob attending_job(const Workload *workload, KvType kv_type, const Attention *attention) {
     AttentionJob job = storing_job(workload, kv_type, attention);
     job.group = attention->query_heads / attention->kv_heads;
     job.score_scale = attention->scale * (float)M_LOG2E;
-    int rows = row_capacity(workload, attention), segments = segment_capacity(workload, attention);
-    job.query_lines = ROUND_UP(rows * job.group, SWIZZLE_LINES) + workload->max_spans * SWIZZLE_LINES;
-    int split_lines = MIN(rows, ALWAYS_SPLIT_ROWS) * job.group * segments;
-    job.sum_lines = job.query_lines + split_lines;
+    return job;
+}
 
+void take_lines(AttentionJob &job, ScratchParts &parts) {
     size_t heads = job.kv_heads;
     job.queries = (char *)parts.take<__half>(heads * job.query_lines * job.head_size);
     job.sums = parts.take<float>(heads * job.sum_lines * job.head_size);
     job.weightings = parts.take<Weighting>(heads * job.sum_lines);
     job.merged_segments = parts.take<int>(heads * job.query_lines);
+}
+
+// A step's segments run side by side if there is room for their sums.
+AttentionJob sparse_job(const Workload *workload, KvType kv_type, const Attention *attention, int step_rows,
+                        ScratchParts &parts) {
+    AttentionJob job = attending_job(workload, kv_type, attention);
+    int most_seen = (attention->blocks->width + 1) * INDEX_BLOCK - 1,
+        segments = CEIL_DIV(most_seen, SPARSE_SEGMENT_KEYS);
+    int rows = row_capacity(workload, attention), sums = MAX(rows, MIN(rows, ALWAYS_SPLIT_ROWS) * segments);
+    job.sparse_parts = step_rows * segments <= sums ? segments : 1;
+    job.query_lines = rows * SPARSE_GROUP_MAX;
+    job.sum_lines = sums * job.group;
+    take_lines(job, parts);
+    job.lists[SPLIT].tickets = job.lists[CHAINED].tickets = parts.take<int>(1);
+    return job;
+}
+
+AttentionJob job_for(const Workload *workload, KvType kv_type, const Attention *attention, bool hopper,
+                     ScratchParts &parts) {
+    AttentionJob job = attending_job(workload, kv_type, attention);
+    int rows = row_capacity(workload, attention), segments = segment_capacity(workload, attention);
+    job.query_lines = ROUND_UP(rows * job.group, SWIZZLE_LINES) + workload->max_spans * SWIZZLE_LINES;
+    int split_lines = MIN(rows, ALWAYS_SPLIT_ROWS) * job.group * segments;
+    job.sum_lines = job.query_lines + split_lines;
+    take_lines(job, parts);
     job.zeros = parts.take<char>(PAGE_CHUNK_BYTES);
 
     // A model's layers share one plan. A drafter's may differ in what they see, and have one each.
@@ -316,6 +342,11 @@ bool attention_check(const Attention *attention, Error *error) {
         return FAIL(error, STATUS_UNSUPPORTED,
                     "attention on the GPU needs 1 to %d query heads for each KV head, not %d for %d", GROUP_MAX, heads,
                     kv_heads);
+    if (attention->blocks && (heads / kv_heads > SPARSE_GROUP_MAX || size > 256))
+        return FAIL(
+            error, STATUS_UNSUPPORTED,
+            "sparse attention on the GPU takes up to %d query heads of up to 256 for each KV head, not %d of %d",
+            SPARSE_GROUP_MAX, heads / kv_heads, size);
     if (!(attention->scale > 0))
         return FAIL(error, STATUS_INVALID, "the attention scale must be positive, not %g", attention->scale);
     return true;
@@ -328,7 +359,10 @@ size_t attention_page_bytes(const Workload *workload, KvType kv_type, AttentionK
 
 size_t attention_scratch_bytes(const Workload *workload, const Attention *attention) {
     ScratchParts parts = {};
-    if (!attention->only_stores) job_for(workload, KV_F16, attention, false, parts);
+    if (attention->blocks)
+        sparse_job(workload, KV_F16, attention, 1, parts);
+    else if (!attention->only_stores)
+        job_for(workload, KV_F16, attention, false, parts);
     return parts.bytes;
 }
 
@@ -338,8 +372,15 @@ cudaError_t attention_launch(const Launch *launch, const DeviceStep *step, const
         return launch_prepare(launch, *step, storing_job(workload, kv_type, attention), attention);
     if (step->shape.row_count > row_capacity(workload, attention)) return cudaErrorInvalidValue;
 
-    bool hopper = launch->hopper;
     ScratchParts parts = {scratch};
+    if (attention->blocks) {
+        AttentionJob job = sparse_job(workload, kv_type, attention, step->shape.row_count, parts);
+        cudaError_t status = launch_prepare(launch, *step, job, attention);
+        if (!status) status = attention_sparse_launch(launch, *step, job, attention->blocks);
+        return status ? status : launch_finish(launch, step->shape.row_count, job, attention);
+    }
+
+    bool hopper = launch->hopper;
     AttentionJob job = job_for(workload, kv_type, attention, hopper, parts);
     auto launch_items = hopper ? attention_hopper_launch : attention_portable_launch;
     int longest_split = MAX(ALWAYS_SPLIT_ROWS, hopper ? SPLIT_SPAN_ROWS_MAX : 0);

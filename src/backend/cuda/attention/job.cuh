@@ -92,7 +92,10 @@ struct AttentionJob {
     RowPlan *rows;
     int *rows_after; // [query_lines] that each query sees beyond its own; NULL unless the layer sees whole images
     WorkList lists[MODE_COUNT];
+    int sparse_parts; // 0, or in attention to chosen blocks the sums that each row leaves. There is then no plan
 };
+
+constexpr int SPARSE_SEGMENT_KEYS = 128, SPARSE_GROUP_MAX = 16;
 
 __device__ __forceinline__ void *const *page_entry(const DeviceSpan &span, bool in_window_pages, int position) {
     int page = position / PAGE_TOKENS;
@@ -114,6 +117,14 @@ template <typename T> __device__ __forceinline__ T load_planned(const T *from) {
     for (size_t i = 0; i < sizeof(T) / sizeof(int4); i++) copy.words[i] = __ldcg((const int4 *)from + i);
     return copy.value;
 }
+
+__device__ __forceinline__ RowPlan row_plan(const AttentionJob &job, int row) {
+    if (!job.sparse_parts) return load_planned(job.rows + row);
+    return {row * SPARSE_GROUP_MAX, row * job.sparse_parts * job.group, job.sparse_parts, job.group};
+}
+
+cudaError_t attention_sparse_launch(const Launch *launch, const DeviceStep &step, const AttentionJob &job,
+                                    const Rows *blocks);
 
 cudaError_t attention_plan_launch(const Launch *launch, const DeviceStep &step, const Attention *attention,
                                   const AttentionJob &job, int longest_split);

@@ -18,6 +18,7 @@ struct DeltaJob {
     const float4 *convolution, *norm_weight;
     const float *decay_rate, *decay_bias;
     float epsilon;
+    bool gates_by_sigmoid;
     const float4 *qkv, *z;
     const float *a, *b;
     Rows output;
@@ -186,8 +187,9 @@ __device__ __forceinline__ float4 load_norm_weight(const DeltaJob &job) {
 __device__ __forceinline__ void store_output(const DeltaJob &job, int row, int head, float4 x, float4 weight,
                                              float4 z) {
     float scale = job.norm_weight ? inverse_root(squares_over_warp(x) / HEAD + job.epsilon) : 1;
-    float result[4] = {x.x * scale * weight.x * silu(z.x), x.y * scale * weight.y * silu(z.y),
-                       x.z * scale * weight.z * silu(z.z), x.w * scale * weight.w * silu(z.w)};
+    auto gate = [&](float value) { return job.gates_by_sigmoid ? logistic(value) : silu(value); };
+    float result[4] = {x.x * scale * weight.x * gate(z.x), x.y * scale * weight.y * gate(z.y),
+                       x.z * scale * weight.z * gate(z.z), x.w * scale * weight.w * gate(z.w)};
     operand_store(job.output, row, head * HEAD + threadIdx.x % 32 * 4, result);
 }
 

@@ -191,6 +191,7 @@ cudaError_t delta_rule_launch(const Launch *launch, const DeviceStep *step, cons
     job.convolution = (const float4 *)rule->convolution->values;
     job.norm_weight = rule->output_norm.weight ? (const float4 *)rule->output_norm.weight->values : nullptr;
     job.epsilon = rule->output_norm.epsilon;
+    job.gates_by_sigmoid = rule->gates_by_sigmoid;
     job.decay_rate = rule->decay_rate->values;
     job.decay_bias = rule->decay_bias->values;
     job.qkv = (const float4 *)rule->qkv->data;

@@ -128,17 +128,19 @@ __device__ __forceinline__ void add_tile(const Matmul &matmul, const Item &item,
     for (int now = 0; now != item.slice;)
         asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(now) : "l"(next_slice) : "memory");
     float *to = part.output + (size_t)first_row * part.matrix.outputs + output;
-    if (matmul.replaces && item.slice == 0) {
-#pragma unroll 1
-        for (int row = 0; row < 8 * GROUPS && first_row + row < matmul.row_count; row += row % 2 ? 7 : 1)
-            __stcg((float2 *)(to + row * part.matrix.outputs), float2{});
-    }
+    bool sets = matmul.replaces && item.slice == 0;
 #pragma unroll
     for (int i = 0; i < 2 * GROUPS; i++) {
         int row = i / 2 * 8 + i % 2;
-        if (first_row + row < matmul.row_count)
-            add_pair(to + row * part.matrix.outputs, pair_values(sums[i / 2], i % 2, scales));
+        if (first_row + row >= matmul.row_count) continue;
+        float2 values = pair_values(sums[i / 2], i % 2, scales);
+        if (sets)
+            __stcg((float2 *)(to + row * part.matrix.outputs),
+                   float2{add_to_residual(0, values.x), add_to_residual(0, values.y)});
+        else
+            add_pair(to + row * part.matrix.outputs, values);
     }
+    if (matmul.slice_count == 1) return;
     __syncwarp();
     if (threadIdx.x % 32 != 0) return;
     if (item.slice + 1 == matmul.slice_count)

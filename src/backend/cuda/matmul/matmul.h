@@ -23,6 +23,7 @@ typedef struct {
     float *squares; // [row][square_stride]: sums of x^2 over each 16 columns, then zeros
     int square_stride;
     float *row_scales; // [row]: 1 / rms(x); only stage_residual writes it
+    bool applies_silu; // in place of all that, the operand is the SiLU of x. Only matmul_gemv stages so
 } Staging;
 
 typedef enum {

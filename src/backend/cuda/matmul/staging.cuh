@@ -14,6 +14,9 @@ __device__ __forceinline__ float tile_square(float2 x) {
 __device__ __forceinline__ void stage_pair(const Staging &staging, int row, int output, float2 x, float2 weight,
                                            float square) {
     if (!staging.operand.data) return;
+    if (staging.applies_silu)
+        return operand_store<2>(staging.operand, row, output,
+                                {activate(ACTIVATION_SILU, x.x), activate(ACTIVATION_SILU, x.y)});
     operand_store<2>(staging.operand, row, output, {x.x * weight.x, x.y * weight.y});
     if (output % TILE_OUTPUTS == 0) staging.squares[row * staging.square_stride + output / TILE_OUTPUTS] = square;
 }

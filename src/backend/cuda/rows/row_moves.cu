@@ -94,11 +94,8 @@ __global__ void __launch_bounds__(THREADS)
     DeviceSpan span = step.spans[row.span];
     wait_for_earlier_kernels();
     for (int i = 0; i <= span.snapshot_count; i++) {
-        InlineSnapshot snapshot =
-            i < span.snapshot_count ? span.snapshots[i] : InlineSnapshot{span.row_count, (Slab *)span.state};
-        int distance = span.first_position + snapshot.row_count - row.position;
-        if (distance > 0 && distance <= RING_POSITIONS)
-            write_row(ring_slot(snapshot.state, ring_offset, row.position, from.width),
+        if (void *state = ring_owner(span, i, row.position))
+            write_row(ring_slot(state, ring_offset, row.position, from.width),
                       {from.row(blockIdx.x), from.width, no_norm}, from.width);
     }
 }

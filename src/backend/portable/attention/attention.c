@@ -1,5 +1,6 @@
 #include "backend/portable/attention/plan.h"
 #include "backend/portable/kernels/attention/arguments.h"
+#include "backend/portable/kernels/sparse/arguments.h"
 #include "backend/step.h"
 
 #include <math.h>
@@ -14,8 +15,8 @@ enum {
 
 typedef struct {
     uint32_t query_lines, running_lines;
-    uint32_t split_rows; // room for the segments of a split pass, times its rows
-    size_t sums, weightings, size;
+    uint32_t split_rows;                  // room for the segments of a split pass, times its rows
+    size_t sums, weightings, spans, size; // the spans are those of sparse attention
 } ScratchLayout;
 
 static uint32_t window_of(const AttentionLayer *layer) {
@@ -26,9 +27,14 @@ static uint32_t code_bits(const AttentionLayer *layer) {
     return (uint32_t)kv_code_bits(layer->kv_type);
 }
 
+// Of the positions that the kernels count, which in sparse attention are only those that a row sees.
+static uint32_t seen_limit(const AttentionLayer *layer, uint32_t position_limit) {
+    return layer->most_blocks ? MIN(position_limit, (layer->most_blocks + 1) * BLOCK_KEYS - 1) : position_limit;
+}
+
 // The most that a span of so many rows can see.
 static uint32_t segment_count(const AttentionLayer *layer, uint32_t rows, uint32_t position_limit) {
-    uint32_t window = window_of(layer), last = position_limit - 1;
+    uint32_t window = window_of(layer), last = seen_limit(layer, position_limit) - 1;
     uint32_t all = SEGMENT_OF(window, last) + 1, shortest = SEGMENT_START(window, 1U);
     return MIN(all, CEIL_DIV(window + rows, shortest) + 1);
 }
@@ -43,7 +49,8 @@ static ScratchLayout scratch_layout(const AttentionLayer *layer, uint32_t max_ro
     size_t lines = layout.running_lines + (size_t)layout.split_rows * layer->query_heads;
     layout.sums = (size_t)layer->kv_heads * layout.query_lines * layer->head_size * sizeof(uint16_t);
     layout.weightings = layout.sums + lines * layer->head_size * sizeof(float);
-    layout.size = layout.weightings + lines * 2 * sizeof(float);
+    layout.spans = layout.weightings + lines * 2 * sizeof(float);
+    layout.size = layout.spans + (layer->most_blocks ? max_rows * sizeof(DeviceSpan) : 0);
     return layout;
 }
 
@@ -68,12 +75,14 @@ size_t portable_attention_scratch_bytes(const AttentionLayer *layer, uint32_t ma
     return layer->query_heads ? scratch_layout(layer, max_rows, max_positions).size : 0;
 }
 
+uint32_t attention_axis_flags(RopeAxes axes) {
+    return axes == ROPE_INTERLEAVED ? ATTENTION_INTERLEAVED_AXES : axes == ROPE_HALVES ? ATTENTION_HALVED_AXES : 0;
+}
+
 static uint32_t flags_of(const AttentionLayer *layer) {
     return (layer->in_window_pages ? ATTENTION_IN_WINDOW_PAGES : 0) | (layer->sees_ahead ? ATTENTION_SEES_AHEAD : 0) |
            (layer->gated ? ATTENTION_GATED : 0) | (layer->adjacent_pairs ? ATTENTION_ADJACENT_PAIRS : 0) |
-           (layer->axes == ROPE_INTERLEAVED ? ATTENTION_INTERLEAVED_AXES : 0) |
-           (layer->axes == ROPE_HALVES ? ATTENTION_HALVED_AXES : 0) |
-           (layer->sees_whole_images ? ATTENTION_SEES_WHOLE_IMAGES : 0);
+           attention_axis_flags(layer->axes) | (layer->sees_whole_images ? ATTENTION_SEES_WHOLE_IMAGES : 0);
 }
 
 static AttentionArguments arguments_for(const SpanTables *step, const AttentionLayer *layer,
@@ -164,13 +173,16 @@ static void launch_passes(GpuCommands *commands, const SpanTables *step, const A
     AttentionTile tile = plan->tile;
     Kernel kernel = {has_tiles ? "attention_tiles" : "attention_fma",
                      tile.threads,
-                     {layer->head_size, code_bits(layer), tile.queries, tile.looks_ahead, tile.holds_queries}};
+                     {layer->head_size, code_bits(layer), tile.queries, tile.looks_ahead, tile.holds_queries,
+                      layer->most_blocks != 0}};
     uint32_t rows = arguments.most_rows, tiles = CEIL_DIV(rows * arguments.group_size, tile.queries);
     uint32_t all_tiles = step->row_count * arguments.group_size / tile.queries + step->span_count;
     uint32_t segments = segment_count(layer, rows, step->position_limit);
     // Of one tile and one segment, for all KV heads. The keys and values count as if no cache held them.
-    double tile_work = 2.0 * layer->kv_heads * SEGMENT_KEYS_MAX(arguments.window) * layer->head_size *
-                       (tile.queries / (has_tiles ? 4.0 : 1.0) + 32.0 / tiles);
+    uint32_t longest = layer->most_blocks ? SEGMENT_START(NO_WINDOW, segments) - SEGMENT_START(NO_WINDOW, segments - 1)
+                                          : SEGMENT_KEYS_MAX(arguments.window);
+    double tile_work =
+        2.0 * layer->kv_heads * longest * layer->head_size * (tile.queries / (has_tiles ? 4.0 : 1.0) + 32.0 / tiles);
     double room = MAX(floor(DISPATCH_WORK_MAX / tile_work), 1);
     uint32_t slice = (uint32_t)MIN(all_tiles <= room ? tiles : MAX(room / step->span_count, 1), KERNEL_GROUPS_MAX);
     uint32_t slice_tiles = MIN(MIN(slice, tiles) * step->span_count, all_tiles);
@@ -203,6 +215,23 @@ static void launch_passes(GpuCommands *commands, const SpanTables *step, const A
     }
 }
 
+// Rows see different keys, so each gets a span of its own.
+static void launch_sparse_passes(GpuCommands *commands, const SpanTables *step, const AttentionLayer *layer,
+                                 const ScratchLayout *layout, AttentionArguments arguments) {
+    enum { THREADS = 64 };
+    SpanTables own = *step;
+    own.spans = arguments.spans = arguments.prepared + layout->spans;
+    own.span_count = own.row_count;
+    own.longest_span = own.shortest_span = arguments.most_rows = 1;
+    arguments.flags |= ATTENTION_SPAN_A_ROW;
+    SparseSpanArguments spans = {step->rows, step->spans,        layer->blocks,
+                                 own.spans,  layer->most_blocks, step->row_count};
+    launch(commands, &(Kernel){.name = "sparse_spans", .threads = THREADS},
+           &(Dispatch){{CEIL_DIV(step->row_count, THREADS)}, &spans, sizeof spans, 4096.0 * step->row_count});
+    AttentionPlan plan = attention_plan(&portable_device_of(commands)->traits, &own, layer, true);
+    launch_passes(commands, &own, layer, &plan, layout, arguments);
+}
+
 void launch_planned_attention(GpuCommands *commands, const SpanTables *step, const AttentionLayer *layer,
                               const AttentionScratch *scratch, const AttentionPlan plans[2]) {
     ScratchLayout layout = scratch_layout(layer, scratch->max_rows, scratch->max_positions);
@@ -213,6 +242,10 @@ void launch_planned_attention(GpuCommands *commands, const SpanTables *step, con
     if (commands->error.status != STATUS_OK) return;
     launch_prepare(commands, step, layer, &arguments);
     if (!layer->query_heads) return;
+    if (layer->most_blocks) {
+        launch_sparse_passes(commands, step, layer, &layout, arguments);
+        return;
+    }
     if (step->shortest_span <= SHORT_SPAN_ROWS) {
         arguments.most_rows = MIN(step->longest_span, SHORT_SPAN_ROWS);
         launch_passes(commands, step, layer, &plans[0], &layout, arguments);

@@ -36,7 +36,9 @@ typedef struct {
     bool adjacent_pairs;
     float magnitude;
     RopeAxes axes;
-    Address output; // an operand, whose padding is left as it is
+    Address blocks;       // that an indexer has chosen
+    uint32_t most_blocks; // 0 if the layer attends to all keys
+    Address output;       // an operand, whose padding is left as it is
 } AttentionLayer;
 
 // One buffer may serve all layers, if it has the greatest of their sizes. It may hold any bytes.
@@ -49,6 +51,7 @@ bool portable_attention_check(const AttentionLayer *layer, Error *error);
 size_t attention_layer_bytes(KvType kv_type, uint32_t kv_heads, uint32_t head_size);
 size_t portable_attention_scratch_bytes(const AttentionLayer *layer, uint32_t max_rows, uint32_t max_positions);
 
+uint32_t attention_axis_flags(RopeAxes axes);
 AttentionPrepareArguments attention_prepare_arguments(const SpanTables *step, const AttentionLayer *layer,
                                                       Address prepared, uint32_t query_lines);
 

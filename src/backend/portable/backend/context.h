@@ -3,10 +3,12 @@
 
 #include "backend/gpu/gpu_backend.h"
 #include "backend/portable/attention/attention.h"
+#include "backend/portable/attention/index.h"
 #include "backend/portable/backend/disk_experts.h"
 #include "backend/portable/delta/delta_rule.h"
 #include "backend/portable/mamba/mamba.h"
 #include "backend/portable/moe/moe.h"
+#include "backend/portable/streams/streams.h"
 
 struct Matrix {
     MATRIX_SHAPE;
@@ -39,6 +41,8 @@ typedef union {
     AttentionLayer attention;
     DeltaLayer delta;
     MambaLayer mamba;
+    IndexArguments index;
+    NgramArguments ngrams;
     struct {
         PortableMoe layer;
         StreamUse use; // if the experts stream

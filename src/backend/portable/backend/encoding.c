@@ -252,6 +252,45 @@ static void encode_clamp(const Job *job, const Op *op) {
                                    .writes_operand = op->output->role == ROWS_OPERAND});
 }
 
+static void encode_index(const Job *job, const IndexArguments *arguments) {
+    const Workload *workload = &job->portable->backend.workload;
+    launch_index(job->encoder->commands, &job->tables, *arguments,
+                 &(AttentionScratch){job->portable->scratch.address, (uint32_t)workload->max_rows,
+                                     (uint32_t)workload->max_positions});
+}
+
+static void encode_norm_streams(const Job *job, const StreamNorm *norm) {
+    launch_streams_norm(job->encoder->commands, job->tables.row_count,
+                        &(StreamArguments){.streams = rows_address(norm->streams),
+                                           .results = rows_address(norm->output),
+                                           .weight = vector_address(norm->norm.weight),
+                                           .inject = vector_address(norm->inject),
+                                           .shares = rows_address(norm->shares),
+                                           .epsilon = norm->norm.epsilon,
+                                           .width = (uint32_t)norm->streams->width / STREAM_COUNT});
+}
+
+static void encode_read_streams(const Job *job, const StreamRead *read) {
+    launch_streams_read(job->encoder->commands, job->tables.row_count,
+                        &(StreamArguments){.streams = rows_address(read->streams),
+                                           .results = rows_address(read->output),
+                                           .gates = rows_address(read->gates),
+                                           .scale_0 = read->scales[0],
+                                           .scale_1 = read->scales[1],
+                                           .scale_2 = read->scales[2],
+                                           .scale_3 = read->scales[3],
+                                           .width = (uint32_t)read->output->width},
+                        read->streams->role == ROWS_OPERAND);
+}
+
+static void encode_write_streams(const Job *job, const StreamWrite *write) {
+    launch_streams_write(job->encoder->commands, job->tables.row_count,
+                         &(StreamArguments){.streams = rows_address(write->streams),
+                                            .shares = rows_address(write->shares),
+                                            .branch = rows_address(write->branch),
+                                            .width = (uint32_t)write->branch->width});
+}
+
 static void encode(const Job *job, const Op *op, const Lowered *lowered) {
     switch (op->kind) {
     case OP_EMBED: encode_embed(job, op); break;
@@ -274,6 +313,15 @@ static void encode(const Job *job, const Op *op, const Lowered *lowered) {
     case OP_SHIFT: encode_copy(job, op); break;
     case OP_STORE_RING: encode_store_ring(job, op->input); break;
     case OP_MIX: encode_mix(job, &op->mix); break;
+    case OP_INDEX: encode_index(job, &lowered->index); break;
+    case OP_NORM_STREAMS: encode_norm_streams(job, &op->stream_norm); break;
+    case OP_READ_STREAMS: encode_read_streams(job, &op->stream_read); break;
+    case OP_WRITE_STREAMS: encode_write_streams(job, &op->stream_write); break;
+    case OP_MIX_NGRAMS: launch_ngram_mix(job->encoder->commands, &job->tables, lowered->ngrams); break;
+    case OP_SILU:
+        launch_silu(job->encoder->commands, job->tables.row_count, rows_address(op->input), (uint32_t)op->input->width,
+                    rows_address(op->output));
+        break;
     case OP_ATTEND_SPANS:
         launch_span_attention(job->encoder->commands, &job->tables, &lowered->attention,
                               job->portable->scratch.address);

@@ -72,6 +72,7 @@ static SlabSizes lay_out_slabs(const Workload *w, KvType kv_type) {
         w->mamba.heads ? mamba_layer_journal_bytes(w->mamba) : delta_layer_journal_bytes(key_heads, value_heads);
     sizes.bytes[SLAB_STATE] = (size_t)w->delta_layers * state + sizes.drafter_bytes[SLAB_STATE];
     sizes.bytes[SLAB_JOURNAL] = (size_t)w->delta_layers * journal;
+    slab_sizes_add_side_state(&sizes, w);
     return sizes;
 }
 
@@ -162,6 +163,8 @@ static AttentionLayer attention_layer(const Attention *attention) {
         .adjacent_pairs = attention->rope.adjacent_pairs,
         .magnitude = attention->rope.magnitude,
         .axes = attention->rope.axes,
+        .blocks = rows_address(attention->blocks),
+        .most_blocks = attention->blocks ? (uint32_t)attention->blocks->width : 0,
         .output = rows_address(attention->output),
     };
 }
@@ -193,6 +196,7 @@ static bool lower_delta_rule(Lowerer *lowerer, const DeltaRule *rule, DeltaLayer
         .key_heads = (uint32_t)rule->key_heads,
         .value_heads = (uint32_t)rule->value_heads,
         .tiled_heads = rule->tiled_heads,
+        .gates_by_sigmoid = rule->gates_by_sigmoid,
         .convolution = vector_address(rule->convolution),
         .decay_rate = vector_address(rule->decay_rate),
         .decay_bias = vector_address(rule->decay_bias),
@@ -226,6 +230,48 @@ static bool lower_mamba(Lowerer *lowerer, const Mamba *mamba, MambaLayer *layer)
     };
     const Workload *workload = lowerer->workload;
     return need_scratch(lowerer, mamba_mixed_bytes(mamba->shape, workload->max_rows, workload->max_spans));
+}
+
+static bool lower_index(Lowerer *lowerer, const Indexer *indexer, IndexArguments *arguments) {
+    const Workload *workload = lowerer->workload;
+    SlabOffsets place =
+        side_state_of_indexer(workload, indexer, slab_sizes_part_ends(lowerer->slabs, indexer->is_drafters));
+    *arguments = (IndexArguments){
+        .queries = rows_address(indexer->queries),
+        .keys = rows_address(indexer->keys),
+        .query_norm = vector_address(indexer->query_norm.weight),
+        .key_norm = vector_address(indexer->key_norm.weight),
+        .frequencies = vector_address(indexer->rope.frequencies),
+        .blocks = rows_address(indexer->blocks),
+        .query_epsilon = indexer->query_norm.epsilon,
+        .key_epsilon = indexer->key_norm.epsilon,
+        .magnitude = indexer->rope.magnitude,
+        .pair_count = (uint32_t)indexer->rope.pair_count,
+        .flags = attention_axis_flags(indexer->rope.axes),
+        .page_offset = (uint32_t)place.page,
+        .ring_offset = (uint32_t)place.state,
+        .most = indexer->blocks ? (uint32_t)indexer->blocks->width : 0,
+    };
+    return need_scratch(lowerer,
+                        portable_index_scratch_bytes((uint32_t)workload->max_rows, (uint32_t)workload->max_positions));
+}
+
+static bool lower_mix_ngrams(const Lowerer *lowerer, const NgramMix *mix, NgramArguments *arguments) {
+    *arguments = (NgramArguments){
+        .keys = rows_address(mix->keys),
+        .value = rows_address(mix->value),
+        .streams = rows_address(mix->streams),
+        .key_weight = vector_address(mix->key_norm.weight),
+        .query_weight = vector_address(mix->query_norm.weight),
+        .convolution_weight = vector_address(mix->convolution_norm.weight),
+        .taps = vector_address(mix->convolution),
+        .ring_offset = side_state_of_ngrams(lowerer->workload, drafters_offset(lowerer->slabs, SLAB_STATE)),
+        .key_epsilon = mix->key_norm.epsilon,
+        .query_epsilon = mix->query_norm.epsilon,
+        .convolution_epsilon = mix->convolution_norm.epsilon,
+        .width = (uint32_t)mix->value->width,
+    };
+    return true;
 }
 
 static bool lower_sample(Lowerer *lowerer, const Op *op) {
@@ -264,11 +310,17 @@ static bool lower(Lowerer *lowerer, const Op *op, Lowered *lowered) {
     case OP_SHIFT: return check_quads(lowerer, op->copy.first_column);
     case OP_MIX: return check_filled(lowerer, op->mix.input->width, op->mix.output);
     case OP_ATTEND_SPANS: return lower_attend_spans(lowerer, &op->attention, &lowered->attention);
+    case OP_INDEX: return lower_index(lowerer, &op->indexer, &lowered->index);
+    case OP_MIX_NGRAMS: return lower_mix_ngrams(lowerer, &op->ngrams, &lowered->ngrams);
     case OP_LAYER_NORM:
     case OP_PLACE_IMAGES:
     case OP_LOOK_UP:
     case OP_CLAMP:
     case OP_FOLD:
+    case OP_NORM_STREAMS:
+    case OP_READ_STREAMS:
+    case OP_WRITE_STREAMS:
+    case OP_SILU:
     case OP_STORE_RING:
     case OP_CALL_HOST: return true;
     default: return FAIL(lowerer->error, STATUS_UNSUPPORTED, "this GPU has no kernel for the op %s", op_name(op));

@@ -32,7 +32,9 @@ size_t portable_delta_scratch_bytes(uint32_t key_heads, uint32_t value_heads, ui
 
 static void launch_kernel(GpuCommands *commands, const DeltaLayer *layer, const char *name, uint32_t threads,
                           const Dispatch *dispatch) {
-    Kernel kernel = {name, threads, {layer->key_heads, layer->value_heads, layer->tiled_heads, LONG_VALUES}};
+    Kernel kernel = {name,
+                     threads,
+                     {layer->key_heads, layer->value_heads, layer->tiled_heads, LONG_VALUES, layer->gates_by_sigmoid}};
     launch(commands, &kernel, dispatch);
 }
 

@@ -10,7 +10,7 @@ enum { DELTA_ARITHMETIC_VERSION = 1 };
 typedef struct {
     uint32_t layer; // among the delta layers, whose parts of a state and of a journal lie side by side
     uint32_t key_heads, value_heads;
-    bool tiled_heads;
+    bool gates_by_sigmoid, tiled_heads;
     Address convolution, decay_rate, decay_bias;
     Address norm_weight; // 0 for no norm
     float epsilon;

@@ -47,6 +47,19 @@ Span load_span(Address spans, uint index) {
     return span;
 }
 
+void store_span(Address spans, uint index, Span span) {
+    Address at = spans + Address(index * 72u);
+    store_address(at, 0u, span.pages);
+    store_address(at, 1u, span.state);
+    store_uvec2(at, 2u, uvec2(span.first_row, span.row_count));
+    store_uvec2(at, 3u, uvec2(span.first_position, 0u));
+    store_uvec2(at, 4u, uvec2(span.tentative_count, span.unfolded_count));
+    store_address(at, 5u, span.journal);
+    store_address(at, 6u, span.window_pages);
+    store_uvec2(at, 7u, uvec2(span.first_window_page, span.snapshot_count));
+    store_address(at, 8u, span.snapshots);
+}
+
 // A span's snapshots are numbered from 0, and after them comes its own state, which stops before the tentative rows.
 // The spans' table stands in for the snapshots there, so that the address is always valid.
 uint snapshot_rows(Address spans, Span span, uint index) {

@@ -9,6 +9,7 @@
 // chunk c has the octets of dimensions c, c + n and so on, so that neighbouring threads expand neighbouring octets.
 // A q8 code is its level plus 128, and each four are in the order 0, 2, 1, 3.
 #define PAGE_KEYS 64u
+#define BLOCK_KEYS 4u // of a block that an indexer chooses
 #define KV_BLOCK_BYTES(head_size, bits) (PAGE_KEYS * ((head_size) * (bits) / 8u + ((bits) == 16u ? 0u : 2u)))
 
 // The segment rule, which decides the bits. The first 32 segments have 128 keys, the next 48 have 256, the next 96 have
@@ -40,6 +41,7 @@
 #define ATTENTION_INTERLEAVED_AXES 16u
 #define ATTENTION_HALVED_AXES 32u
 #define ATTENTION_SEES_WHOLE_IMAGES 64u
+#define ATTENTION_SPAN_A_ROW 128u // the spans are those of sparse_spans.comp
 
 SHARED_STRUCT(AttentionPrepareArguments) {
     Address rows, spans;

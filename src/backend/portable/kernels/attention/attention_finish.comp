@@ -25,6 +25,7 @@ KERNEL_BEGIN(AttentionArguments, Shared)
 void run() {
     uint heads = args.kv_heads * args.group_size, index = group_id.x * (THREADS / TEAM) + thread_index / TEAM;
     uint head = min(index, heads - 1u), quad = thread_index % TEAM, span_index = load_row(args.rows, group_id.y).span;
+    if ((args.flags & ATTENTION_SPAN_A_ROW) != 0u) span_index = group_id.y;
     Span span = load_span(args.spans, span_index);
     uint row = group_id.y - span.first_row, running = running_line(span, row, head);
     uint own_first = segment_of(span, first_key_of(span, row)), own_end = segment_of(span, last_key_of(span, row)) + 1u;

@@ -10,7 +10,30 @@
 #define HEADROOM 6.0f
 #define WEIGHT_EXPONENT_MAX 15.0f
 
-void fetch(INOUT(Fetched) fetched, Address block, uint first_key) {
+// Where a batch's keys are. Those of a sparse span lie in many pages, so it gets their offset within each.
+Address batch_block(Span span, uint kv_head, uint key) {
+    if (IS_SPARSE != 0u) return Address(args.layer_offset + 2u * kv_head * BLOCK_BYTES);
+    return key_block(span, args.flags, args.layer_offset, kv_head, key);
+}
+
+// Keys past the span's last repeat it.
+void fetch_chosen(INOUT(Fetched) fetched, Span span, Address offset, uint first_key) {
+    UNROLL for (uint i = 0u; i < THREAD_CHUNKS; i++) {
+        uint chunk = (i * THREADS + thread_index) % BATCH_CHUNKS, seen = min(first_key + chunk / VECTOR_CHUNKS, span.first_position);
+        bool is_chosen = seen / BLOCK_KEYS < span.tentative_count;
+        float chosen = load_float(span.journal, is_chosen ? seen / BLOCK_KEYS : 0u);
+        uint key = (is_chosen ? uint(chosen) : span.unfolded_count) * BLOCK_KEYS + seen % BLOCK_KEYS;
+        Address block = load_address(span.pages, key / PAGE_KEYS) + offset;
+        fetched.chunks[i] = load_uvec4(block, key % PAGE_KEYS * VECTOR_CHUNKS + chunk % VECTOR_CHUNKS);
+        if (KV_BITS != 16u) fetched.scales[i] = load_ushort(block + Address(PAGE_KEYS * VECTOR_BYTES), key % PAGE_KEYS);
+    }
+}
+
+void fetch(INOUT(Fetched) fetched, Span span, Address block, uint first_key) {
+    if (IS_SPARSE != 0u) {
+        fetch_chosen(fetched, span, block, first_key);
+        return;
+    }
     Address batch = block + Address(first_key % PAGE_KEYS * VECTOR_BYTES + thread_index % BATCH_CHUNKS * 16u);
     UNROLL for (uint i = 0u; i < THREAD_CHUNKS; i++) {
         fetched.chunks[i] = load_uvec4(batch + Address(i * THREADS * 16u), 0u);
@@ -121,10 +144,10 @@ void run() {
         uint last_batch = clamp(segment_start(span, segment + 1u) - 1u, first_key, last_key) / KEYS * KEYS;
         uint last_fetch = is_chained ? last_key / KEYS * KEYS : last_batch; // a chain fetches on into its next segment
         if (!is_fetched) {
-            block = key_block(span, args.flags, args.layer_offset, kv_head, batch);
-            next_block = key_block(span, args.flags, args.layer_offset, kv_head, min(batch + KEYS, last_fetch));
-            fetch(keys, block, batch);
-            if (LOOKS_AHEAD != 0u) fetch(values, block + Address(BLOCK_BYTES), batch);
+            block = batch_block(span, kv_head, batch);
+            next_block = batch_block(span, kv_head, min(batch + KEYS, last_fetch));
+            fetch(keys, span, block, batch);
+            if (LOOKS_AHEAD != 0u) fetch(values, span, block + Address(BLOCK_BYTES), batch);
         }
         is_fetched = is_chained;
         vec2 weighting = vec2(NO_REFERENCE, 0.0f);
@@ -135,21 +158,21 @@ void run() {
             stage(keys);
             group_barrier();
             if (LOOKS_AHEAD != 0u)
-                fetch(keys, next_block, next);
+                fetch(keys, span, next_block, next);
             else
-                fetch(values, block + Address(BLOCK_BYTES), batch);
+                fetch(values, span, block + Address(BLOCK_BYTES), batch);
             block = next_block;
             score_batch();
             group_barrier();
-            next_block = key_block(span, args.flags, args.layer_offset, kv_head, min(next + KEYS, last_fetch));
+            next_block = batch_block(span, kv_head, min(next + KEYS, last_fetch));
             stage(values);
             clear_unseen_values(batch, first_key, last_key);
             weigh_batch(weighting, batch, own_first_key, own_last_key);
             group_barrier();
             if (LOOKS_AHEAD != 0u)
-                fetch(values, block + Address(BLOCK_BYTES), next);
+                fetch(values, span, block + Address(BLOCK_BYTES), next);
             else
-                fetch(keys, block, next);
+                fetch(keys, span, block, next);
             rescale_sums();
             accumulate_batch();
             group_barrier();

@@ -6,6 +6,7 @@ CONSTANT(0, HEAD_SIZE, 256u);
 CONSTANT(1, KV_BITS, 16u);
 CONSTANT(2, QUERIES, 64u);    // of a tile; a span's queries for a KV head are numbered row * group_size + head in the group
 CONSTANT(3, LOOKS_AHEAD, 0u); // a whole batch's keys and values are on their way, and not only one of the two
+CONSTANT(5, IS_SPARSE, 0u);   // the spans are those of sparse_spans.comp
 
 #include "backend/portable/kernels/attention/pages.h"
 

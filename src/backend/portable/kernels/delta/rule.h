@@ -103,5 +103,5 @@ void finish_row(Span span, uint row, uint head, vec4 x, vec4 weight, vec4 z, boo
     float factor = inverse_sqrt(team_squares(x) / float(DELTA_HEAD) + args.epsilon);
     if (args.norm_weight != Address(0)) x = x * factor * weight;
     uint records = CEIL_DIV(VALUE_HEADS * DELTA_HEAD, RECORD_COLUMNS);
-    if (stores) store_operand4(args.results, records, span.first_row + row, head * DELTA_HEAD + thread_index % TEAM * 4u, x * (z * sigmoid(z)));
+    if (stores) store_operand4(args.results, records, span.first_row + row, head * DELTA_HEAD + thread_index % TEAM * 4u, x * (GATES_BY_SIGMOID != 0u ? sigmoid(z) : z * sigmoid(z)));
 }
