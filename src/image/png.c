@@ -63,8 +63,8 @@ static bool inspect(Str file, ImageHeader *header, Error *error) {
     *header = chunks.header;
     if (chunks.is_interlaced) header->decoder_bytes = (size_t)header->width * header->height * RGBA;
     if (chunks.screenshot_channels)
-        header->decoder_bytes =
-            chunks.stream_bytes + screenshot_inflated_bytes(header->width, header->height, chunks.screenshot_channels);
+        header->decoder_bytes = pixel_block_bytes(chunks.stream_bytes) +
+                                screenshot_inflated_bytes(header->width, header->height, chunks.screenshot_channels);
     return true;
 }
 
@@ -122,7 +122,7 @@ static bool decode_with_libpng(Str file, bool is_interlaced, Raster *raster, Err
 static bool decode(Str file, Raster *raster, Error *error) {
     PngChunks chunks;
     if (!read_chunks(file, &chunks, NULL, error)) return false;
-    char *stream = chunks.screenshot_channels ? malloc(chunks.stream_bytes) : NULL;
+    char *stream = chunks.screenshot_channels ? (char *)pixel_block_create(chunks.stream_bytes) : NULL;
     bool is_done = stream && read_chunks(file, &chunks, stream, error) &&
                    screenshot_decode((Str){stream, chunks.stream_bytes}, chunks.screenshot_channels, raster);
     free(stream);

@@ -7,11 +7,20 @@
 
 enum { TURNED_ROWS = 32 }; // are made side by side, so that a turn by a quarter reads whole cache lines
 
+size_t pixel_block_bytes(size_t size) {
+    return size < HUGE_PAGE_BYTES / 2 ? size : ROUND_UP(size, HUGE_PAGE_BYTES);
+}
+
+uint8_t *pixel_block_create(size_t size) {
+    size = pixel_block_bytes(size);
+    uint8_t *block = size < HUGE_PAGE_BYTES ? malloc(size) : aligned_alloc(HUGE_PAGE_BYTES, size);
+    if (block) pages_prefer_huge(block, size);
+    return block;
+}
+
 bool raster_create(Raster *raster, int width, int height, Error *error) {
-    *raster = (Raster){width, height, calloc(1, raster_bytes(width, height))};
-    if (!raster->pixels) return FAIL_NO_MEMORY(error);
-    pages_prefer_huge(raster->pixels, raster_bytes(width, height));
-    return true;
+    *raster = (Raster){width, height, pixel_block_create(raster_bytes(width, height))};
+    return raster->pixels || FAIL_NO_MEMORY(error);
 }
 
 void raster_free(Raster *raster) {

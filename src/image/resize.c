@@ -3,6 +3,8 @@
 // first transposes a strip of them, so that each of the strip's columns is one line.
 #include "image/resize.h"
 
+#include "base/os/parallel.h"
+
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -103,52 +105,78 @@ __attribute__((target("avx2"))) static void weigh_line_avx2(uint8_t *to, const u
 }
 #endif
 
-// Makes `count` lines of `size` bytes, each from its taps of the lines of `from`. It goes on to a multiple of LINE, so
-// it spoils the start of the next line before it writes that one.
-static void weigh(uint8_t *to, const uint8_t *from, size_t size, const Taps *taps, int count) {
+// Makes `count` lines of `size` bytes, each from its taps of the lines of `from`.
+static void weigh(uint8_t *to, const uint8_t *from, size_t size, const Taps *taps, size_t count) {
     WeighLine *kernel = weigh_line;
 #ifdef __x86_64__
     if (__builtin_cpu_supports("avx2")) kernel = weigh_line_avx2;
 #endif
-    for (; count > 0; count--, taps++, to += size)
-        for (size_t at = 0; at < size; at += LINE) kernel(to + at, from + (size_t)taps->first * size + at, size, taps);
+    for (; count > 0; count--, taps++, to += size) {
+        const uint8_t *first = from + (size_t)taps->first * size;
+        size_t at = 0;
+        for (; at + LINE <= size; at += LINE) kernel(to + at, first + at, size, taps);
+        if (at == size) continue;
+        uint8_t rest[LINE];
+        kernel(rest, first + at, size, taps);
+        memcpy(to + at, rest, size - at);
+    }
 }
 
-// Pixels are moved as four bytes, in such an order that the next one overwrites the fourth.
-static bool weigh_rows(const Raster *to, const Raster *from, const Taps *taps) {
-    uint8_t *columns = calloc((size_t)from->width + (size_t)to->width, LINE);
-    if (!columns) return false;
-    uint8_t *weighed = columns + (size_t)from->width * LINE;
-    const size_t from_width = (size_t)from->width, to_width = (size_t)to->width;
-    for (int top = 0; top < from->height; top += STRIP_ROWS) {
-        size_t rows = (size_t)MIN(STRIP_ROWS, from->height - top);
-        const uint8_t *source = raster_row(from, top);
+// One pass. Each of its bands makes a run of the result's rows.
+typedef struct {
+    const Raster *from, *to;
+    const Taps *taps;
+    size_t band_count;
+} Pass;
+
+static int band_top(const Pass *pass, size_t band) {
+    return (int)((size_t)pass->to->height * band / pass->band_count);
+}
+
+static bool weigh_columns(void *context, size_t band, Error *error) {
+    (void)error;
+    const Pass *pass = context;
+    int top = band_top(pass, band);
+    weigh(raster_row(pass->to, top), pass->from->pixels, (size_t)pass->to->width * RGB, pass->taps + top,
+          (size_t)(band_top(pass, band + 1) - top));
+    return true;
+}
+
+// Pixels are moved as four bytes, in such an order that the next one overwrites the fourth. A row's last is moved
+// alone.
+static bool weigh_rows(void *context, size_t band, Error *error) {
+    const Pass *pass = context;
+    const size_t from_width = (size_t)pass->from->width, to_width = (size_t)pass->to->width;
+    uint8_t *columns = calloc(from_width + to_width, LINE);
+    if (!columns) return FAIL_NO_MEMORY(error);
+    uint8_t *weighed = columns + from_width * LINE;
+    for (int top = band_top(pass, band), end = band_top(pass, band + 1); top < end; top += STRIP_ROWS) {
+        size_t rows = (size_t)MIN(STRIP_ROWS, end - top);
+        const uint8_t *source = raster_row(pass->from, top);
         for (size_t x = 0; x < from_width; x++)
             for (size_t y = 0; y < rows; y++)
                 memcpy(columns + x * LINE + y * RGB, source + (y * from_width + x) * RGB, 4);
-        weigh(weighed, columns, LINE, taps, to->width);
-        uint8_t *target = raster_row(to, top);
-        for (size_t y = 0; y < rows; y++)
-            for (size_t x = 0; x < to_width; x++)
-                memcpy(target + (y * to_width + x) * RGB, weighed + x * LINE + y * RGB, 4);
+        weigh(weighed, columns, LINE, pass->taps, to_width);
+        for (size_t y = 0; y < rows; y++) {
+            uint8_t *target = raster_row(pass->to, top + (int)y);
+            size_t x = 0;
+            for (; x + 1 < to_width; x++) memcpy(target + x * RGB, weighed + x * LINE + y * RGB, 4);
+            memcpy(target + x * RGB, weighed + x * LINE + y * RGB, RGB);
+        }
     }
     free(columns);
     return true;
 }
 
-// At most one side changes.
-static bool resize_side(Raster *raster, int width, int height, ResizeFilter filter, Error *error) {
-    bool is_width = width != raster->width;
-    if (!is_width && height == raster->height) return true;
-    Taps *taps = is_width ? make_taps(raster->width, width, filter) : make_taps(raster->height, height, filter);
-    Raster resized = {0};
-    bool ok =
-        taps && raster_create(&resized, width, height, error) && (!is_width || weigh_rows(&resized, raster, taps));
-    if (ok && !is_width) weigh(resized.pixels, raster->pixels, (size_t)width * RGB, taps, height);
+// At most one side differs.
+static bool resize_side(const Raster *from, const Raster *to, ResizeFilter filter, Error *error) {
+    bool is_width = to->width != from->width;
+    Taps *taps = is_width ? make_taps(from->width, to->width, filter) : make_taps(from->height, to->height, filter);
+    if (!taps) return FAIL_NO_MEMORY(error);
+    Pass pass = {from, to, taps, band_count(MAX(from->width, to->width), MAX(from->height, to->height))};
+    bool ok = parallel_for(pass.band_count, is_width ? weigh_rows : weigh_columns, &pass, error);
     free(taps);
-    raster_free(raster);
-    *raster = resized;
-    return ok || FAIL_NO_MEMORY(error);
+    return ok;
 }
 
 // Pillow changes the width first, unless the height shrinks by over twice as much. Before version 13 it always did.
@@ -157,15 +185,32 @@ static Raster size_between(int from_width, int from_height, int width, int heigh
     return is_height_first ? (Raster){from_width, height, NULL} : (Raster){width, from_height, NULL};
 }
 
+static bool replace_by_side(Raster *raster, int width, int height, ResizeFilter filter, Error *error) {
+    if (width == raster->width && height == raster->height) return true;
+    Raster resized;
+    bool ok = raster_create(&resized, width, height, error) && resize_side(raster, &resized, filter, error);
+    raster_free(raster);
+    *raster = resized;
+    return ok;
+}
+
 bool raster_resize(Raster *raster, int width, int height, ResizeFilter filter, Error *error) {
     Raster between = size_between(raster->width, raster->height, width, height);
-    return resize_side(raster, between.width, between.height, filter, error) &&
-           resize_side(raster, width, height, filter, error);
+    return replace_by_side(raster, between.width, between.height, filter, error) &&
+           replace_by_side(raster, width, height, filter, error);
+}
+
+bool raster_resize_into(Raster *raster, const Raster *result, ResizeFilter filter, Error *error) {
+    Raster between = size_between(raster->width, raster->height, result->width, result->height);
+    bool has_two_passes = raster->width != result->width && raster->height != result->height;
+    return (!has_two_passes || replace_by_side(raster, between.width, between.height, filter, error)) &&
+           resize_side(raster, result, filter, error);
 }
 
 size_t resize_peak_bytes(int from_width, int from_height, int width, int height) {
     Raster between = size_between(from_width, from_height, width, height);
     return MAX(raster_bytes(from_width, from_height), raster_bytes(width, height)) +
-           raster_bytes(between.width, between.height) + (size_t)(from_width + width) * LINE +
+           raster_bytes(between.width, between.height) +
+           (size_t)(from_width + width) * LINE * band_count(MAX(from_width, width), MAX(from_height, height)) +
            MAX(taps_bytes(from_width, width), taps_bytes(from_height, height));
 }

@@ -14,9 +14,18 @@ int main(int count, char **arguments) {
     char part[1 << 16];
     for (size_t size; (size = fread(part, 1, sizeof part, stdin));) buffer_append(&file, part, size);
     bool ok = image_decode(buffer_str(&file), &raster, &error);
-    for (int i = 1; ok && i + 2 < count; i += 3)
-        ok = raster_resize(&raster, (int)strtol(arguments[i], NULL, 10), (int)strtol(arguments[i + 1], NULL, 10),
-                           strcmp(arguments[i + 2], "bicubic") == 0 ? RESIZE_BICUBIC : RESIZE_LANCZOS, &error);
+    for (int i = 1; ok && i + 2 < count; i += 3) {
+        Raster result = {(int)strtol(arguments[i], NULL, 10), (int)strtol(arguments[i + 1], NULL, 10), NULL};
+        ResizeFilter filter = strcmp(arguments[i + 2], "bicubic") == 0 ? RESIZE_BICUBIC : RESIZE_LANCZOS;
+        if (i + 3 < count) {
+            ok = raster_resize(&raster, result.width, result.height, filter, &error);
+            continue;
+        }
+        ok = raster_create(&result, result.width, result.height, &error) &&
+             raster_resize_into(&raster, &result, filter, &error);
+        raster_free(&raster);
+        raster = result;
+    }
     if (ok) {
         printf("P6 %d %d 255\n", raster.width, raster.height);
         fwrite(raster.pixels, RGB, (size_t)raster.width * (size_t)raster.height, stdout);

@@ -37,14 +37,14 @@ def assert_same(image, expected):
     assert ImageChops.difference(image, expected).getbbox() is None
 
 
-def random_png(depth, colour, channels, *, interlaced=False, chunks=()):
+def random_png(depth, colour, channels, *, size=SIZE, interlaced=False, chunks=()):
     """Random bytes under random filters."""
     chance = random.Random(depth + colour)
     rows = b""
     for left, top, across, down in ADAM7 if interlaced else [(0, 0, 1, 1)]:
-        row_bytes = (len(range(left, SIZE[0], across)) * channels * depth + 7) // 8
-        rows += b"".join(bytes([chance.randrange(5)]) + chance.randbytes(row_bytes) for _ in range(top, SIZE[1], down))
-    return png_file(SIZE, depth, colour, rows, interlaced=interlaced, chunks=chunks)
+        row_bytes = (len(range(left, size[0], across)) * channels * depth + 7) // 8
+        rows += b"".join(bytes([chance.randrange(5)]) + chance.randbytes(row_bytes) for _ in range(top, size[1], down))
+    return png_file(size, depth, colour, rows, interlaced=interlaced, chunks=chunks)
 
 
 def files():
@@ -93,6 +93,12 @@ def test_each_kind_of_file_is_decoded_and_is_refused_when_cut(file):
     assert b"cut short" in run(file[: len(file) // 3]).stderr
 
 
+@pytest.mark.parametrize(("colour", "channels"), [(2, 3), (6, 4)])
+def test_a_screenshot_is_decoded_in_bands(colour, channels):
+    file = random_png(8, colour, channels, size=(1001, 603))
+    assert_same(ours(file), pillows(file))
+
+
 def test_grey_of_16_bits_keeps_its_tones():
     """Pillow would clip them to 255, which leaves nearly all white."""
     grey = picture(5, SIZE, "L")
@@ -116,3 +122,6 @@ def test_resizing(name):
     for size, wanted in cases:
         image = Image.frombytes("RGB", size, chance.randbytes(size[0] * size[1] * 3))
         assert_same(ours(saved(image, compress_level=0), *wanted, name), image.resize(wanted, FILTERS[name]))
+    image = picture(7, SIZE)
+    twice = image.resize((200, 30), FILTERS[name]).resize((64, 64), FILTERS[name])
+    assert_same(ours(saved(image), 200, 30, name, 64, 64, name), twice)

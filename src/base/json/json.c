@@ -1,5 +1,7 @@
 #include "base/json/json.h"
 
+#include "base/os/parallel.h"
+
 #include <math.h>
 
 const Json *json_member(const Json *object, Str key) {
@@ -98,17 +100,48 @@ static size_t plain_end(Str text, size_t at) {
     return at;
 }
 
+// One core reads memory too slowly for a text of many files. So several first find the plain run that each of its parts
+// begins with, which for most parts is all of it.
+enum { PART_BYTES = 128 << 10, PARTS_MAX = 4096, SHARED_PARTS_MIN = 64, SHARES = 8 };
+
+typedef struct {
+    Str text;
+    bool (*is_file)(Str start);
+    Buffer *lent;
+    JsonCensus census;
+    size_t part_count;
+    uint32_t *plain_bytes; // of each part
+} FileFinder;
+
+static bool survey_share(void *context, size_t share, Error *error) {
+    (void)error;
+    const FileFinder *self = context;
+    for (size_t i = self->part_count * share / SHARES; i < self->part_count * (share + 1) / SHARES; i++)
+        self->plain_bytes[i] = (uint32_t)plain_end(str_slice(self->text, i * PART_BYTES, (i + 1) * PART_BYTES), 0);
+    return true;
+}
+
+static size_t surveyed_plain_end(const FileFinder *self, size_t at) {
+    size_t part = CEIL_DIV(at, PART_BYTES);
+    if (part >= self->part_count) return plain_end(self->text, at);
+    at = plain_end(str_slice(self->text, 0, part * PART_BYTES), at);
+    for (; at == part * PART_BYTES && part < self->part_count; part++) at += self->plain_bytes[part];
+    return plain_end(self->text, at);
+}
+
 static bool is_key(Str text, size_t end) {
     while (++end < text.size && text.data[end] && strchr(" \t\r\n", text.data[end])) continue;
     return end < text.size && text.data[end] == ':';
 }
 
 // Counts the string whose text begins at `begin`, and returns its end.
-static size_t count_string(Str text, size_t begin, bool (*is_file)(Str start), Buffer *lent, JsonCensus *census) {
+static size_t count_string(FileFinder *self, size_t begin) {
     enum { FILE_BYTES_MIN = 1024 };
-    bool may_be_file =
-        is_file && text.size - begin > FILE_BYTES_MIN && is_file(str_slice(text, begin, begin + FILE_BYTES_MIN));
-    size_t plain = may_be_file ? plain_end(text, begin) : begin, end = string_end(text, begin, plain);
+    Str text = self->text;
+    JsonCensus *census = &self->census;
+    bool may_be_file = self->is_file && text.size - begin > FILE_BYTES_MIN &&
+                       self->is_file(str_slice(text, begin, begin + FILE_BYTES_MIN));
+    size_t plain = may_be_file ? surveyed_plain_end(self, begin) : begin, end = string_end(text, begin, plain);
     Str string = str_slice(text, begin, end);
     if (!may_be_file || string.size < FILE_BYTES_MIN || end == text.size || is_key(text, end)) {
         census->longest_string = MAX(census->longest_string, string.size + 1);
@@ -117,7 +150,7 @@ static size_t count_string(Str text, size_t begin, bool (*is_file)(Str start), B
     census->file_bytes += string.size;
     if (plain < end) return end;
     census->lent_bytes += string.size;
-    buffer_append(lent, &string, sizeof string);
+    buffer_append(self->lent, &string, sizeof string);
     return end;
 }
 
@@ -126,15 +159,21 @@ JsonCensus json_census(Str text) {
 }
 
 JsonCensus json_find_files(Str text, bool (*is_file)(Str start), Buffer *lent) {
-    JsonCensus census = {0};
+    uint32_t plain_bytes[PARTS_MAX];
+    FileFinder finder = {text, is_file, lent, .plain_bytes = plain_bytes};
+    if (is_file && text.size / PART_BYTES >= SHARED_PARTS_MIN) {
+        finder.part_count = MIN(text.size / PART_BYTES, PARTS_MAX);
+        parallel_for(SHARES, survey_share, &finder, &(Error){0});
+    }
+    JsonCensus *census = &finder.census;
     for (size_t at = 0, depth = 0; at < text.size; at++) {
         char c = text.data[at];
-        if (c == '"') at = count_string(text, at + 1, is_file, lent, &census);
-        census.values += c == ',' || c == '{' || c == '[';
-        census.objects += c == '{';
+        if (c == '"') at = count_string(&finder, at + 1);
+        census->values += c == ',' || c == '{' || c == '[';
+        census->objects += c == '{';
         depth += c == '{' || c == '[';
         depth -= depth && (c == '}' || c == ']');
-        census.depth = MAX(census.depth, depth);
+        census->depth = MAX(census->depth, depth);
     }
-    return census;
+    return *census;
 }

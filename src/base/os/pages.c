@@ -22,7 +22,7 @@ void pages_unmap(void *pages, size_t size) {
 
 void pages_prefer_huge(void *memory, size_t size) {
 #ifdef MADV_HUGEPAGE
-    const size_t huge = 2 * MIB, before = -(uintptr_t)memory % huge;
+    const size_t huge = HUGE_PAGE_BYTES, before = -(uintptr_t)memory % huge;
     if (size >= before + huge) madvise((char *)memory + before, (size - before) / huge * huge, MADV_HUGEPAGE);
 #else
     (void)memory;

@@ -8,5 +8,7 @@
 void *pages_map(size_t size, bool huge, Error *error);
 void pages_unmap(void *pages, size_t size); // takes NULL
 
+#define HUGE_PAGE_BYTES (2 * MIB)
+
 // For a large allocation that is about to be filled, which takes far fewer page faults with huge pages.
 void pages_prefer_huge(void *memory, size_t size);

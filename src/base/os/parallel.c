@@ -26,10 +26,17 @@ static void *take_items(void *argument) {
     return NULL;
 }
 
+// Finding it reads several files for each core, which takes as long as some of the work does.
+static size_t core_count(void) {
+    static atomic_int count;
+    if (!count) count = host_core_count();
+    return (size_t)count;
+}
+
 bool parallel_for(size_t count, bool (*work)(void *context, size_t index, Error *error), void *context, Error *error) {
     Shared shared = {.work = work, .context = context, .count = count, .error = error};
     Thread helpers[HELPERS_MAX];
-    size_t started = 0, threads = MIN(MIN((size_t)host_core_count(), HELPERS_MAX + 1), count);
+    size_t started = 0, threads = MIN(MIN(core_count(), HELPERS_MAX + 1), count);
     while (started + 1 < threads && thread_start(&helpers[started], "parallel", take_items, &shared) == 0) started++;
     take_items(&shared);
     while (started) thread_join(&helpers[--started]);

@@ -28,8 +28,7 @@ static bool read_anew(PictureFile file, Buffer *note, Error *error) {
     return false;
 }
 
-static bool find_reading(const ChatModel *model, Key scope, PictureFile file, Buffer *note, Error *error) {
-    Key name = picture_file_name(file, STR("PDF"), scope);
+static bool find_reading(const ChatModel *model, Key name, PictureFile file, Buffer *note, Error *error) {
     if (notebook_get(model->memo, name, note) && !note->failed) return true;
     if (!read_anew(file, note, error)) return false;
     // Poppler may be installed while the server runs.
@@ -66,7 +65,8 @@ static bool append_pages(Pictures *pictures, const ChatModel *model, PictureFile
 bool document_append(Pictures *pictures, const ChatModel *model, Key scope, PictureFile file, Warnings *warnings,
                      Buffer *text, Error *error) {
     Buffer note = {0};
-    bool ok = allowance_goes_on(error) && find_reading(model, scope, file, &note, error);
+    bool ok = allowance_goes_on(error) &&
+              find_reading(model, picture_file_name(pictures, file, STR("PDF"), scope), file, &note, error);
     if (ok && BUFFER_ITEMS(&note, Reading)->failure.status) {
         const char *cause = BUFFER_ITEMS(&note, Reading)->failure.message;
         warnings_add(warnings, "a PDF was left out: %s", cause);

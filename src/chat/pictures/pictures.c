@@ -5,6 +5,7 @@
 
 #include "base/allowance.h"
 #include "base/base64.h"
+#include "base/os/parallel.h"
 #include "chat/pictures/marks.h"
 #include "chat/replay/note_fields.h"
 #include "image/image.h"
@@ -14,7 +15,7 @@
 #include <stdlib.h>
 #include <xxhash.h>
 
-enum { SECRET_BYTES = 192 };
+enum { SECRET_BYTES = 192, HASHING_THREADS = 8, HASHED_AHEAD_MIN = 4 };
 
 typedef struct {
     Key digest;
@@ -38,10 +39,43 @@ static void make_secret(void) {
 }
 
 // XXH3 is ten times as fast as the digest. With a secret that no client knows, none can aim at another file's name.
-Key picture_file_name(PictureFile file, Str kind, Key scope) {
+static XXH128_hash_t hash_of(Str text) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, make_secret);
-    XXH128_hash_t hash = XXH3_128bits_withSecret(file.data.data, file.data.size, secret, sizeof secret);
+    return XXH3_128bits_withSecret(text.data, text.size, secret, sizeof secret);
+}
+
+typedef struct {
+    Str text;
+    XXH128_hash_t hash;
+} Hashed;
+
+static bool hash_share(void *hashed, size_t share, Error *error) {
+    (void)error;
+    Hashed *items = BUFFER_ITEMS((Buffer *)hashed, Hashed);
+    for (size_t i = share; i < BUFFER_COUNT((Buffer *)hashed, Hashed); i += HASHING_THREADS)
+        items[i].hash = hash_of(items[i].text);
+    return true;
+}
+
+void pictures_hash_ahead(Pictures *pictures, const Buffer *texts) {
+    if (BUFFER_COUNT(texts, Str) < HASHED_AHEAD_MIN) return;
+    for (size_t i = 0; i < BUFFER_COUNT(texts, Str); i++)
+        buffer_append(&pictures->hashed, &(Hashed){.text = BUFFER_ITEMS(texts, Str)[i]}, sizeof(Hashed));
+    parallel_for(HASHING_THREADS, hash_share, &pictures->hashed, &(Error){0});
+}
+
+static int compare_places(const void *left, const void *right) {
+    uintptr_t a = (uintptr_t)((const Hashed *)left)->text.data, b = (uintptr_t)((const Hashed *)right)->text.data;
+    return (a > b) - (a < b);
+}
+
+Key picture_file_name(const Pictures *pictures, PictureFile file, Str kind, Key scope) {
+    size_t count = BUFFER_COUNT(&pictures->hashed, Hashed);
+    const Hashed *known =
+        count ? bsearch(&(Hashed){.text = file.sent}, pictures->hashed.data, count, sizeof(Hashed), compare_places)
+              : NULL;
+    XXH128_hash_t hash = known ? known->hash : hash_of(file.sent);
     const Str parts[] = {kind, BYTES_OF(hash), BYTES_OF(file.data.size)};
     return key_in_scope(key_of(parts, COUNT_OF(parts)), scope);
 }
@@ -78,21 +112,16 @@ static bool decode(Picture *self, Raster *raster, Error *error) {
     return ok;
 }
 
-static uint8_t *put_pixels(uint8_t *to, const Raster *raster) {
-    size_t size = (size_t)raster->width * (size_t)raster->height * RGB;
-    return (uint8_t *)memcpy(to, raster->pixels, size) + size;
-}
-
+// The last resizing writes straight into `pixels`. If it makes an overview, the whole image is copied there first.
 static bool draw(ImageSource *source, const ImageLayout *layout, uint8_t *pixels, Error *error) {
     Raster raster = {0};
-    bool ok = decode((Picture *)source, &raster, error);
-    for (int i = 0; ok && i < layout->step_count; i++)
+    bool ok = decode((Picture *)source, &raster, error), has_overview = layout->overview.width > 0;
+    for (int i = 0; ok && i < layout->step_count - !has_overview; i++)
         ok = raster_resize(&raster, layout->steps[i].width, layout->steps[i].height, layout->filter, error);
-    if (ok) pixels = put_pixels(pixels, &raster);
-    if (ok && layout->overview.width) {
-        ok = raster_resize(&raster, layout->overview.width, layout->overview.height, layout->filter, error);
-        if (ok) put_pixels(pixels, &raster);
-    }
+    size_t whole = ok && has_overview ? (size_t)raster.width * (size_t)raster.height * RGB : 0;
+    if (whole) memcpy(pixels, raster.pixels, whole);
+    ImageSize last = has_overview ? layout->overview : layout->steps[layout->step_count - 1];
+    ok = ok && raster_resize_into(&raster, &(Raster){last.width, last.height, pixels + whole}, layout->filter, error);
     raster_free(&raster);
     return ok;
 }
@@ -162,7 +191,7 @@ static bool inspect(PictureFile file, PictureFacts *facts, Error *error) {
 bool pictures_add_image(Pictures *pictures, const ChatModel *model, Key scope, PictureFile file, Buffer *text,
                         Error *error) {
     if (!allowance_goes_on(error)) return false;
-    Key name = picture_file_name(file, STR("image"), scope);
+    Key name = picture_file_name(pictures, file, STR("image"), scope);
     PictureFacts facts;
     Buffer note = {0};
     bool is_known = notebook_get(model->memo, name, &note) && note.size == sizeof facts;
@@ -192,6 +221,7 @@ void pictures_free(Pictures *pictures) {
         release(&picture->source);
     }
     buffer_free(&pictures->items);
+    buffer_free(&pictures->hashed);
     allowance_give_back(pictures->decoding_bytes);
     pictures->decoding_bytes = 0;
 }

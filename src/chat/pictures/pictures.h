@@ -13,6 +13,7 @@ enum { PICTURES_MAX = 4096 }; // different ones, in one conversation
 // It must last until its Pictures are freed.
 typedef struct {
     Str data;
+    Str sent; // the whole string that holds it, such as a data URL
     bool is_base64;
 } PictureFile;
 
@@ -21,8 +22,13 @@ typedef struct Picture Picture;
 // `{0}` is empty.
 typedef struct Pictures {
     Buffer items;          // Picture pointers
+    Buffer hashed;         // see pictures_hash_ahead
     size_t decoding_bytes; // the most that drawing one takes, which has been taken from the allowance
 } Pictures;
+
+// Hashes many texts side by side, each of which may later come as a file that was `sent`. `texts` holds Str items in
+// the order of their addresses.
+void pictures_hash_ahead(Pictures *pictures, const Buffer *texts);
 
 // Checks an image without decoding it, and appends its mark to the text.
 bool pictures_add_image(Pictures *pictures, const ChatModel *model, Key scope, PictureFile file, Buffer *text,
@@ -41,4 +47,4 @@ void pictures_free(Pictures *pictures);
 bool picture_file_bytes(PictureFile file, Buffer *room, Str *bytes, Error *error);
 
 // Names the file as it was sent, for a note in memory. The name is fast to compute, and differs in another process.
-Key picture_file_name(PictureFile file, Str kind, Key scope);
+Key picture_file_name(const Pictures *pictures, PictureFile file, Str kind, Key scope);

@@ -67,7 +67,8 @@ static bool is_attachment(Str bytes) {
 }
 
 static bool attach(Chat *chat, Str bytes, Error *error) {
-    PictureFile file = {arena_str(&chat->texts, bytes), .is_base64 = false};
+    Str kept = arena_str(&chat->texts, bytes);
+    PictureFile file = {kept, kept, .is_base64 = false};
     if (!file.data.data) return FAIL_NO_MEMORY(error);
     if (!pdf_is_one(bytes))
         return pictures_add_image(&chat->pictures, chat->model, (Key){0}, file, &chat->attached, error);

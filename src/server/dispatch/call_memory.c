@@ -156,6 +156,8 @@ static void parse(Call *call, const Buffer *body) {
         api_error_set(&api->error, 400, "cannot read the body: %s", cause.message);
     else if (api->body->type != JSON_OBJECT)
         api_error_set(&api->error, 400, "the body must be a JSON object, not %s", json_type_name(api->body->type));
+    else
+        pictures_hash_ahead(&api->pictures, &call->files);
 }
 
 void call_read_body(Call *call) {

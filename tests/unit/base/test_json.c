@@ -179,6 +179,29 @@ TEST(parsing_around_files_changes_no_value_and_no_error) {
     assert_true(lent_count > 100);
 }
 
+TEST(files_are_found_in_a_text_that_threads_share) {
+    Random random = {2};
+    Buffer text = {0}, lent = {0};
+    size_t plain_count = 0;
+    while (text.size < 9 * MIB) {
+        bool is_plain = random_below(&random, 2);
+        buffer_printf(&text, "%c\"F%*d%s%*d\"", text.size ? ',' : '[', 1024 + random_below(&random, 300000), 0,
+                      is_plain ? "" : "\\n", random_below(&random, 300000), 1);
+        plain_count += is_plain;
+    }
+    buffer_append_char(&text, ']');
+    Arena arena = {0};
+    Error error;
+    const Json *expected = json_parse(&arena, buffer_str(&text), &error);
+    assert_ok(expected, error);
+    json_find_files(buffer_str(&text), begins_with_f, &lent);
+    assert_int_equal(BUFFER_COUNT(&lent, Str), plain_count);
+    assert_true(json_equal(json_parse_around(&arena, buffer_str(&text), &lent, &error), expected));
+    buffer_free(&text);
+    buffer_free(&lent);
+    arena_free(&arena);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(keeps_order_and_spelling),
@@ -190,6 +213,7 @@ int main(void) {
         cmocka_unit_test(the_parser_is_charged_to_the_allowance),
         cmocka_unit_test(limits_nesting),
         cmocka_unit_test(parsing_around_files_changes_no_value_and_no_error),
+        cmocka_unit_test(files_are_found_in_a_text_that_threads_share),
         cmocka_unit_test(compares_values),
         cmocka_unit_test(writes_valid_text_and_exact_numbers),
     };

@@ -59,7 +59,7 @@ static bool is_out_of_place(ApiCall *call, Role role) {
 Str attachment_read_image(ApiCall *call, const Json *data, Str type, Role role) {
     if (!chat_model_sees(call->model)) return api_leave_out_attachment(call, type);
     if (is_out_of_place(call, role)) return OUT_OF_PLACE_NOTE;
-    PictureFile file = {base64_of(data->string), .is_base64 = true};
+    PictureFile file = {base64_of(data->string), data->string, .is_base64 = true};
     if (!file.data.data) field_fail(&call->fields, data, NULL, "is a data URL, but not one of base64");
     if (!is_data_url(data->string) && kind_of(file.data) != FILE_IMAGE)
         field_fail(&call->fields, data, NULL,
@@ -72,7 +72,7 @@ Str attachment_read_image(ApiCall *call, const Json *data, Str type, Role role) 
 }
 
 static Str read_file(ApiCall *call, const Json *data, Str type, Role role) {
-    PictureFile file = {base64_of(data->string), .is_base64 = true};
+    PictureFile file = {base64_of(data->string), data->string, .is_base64 = true};
     FileKind kind = file.data.data ? kind_of(file.data) : FILE_OTHER;
     if (kind == FILE_IMAGE) return attachment_read_image(call, data, type, role);
     if (kind == FILE_OTHER) return api_leave_out_attachment(call, type);
