@@ -185,6 +185,7 @@ typedef struct {
 
     // What drafters add.
     bool is_drafters; // `layer` is among the drafter's layers, which have their own part of a page
+    bool is_lent;     // it has no keys, and reads the model's last layer of its kind from a draft step
     bool only_stores; // the keys and values; there are no queries and no output
     bool sees_ahead;  // a row also attends to the later rows of its span, which has at most 16
 } Attention;
@@ -403,6 +404,7 @@ typedef enum {
     // As a copy, but from the position before each row's: `from`'s previous row, or for a span's first row the ring's
     // slot, or at position 0 zeros.
     OP_SHIFT,
+    OP_RECALL,     // as a copy, in spans of one row, from the ring's slot for that row's own position
     OP_STORE_RING, // puts each span's last RING_POSITIONS input rows into the ring in the drafter's part of its state
     OP_MIX,
 
@@ -484,6 +486,7 @@ void op_sample(Pass *pass, const Rows *residual, const Head *head);
 void op_sum(Pass *pass, const RowSum *sum);
 void op_copy(Pass *pass, const RowCopy *copy);
 void op_shift(Pass *pass, const RowCopy *copy);
+void op_recall(Pass *pass, const RowCopy *copy);
 void op_store_ring(Pass *pass, const Rows *residual);
 void op_mix(Pass *pass, const RowMix *mix);
 void op_index(Pass *pass, const Indexer *indexer);

@@ -52,9 +52,12 @@ Cache *cache_create(const CacheOptions *options, Error *error) {
     };
     if (options->has_state && options->has_drafts)
         tiers->part_bytes[SLAB_JOURNAL] = backend->table->slab_bytes(backend, SLAB_JOURNAL);
+    tiers->journal_is_ring = options->has_lone_ring;
+    if (options->has_lone_ring) tiers->part_bytes[SLAB_JOURNAL] = backend->table->slab_bytes(backend, SLAB_STATE);
     tiers->drafter = options->drafter;
     for (int part = 0; options->drafter_name && part < PART_WINDOW; part++)
-        tiers->drafter_bytes[part] = backend->table->slab_drafter_bytes(backend, (SlabKind)part);
+        if (tiers->part_bytes[part])
+            tiers->drafter_bytes[part] = backend->table->slab_drafter_bytes(backend, (SlabKind)part);
     if (!tiers->store && !tiers->ram_budget) return cache;
     if (tiers->store && options->name) name_roots(tiers, options);
     tiers->disk = disk_queue_create(tiers->store, options->reader_threads, options->wake, options->context, error);

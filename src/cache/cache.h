@@ -11,6 +11,7 @@ typedef struct Cache Cache;
 typedef struct {
     Backend *backend; // prepared
     bool has_state;
+    bool has_lone_ring;              // no state but a drafter's ring, which lasts only as long as a lease
     int window;                      // of the layers that have window pages; 0 for none
     int step_rows;                   // the most in a step
     bool is_off;                     // leases work, but nothing outlasts them

@@ -87,7 +87,7 @@ static size_t needed_bytes(const Cache *cache) {
         int own_pages = CEIL_DIV(MAX(each->request.token_count, each->position) + 1, PAGE_TOKENS) - each->shared_count;
         needed += (size_t)own_pages * tiers->part_bytes[PART_KV] + tiers->part_bytes[PART_STATE];
         needed += windows_needed_bytes(each);
-        if (each->journal) needed += tiers->part_bytes[SLAB_JOURNAL];
+        if (each->journal || tiers->journal_is_ring) needed += tiers->part_bytes[SLAB_JOURNAL];
     }
     return needed;
 }
@@ -218,6 +218,13 @@ static void drop_inline_snapshots(Lease *lease) {
         tiers_destroy_slab(&lease->cache->tiers, PART_STATE, lease->snapshots[--lease->snapshot_count].state);
 }
 
+static bool reserve_journal(Lease *lease, Error *error) {
+    Tiers *tiers = &lease->cache->tiers;
+    if (!tiers->part_bytes[SLAB_JOURNAL] || lease->journal) return true;
+    lease->journal = eviction_create_slab(tiers, SLAB_JOURNAL, error);
+    return lease->journal != NULL;
+}
+
 bool lease_reserve(Lease *lease, int row_count, Span *span, Error *error) {
     assert(lease->is_loaded && lease->position + row_count <= ROUND_UP(lease->request.token_limit, PAGE_TOKENS));
     Tiers *tiers = &lease->cache->tiers;
@@ -229,28 +236,23 @@ bool lease_reserve(Lease *lease, int row_count, Span *span, Error *error) {
         lease->pages[lease->page_count] = eviction_create_slab(tiers, PART_KV, error);
         if (!lease->pages[lease->page_count]) return false;
     }
-    if (!windows_reserve(lease, error)) return false;
+    if (!windows_reserve(lease, error) || (tiers->journal_is_ring && !reserve_journal(lease, error))) return false;
     *span = (Span){
         .row_count = row_count,
         .first_position = lease->position,
         .pages = lease->pages,
         .window_pages = lease->cache->tree.window ? lease->window_slabs : NULL,
-        .state = lease->state,
+        .state = tiers->journal_is_ring ? lease->journal : lease->state,
     };
     return true;
 }
 
 bool lease_reserve_with_drafts(Lease *lease, int unfolded_count, int row_count, Span *span, Error *error) {
-    Tiers *tiers = &lease->cache->tiers;
-    if (!lease_reserve(lease, unfolded_count + row_count, span, error)) return false;
-    if (tiers->part_bytes[SLAB_JOURNAL] && !lease->journal) {
-        lease->journal = eviction_create_slab(tiers, SLAB_JOURNAL, error);
-        if (!lease->journal) return false;
-    }
+    if (!lease_reserve(lease, unfolded_count + row_count, span, error) || !reserve_journal(lease, error)) return false;
     span->first_position += unfolded_count;
     span->row_count = row_count;
     span->unfolded_count = unfolded_count;
-    span->journal = lease->journal;
+    if (!lease->cache->tiers.journal_is_ring) span->journal = lease->journal;
     return true;
 }
 

@@ -61,6 +61,7 @@ static void describe_state(const Workload *workload, ModelInfo *info) {
     info->window.size = workload->window.size;
     info->delta_layers = workload->delta_layers;
     info->mamba = workload->mamba;
+    info->drafter.ring_bytes = workload->state_bytes[STATE_DRAFTER_RING];
     info->delta_key_heads = workload->delta_key_heads;
     info->delta_value_heads = workload->delta_value_heads;
     info->index.bytes_per_token = workload->state_bytes[STATE_INDEXED];
@@ -90,6 +91,9 @@ static void describe_layers(const Config *config, const Program *program, ModelI
             last_keeper[state.kind] = index;
         index++;
     }
+    if (info->drafter.reads_models_kv)
+        info->last_cut =
+            MIN(info->last_cut, MIN(last_keeper[STATE_PAGED], info->window.size ? last_keeper[STATE_WINDOWED] : index));
     for (; index < info->layers; index++) assert(config->keeps_no_state[index]);
 }
 
@@ -204,11 +208,11 @@ void model_rescore_drafts(const Model *model, int32_t previous, const float *fea
                           int count) {
     const Drafter *drafter = model->trunk->drafter;
     enum { LANES = 8 }; // sums of their own, so that the compiler can use vectors
-    int rank = model->info.drafter.feature_count;
+    int rank = (int)drafter->predecessors.columns;
     float before[SELECTOR_RANK_MAX] = {0}, after[SELECTOR_RANK_MAX] = {0};
     Error unused; // reading memory does not fail
     tensor_read_floats(&drafter->predecessors, previous, 1, before, &unused);
-    for (int i = 0; i < rank; i++) before[i] *= features[i];
+    for (int i = 0; features && i < rank; i++) before[i] *= features[i];
     for (ScoredToken *candidate = candidates; candidate < candidates + count; candidate++) {
         float sums[LANES] = {0};
         tensor_read_floats(&drafter->successors, candidate->token, 1, after, &unused);

@@ -37,6 +37,7 @@ void model_destroy(Model *model); // after the back end's last step
 
 const ModelInfo *model_info(const Model *model);
 
-// DFlash2's selector: adds to each candidate's score how well it follows `previous`, given its row's features.
+// Adds to each candidate's score how well it follows `previous`: given its row's features by DFlash2's selector, or
+// with NULL for those by DSpark's Markov head.
 void model_rescore_drafts(const Model *model, int32_t previous, const float *features, ScoredToken *candidates,
                           int count);

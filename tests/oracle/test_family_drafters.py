@@ -8,7 +8,18 @@ import pytest
 import torch
 import transformers
 from dflash.model import DFlashDraftModel, extract_context_feature
-from random_models import in_mlx_form, multimodal_checkpoint, random_model, randomize, save_checkpoint, save_text_only
+from random_models import (
+    FAMILIES,
+    FULL,
+    SHAPE,
+    SLIDING,
+    in_mlx_form,
+    multimodal_checkpoint,
+    random_model,
+    randomize,
+    save_checkpoint,
+    save_text_only,
+)
 from reference_models import convert_to_gguf, drafted_rounds, kept_tokens
 
 PROMPT = np.random.default_rng(0).integers(0, 4000, 90).tolist()
@@ -20,9 +31,7 @@ def share_ranked_first(logits, drafts):
     return (logits.max(-1).values - logits[range(len(drafts)), drafts] < 0.05).float().mean()
 
 
-@pytest.mark.parametrize(("name", "cap"), [("gemma-26B-A4B", 10.0), ("qwen3.5-moe", None)])
-def test_dflash(tmp_path, name, cap):
-    target = random_model(name)
+def random_dflash(target, cap=None):
     config = transformers.Qwen3Config(
         **{key: getattr(target.config, key) for key in ("vocab_size", "hidden_size", "max_position_embeddings")},
         intermediate_size=96,
@@ -35,20 +44,94 @@ def test_dflash(tmp_path, name, cap):
         final_logit_softcapping=cap,
         dflash_config={"mask_token_id": 4, "target_layer_ids": [0, 2]},
     )
-    drafter = randomize(DFlashDraftModel(config))
+    return randomize(DFlashDraftModel(config))
+
+
+def block_logits(target, drafter, rounds):
+    """Of every row of each round's block, the anchor's too."""
+    hidden = target(torch.tensor([kept_tokens(PROMPT, rounds)]), output_hidden_states=True).hidden_states
+    context = extract_context_feature(hidden, drafter.target_layer_ids)
+    for position, (anchor, *_) in rounds[:24]:
+        block = target.get_input_embeddings()(torch.tensor([[anchor] + [drafter.mask_token_id] * (BLOCK - 1)]))
+        rows = drafter(torch.arange(position + BLOCK)[None], noise_embedding=block, target_hidden=context[:, :position])
+        yield drafter.compute_logits(rows[0], target.lm_head)
+
+
+def drafts_of(rounds):
+    return [token for _, block in rounds[:24] for token in block[1:]]
+
+
+@pytest.mark.parametrize(("name", "cap"), [("gemma-26B-A4B", 10.0), ("qwen3.5-moe", None)])
+def test_dflash(tmp_path, name, cap):
+    target = random_model(name)
+    drafter = random_dflash(target, cap)
     save_text_only(target, tmp_path / "model")
     drafter.save_pretrained(tmp_path / "drafter")
     rounds = drafted_rounds(tmp_path / "model", tmp_path / "drafter", BLOCK - 1, PROMPT)
+    assert share_ranked_first([rows[1:] for rows in block_logits(target, drafter, rounds)], drafts_of(rounds)) > 0.95
 
-    hidden = target(torch.tensor([kept_tokens(PROMPT, rounds)]), output_hidden_states=True).hidden_states
-    context = extract_context_feature(hidden, drafter.target_layer_ids)
-    logits, drafts = [], []
-    for position, (anchor, *drafted) in rounds[:24]:
-        block = target.get_input_embeddings()(torch.tensor([[anchor] + [drafter.mask_token_id] * (BLOCK - 1)]))
-        rows = drafter(torch.arange(position + BLOCK)[None], noise_embedding=block, target_hidden=context[:, :position])
-        logits.append(drafter.compute_logits(rows[0, 1:], target.lm_head))
-        drafts += drafted
-    assert share_ranked_first(logits, drafts) > 0.95
+
+@pytest.mark.parametrize("from_anchor", [True, False])
+def test_dspark(tmp_path, from_anchor):
+    """Its backbone is DFlash's, and its Markov head adds a row of a low-rank table for the token before."""
+    target = random_model("qwen3.5-moe")
+    drafter = random_dflash(target)
+    before, after = torch.randn(2, 4096, 32) * 0.5
+    config = drafter.config.to_dict() | {"architectures": ["Qwen3DSparkModel"], "markov_rank": 32}
+    config |= config.pop("dflash_config") | ({} if from_anchor else {"sample_from_anchor": False})
+    head = {"markov_head.markov_w1.weight": before, "markov_head.markov_w2.weight": after}
+    save_text_only(target, tmp_path / "model")
+    save_checkpoint(tmp_path / "drafter", config, drafter.state_dict() | head)
+    width = BLOCK if from_anchor else BLOCK - 1
+    rounds = drafted_rounds(tmp_path / "model", tmp_path / "drafter", width, PROMPT)
+
+    plain = [rows[-width:] for rows in block_logits(target, drafter, rounds)]
+    biased = [rows + before[block[:-1]] @ after.T for rows, (_, block) in zip(plain, rounds, strict=False)]
+    assert share_ranked_first(biased, drafts_of(rounds)) > 0.95
+    assert share_ranked_first(plain, drafts_of(rounds)) < 0.7
+    if from_anchor:
+        convert_to_gguf(
+            [[tmp_path / "drafter", "--target-model-dir", tmp_path / "model", "--outfile", tmp_path / "d.gguf"]]
+        )
+        assert drafted_rounds(tmp_path / "model", tmp_path / "d.gguf", width, PROMPT) == rounds
+
+
+def random_assistant(name):
+    settings = SHAPE | FAMILIES[name][1] | {"hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 3}
+    settings |= {"layer_types": [SLIDING, SLIDING, FULL], "num_kv_shared_layers": 3, "use_double_wide_mlp": False}
+    settings |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+    config = transformers.Gemma4AssistantConfig(text_config=copy.deepcopy(settings), backbone_hidden_size=128)
+    assistant = randomize(transformers.Gemma4AssistantForCausalLM(config))
+    for layer in assistant.model.layers:
+        layer.layer_scalar.uniform_(0.6, 1.2)
+        layer.self_attn.q_norm.weight.mul_(2 * layer.self_attn.head_dim**-0.5)
+    return assistant
+
+
+@pytest.mark.parametrize("name", ["gemma-E2B", "gemma-12B"])
+def test_gemmas_assistant(tmp_path, name):
+    """The loop is that of transformers' generate(), but over the keys that a window holds before the anchor."""
+    target, assistant = random_model(name), random_assistant(name)
+    save_text_only(target, tmp_path / "model")
+    save_text_only(assistant, tmp_path / "drafter")
+    rounds = drafted_rounds(tmp_path / "model", tmp_path / "drafter", BLOCK - 1, PROMPT)
+
+    whole = target.model(torch.tensor([kept_tokens(PROMPT, rounds)]), return_shared_kv_states=True, use_cache=False)
+    logits = []
+    for position, block in rounds[:24]:
+        seen = {FULL: slice(position), SLIDING: slice(position - target.config.sliding_window, position)}
+        shared = {kind: tuple(each[:, :, seen[kind]] for each in pair) for kind, pair in whole.shared_kv_states.items()}
+        hidden = whole.last_hidden_state[:, position - 1 : position]
+        for token in block[:-1]:
+            joined = torch.cat([target.get_input_embeddings()(torch.tensor([[token]])), hidden], -1)
+            step = assistant(inputs_embeds=joined, position_ids=torch.tensor([[position]]), shared_kv_states=shared)
+            hidden = step.last_hidden_state
+            logits.append(step.logits[0])
+    assert len(set(drafts_of(rounds))) > 30
+    assert share_ranked_first(logits, drafts_of(rounds)) > 0.98
+    if name == "gemma-E2B":
+        convert_to_gguf([[tmp_path / "drafter", "--outfile", tmp_path / "drafter.gguf"]])
+        assert drafted_rounds(tmp_path / "model", tmp_path / "drafter.gguf", BLOCK - 1, PROMPT) == rounds
 
 
 class Mtp(torch.nn.Module):

@@ -173,13 +173,14 @@ static cudaError_t launch_instruction(Lowering *lowering, GpuEncoder *encoder, c
     case OP_MIX_EXPERTS: return launch_moe(lowering, encoder, instruction, &step->shape, staged);
     case OP_ATTEND:
         return attention_launch(launch, step, workload, lowering->backend.kv_type, &op->attention,
-                                lowering->attention_scratch[attention_kind(&op->attention)]);
+                                lowering->attention_scratch[attention_scratch_index(&op->attention)]);
     case OP_DELTA_RULE: return delta_rule_launch(launch, step, workload, &op->rule, lowering->delta_scratch);
     case OP_MAMBA: return mamba_launch(launch, step, &op->mamba, lowering->delta_scratch);
     case OP_SAMPLE: return launch_sample(lowering, instruction, step, staged);
     case OP_SUM: return launch_sum(launch, instruction, step, staged);
     case OP_COPY: return rows_copy(launch, step, &op->copy);
-    case OP_SHIFT: return rows_shift(launch, step, &op->copy, lowering->ring_offset);
+    case OP_SHIFT:
+    case OP_RECALL: return rows_shift(launch, step, &op->copy, lowering->ring_offset, op->kind == OP_SHIFT);
     case OP_STORE_RING: return rows_store_ring(launch, step, op->input, lowering->ring_offset);
     case OP_MIX: return rows_mix(launch, step, &op->mix);
     case OP_INDEX: return launch_index(lowering, &op->indexer, step);

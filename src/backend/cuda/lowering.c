@@ -21,7 +21,7 @@ typedef struct {
     const Workload *workload;
     Instruction *instruction; // of the op that is being lowered
     // The most that any operation needs.
-    size_t next_slice_bytes, attention_bytes[ATTENTION_KINDS], delta_bytes, sample_bytes, moe_bytes;
+    size_t next_slice_bytes, attention_bytes[ATTENTION_SCRATCHES], delta_bytes, sample_bytes, moe_bytes;
     size_t index_bytes, span_bytes;
     StreamUse *last_use; // in this program
     Error *error;
@@ -161,7 +161,7 @@ static void lower_mix_experts(Lowerer *lowerer, const Rows *residual, const Moe 
 static void lower_attend(Lowerer *lowerer, const Attention *attention) {
     lowerer->ok = lowerer->ok && attention_check(attention, lowerer->error);
     if (!lowerer->ok) return;
-    size_t *most = &lowerer->attention_bytes[attention_kind(attention)];
+    size_t *most = &lowerer->attention_bytes[attention_scratch_index(attention)];
     *most = MAX(*most, attention_scratch_bytes(lowerer->workload, attention));
 }
 
@@ -208,6 +208,7 @@ static void lower(Lowerer *lowerer, const Op *op) {
     case OP_EMBED:
     case OP_COPY:
     case OP_SHIFT:
+    case OP_RECALL:
     case OP_STORE_RING:
     case OP_MIX:
     case OP_CALL_HOST: break;
@@ -238,7 +239,7 @@ bool lowering_build(Lowering *lowering, Error *error) {
         allocate_rows(&lowerer, &link->rows, workload_row_capacity(workload, &link->rows));
     for (int i = 0; i < PROGRAM_COUNT; i++) lower_program(&lowerer, &lowering->programs[i], &workload->programs[i]);
     lowering->next_slices = allocate(&lowerer, lowerer.next_slice_bytes);
-    for (int i = 0; i < ATTENTION_KINDS; i++)
+    for (int i = 0; i < ATTENTION_SCRATCHES; i++)
         lowering->attention_scratch[i] = allocate(&lowerer, lowerer.attention_bytes[i]);
     lowering->index_scratch = allocate(&lowerer, lowerer.index_bytes);
     lowering->span_scratch = allocate(&lowerer, lowerer.span_bytes);

@@ -27,7 +27,7 @@ typedef struct {
     size_t ring_offset;                   // in a state
     SlabSizes slabs;
     void *next_slices, *index_scratch;
-    void *attention_scratch[ATTENTION_KINDS];
+    void *attention_scratch[ATTENTION_SCRATCHES];
     void *delta_scratch, *sample_scratch, *moe_scratch;
     void *span_scratch;
     ExpertMoves *expert_moves; // NULL unless experts stream

@@ -35,9 +35,10 @@ void launch_row_copy(GpuCommands *commands, uint32_t row_count, const NormedRows
 }
 
 void launch_row_recall(GpuCommands *commands, const SpanTables *tables, const NormedRows *from, size_t ring_offset,
-                       Address to, uint32_t to_width) {
+                       uint32_t distance, Address to, uint32_t to_width) {
     RowArguments arguments = arguments_of(tables, from, to, to_width);
     arguments.ring_offset = ring_offset;
+    arguments.distance = distance;
     launch_rows(commands, "rows_recall", tables->row_count, &arguments);
 }
 

@@ -22,8 +22,9 @@ typedef struct {
 void launch_row_copy(GpuCommands *commands, uint32_t row_count, const NormedRows *from, Address to, uint32_t to_width);
 
 // A ring is f32 [RING_POSITIONS][width], `ring_offset` bytes into a state.
+// With a distance of 0 and spans of one row, it takes the slot of the row's own position instead.
 void launch_row_recall(GpuCommands *commands, const SpanTables *tables, const NormedRows *from, size_t ring_offset,
-                       Address to, uint32_t to_width);
+                       uint32_t distance, Address to, uint32_t to_width);
 void launch_row_remember(GpuCommands *commands, const SpanTables *tables, Address rows, uint32_t width,
                          size_t ring_offset);
 

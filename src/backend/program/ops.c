@@ -63,6 +63,10 @@ void op_shift(Pass *pass, const RowCopy *copy) {
     record(pass, &(Op){OP_SHIFT, .copy = *copy});
 }
 
+void op_recall(Pass *pass, const RowCopy *copy) {
+    record(pass, &(Op){OP_RECALL, .copy = *copy});
+}
+
 void op_store_ring(Pass *pass, const Rows *residual) {
     record(pass, &(Op){OP_STORE_RING, .input = residual});
 }
@@ -451,9 +455,9 @@ static OpState history_state(const Op *op) {
 }
 
 static OpState ring_state(const Op *op) {
-    int width = rows_width(op->kind == OP_SHIFT ? op->copy.from : op->input);
+    int width = rows_width(op->kind == OP_STORE_RING ? op->input : op->copy.from);
     return (OpState){.kind = STATE_DRAFTER_RING,
-                     .is_borrowed = op->kind == OP_SHIFT,
+                     .is_borrowed = op->kind != OP_STORE_RING,
                      .head_size = width,
                      .bytes = (size_t)width * RING_POSITIONS * sizeof(float)};
 }
@@ -525,6 +529,10 @@ static const struct {
                   {READS(copy.from), VECTOR(copy.norm.weight), UPDATES(copy.to)},
                   .check = check_copy,
                   .state = ring_state},
+    [OP_RECALL] = {"recall",
+                   {NAMES(copy.from), VECTOR(copy.norm.weight), UPDATES(copy.to)},
+                   .check = check_copy,
+                   .state = ring_state},
     [OP_STORE_RING] = {"store_ring", {READS(input)}, .state = ring_state},
     [OP_MIX] = {"mix",
                 {READS(mix.input), VECTOR(mix.norm.weight), READS(mix.kernels), VECTOR(mix.base), UPDATES(mix.output)},

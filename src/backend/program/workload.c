@@ -59,6 +59,8 @@ static bool declare_state(Workload *workload, Op *op, int layers[STATE_KIND_COUN
     if (state.kind == STATE_INDEXED && workload->weighs_keys)
         return FAIL(error, STATUS_UNSUPPORTED, "a model with sparse attention cannot weigh keys");
     if (layer) *layer = layers[state.kind] - 1;
+    if (op->kind == OP_ATTEND && op->attention.is_lent)
+        op->attention.layer = (state.window ? workload->window.layers : workload->attention_layers) - 1;
     if (layer && *layer < 0) return FAIL(error, STATUS_INVALID, "it reads keys and values that no layer has stored");
     if (op->kind == OP_ATTEND && state.kind == STATE_PAGED && workload->weighs_keys)
         workload->weighed_heads = MAX(workload->weighed_heads, op->attention.query_heads);

@@ -54,4 +54,5 @@ typedef struct Split {
     Arena vector_values;
     Workload workload;
     int row_count;
+    int keepers[STATE_KIND_COUNT]; // the part with the last layer so far that keeps each kind
 } Split;

@@ -93,7 +93,7 @@ static bool is_offloaded(const Partitioner *p, const Op *op, int part) {
 }
 
 static void choose_parts(Partitioner *p) {
-    int home = MAIN_PART, keepers[STATE_KIND_COUNT] = {0};
+    int home = MAIN_PART, *keepers = p->split->keepers;
     for (int i = 0; i < p->count; i++) {
         const Op *op = &p->ops[i];
         OpState state = op_state(op);

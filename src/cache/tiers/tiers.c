@@ -27,7 +27,8 @@ bool tiers_settle(Tiers *tiers, Error *error) {
 }
 
 Slab *tiers_create_slab(Tiers *tiers, int part, Error *error) {
-    Slab *slab = tiers->backend->table->slab_create(tiers->backend, (SlabKind)part, error);
+    SlabKind kind = part == SLAB_JOURNAL && tiers->journal_is_ring ? SLAB_STATE : (SlabKind)part;
+    Slab *slab = tiers->backend->table->slab_create(tiers->backend, kind, error);
     tiers->has_changed = true;
     if (tiers_check(tiers, slab, error)) tiers->slab_bytes += tiers->part_bytes[part];
     return slab;

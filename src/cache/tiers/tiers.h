@@ -24,6 +24,7 @@ typedef struct {
     DiskQueue *disk;
     Tree *tree;
     size_t part_bytes[SLAB_JOURNAL + 1]; // by SlabKind; 0 for a kind that the model has no use for
+    bool journal_is_ring;                // a lease's journal is a state that holds only a drafter's ring
 
     // The drafter's share of each part, and its name. On disk its bytes are "side" records, in a chain of their own, so
     // that the model's records serve with any drafter or none.

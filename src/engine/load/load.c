@@ -60,6 +60,7 @@ static bool create_cache(Scheduler *scheduler, const EngineInfo *info, const Sou
     const ModelInfo *model = &info->model;
     cache.backend = scheduler->backend;
     cache.has_state = model->delta_layers > 0;
+    cache.has_lone_ring = !cache.has_state && model->drafter.ring_bytes;
     cache.window = model->window.size;
     cache.step_rows = MAX(info->prefill_chunk, info->vision.sees_whole_images ? info->vision.most_tokens : 0);
     cache.has_drafts = draft_setup_has_drafts(drafts);
@@ -194,11 +195,14 @@ static bool load_model(Scheduler *scheduler, EngineInfo *info, const Checkpoint 
         .fixed_width = options->draft.width,
         .max_samples = draft_setup_has_drafts(drafts) ? limits.max_samples : 0,
         .costs = draft_costs_guess(backend->is_device && sizes.parts[sizes.part_count - 1].device.is_device),
+        .logits =
+            calloc(info->model.drafter.candidates > TOP_TOKENS_MAX ? (size_t)info->model.vocabulary : 1, sizeof(float)),
         .features = calloc((size_t)limits.max_samples * info->model.drafter.feature_count + 1, sizeof(float)),
     };
     bool keeps_replies = drafts->uses_repeats && !options->no_cache;
     if (keeps_replies) scheduler->speculation.earlier = calloc(1, sizeof(EarlierReplies));
-    return (scheduler->speculation.features && (!keeps_replies || scheduler->speculation.earlier)) ||
+    return (scheduler->speculation.features && scheduler->speculation.logits &&
+            (!keeps_replies || scheduler->speculation.earlier)) ||
            FAIL_NO_MEMORY(error);
 }
 
@@ -250,6 +254,7 @@ void unload_engine(Scheduler *scheduler) {
     if (scheduler->backend) scheduler->backend->table->destroy(scheduler->backend);
     model_destroy(scheduler->model);
     free(scheduler->speculation.features);
+    free(scheduler->speculation.logits);
     free(scheduler->speculation.earlier);
     buffer_free(&scheduler->speculation.common_edits);
 }

@@ -89,7 +89,8 @@ ModelSizes sizes_estimate(const ModelInfo *info, const Devices *devices, const M
                      .drafter = drafter_bytes(info, on_device),
                      .scorer = limits->scorer_bytes,
                      .tower = limits->tower_bytes,
-                     .slab_bytes[SLAB_PAGE] = info->drafter.kv_bytes_per_token * PAGE_TOKENS},
+                     .slab_bytes[SLAB_PAGE] = info->drafter.kv_bytes_per_token * PAGE_TOKENS,
+                     .slab_bytes[SLAB_STATE] = info->delta_layers ? 0 : info->drafter.ring_bytes},
         .on_device = on_device,
         .images = limits->image_bytes,
         .tokenizer = MIB + (size_t)info->vocabulary * TOKENIZER_BYTES_PER_TOKEN +
@@ -189,7 +190,7 @@ static void measure_part(PartSizes *part, const ModelInfo *info, const Backend *
     part->scratch = used.scratch + (backend->is_device ? 0 : HUGE_PAGE_SLACK);
     for (SlabKind kind = SLAB_PAGE; kind < SLAB_JOURNAL; kind++)
         part->slab_bytes[kind] = backend->table->slab_bytes(backend, kind);
-    if (!info->delta_layers) part->slab_bytes[SLAB_STATE] = 0;
+    if (!info->delta_layers && !info->drafter.ring_bytes) part->slab_bytes[SLAB_STATE] = 0;
     part->device.available = used.available;
 }
 

@@ -70,15 +70,34 @@ static bool run_with_common_head(Speculation *speculation, Batch *batch, Error *
     return true;
 }
 
+// A drafter that reads the model's KV stands at the last position that has any, and is rotated to the newest token's.
+static Span span_in_place(const DraftRequest *request, int made) {
+    Span span = draft_span(request, 0, 1, 1);
+    span.tokens += made;
+    span.first_position--;
+    if (!span.rotations) span.rotations = &request->span.first_position;
+    return span;
+}
+
+// From there its window reaches one position further back than the newest token's, whose page the lease may not hold.
+static bool can_draft_in_place(const ModelInfo *model, const Span *span) {
+    int oldest = span->first_position - model->window.size;
+    return span->first_position > 0 && !(model->window.size && oldest >= 0 && (oldest + 1) % PAGE_TOKENS == 0);
+}
+
 static bool run_mtp(Speculation *speculation, const DraftRequest *requests, int count, Error *error) {
     const ModelInfo *model = model_info(speculation->model);
     bool is_common = model->drafter.has_common_head && are_tokens_common(model, requests, count);
+    bool in_place = model->drafter.reads_models_kv;
+    for (int i = 0; in_place && i < count; i++)
+        if (!can_draft_in_place(model, &requests[i].span)) requests[i].job->draft_count = 0;
     for (int made = 0;; made++) {
         Batch batch;
         batch_begin(&batch);
         for (const DraftRequest *request = requests; request < requests + count; request++) {
             if (request->job->draft_count <= made) continue;
-            Sample *sample = batch_add(&batch, request->job, draft_span(request, made, 1, 1));
+            Span span = in_place ? span_in_place(request, made) : draft_span(request, made, 1, 1);
+            Sample *sample = batch_add(&batch, request->job, span);
             *sample = job_unmasked_sample(request->job);
             sample->wants_logprobs = false;
             sample->top_count = 0;
@@ -96,20 +115,22 @@ static bool run_mtp(Speculation *speculation, const DraftRequest *requests, int 
     }
 }
 
+// Puts a token among the first `count`, which are in order, and overwrites the one after them.
+static void insert_by_score(ScoredToken *candidates, int count, ScoredToken moved) {
+    for (; count > 0 && candidates[count - 1].logprob < moved.logprob; count--)
+        candidates[count] = candidates[count - 1];
+    candidates[count] = moved;
+}
+
 static void sort_by_score(ScoredToken *candidates, int count) {
-    for (int i = 1; i < count; i++) {
-        ScoredToken moved = candidates[i];
-        int at = i;
-        for (; at > 0 && candidates[at - 1].logprob < moved.logprob; at--) candidates[at] = candidates[at - 1];
-        candidates[at] = moved;
-    }
+    for (int i = 1; i < count; i++) insert_by_score(candidates, i, candidates[i]);
 }
 
 // A sample among a few candidates. It need not have the back end's bits: a near tie only costs a draft.
 static int32_t pick(const Sample *sample, int position, ScoredToken *candidates, int count) {
     sort_by_score(candidates, count);
     if (sample->temperature == 0) return candidates[0].token;
-    if (sample->top_k) count = MIN(count, sample->top_k);
+    count = MIN(count, sample->top_k ? MIN(sample->top_k, TOP_TOKENS_MAX) : TOP_TOKENS_MAX);
     float weights[TOP_TOKENS_MAX], total = 0, kept = 0, best = -1;
     for (int i = 0; i < count; i++) {
         weights[i] = expf((candidates[i].logprob - candidates[0].logprob) / sample->temperature);
@@ -127,32 +148,53 @@ static int32_t pick(const Sample *sample, int position, ScoredToken *candidates,
     return token;
 }
 
-static void select_drafts(const Speculation *speculation, Job *job, const Sample *samples, Sampled *sampled) {
-    for (int i = 0; i < job->draft_count; i++) {
-        if (sampled[i].chosen.token < 0) {
-            job->draft_count = i;
-            return;
-        }
-        int position = job->token_count + i;
-        if (samples[i].features)
-            model_rescore_drafts(speculation->model, job->tokens[position - 1], samples[i].features, sampled[i].top,
-                                 samples[i].top_count);
-        job->tokens[position] =
-            pick(&job->sample, position - job->thinning.dropped, sampled[i].top, samples[i].top_count);
+// More candidates than a sample ranks are found in the row's logits, which are fetched only for drafts that are wanted.
+static bool find_candidates(const Speculation *speculation, Batch *batch, int index, ScoredToken *candidates, int count,
+                            Error *error) {
+    if (batch->samples[index].top_count) {
+        memcpy(candidates, batch->sampled[index].top, (size_t)count * sizeof *candidates);
+        return true;
     }
+    const float *logits = batch->samples[index].raw_logits = speculation->logits;
+    if (!speculation->backend->table->resample(speculation->backend, &batch->step, index, error)) return false;
+    for (int token = 0, vocabulary = model_info(speculation->model)->vocabulary; token < vocabulary; token++)
+        if (token < count || logits[token] > candidates[count - 1].logprob)
+            insert_by_score(candidates, MIN(token, count - 1), (ScoredToken){token, logits[token]});
+    return true;
+}
+
+// From the samples of the batch that begin at `first`.
+static bool select_drafts(const Speculation *speculation, Batch *batch, int first, Job *job, Error *error) {
+    const ModelInfo *model = model_info(speculation->model);
+    int count = MIN(model->drafter.candidates, model->vocabulary);
+    for (int i = 0; i < job->draft_count; i++) {
+        if (batch->sampled[first + i].chosen.token < 0) {
+            job->draft_count = i;
+            break;
+        }
+        ScoredToken candidates[DRAFT_CANDIDATES_MAX];
+        if (!find_candidates(speculation, batch, first + i, candidates, count, error)) return false;
+        int position = job->token_count + i;
+        if (model->drafter.rescores)
+            model_rescore_drafts(speculation->model, job->tokens[position - 1], batch->samples[first + i].features,
+                                 candidates, count);
+        job->tokens[position] = pick(&job->sample, position - job->thinning.dropped, candidates, count);
+    }
+    return true;
 }
 
 static void add_block(const Speculation *speculation, Batch *batch, const DraftRequest *request) {
     const ModelInfo *model = model_info(speculation->model);
+    const DrafterInfo *drafter = &model->drafter;
     Job *job = request->job;
-    int masks = request->span.row_count - 1;
-    Sample *samples = batch_add(batch, job, draft_span(request, 0, masks + 1, masks));
-    for (int i = 0; i < masks; i++) {
-        job->tokens[job->token_count + i] = model->drafter.mask_token;
-        samples[i] = (Sample){
-            .top_p = 1, .wants_logprobs = true, .top_count = MIN(model->drafter.candidates, model->vocabulary)};
-        if (model->drafter.feature_count)
-            samples[i].features = speculation->features + (samples + i - batch->samples) * model->drafter.feature_count;
+    int drafts = request->span.row_count - 1;
+    int ranked = drafter->candidates > TOP_TOKENS_MAX ? 0 : MIN(drafter->candidates, model->vocabulary);
+    Sample *samples = batch_add(batch, job, draft_span(request, 0, drafts + !drafter->drafts_from_anchor, drafts));
+    for (int i = 0; i < drafts; i++) {
+        job->tokens[job->token_count + i] = drafter->mask_token;
+        samples[i] = (Sample){.top_p = 1, .wants_logprobs = ranked > 0, .top_count = ranked};
+        if (drafter->feature_count)
+            samples[i].features = speculation->features + (samples + i - batch->samples) * drafter->feature_count;
     }
 }
 
@@ -165,7 +207,7 @@ static bool run_dflash(Speculation *speculation, const DraftRequest *requests, i
             add_block(speculation, &batch, &requests[next++]);
         if (!run(speculation, &batch, error)) return false;
         for (int i = 0, first = 0; i < batch.step.span_count; first += batch.spans[i++].sample_count)
-            select_drafts(speculation, batch.jobs[i], batch.samples + first, batch.sampled + first);
+            if (!select_drafts(speculation, &batch, first, batch.jobs[i], error)) return false;
     }
     return true;
 }

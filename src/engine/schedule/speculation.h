@@ -13,6 +13,7 @@ typedef struct {
     DraftCosts costs;
     Acceptance recent[SOURCE_COUNT]; // where a new job's estimates start
     float *features;                 // [max_samples][the drafter's feature count]
+    float *logits;                   // of one row, if the drafter has more candidates than a sample ranks
     EarlierReplies *earlier;         // NULL without lookup, or if nothing is to be kept between jobs
     Buffer common_edits;             // LogitEdit items, of a draft step with the head of common tokens
     DraftRound round;                // the one under way

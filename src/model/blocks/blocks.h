@@ -30,7 +30,7 @@ typedef struct Drafter {
     // Called in the model's pass after each of its layers, to keep the drafter's KV and ring up to date.
     void (*observe)(const struct Drafter *drafter, Pass *pass, int layer);
     Forward *forward;                // the draft step; takes the drafter as its model
-    Tensor predecessors, successors; // DFlash2's selector, on the host
+    Tensor predecessors, successors; // DFlash2's selector or DSpark's Markov head, on the host
     const Matrix *common_head;       // as in drafters/common_head.h; may be NULL
 } Drafter;
 

@@ -17,18 +17,21 @@ typedef enum {
     DRAFTER_DFLASH, // a draft step takes the newest token and mask tokens, and ranks candidates for each mask
 } DrafterKind;
 
-enum { SELECTOR_RANK_MAX = 1024 };
+enum { SELECTOR_RANK_MAX = 1024, DRAFT_CANDIDATES_MAX = 256 };
 
 typedef struct {
     DrafterKind kind;
-    const char *name; // "MTP", "DFlash" or "DFlash2"
-    int width;        // the most tokens that it drafts in a round
+    const char *name;        // such as "MTP", "DFlash2" or "DSpark"
+    int width;               // the most tokens that it drafts in a round
+    bool reads_models_kv;    // and has none, so each step of a round stands where the model's last row did
+    bool drafts_from_anchor; // the newest token's row gives the first draft, and each mask's the one after its own
     int32_t mask_token;
     int candidates;       // that DFlash ranks for each row
+    bool rescores;        // them, by model_rescore_drafts
     int feature_count;    // of a row, for model_rescore_drafts; 0 if it has no selector
     bool has_common_head; // and so a PROGRAM_DRAFT_COMMON
     size_t weight_bytes;  // on the back end
-    size_t host_bytes, kv_bytes_per_token;
+    size_t host_bytes, kv_bytes_per_token, ring_bytes;
     char signature[640]; // as ModelInfo's, but whole only in a loaded model, since values may decide it
 } DrafterInfo;
 

@@ -1,5 +1,5 @@
-// DFlash and DFlash2: a small stack that drafts a whole block in one step. Its keys and values for the tokens so far
-// come from some of the model's layers, and not from its own.
+// DFlash, DFlash2 and DSpark: a small stack that drafts a whole block in one step. Its keys and values for the tokens
+// so far come from some of the model's layers, and not from its own.
 #include "model/drafters/dflash.h"
 
 #include "model/blocks/streams.h"
@@ -134,27 +134,36 @@ static void load_layers(Loader *loader, Dflash *dflash, Norm context_norm, int m
     }
 }
 
+// A token's score gains the product of its row of one table and the row of the token before it in the other.
+static void load_pair_tables(Loader *loader, Drafter *drafter, TensorName before, TensorName after, int rank,
+                             DrafterInfo *info) {
+    drafter->predecessors = load_host_table(loader, before, loader->config->vocabulary, rank);
+    drafter->successors = load_host_table(loader, after, loader->config->vocabulary, rank);
+    info->host_bytes = drafter->predecessors.stored_bytes + drafter->successors.stored_bytes;
+    info->rescores = true;
+}
+
 static void load_selector(Loader *loader, Dflash *dflash, DrafterInfo *info) {
-    int rank = dflash->config.selector_rank, vocabulary = loader->config->vocabulary;
+    int rank = dflash->config.selector_rank;
     Rows *features = loader_rows(loader, ROWS_PROJECTED, rank);
     dflash->features.norm = dflash->head.norm;
     dflash->head.features = features;
     load_projection_part(loader, &dflash->features,
                          (TensorName){"selector_hidden.weight", "candidate_selector.hidden_projection.weight"}, rank,
                          features);
-    dflash->base.predecessors =
-        load_host_table(loader, (TensorName){"selector_predecessor.weight", "candidate_selector.predecessor_codebook"},
-                        vocabulary, rank);
-    dflash->base.successors = load_host_table(
-        loader, (TensorName){"selector_successor.weight", "candidate_selector.successor_codebook"}, vocabulary, rank);
-    info->host_bytes = dflash->base.predecessors.stored_bytes + dflash->base.successors.stored_bytes;
+    load_pair_tables(loader, &dflash->base,
+                     (TensorName){"selector_predecessor.weight", "candidate_selector.predecessor_codebook"},
+                     (TensorName){"selector_successor.weight", "candidate_selector.successor_codebook"}, rank, info);
 }
 
 static void describe(const DflashConfig *config, DrafterInfo *info) {
     *info = (DrafterInfo){
         .kind = DRAFTER_DFLASH,
-        .name = config->selector_rank ? "DFlash2" : "DFlash",
-        .width = config->block_size - 1,
+        .name = config->selector_rank ? "DFlash2"
+                : config->markov_rank ? "DSpark"
+                                      : "DFlash",
+        .width = config->block_size - !config->drafts_from_anchor,
+        .drafts_from_anchor = config->drafts_from_anchor,
         .mask_token = config->mask_token,
         .candidates = config->candidates,
         .feature_count = config->selector_rank,
@@ -192,6 +201,9 @@ Drafter *dflash_load(Loader *loader, const Trunk *trunk, DrafterInfo *info) {
                           .matrix = trunk->head.matrix,
                           .cap = config->stack.logit_cap};
     if (config->selector_rank) load_selector(loader, dflash, info);
+    if (config->markov_rank)
+        load_pair_tables(loader, &dflash->base, (TensorName){"markov_w1.weight", "markov_head.markov_w1.weight"},
+                         (TensorName){"markov_w2.weight", "markov_head.markov_w2.weight"}, config->markov_rank, info);
     load_layers(loader, dflash, context_norm, model->ffn_size);
     return &dflash->base;
 }

@@ -18,7 +18,7 @@ bool dflash_is_in(const Checkpoint *checkpoint) {
     const Gguf *gguf = checkpoint_gguf(checkpoint);
     if (gguf) return str_is(gguf_string_or(gguf_find(gguf, "general.architecture"), STR("")), "dflash");
     Str architecture = json_string_or(json_at(json_get(checkpoint_config(checkpoint), "architectures"), 0), STR(""));
-    return str_starts_with(architecture, STR("DFlash"));
+    return str_starts_with(architecture, STR("DFlash")) || str_find(architecture, STR("DSpark")) != STR_NOT_FOUND;
 }
 
 static const GgufValue *in_gguf(DflashSettings settings, const char *key) {
@@ -75,8 +75,40 @@ static bool read_json(DflashSettings settings, DflashConfig *config, Error *erro
         set_layer(config, i,
                   json_is_text(json_at(json_get(stack, "layer_types"), (size_t)i), "sliding_attention") ? window : 0,
                   causal);
-    return !json_bool_or(in_json(settings, "sample_from_anchor"), false) ||
-           FAIL(error, STATUS_UNSUPPORTED, "sample_from_anchor is not supported");
+    config->stack.rope.adjacent_pairs = !json_bool_or(in_json(settings, "rope_is_neox_style"), true);
+    return true;
+}
+
+// DSpark is DFlash with a Markov head. Its confidence head is left out, since drafts are weighed by what was kept.
+static bool read_markov_head(const Checkpoint *checkpoint, DflashSettings settings, DflashConfig *config,
+                             Error *error) {
+    const Tensor *before =
+        checkpoint_tensor(checkpoint, settings.gguf ? "markov_w1.weight" : "markov_head.markov_w1.weight");
+    const Tensor *after =
+        checkpoint_tensor(checkpoint, settings.gguf ? "markov_w2.weight" : "markov_head.markov_w2.weight");
+    Str architecture = json_string_or(json_at(json_get(settings.json, "architectures"), 0), STR(""));
+    bool is_dspark = before || str_find(architecture, STR("DSpark")) != STR_NOT_FOUND;
+    bool is_usual = is_dspark && !json_get(settings.json, "transformer_layer_config"); // not the "speculators" form
+    config->drafts_from_anchor = settings.gguf ? count_or(settings, "sample_from_anchor", is_usual) > 0
+                                               : json_bool_or(in_json(settings, "sample_from_anchor"), is_usual);
+    config->markov_rank = before ? config_count(before->columns) : count_or(settings, "markov_rank", 0);
+    config->block_size = MIN(config->block_size, TENTATIVE_ROWS_MAX + !config->drafts_from_anchor);
+    if (checkpoint_tensor(checkpoint,
+                          settings.gguf ? "blk.0.post_ffw_norm.weight" : "layers.0.post_feedforward_layernorm.weight"))
+        return FAIL(error, STATUS_UNSUPPORTED,
+                    "its layers are Gemma's, and only Qwen3's are supported in such a drafter");
+    if (!config->markov_rank) return true;
+    Str type = json_string_or(in_json(settings, "markov_head_type"), STR("vanilla"));
+    if (!str_is(type, "vanilla"))
+        return FAIL(error, STATUS_UNSUPPORTED, "the Markov head \"%.*s\" is not supported (vanilla is)",
+                    STR_ARGS(type));
+    if (before && after && after->rows < before->rows)
+        return FAIL(error, STATUS_UNSUPPORTED,
+                    "a Markov head over part of the vocabulary (draft_vocab_size) is not supported");
+    config->candidates = DRAFT_CANDIDATES_MAX;
+    return (config->markov_rank > 0 && config->markov_rank <= SELECTOR_RANK_MAX && !config->selector_rank) ||
+           FAIL(error, STATUS_UNSUPPORTED, "its Markov head may have a rank up to %d, and no selector beside it",
+                SELECTOR_RANK_MAX);
 }
 
 static bool refuse_scalings(DflashSettings settings, Error *error) {
@@ -115,7 +147,7 @@ static bool check_shape(DflashSettings settings, const DflashConfig *config, Err
         return FAIL(error, STATUS_UNSUPPORTED, "it may have up to %d layers, and needs a block of 2 or more",
                     DFLASH_LAYERS_MAX);
     if (config->selector_rank < 0 || config->selector_rank > SELECTOR_RANK_MAX || config->candidates < 1 ||
-        config->candidates > TOP_TOKENS_MAX)
+        (config->candidates > TOP_TOKENS_MAX && !config->markov_rank))
         return FAIL(error, STATUS_UNSUPPORTED, "its selector may have a rank up to %d and up to %d candidates",
                     SELECTOR_RANK_MAX, TOP_TOKENS_MAX);
     if (config->selector_rank == 0) return true;
@@ -128,11 +160,12 @@ bool dflash_config_read(const Checkpoint *checkpoint, const Config *model, Dflas
     DflashSettings settings = {checkpoint_gguf(checkpoint), checkpoint_config(checkpoint)};
     *config = (DflashConfig){
         .stack = {.family = &stack_family, .vocabulary = model->vocabulary},
-        .block_size = MIN(count_or(settings, "block_size", DEFAULT_BLOCK_SIZE), TENTATIVE_ROWS_MAX + 1),
+        .block_size = count_or(settings, "block_size", DEFAULT_BLOCK_SIZE),
         .selector_rank = count_or(settings, "selector_rank", 0),
         .candidates = count_or(settings, "selector_top_k", TOP_TOKENS_MAX),
     };
-    return (settings.gguf ? read_gguf(checkpoint, settings, config, error) : read_json(settings, config, error)) &&
+    return read_markov_head(checkpoint, settings, config, error) &&
+           (settings.gguf ? read_gguf(checkpoint, settings, config, error) : read_json(settings, config, error)) &&
            config_check(&config->stack, error) && refuse_scalings(settings, error) &&
            check_fit(settings, config, model, error) && check_shape(settings, config, error);
 }

@@ -12,6 +12,8 @@ typedef struct {
     int windows[DFLASH_LAYERS_MAX];       // 0 for none
     bool sees_ahead[DFLASH_LAYERS_MAX];
     int selector_rank, candidates; // DFlash2's; a rank of 0 means the first version
+    int markov_rank;               // DSpark's; 0 for none
+    bool drafts_from_anchor;
 } DflashConfig;
 
 bool dflash_is_in(const Checkpoint *checkpoint);

@@ -3,6 +3,7 @@
 #include "model/drafters/common_head.h"
 #include "model/drafters/dflash.h"
 #include "model/drafters/dflash_config.h"
+#include "model/drafters/gemma4_assistant.h"
 #include "model/drafters/mtp.h"
 
 #include <stdio.h>
@@ -12,6 +13,7 @@
 static Drafter *load_kind(Loader *loader, const Loader *model, const Trunk *trunk, DrafterInfo *info) {
     loader_begin(loader);
     if (dflash_is_in(loader->checkpoint)) return dflash_load(loader, trunk, info);
+    if (gemma4_assistant_is_in(loader->checkpoint)) return gemma4_assistant_load(loader, trunk, info);
     if (mtp_is_in(loader->checkpoint, loader->config)) return mtp_load(loader, model, trunk, info);
     loader->failed = true;
     return FAIL_NULL(loader->error, STATUS_NOT_FOUND, "it holds no DFlash drafter, and no MTP layer for this model");
@@ -54,5 +56,5 @@ bool drafter_stands_alone(const Checkpoint *checkpoint) {
             str_ends_with(name, STR(".nextn.enorm.weight")) || str_ends_with(name, STR("pre_fc_norm_embedding.weight"));
         has_trunk |= str_starts_with(name, STR("blk.0.")) || str_find(name, STR("model.layers.0.")) != STR_NOT_FOUND;
     }
-    return dflash_is_in(checkpoint) || (has_mtp && !has_trunk);
+    return dflash_is_in(checkpoint) || gemma4_assistant_is_in(checkpoint) || (has_mtp && !has_trunk);
 }

@@ -18,6 +18,11 @@ static const struct {
     {"qwen3635ba3b", 40, 2048, "incoai/Qwen3.6-35B-A3B-DFlash2"},
     {"qwen3827b", 64, 5120, "z-lab/Qwen3.8-27B-DFlash2"},
     {"qwen38flashnext", 48, 2560, "incoai/Qwen3.8-Flash-Next-DFlash2"},
+    {"gemma4e2bit", 35, 1536, "google/gemma-4-E2B-it-assistant"},
+    {"gemma4e4bit", 42, 2560, "google/gemma-4-E4B-it-assistant"},
+    {"gemma412bit", 48, 3840, "google/gemma-4-12B-it-assistant"},
+    {"gemma426ba4bit", 30, 2816, "google/gemma-4-26B-A4B-it-assistant"},
+    {"gemma431bit", 60, 5376, "google/gemma-4-31B-it-assistant"},
 };
 
 // Of the last match in the text, which in a path is the one nearest to the file. Returns NULL if there is none.

@@ -1,11 +1,11 @@
 // Gemma 4's text model: sliding-window layers with a full attention layer after every few, and a norm on each side of
 // each sublayer. The small variants share KV between layers and give each layer an embedding of its own, and 26B-A4B
 // has experts beside its feed-forward blocks.
-#include "model/blocks/blocks.h"
+#include "model/families/gemma4.h"
+
 #include "model/blocks/experts.h"
 #include "model/config/config_gguf.h"
 #include "model/config/config_json.h"
-#include "model/config/family.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -49,9 +49,34 @@ typedef struct {
     Gemma4Layer layers[];
 } Gemma4;
 
+void gemma4_layer(const Trunk *trunk, Pass *pass, int index) {
+    const Gemma4 *gemma = (const Gemma4 *)trunk;
+    const Gemma4Layer *layer = &gemma->layers[index];
+    Rows *residual = trunk->residual, *branch = gemma->branch;
+
+    op_project(pass, residual, &layer->attention.input);
+    op_attend(pass, &layer->attention.attention);
+    op_project_set(pass, layer->attention.attention.output, layer->attention.output, branch);
+    op_sum(pass, &layer->join_attention);
+
+    op_project_gated(pass, residual, &layer->ffn.input);
+    op_project_set(pass, layer->ffn.input.output, layer->ffn.output, branch);
+    if (layer->ffn.has_experts) {
+        op_mix_experts(pass, residual, &layer->ffn.moe);
+        op_sum(pass, &layer->add_experts);
+    }
+    op_sum(pass, &layer->join_ffn);
+
+    if (gemma->has_per_layer_inputs) {
+        op_project_gated(pass, residual, &layer->input_gate);
+        op_project_set(pass, layer->input_gate.output, layer->input_output, branch);
+        op_sum(pass, &layer->join_input);
+    }
+}
+
 static void forward(const void *model, Pass *pass) {
     const Gemma4 *gemma = model;
-    Rows *residual = gemma->trunk.residual, *branch = gemma->branch;
+    Rows *residual = gemma->trunk.residual;
 
     op_embed(pass, gemma->trunk.embedding, residual);
     trunk_place_images(&gemma->trunk, pass);
@@ -62,26 +87,9 @@ static void forward(const void *model, Pass *pass) {
     }
     op_sum(pass, &gemma->trunk.scale_embedding);
 
-    for (const Gemma4Layer *layer = gemma->layers; layer < gemma->layers + gemma->layer_count; layer++) {
-        op_project(pass, residual, &layer->attention.input);
-        op_attend(pass, &layer->attention.attention);
-        op_project_set(pass, layer->attention.attention.output, layer->attention.output, branch);
-        op_sum(pass, &layer->join_attention);
-
-        op_project_gated(pass, residual, &layer->ffn.input);
-        op_project_set(pass, layer->ffn.input.output, layer->ffn.output, branch);
-        if (layer->ffn.has_experts) {
-            op_mix_experts(pass, residual, &layer->ffn.moe);
-            op_sum(pass, &layer->add_experts);
-        }
-        op_sum(pass, &layer->join_ffn);
-
-        if (gemma->has_per_layer_inputs) {
-            op_project_gated(pass, residual, &layer->input_gate);
-            op_project_set(pass, layer->input_gate.output, layer->input_output, branch);
-            op_sum(pass, &layer->join_input);
-        }
-        drafter_observe(gemma->trunk.drafter, pass, (int)(layer - gemma->layers));
+    for (int i = 0; i < gemma->layer_count; i++) {
+        gemma4_layer(&gemma->trunk, pass, i);
+        drafter_observe(gemma->trunk.drafter, pass, i);
     }
     op_sample(pass, residual, &gemma->trunk.head);
 }
@@ -228,6 +236,11 @@ static Trunk *load(Loader *loader) {
                              shares_kv ? shared_kv_hidden : trunk->ffn_hidden);
     }
     return trunk;
+}
+
+void gemma4_borrow_kv(Trunk *trunk) {
+    Gemma4 *gemma = (Gemma4 *)trunk;
+    for (int i = 0; i < gemma->layer_count; i++) gemma->layers[i].attention.attention.is_lent = true;
 }
 
 // Layers of one kind have one shape. If they do not, their tensors will not fit it.

@@ -64,7 +64,7 @@ static void launch_others(GpuCommands *commands, const SpanTables *step) {
 
     NormedRows rows = {.width = HIDDEN};
     launch_row_copy(commands, step->row_count, &rows, 0, HIDDEN);
-    launch_row_recall(commands, step, &rows, 0, 0, HIDDEN);
+    launch_row_recall(commands, step, &rows, 0, 1, 0, HIDDEN);
     launch_row_remember(commands, step, 0, HIDDEN, 0);
     launch_row_mix(commands, step, &(PortableRowMix){.input = rows});
 }

@@ -43,6 +43,12 @@ static const SyntheticShape nemotron = {"nemotron",
 static const SyntheticDrafter dflash2 = {
     {"", "dflash", 1, 32, 32, VOCABULARY, 2, 1, 64, 64, 0, 0, .tied_head = false}, 8, 100, 32, 2};
 
+static const SyntheticDrafter dspark = {
+    {"", "dflash", 1, 32, 32, VOCABULARY, 2, 1, 64, 64, .markov_rank = 32}, 7, 100, 0, 2};
+static const SyntheticDrafter assistant = {.stack = {"", "gemma4-assistant", 2, 32, 32, VOCABULARY, 4, 1, 64, 64,
+                                                     .tied_head = true,
+                                                     .gemma = {2, 70, 2, 64, .shared_kv_layers = 2}}};
+
 static Temporary folder;
 
 typedef struct {
@@ -219,12 +225,12 @@ TEST(mixed_runs_with_experts_keep_their_bits) {
 }
 
 TEST(mixed_runs_with_windows_keep_their_bits) {
-    Path model = path_of("gemma.gguf"), dflash = path_of("dflash2.gguf");
-    check_mixed_runs(model.text, (const char *[]){"auto", dflash.text, "lookup"}, 3);
+    Path model = path_of("gemma.gguf"), dflash = path_of("dflash2.gguf"), own = path_of("assistant.gguf");
+    check_mixed_runs(model.text, (const char *[]){"auto", dflash.text, own.text, "lookup"}, 4);
 }
 
 TEST(mixed_runs_with_mamba_keep_their_bits) {
-    Path model = path_of("nemotron.gguf"), dflash = path_of("dflash2.gguf");
+    Path model = path_of("nemotron.gguf"), dflash = path_of("dspark.gguf");
     check_mixed_runs(model.text, (const char *[]){"auto", dflash.text}, 2);
 }
 
@@ -585,7 +591,9 @@ int main(void) {
     write_model("moe.gguf", &moe);
     write_drafter("mtp-moe.gguf", &moe, &(SyntheticDrafter){.stack = moe}, WEIGHT_Q8_0);
     write_model("gemma.gguf", &gemma);
+    write_drafter("assistant.gguf", &gemma, &assistant, WEIGHT_F16);
     write_model("nemotron.gguf", &nemotron);
+    write_drafter("dspark.gguf", &nemotron, &dspark, WEIGHT_F16);
     int failures = cmocka_run_group_tests(tests, NULL, NULL);
     temporary_destroy(&folder);
     return failures;

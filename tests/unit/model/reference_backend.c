@@ -451,6 +451,10 @@ static void shift(ReferencePass *pass, const RowCopy *description) {
     }
 }
 
+static void recall(ReferencePass *pass, const RowCopy *description) {
+    FOR_EACH_ROW (pass) copy_row(description, row, ring_slot(row, row->position));
+}
+
 static void mix(ReferencePass *pass, const RowMix *description) {
     size_t width = (size_t)width_of(description->input);
     double *x = malloc(width * sizeof *x);
@@ -715,6 +719,7 @@ static void run_op(ReferencePass *pass, const Op *op) {
     case OP_SUM: sum(pass, &op->sum); break;
     case OP_COPY: copy(pass, &op->copy); break;
     case OP_SHIFT: shift(pass, &op->copy); break;
+    case OP_RECALL: recall(pass, &op->copy); break;
     case OP_STORE_RING: store_ring(pass, op->input); break;
     case OP_MIX: mix(pass, &op->mix); break;
     case OP_INDEX: index_blocks(pass, &op->indexer); break;

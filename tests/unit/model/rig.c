@@ -96,7 +96,8 @@ Sequence rig_sequence(const Rig *rig, uint64_t seed, int max_positions) {
     sequence.window_ring = (Slab **)allocate((size_t)sequence.ring_size, sizeof(Slab *));
     sequence.window_pages = window ? (Slab **)allocate((size_t)sequence.page_count, sizeof(Slab *)) : NULL;
     for (int i = 0; i < sequence.ring_size; i++) sequence.window_ring[i] = create_slab(rig, SLAB_WINDOW);
-    if (model_info(rig->model)->delta_layers) sequence.state = create_slab(rig, SLAB_STATE);
+    if (model_info(rig->model)->delta_layers || model_info(rig->model)->drafter.ring_bytes)
+        sequence.state = create_slab(rig, SLAB_STATE);
     return sequence;
 }
 
@@ -122,13 +123,16 @@ static void show_window_pages(const Rig *rig, Sequence *sequence, int first, int
         sequence->window_pages[i] = sequence->window_ring[i % sequence->ring_size];
 }
 
+// A negative offset is that of a drafter's step which stays at the last position, counted from -1 down.
 static Span next_span(const Rig *rig, Piece piece, const int *kept, int offset, int32_t *tokens) {
     Sequence *sequence = piece.sequence;
-    int first = sequence->position + offset;
+    bool in_place = offset < 0;
+    int first = sequence->position + (in_place ? -1 : offset);
     assert_true(first + piece.row_count <= sequence->page_count * PAGE_TOKENS);
     for (int row = 0; row < piece.row_count; row++)
-        tokens[row] = token_at(rig, sequence->seed + (kept && row > *kept), first + row);
-    if (kept && sequence->state && !sequence->journal) sequence->journal = create_slab(rig, SLAB_JOURNAL);
+        tokens[row] = token_at(rig, sequence->seed + (kept && row > *kept), in_place ? first - offset : first + row);
+    if (kept && model_info(rig->model)->delta_layers && !sequence->journal)
+        sequence->journal = create_slab(rig, SLAB_JOURNAL);
     if (sequence->ring_size) show_window_pages(rig, sequence, first, first + piece.row_count);
     return (Span){
         .tokens = tokens,
@@ -136,6 +140,7 @@ static Span next_span(const Rig *rig, Piece piece, const int *kept, int offset, 
         .first_position = first,
         .pages = sequence->pages,
         .window_pages = sequence->window_pages,
+        .rotations = in_place ? &sequence->position : NULL,
         .state = sequence->state,
         .sample_count = piece.sample_count,
         .tentative_count = kept ? piece.row_count - 1 : 0,
@@ -174,6 +179,7 @@ void rig_step(const Rig *rig, const Piece *pieces, int piece_count, const Sample
 
 void rig_draft(const Rig *rig, const Piece *pieces, int piece_count, int offset, const Sample *samples) {
     Sampled sampled[RIG_SAMPLES_MAX];
+    if (model_info(rig->model)->drafter.reads_models_kv) offset = -1 - offset;
     run(rig, pieces, NULL, offset,
         (Step){.span_count = piece_count, .samples = samples, .sampled = sampled, .program = PROGRAM_DRAFT});
 }

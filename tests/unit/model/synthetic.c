@@ -66,6 +66,10 @@ static bool is(const Writer *writer, const char *architecture) {
     return strcmp(writer->shape->architecture, architecture) == 0;
 }
 
+static bool is_gemma4(const Writer *writer) {
+    return is(writer, "gemma4") || is(writer, "gemma4-assistant");
+}
+
 static bool is_hybrid(const Writer *writer) {
     return is(writer, "qwen35") || is(writer, "qwen35moe") || is(writer, "qwen3next") || writer->shape->flash.rank;
 }
@@ -164,7 +168,7 @@ static void add_settings(Writer *writer) {
         {"expert_shared_feed_forward_length", shape->experts.width * (is_nemotron ? 2 : 1)},
     };
     for (size_t i = 0; i < COUNT_OF(counts); i++) add_count(writer, counts[i].key, counts[i].value);
-    if (is(writer, "gemma4")) {
+    if (is_gemma4(writer)) {
         add_gemma_settings(writer);
     } else if (is_nemotron) {
         add_nemotron_settings(writer);
@@ -257,7 +261,7 @@ static void add_attention(Writer *writer) {
         add_vector(writer, "attn_k.bias", keys, 0, 0.5F);
         add_vector(writer, "attn_v.bias", keys, 0, 0.5F);
     } else if (!is(writer, "llama") && !shape->nemotron.pattern) {
-        float scale = is(writer, "gemma4") ? 1 / sqrtf((float)head_size) : 1; // Gemma's attention has none of its own
+        float scale = is_gemma4(writer) ? 1 / sqrtf((float)head_size) : 1; // Gemma's attention has none of its own
         add_vector(writer, "attn_q_norm.weight", head_size, scale, 0.2F * scale);
         if (stores) add_norm(writer, "attn_k_norm.weight", head_size);
     }
@@ -285,7 +289,7 @@ static void add_delta(Writer *writer) {
 static void add_experts(Writer *writer) {
     int hidden = writer->shape->hidden, count = writer->shape->experts.count, width = writer->shape->experts.width;
     add_typed_matrix(writer, "ffn_gate_inp.weight", WEIGHT_F32, count, hidden, 2);
-    if (is(writer, "gemma4")) {
+    if (is_gemma4(writer)) {
         add_matrix(writer, "ffn_gate_up_exps.weight", count * 2 * width, hidden);
     } else {
         add_matrix(writer, "ffn_gate_exps.weight", count * width, hidden);
@@ -385,7 +389,7 @@ static void add_layer(Writer *writer, bool is_delta) {
         add_matrix(writer, "ffn_down.weight", shape->hidden, ffn);
     }
     if (shape->experts.count) add_experts(writer);
-    if (is(writer, "gemma4") || is(writer, "gemma3")) add_gemma_layer(writer);
+    if (is_gemma4(writer) || is(writer, "gemma3")) add_gemma_layer(writer);
 }
 
 static void add_mamba(Writer *writer) {
@@ -445,7 +449,7 @@ static void add_tensors(Writer *writer) {
         add_flash_trunk(writer);
     else
         add_norm(writer, "output_norm.weight", shape->hidden);
-    if (is(writer, "gemma4")) add_gemma_trunk(writer);
+    if (is_gemma4(writer)) add_gemma_trunk(writer);
     for (writer->layer = 0; writer->layer < shape->layers; writer->layer++)
         if (shape->nemotron.pattern)
             add_nemotron_layer(writer);
@@ -497,6 +501,10 @@ static void add_dflash(Writer *writer, const SyntheticShape *model, const Synthe
         add_matrix(writer, "selector_predecessor.weight", model->vocabulary, rank);
         add_matrix(writer, "selector_successor.weight", model->vocabulary, rank);
     }
+    if (drafter->stack.markov_rank) {
+        add_matrix(writer, "markov_w1.weight", model->vocabulary, drafter->stack.markov_rank);
+        add_matrix(writer, "markov_w2.weight", model->vocabulary, drafter->stack.markov_rank);
+    }
     for (writer->layer = 0; writer->layer < drafter->stack.layers; writer->layer++) {
         add_layer(writer, false);
         if (!rank) continue;
@@ -505,6 +513,15 @@ static void add_dflash(Writer *writer, const SyntheticShape *model, const Synthe
         add_matrix(writer, "attn_conv_proj.weight", hidden / 4, hidden);
         add_matrix(writer, "ffn_conv_proj.weight", hidden / 4, hidden);
     }
+}
+
+static void add_assistant(Writer *writer, const SyntheticShape *model) {
+    add_count(writer, "nextn_predict_layers", writer->shape->layers);
+    add_count(writer, "embedding_length_out", model->hidden);
+    add_tensors(writer);
+    writer->layer = -1;
+    add_matrix(writer, "nextn.pre_projection.weight", writer->shape->hidden, 2 * model->hidden);
+    add_matrix(writer, "nextn.post_projection.weight", model->hidden, writer->shape->hidden);
 }
 
 static void copy_array(Writer *writer, const Gguf *source, const char *key, uint32_t type) {
@@ -590,11 +607,14 @@ void synthetic_write_with_tokenizer(const char *path, SyntheticShape shape, Weig
 
 void synthetic_write_drafter(const char *path, const SyntheticShape *model, const SyntheticDrafter *drafter,
                              WeightType type, bool share_bytes) {
-    bool is_mtp = strcmp(drafter->stack.architecture, "dflash") != 0;
+    bool is_assistant = strcmp(drafter->stack.architecture, "gemma4-assistant") == 0;
+    bool is_mtp = !is_assistant && strcmp(drafter->stack.architecture, "dflash") != 0;
     Writer writer = {.shape = is_mtp ? model : &drafter->stack, .type = type, .share_bytes = share_bytes};
     add_settings(&writer);
     if (is_mtp)
         add_mtp(&writer);
+    else if (is_assistant)
+        add_assistant(&writer, model);
     else
         add_dflash(&writer, model, drafter);
     write_file(writer, path);

@@ -31,6 +31,7 @@ typedef struct {
         int rank, budget; // of the streams' mixers, and of the indexer in tokens
         int ngram_heads, ngram_width;
     } flash;
+    int markov_rank; // of a drafter's stack: DSpark's, or 0
 } SyntheticShape;
 
 // A published shape, such as "27B", "35B-A3B" or "gemma-31B", or a small one for tests, such as "small-moe". NULL if
@@ -56,7 +57,7 @@ typedef struct {
 void synthetic_write_tower(const char *path, const SyntheticTower *tower, WeightType type); // an mmproj file
 
 typedef struct {
-    SyntheticShape stack;   // its architecture is "dflash", or another for an MTP layer, whose shape is the model's
+    SyntheticShape stack;   // "dflash" or "gemma4-assistant", or another for an MTP layer, whose shape is the model's
     int block_size, window; // a window applies to all layers but the last of a first-version drafter
     int selector_rank;      // 0 for the first version
     int tap_count;          // spread over the model's layers

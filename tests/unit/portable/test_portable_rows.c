@@ -108,7 +108,7 @@ TEST(what_is_remembered_is_recalled) {
     GpuCommands *commands = rig_begin();
     launch_row_remember(commands, &first, y.memory.address, WIDTH, RING_OFFSET);
     launch_barrier(commands);
-    launch_row_recall(commands, &second, &from, RING_OFFSET, to.address, WIDER);
+    launch_row_recall(commands, &second, &from, RING_OFFSET, 1, to.address, WIDER);
     rig_finish(commands);
     assert_ring(states[0], y.values, 0, 3);
     assert_ring(states[1], y.values + (size_t)3 * WIDTH, 9, 51);

@@ -45,7 +45,9 @@ static void shift_rows(void *context, int thread, int begin, int end) {
     for (int row = begin; row < end; row++) {
         SpanRow at = locate_row(work->pass, row);
         const float *before = NULL;
-        if (at.index > 0)
+        if (op_of(work)->kind == OP_RECALL)
+            before = ring_slot(cpu, at.span->state, at.span->first_position);
+        else if (at.index > 0)
             before = row_at(copy->from, row - 1);
         else if (at.span->first_position > 0)
             before = ring_slot(cpu, at.span->state, at.span->first_position - 1);
@@ -171,6 +173,7 @@ static PoolWork *const row_ops[OP_KIND_COUNT] = {
     [OP_SUM] = sum_rows,
     [OP_COPY] = copy_rows,
     [OP_SHIFT] = shift_rows,
+    [OP_RECALL] = shift_rows,
     [OP_STORE_RING] = store_ring_rows,
     [OP_MIX] = mix_rows,
     [OP_LAYER_NORM] = layer_norm_rows,

@@ -226,8 +226,9 @@ int segment_capacity(const Workload *workload, const Attention *attention) {
 }
 
 int row_capacity(const Workload *workload, const Attention *attention) {
-    return attention->is_drafters ? MIN(workload->max_rows, workload->max_spans * DRAFT_SPAN_ROWS_MAX)
-                                  : workload->max_rows;
+    return attention->is_drafters || attention->is_lent
+               ? MIN(workload->max_rows, workload->max_spans * DRAFT_SPAN_ROWS_MAX)
+               : workload->max_rows;
 }
 
 // Without queries a job needs no scratch.
@@ -385,7 +386,7 @@ cudaError_t attention_launch(const Launch *launch, const DeviceStep *step, const
     auto launch_items = hopper ? attention_hopper_launch : attention_portable_launch;
     int longest_split = MAX(ALWAYS_SPLIT_ROWS, hopper ? SPLIT_SPAN_ROWS_MAX : 0);
 
-    bool plans = (attention->layer == 0 && attention->keys) || attention->is_drafters;
+    bool plans = (attention->layer == 0 && attention->keys) || attention->is_drafters || attention->is_lent;
     cudaError_t status = plans ? attention_plan_launch(launch, *step, attention, job, longest_split) : cudaSuccess;
     if (!status) status = launch_prepare(launch, *step, job, attention);
     if (!status && step->shape.shortest_span <= longest_split) status = launch_items(launch, job, SPLIT);

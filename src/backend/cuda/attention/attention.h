@@ -11,8 +11,15 @@ extern "C" {
 // Layers of one kind have the same head counts and size, and keep their keys and values side by side.
 typedef enum { ATTENTION_GLOBAL, ATTENTION_WINDOW, ATTENTION_DRAFTER, ATTENTION_KINDS } AttentionKind;
 
+// Layers share scratch only if they lay it out alike, and a drafter that reads the model's keys has other heads.
+enum { ATTENTION_SCRATCHES = 2 * ATTENTION_KINDS };
+
 PORTABLE_INLINE AttentionKind attention_kind(const Attention *attention) {
     return attention->is_drafters ? ATTENTION_DRAFTER : attention->window ? ATTENTION_WINDOW : ATTENTION_GLOBAL;
+}
+
+PORTABLE_INLINE int attention_scratch_index(const Attention *attention) {
+    return (int)attention_kind(attention) + (attention->is_lent ? (int)ATTENTION_KINDS : 0);
 }
 
 // The limits of these kernels, for an op that workload_add has accepted.

@@ -75,14 +75,15 @@ __global__ void __launch_bounds__(THREADS) copy_kernel(Quads from, DeviceNorm no
         write_row(to.row(blockIdx.x), {nullptr, 0, norm}, to.width);
 }
 
-__global__ void __launch_bounds__(THREADS)
-    shift_kernel(DeviceStep step, Quads from, DeviceNorm norm, Quads to, int first_quad, size_t ring_offset) {
+__global__ void __launch_bounds__(THREADS) shift_kernel(DeviceStep step, Quads from, DeviceNorm norm, Quads to,
+                                                        int first_quad, size_t ring_offset, int distance) {
     let_next_kernel_start();
     DeviceRow row = step.rows[blockIdx.x];
     const DeviceSpan &span = step.spans[row.span];
     const float4 *before = row.position > span.first_position ? from.row(blockIdx.x - 1)
-                           : row.position > 0 ? ring_slot(span.state, ring_offset, row.position - 1, from.width)
-                                              : nullptr;
+                           : row.position >= distance
+                               ? ring_slot(span.state, ring_offset, row.position - distance, from.width)
+                               : nullptr;
     wait_for_earlier_kernels();
     write_row(to.row(blockIdx.x) + first_quad, {before, from.width, norm}, from.width);
 }
@@ -133,9 +134,10 @@ LAUNCHER rows_copy(const Launch *launch, const DeviceStep *step, const RowCopy *
     return launch_kernel<copy_kernel>(launch, grid_of(step), copy->from, copy->norm, copy->to, copy->first_column / 4);
 }
 
-LAUNCHER rows_shift(const Launch *launch, const DeviceStep *step, const RowCopy *copy, size_t ring_offset) {
+LAUNCHER rows_shift(const Launch *launch, const DeviceStep *step, const RowCopy *copy, size_t ring_offset,
+                    int distance) {
     return launch_kernel<shift_kernel>(launch, grid_of(step), *step, copy->from, copy->norm, copy->to,
-                                       copy->first_column / 4, ring_offset);
+                                       copy->first_column / 4, ring_offset, distance);
 }
 
 LAUNCHER rows_store_ring(const Launch *launch, const DeviceStep *step, const Rows *rows, size_t ring_offset) {

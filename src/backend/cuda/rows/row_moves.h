@@ -5,6 +5,8 @@
 
 // A ring is f32 [RING_POSITIONS][width], at `ring_offset` bytes into a span's state.
 LAUNCHER rows_copy(const Launch *launch, const DeviceStep *step, const RowCopy *copy);
-LAUNCHER rows_shift(const Launch *launch, const DeviceStep *step, const RowCopy *copy, size_t ring_offset);
+// The distance is 1 for a shift, and 0 for a recall.
+LAUNCHER rows_shift(const Launch *launch, const DeviceStep *step, const RowCopy *copy, size_t ring_offset,
+                    int distance);
 LAUNCHER rows_store_ring(const Launch *launch, const DeviceStep *step, const Rows *rows, size_t ring_offset);
 LAUNCHER rows_mix(const Launch *launch, const DeviceStep *step, const RowMix *mix);

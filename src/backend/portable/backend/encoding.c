@@ -197,8 +197,9 @@ static void encode_copy(const Job *job, const Op *op) {
     uint32_t width = (uint32_t)copy->to->width;
     NormedRows from = copy->from ? normed_rows(copy->from, copy->norm) : (NormedRows){.width = width};
     Address to = rows_address(copy->to) + (copy->from ? sizeof(float) * (size_t)copy->first_column : 0);
-    if (op->kind == OP_SHIFT)
-        launch_row_recall(job->encoder->commands, &job->tables, &from, job->portable->ring_offset, to, width);
+    if (op->kind != OP_COPY)
+        launch_row_recall(job->encoder->commands, &job->tables, &from, job->portable->ring_offset, op->kind == OP_SHIFT,
+                          to, width);
     else
         launch_row_copy(job->encoder->commands, job->tables.row_count, &from, to, width);
 }
@@ -310,6 +311,7 @@ static void encode(const Job *job, const Op *op, const Lowered *lowered) {
     case OP_SAMPLE: encode_sample(job, op); break;
     case OP_SUM: encode_sum(job, &op->sum); break;
     case OP_COPY:
+    case OP_RECALL:
     case OP_SHIFT: encode_copy(job, op); break;
     case OP_STORE_RING: encode_store_ring(job, op->input); break;
     case OP_MIX: encode_mix(job, &op->mix); break;

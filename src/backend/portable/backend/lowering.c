@@ -307,6 +307,7 @@ static bool lower(Lowerer *lowerer, const Op *op, Lowered *lowered) {
     case OP_SAMPLE: return lower_sample(lowerer, op);
     case OP_SUM: return lower_sum(lowerer, &op->sum);
     case OP_COPY:
+    case OP_RECALL:
     case OP_SHIFT: return check_quads(lowerer, op->copy.first_column);
     case OP_MIX: return check_filled(lowerer, op->mix.input->width, op->mix.output);
     case OP_ATTEND_SPANS: return lower_attend_spans(lowerer, &op->attention, &lowered->attention);

@@ -15,5 +15,5 @@ SHARED_STRUCT(RowArguments) {
     uint32_t width, run;   // a workgroup takes a run of a row's columns
     uint32_t results_stride, kernels_stride;
     uint32_t side;
-    uint32_t unused;
+    uint32_t distance; // from a row's position back to the one that it recalls
 };
