@@ -115,6 +115,26 @@ def test_each_family_matches(request, folder, name, form):
     assert worst.max() < TOLERANCE
 
 
+def test_activations_as_large_as_the_published_gemma_3s(tmp_path):
+    """The 270M's residual reaches 104,000 in a few columns, its normed rows 280, and its values 470."""
+    model = copy.deepcopy(model_of("gemma3-4B"))
+    branch_gains = torch.full([model.config.hidden_size], 2000.0)
+    branch_gains[[5, 77]] = 20000
+    for name, weight in model.named_parameters():
+        if "layernorm" in name or name == "model.norm.weight":
+            weight.copy_((weight + 1) * (branch_gains if "post_" in name else 30) - 1)
+        elif name.endswith(("gate_proj.weight", "up_proj.weight", "embed_tokens.weight")):
+            weight.div_(30 if "embed" in name else 10)
+        elif name.endswith("v_proj.weight"):
+            weight.mul_(4)
+    residuals = model(torch.tensor([PROMPT]), output_hidden_states=True).hidden_states[:-1]
+    assert max(rows.abs().max() for rows in residuals) > 104000
+    save_text_only(model, tmp_path / "loud")
+    worst, _ = worst_differences(tmp_path / "loud", model)
+    print(f"\nloud Gemma 3 on {DEVICE}: median {np.median(worst):.5f}, max {worst.max():.5f}")
+    assert worst.max() < TOLERANCE
+
+
 @pytest.fixture(scope="module")
 def fused(folder):
     convert_to_gguf(
