@@ -41,7 +41,7 @@ struct MambaJob {
 
     // A column of [x | B | C | dt]. The rows before those in the journal are in the history, which has no dt.
     __device__ float raw(const DeviceSpan &span, int row, int column) const {
-        if (row >= 0) return input[(size_t)(span.first_row + row) * input_stride + width + column];
+        if (row >= 0) return __ldcg(input + (size_t)(span.first_row + row) * input_stride + width + column);
         if (span.first_position == 0) return 0;
         if (row >= -span.unfolded_count) return record(span, row)[column];
         return ((const float *)span.state)[history + (row + span.unfolded_count + HISTORY) * channels + column];
@@ -223,7 +223,7 @@ __global__ void __launch_bounds__(THREADS) scan_kernel(DeviceStep step, const __
     ScanBlock<CELLS>{job, staged, step.spans[blockIdx.y]}.run();
 }
 
-// A block takes one group of one row.
+// A block takes one group of one row. It may start before the convolution does, so L1 may still hold x where y is now.
 __global__ void __launch_bounds__(THREADS) gated_norm_kernel(DeviceStep step, const __grid_constant__ MambaJob job) {
     __shared__ float warp_squares[THREADS / 32];
     let_next_kernel_start();
@@ -232,7 +232,7 @@ __global__ void __launch_bounds__(THREADS) gated_norm_kernel(DeviceStep step, co
     const float4 *y = (const float4 *)job.mixed_row(step.rows[row].span, row);
     const float4 *z = (const float4 *)(job.input + (size_t)row * job.input_stride);
     auto gated = [&](int quad) {
-        float4 x = y[quad], gate = z[quad];
+        float4 x = __ldcg(y + quad), gate = __ldcg(z + quad);
         return float4{x.x * silu(gate.x), x.y * silu(gate.y), x.z * silu(gate.z), x.w * silu(gate.w)};
     };
     float4 weight = ((const float4 *)job.norm_weight)[min(first, end - 1)];
