@@ -52,6 +52,7 @@ static void forward(const void *model, Pass *pass) {
             op_project_gelu(pass, residual, &layer->up);
         op_project_add(pass, bert->hidden, layer->down, residual);
         op_layer_norm(pass, residual, &layer->ffn_norm);
+        encoder_end_layer(encoder, pass, (int)(layer - bert->layers));
     }
     encoder_pool(encoder, pass);
 }

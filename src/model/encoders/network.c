@@ -4,6 +4,10 @@
 
 #include <math.h>
 
+// Layers with about so many weights run between two pauses. A fast GPU loses little by that, and a slow one keeps a
+// chat model waiting for much less than a step.
+#define PAUSE_WEIGHTS 0x1p25
+
 float *load_host_floats(Loader *loader, TensorName name, int rows, int columns) {
     size_t bytes = (size_t)rows * (size_t)columns * sizeof(float);
     float *values = loader->backend ? loader_allocate(loader, bytes) : NULL;
@@ -35,6 +39,19 @@ void encoder_find_positions(const Encoder *encoder, Pass *pass) {
 
 void encoder_add_positions(const Encoder *encoder, Pass *pass) {
     if (encoder->positions.table) op_look_up(pass, &encoder->positions, encoder->residual);
+}
+
+// NOLINTNEXTLINE(readability-non-const-parameter)
+static bool go_on(void *context, float *values, Error *error) {
+    (void)context, (void)values, (void)error;
+    return true;
+}
+
+void encoder_end_layer(const Encoder *encoder, Pass *pass, int layer) {
+    const Config *config = &encoder->config;
+    double weights = (double)config->hidden_size * (4.0 * config->hidden_size + 2.0 * config->ffn_size);
+    if ((layer + 1) % (int)ceil(PAUSE_WEIGHTS / weights) == 0 && layer + 1 < config->layers)
+        op_call_host(pass, &(HostCall){encoder->residual, .function = go_on});
 }
 
 static double dot(const float *a, const float *b, int count) {

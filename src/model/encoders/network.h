@@ -44,5 +44,6 @@ float *load_host_floats(Loader *loader, TensorName name, int rows, int columns);
 
 // The first comes before any work of a device, which would have to be waited for.
 void encoder_find_positions(const Encoder *encoder, Pass *pass);
-void encoder_add_positions(const Encoder *encoder, Pass *pass); // and the types, to the residual
-void encoder_pool(const Encoder *encoder, Pass *pass);          // turns the residual into each input's result
+void encoder_add_positions(const Encoder *encoder, Pass *pass);        // and the types, to the residual
+void encoder_end_layer(const Encoder *encoder, Pass *pass, int layer); // now and then, lets other models have the GPU
+void encoder_pool(const Encoder *encoder, Pass *pass);                 // turns the residual into each input's result

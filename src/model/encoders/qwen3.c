@@ -29,6 +29,7 @@ static void forward(const void *model, Pass *pass) {
         op_attend_spans(pass, &layer->attention.attention);
         op_project_add(pass, layer->attention.attention.output, layer->attention.output, residual);
         feed_forward(pass, &layer->ffn, residual);
+        encoder_end_layer(encoder, pass, (int)(layer - qwen->layers));
     }
     op_sum(pass, &qwen->output_norm);
     encoder_pool(encoder, pass);
