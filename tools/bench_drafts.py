@@ -26,7 +26,8 @@ class Reply(NamedTuple):
 def stream(server: Server, prompt: list[int], tokens: int, drafts: bool, scope: str) -> Reply:
     body = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "draft": drafts, "cache_salt": scope}
     pieces: list[str] = []
-    arrivals, timings, count = [], {}, 0
+    timings: Json = {}
+    arrivals, count = [], 0
     with server.open("/v1/completions", body | {"stream": True, "temperature": 1, "seed": 1}) as response:
         for line in response:
             if line.startswith(b"data: {"):

@@ -58,7 +58,7 @@ def make_it_count(path: Path, shape: Qwen, narrow: Bytes, wide: Bytes) -> None:
     embedding[:, :HANDED_BLOCKS] = np.stack([tokens * 0, group, group, zeros], 1)
     head[:, :HANDED_BLOCKS] = np.stack([zeros, group, np.roll(group, GROUP), zeros], 1)
     embedding[MASK] = CODES - 1
-    changed = {
+    changed: dict[str, Bytes | Floats] = {
         "token_embd.weight": narrow.take(embedding, 0),
         "output.weight": wide.take(head, 0),
         "output_norm.weight": np.full(shape.hidden_size, LOGIT / shape.hidden_size, np.float32),

@@ -61,6 +61,19 @@ def test_lookup_drafts_from_the_conversation():
         assert server.chat(f"Kindling, repeat `{text}`.")["timings"]["draft_n_accepted"] >= 5
 
 
+def test_an_earlier_reply_is_copied_only_in_its_scope_and_until_a_clear(tmp_path):
+    def accepted(**more):
+        reply = server.chat("Kindling, improvise.", temperature=2, seed=5, max_tokens=100, ignore_eos=True, **more)
+        return reply["timings"]["draft_n_accepted"]
+
+    with Server(KINDLING_GGUF, "--draft", "lookup", "--draft-width", 63, "--cache-dir", tmp_path) as server:
+        first = accepted()
+        assert first < 40 and accepted() > 85
+        assert accepted(cache_salt="another") == first
+        assert run_hearth("cache", "clear", "--cache-dir", tmp_path).returncode == 0
+        assert accepted() == first
+
+
 def refusal(model, draft):
     done = run_hearth("serve", model, "--port", 0, "--draft", draft, *backend_flags())
     assert done.returncode == 1

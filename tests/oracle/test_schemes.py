@@ -126,7 +126,7 @@ def test_the_weights_equal_their_makers(scheme, tmp_path):
     ("scheme", "shape"),
     [
         ("fp8", (200, 704)),
-        ("fp8", (7, 160)),
+        ("fp8", (7, 192)),
         ("fp8", (3, 256, 192)),
         ("float-tensor", (3, 5, 64)),
         ("float-row", (3, 5, 64)),

@@ -3,6 +3,8 @@
 #include "formats/schemes/mlx.h"
 #include "formats/schemes/storage.h"
 
+#define SHARD_MARK ".shard_" // in the names of a table's parts
+
 enum { GROUP_MIN = 32, GROUP_MAX = 128, ORDER_SAMPLE = 256 };
 
 // A matrix on its way. It is written back to its entry only if it can be read.
@@ -116,8 +118,12 @@ static bool join_fp8(Joining *joining) {
     tensor->type = WEIGHT_FP8;
     tensor->layout = weight_type_layout(WEIGHT_FP8);
     if (joining->zeros) return give_up(joining, "has float codes with zero points");
-    return take_layout_of(joining, WEIGHT_MLX_MXFP8) ||
-           (find_blocks(joining) && choose_group(joining, tensor->layout.group));
+    if (take_layout_of(joining, WEIGHT_MLX_MXFP8)) return true;
+    int kernels_group = tensor->layout.group;
+    if (!find_blocks(joining) || !choose_group(joining, kernels_group)) return false;
+    // A table is only looked up, and needs no kernel.
+    return tensor->layout.group == kernels_group || strstr(tensor->name, SHARD_MARK) ||
+           give_up(joining, "is FP8 with rows or blocks that are not a multiple of 64 columns long");
 }
 
 // ModelOpt multiplies by its factor, and compressed-tensors divides.
@@ -245,7 +251,7 @@ static bool join_parts(Joining *joining) {
 
 // The shards of Flash-Next's table, X.shard_N.weight, have one scale between them.
 static TensorEntry *scale_of_shards(const Joining *joining) {
-    const char *name = joining->joined.name, *shard = strstr(name, ".shard_");
+    const char *name = joining->joined.name, *shard = strstr(name, SHARD_MARK);
     if (!shard || joining->weight->dtype != DTYPE_E4M3) return NULL;
     TensorEntry *scale = tensor_table_find_ending(joining->table, name, strlen(shard), ".weight_scale");
     return scale && count_of(scale) == 1 ? scale : NULL;

@@ -322,6 +322,7 @@ TEST(a_quantized_matrix_is_read_only_if_all_its_parts_are_understood) {
         {"{}", GPTQ_MATRIX("[2,1]", ""), "tensor m.weight has the type I32, and no scales of a scheme"},
         {modelopt, FP8_MATRIX("[4,1]", ""), NULL},
         {modelopt, FP8_MATRIX("[1,4]", ""), "do not fit"},
+        {METHOD("fp8", "'weight_block_size':[2,32]"), FP8_MATRIX("[2,2]", ""), "not a multiple of 64"},
         {modelopt, FP8_MATRIX("[4]", "," TENSOR("m.pre_quant_scale", "F32", "[64]", "[0,256]")), "corrects its input"},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
