@@ -52,10 +52,19 @@ def completed(server, prompt, **fields):
 
 
 @pytest.mark.parametrize(
-    "shape", ["small-moe", "small-gemma", "small-gemma-shared", "small-gemma-moe", "small-next", "small-flash", "small-nemotron-moe"]
+    "shape",
+    [
+        "small-moe",
+        "small-gemma",
+        "small-gemma-shared",
+        "small-gemma-moe",
+        "small-next",
+        "small-flash",
+        "small-nemotron-moe",
+    ],
 )
 def test_experts_and_windows_keep_their_bits_in_a_batch_and_from_the_cache(tmp_path, shape):
-    """The windows are of 40 to 100 tokens, and the indexer chooses 24. Prompts repeat themselves, so that there are drafts to check."""
+    """Windows are of 40 to 100 tokens, and the indexer chooses 24. Prompts repeat themselves, so there are drafts."""
     model = synthetic_model(shape, tmp_path)
     generator = random.Random(0)
     text = generator.choices(range(4000), k=150) * 3

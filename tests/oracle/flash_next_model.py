@@ -114,7 +114,7 @@ def choosing(flipped=frozenset(), ties_go_to_earlier=True):
 
     Each is (position, place). At those in `flipped`, the runner-up is taken in place of the last choice.
     """
-    ties, routers, calls = [], itertools.count(), itertools.count()
+    ties, routers, calls, topk = [], itertools.count(), itertools.count(), torch.topk
 
     def choose(scores, count, first_position, place):
         """Each row of the scores is a position's."""
@@ -133,9 +133,10 @@ def choosing(flipped=frozenset(), ties_go_to_earlier=True):
 
     layer = {"first_call": 0, "blocks": 0, "number": 0}
 
-    def index(scores, k, dim):
+    def index(scores, k, dim=-1):
         """A layer calls it once for each position from 3 on."""
-        assert dim == 0
+        if dim != 0:
+            return topk(scores, k, dim)
         call = next(calls)
         if len(scores) < layer["blocks"]:
             layer.update(first_call=call, number=layer["number"] + 1)

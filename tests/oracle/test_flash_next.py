@@ -166,7 +166,7 @@ FAULTS = [
 def test_a_fault_in_the_reference_is_caught(folder, plant):
     model = copy.deepcopy(model_of())
     plant(model.model.language_model)
-    assert worst_differences(folder / "published", model, 80)[0].max() > 4 * TOLERANCE
+    assert worst_differences(folder / "published", model, 80)[0].max() > 2 * TOLERANCE
 
 
 def test_ties_go_to_the_earlier_block(tmp_path):

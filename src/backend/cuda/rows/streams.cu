@@ -231,7 +231,8 @@ LAUNCHER streams_write_and_norm(const Launch *launch, const DeviceStep *step, co
     return launch_kernel<write_and_norm_kernel>(launch, grid, job);
 }
 
-LAUNCHER streams_read_and_stage(const Launch *launch, const DeviceStep *step, const StreamRead *read, const Staging *staging) {
+LAUNCHER streams_read_and_stage(const Launch *launch, const DeviceStep *step, const StreamRead *read,
+                                const Staging *staging) {
     float4 scales = {read->scales[0], read->scales[1], read->scales[2], read->scales[3]};
     return launch_kernel<read_kernel>(launch, plain_grid(step, read->output->width), step->shape.row_count,
                                       *read->streams, (const float *)floats_of(read->gates), scales, *read->output,

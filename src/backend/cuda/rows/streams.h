@@ -10,7 +10,8 @@ LAUNCHER streams_write_and_norm(const Launch *launch, const DeviceStep *step, co
                                 const StreamNorm *norm);
 
 // `staging` is NULL, or that of a matmul of the output that has no norm.
-LAUNCHER streams_read_and_stage(const Launch *launch, const DeviceStep *step, const StreamRead *read, const Staging *staging);
+LAUNCHER streams_read_and_stage(const Launch *launch, const DeviceStep *step, const StreamRead *read,
+                                const Staging *staging);
 
 LAUNCHER rows_silu(const Launch *launch, const DeviceStep *step, const Rows *residual, const Rows *operand);
 
