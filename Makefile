@@ -147,17 +147,18 @@ test-e2e: hearth $(VENV)/test.done
 	@ninja -j$(JOBS) -C $(BUILD) write_synthetic
 	$(call e2e_tests,$(BUILD))
 
-# Software devices compile slowly, so each test runs with one kernel set: with matrices under the validation layers, or
-# with plain FMA on the system's own driver. Mesa's cache lets the tests and their servers share what they compile.
+# Software devices compile slowly, so each test runs with one kernel set, and either under the validation layers or on
+# the system's own driver. Mesa's cache lets the tests and their servers share what they compile.
 vulkan_tests = ctest --test-dir $(BUILD) -j$(JOBS) --no-tests=error -L vulkan
 test-vulkan: export HEARTH_TEST_DEVICE = vulkan:0
 test-vulkan: export MESA_SHADER_CACHE_DIR = $(abspath $(BUILD))/mesa-cache
 test-vulkan: all $(VENV)/test.done
 	@$(call packages,run vulkan)
-	tools/check_radv.sh $(CACHE)/radv-backports $(BUILD)/tests/compile_pipelines
+	tools/check_radv.sh $(CACHE)/radv-backports $(BUILD)/tests/compile_pipelines Q4_K Q5_K Q6_K Q8_0
 	HEARTH_TEST_KERNELS=matrix tools/with_lavapipe.sh $(CACHE)/lavapipe-26.2.3 \
 		$(vulkan_tests) -V -R 'driver|matmul|attention|forward'
-	HEARTH_TEST_KERNELS=fma $(vulkan_tests) --output-on-failure -E 'matmul|attention|forward|moe'
+	HEARTH_TEST_KERNELS=fma tools/with_lavapipe.sh $(CACHE)/lavapipe-26.2.3 $(vulkan_tests) -V -R 'moe|backend'
+	HEARTH_TEST_KERNELS=fma $(vulkan_tests) --output-on-failure -E 'matmul|attention|forward|moe|backend'
 	HEARTH_TEST_KERNELS=fma HEARTH_BINARY=$(BUILD)/hearth $(VENV)/bin/pytest -q tests/e2e/test_vulkan.py $(PYTEST_FLAGS)
 	HEARTH_BINARY=$(BUILD)/hearth tools/with_lavapipe.sh $(CACHE)/lavapipe-26.2.3 $(VENV)/bin/pytest -q tests/vulkan $(PYTEST_FLAGS)
 

@@ -1,5 +1,5 @@
 // Compiles every kernel at the shapes of the 27B and the 35B-A3B, and runs none, so that a driver without its card can
-// show their code. tools/check_radv.sh reads what it prints. An argument names a weight type other than Q4_K.
+// show their code. tools/check_radv.sh reads what it prints. The arguments name types of weights.
 #include "backend/portable/attention/attention.h"
 #include "backend/portable/attention/index.h"
 #include "backend/portable/delta/delta_rule.h"
@@ -93,7 +93,7 @@ static void launch_encoders(GpuCommands *commands, const SpanTables *step) {
     launch_clamp(commands, step->row_count, &(ClampArguments){.width = HIDDEN});
 }
 
-static bool compile_set(bool plain_fma, uint32_t format, Error *error) {
+static bool compile_set(bool plain_fma, const uint32_t *formats, int format_count, Error *error) {
     static const uint32_t row_counts[] = {1, 8, 2048};
     PortableDevice *device = vulkan_open(&(VulkanOptions){.plain_fma = plain_fma, .only_compiles = true}, error);
     if (!device) return false;
@@ -106,7 +106,7 @@ static bool compile_set(bool plain_fma, uint32_t format, Error *error) {
     for (size_t i = 0; i < COUNT_OF(row_counts); i++) {
         uint32_t rows = row_counts[i];
         SpanTables step = {0, 0, rows, 1, rows, rows, rows, false};
-        launch_matmuls(&commands, &step, format);
+        for (int f = 0; f < format_count; f++) launch_matmuls(&commands, &step, formats[f]);
         launch_others(&commands, &step);
         launch_encoders(&commands, &step);
         launch_flash_next(&commands, &step);
@@ -124,15 +124,25 @@ static bool check_all_compiled(Error *error) {
     return true;
 }
 
-int main(int argc, char **argv) {
-    WeightType type = WEIGHT_Q4_K;
-    for (WeightType other = 0; argc > 1 && other < WEIGHT_TYPE_COUNT; other++)
-        if (strcmp(argv[1], weight_type_name(other)) == 0) type = other;
+static bool find_format(const char *name, uint32_t *format, Error *error) {
+    WeightType type = 0;
+    while (strcmp(name, weight_type_name(type)) != 0)
+        if (++type == WEIGHT_TYPE_COUNT) return FAIL(error, STATUS_INVALID, "there is no type %s", name);
     Tensor tensor = tensor_in_memory("weights", type, weight_type_layout(type), 1, RECORD_COLUMNS, "");
     PortableMatrix matrix;
+    if (!portable_describe(&tensor, &matrix, error)) return false;
+    *format = matrix.format;
+    return true;
+}
+
+int main(int argc, char **argv) {
+    uint32_t formats[WEIGHT_TYPE_COUNT];
+    int count = MIN(argc - 1, WEIGHT_TYPE_COUNT);
     Error error;
-    if (portable_describe(&tensor, &matrix, &error) && compile_set(false, matrix.format, &error) &&
-        compile_set(true, matrix.format, &error) && check_all_compiled(&error))
+    bool ok = true;
+    for (int i = 0; ok && i < count; i++) ok = find_format(argv[1 + i], &formats[i], &error);
+    if (ok && compile_set(false, formats, count, &error) && compile_set(true, formats, count, &error) &&
+        check_all_compiled(&error))
         return 0;
     (void)fprintf(stderr, "error: %s\n", error.message);
     return 1;

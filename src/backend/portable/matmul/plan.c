@@ -56,7 +56,7 @@ static MatmulPlan plan_staged(const PortableDevice *device, uint32_t format, con
     // A software device compiles slowly and gains little from more shapes.
     if (device->gpu.is_software && rows > traits->tile_n) rows = 32;
     bool is_few = rows <= (device->gpu.is_software ? traits->tile_n : 16), apart = is_few && arguments->slices > 1;
-    bool is_large = rows == 128 && FORMAT_QUARTER_BYTES(format) <= 56; // two wider quarters a thread spill on AMD
+    bool is_large = rows == 128 && FORMAT_QUARTER_BYTES(format) <= 40; // two wider quarters a thread spill on AMD
     uint32_t units = apart ? arguments->slices * ways : is_few ? ways : is_large ? 8 : 4;
     uint32_t threads = MIN(64 * units, KERNEL_THREADS_MAX), subgroups = threads / traits->subgroup_size;
     uint32_t down = is_few ? 1 : MIN(2, rows / traits->tile_n);
