@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 import transformers
+from flash_next_model import random_flash_next
 from harness import KINDLING_MLX
 from random_models import FAMILIES, SHAPE, in_mlx_form, random_model, randomize, save_checkpoint
 from safetensors.torch import load_file
@@ -109,6 +110,14 @@ def random_seeing_model(name):
     model.lm_head.load_state_dict(text_model.lm_head.state_dict())
     randomize_tower(model, language_model)
     return SeeingModel(name, model, tokenizer, image_processor_of(name), placeholder)
+
+
+def seeing_flash_next():
+    """It has Qwen3.5's tower. What is its own is that its indexer rotates blocks of an image's keys."""
+    tokenizer, placeholder = tokenizer_with_images(), "<|image_pad|>"
+    tokenizer.chat_template = TEMPLATE
+    model = random_flash_next(VOCABULARY, tokenizer.convert_tokens_to_ids(placeholder))
+    return SeeingModel("qwen3.5", model, tokenizer, image_processor_of("qwen3.5"), placeholder)
 
 
 def model_inputs(seeing, text, images):

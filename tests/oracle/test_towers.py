@@ -1,5 +1,6 @@
 """Models that see against transformers: SmolVLM as it was trained, and random ones from each form of their files."""
 
+import contextlib
 import copy
 import functools
 import json
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from flash_next_model import choosing
 from harness import DEVICE, Server, user
 from huggingface_hub import snapshot_download
 from pictures import chat_image, picture, saved, text_part
@@ -23,6 +25,7 @@ from random_towers import (
     random_seeing_model,
     save_as_mlx,
     save_as_published,
+    seeing_flash_next,
 )
 from reference_models import convert_to_gguf, position_differences
 from transformers.convert_slow_tokenizer import bytes_to_unicode
@@ -60,7 +63,8 @@ def worst_difference(reply, model, inputs):
             # Its plain forward pass lets an image see itself in every layer, against its own account of the masks.
             rows, types = model.get_input_embeddings()(ids), options["mm_token_type_ids"]
             options["attention_mask"] = model.create_masks_for_generate(model.config, rows, None, None, None, types)
-        return model(input_ids=ids, **images, **options)
+        with choosing() if isinstance(model.config, transformers.Qwen4ExpConfig) else contextlib.nullcontext():
+            return model(input_ids=ids, **images, **options)
 
     return np.concatenate(position_differences(reply, with_images, prompt)).max()
 
@@ -111,6 +115,14 @@ def test_each_tower_matches(request, folder, name, form):
         seeing.image_processor.size["shortest_edge"] = 64 * 1024
     worst = difference_from(folder, form, seeing)
     print(f"\n{name}{form} on {DEVICE}: max {worst:.5f}")
+    assert worst < TOLERANCE
+
+
+def test_flash_next_matches(tmp_path):
+    seeing = seeing_flash_next()
+    save_as_published(seeing, tmp_path / seeing.name)
+    worst = difference_from(tmp_path, "", seeing)
+    print(f"\nFlash-Next on {DEVICE}: max {worst:.5f}")
     assert worst < TOLERANCE
 
 
