@@ -110,12 +110,12 @@ typedef struct {
     Buffer *lent;
     JsonCensus census;
     size_t part_count;
-    uint32_t *plain_bytes; // of each part
+    uint32_t plain_bytes[PARTS_MAX]; // of each part
 } FileFinder;
 
 static bool survey_share(void *context, size_t share, Error *error) {
     (void)error;
-    const FileFinder *self = context;
+    FileFinder *self = context;
     for (size_t i = self->part_count * share / SHARES; i < self->part_count * (share + 1) / SHARES; i++)
         self->plain_bytes[i] = (uint32_t)plain_end(str_slice(self->text, i * PART_BYTES, (i + 1) * PART_BYTES), 0);
     return true;
@@ -159,8 +159,7 @@ JsonCensus json_census(Str text) {
 }
 
 JsonCensus json_find_files(Str text, bool (*is_file)(Str start), Buffer *lent) {
-    uint32_t plain_bytes[PARTS_MAX];
-    FileFinder finder = {text, is_file, lent, .plain_bytes = plain_bytes};
+    FileFinder finder = {text, is_file, .lent = lent};
     if (is_file && text.size / PART_BYTES >= SHARED_PARTS_MIN) {
         finder.part_count = MIN(text.size / PART_BYTES, PARTS_MAX);
         parallel_for(SHARES, survey_share, &finder, &(Error){0});
