@@ -37,8 +37,9 @@ def described(model, *flags):
     [
         (None, ["--device", f"{FIRST}=5,cpu=3"], "layers 0-2 on cpu; layers 3-7 on"),
         ("small-moe", ["--device", f"{FIRST},cpu", "--cpu-experts", 3], "the experts of layers 0-2 on cpu"),
+        ("small-nemotron-moe", ["--device", f"{FIRST}=1,cpu=1"], "on cpu; layers"),
     ],
-    ids=["layers", "experts"],
+    ids=["layers", "experts", "mamba"],
 )
 def test_a_split_model_keeps_its_bits_and_its_own_cache(tmp_path, shape, flags, words):
     model = synthetic_model(shape, tmp_path) if shape else KINDLING_GGUF
