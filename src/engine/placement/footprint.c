@@ -47,7 +47,7 @@ static void add_up(ModelSizes *sizes) {
 }
 
 static size_t layer_slab_bytes(const ModelInfo *info, SlabKind kind) {
-    if (kind == SLAB_STATE) return info->state_bytes / (size_t)info->delta_layers;
+    if (kind == SLAB_STATE) return info->state_bytes / (size_t)MAX(info->delta_layers, 1);
     if (kind == SLAB_WINDOW) return PAGE_TOKENS * info->window.bytes_per_token / (size_t)info->window.layers;
     return PAGE_TOKENS * info->kv_bytes_per_token / (size_t)info->attention_layers;
 }

@@ -581,8 +581,9 @@ static size_t kv_count(const Workload *w) {
 }
 
 static double *history_at(const Row *row, int position) {
+    size_t side_count = side_bytes(row->workload) / sizeof(double);
     return (double *)row->span->pages[position / PAGE_TOKENS] + kv_count(row->workload) +
-           position % PAGE_TOKENS * side_bytes(row->workload) / sizeof(double);
+           position % PAGE_TOKENS * side_count;
 }
 
 static IndexEntry *index_entry(const Row *row, const Indexer *indexer, int position) {
