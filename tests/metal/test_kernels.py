@@ -11,6 +11,7 @@ def test_products_are_right_with_equal_bits_for_any_rows(program, kernels):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-def test_the_ops_of_images_follow_the_reference():
-    result = run("test_image_ops", HEARTH_TEST_DEVICE="metal", HEARTH_TEST_KERNELS="matrix")
+@pytest.mark.parametrize("program", ["test_image_ops", "test_index"])
+def test_the_ops_of_images_and_the_indexer_give_the_right_answers(program):
+    result = run(program, HEARTH_TEST_DEVICE="metal", HEARTH_TEST_KERNELS="matrix")
     assert result.returncode == 0, result.stdout + result.stderr
