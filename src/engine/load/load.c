@@ -122,16 +122,18 @@ static bool start_image_encoder(Scheduler *scheduler, EngineInfo *info, const En
                                 const Sources *sources, LoadChoices *choices, const CacheOptions *cache, Error *error) {
     if (!info->vision.kind) return true;
     const Backend *backend = scheduler->backend;
+    const char *arithmetic_id = (backend->part_count ? backend->parts[0] : backend)->arithmetic_id;
     Key weights = (sources->mmproj ? sources->mmproj_digest : sources->model_digest).key;
     Str parts[] = {{(const char *)weights.bytes, sizeof weights.bytes},
                    str_from(choices->vision.info.signature),
-                   str_from((backend->part_count ? backend->parts[0] : backend)->arithmetic_id),
+                   str_from(arithmetic_id),
                    str_from(cache->store ? cache->name : "")};
     info->tower_key = key_of(parts, COUNT_OF(parts) - 1);
     ImageEncoderOptions own = {.backend = first_device_options(options, choices),
                                .tower_bytes = choices->limits.tower_bytes,
                                .keeps_nothing = cache->is_off,
                                .store = cache->store,
+                               .arithmetic_id = arithmetic_id,
                                .name = cache->name,
                                .root = key_of(parts, COUNT_OF(parts)),
                                .wake = cache->wake,

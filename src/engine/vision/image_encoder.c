@@ -237,7 +237,7 @@ ImageEncoder *image_encoder_start(VisionSetup *setup, const ModelInfo *model, co
     if (options->store) {
         char name[STORE_NAME_SIZE];
         snprintf(name, sizeof name, "%s" DRAFTER_JOINT "images", options->name);
-        store_name_root(options->store, options->root, name, "");
+        store_name_root(options->store, options->root, name, options->arithmetic_id);
         encoder->model_root = store_model_root(options->name);
     }
     BackendOptions *backend = &encoder->options.backend;

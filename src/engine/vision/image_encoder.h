@@ -13,7 +13,8 @@ typedef struct {
     BackendOptions backend; // of one device
     size_t tower_bytes;     // that the plan has set aside there
     bool keeps_nothing;
-    Store *store;                // may be NULL
+    Store *store; // may be NULL
+    const char *arithmetic_id;
     const char *name;            // with a store: what its listing calls the model
     Key root;                    // of the rows' records
     void (*wake)(void *context); // called when an encoding has ended, or has made room

@@ -109,7 +109,7 @@ float *tower_read_patch_weights(const Tower *tower, Loader *loader, TensorName n
     float *sums = loader->backend ? loader_borrow(loader, size) : NULL;
     if (sums) memset(sums, 0, size);
     add_patch_weights(tower, loader, name, rows, sums);
-    if (loader->is_gguf && tower->family == &tower_qwen)
+    if (loader->is_gguf && tower->family->has_two_frames)
         add_patch_weights(tower, loader, TENSOR_OF(name, "1"), rows, sums);
     return sums;
 }

@@ -9,6 +9,7 @@
 typedef struct {
     const char *prefixes[3]; // of its tensors in safetensors: as transformers saves them, and as MLX does
     TensorName patches;      // the module that embeds a patch
+    bool has_two_frames;     // which GGUF stores apart
     bool keeps_pixel_range;  // from 0 to 1, rather than from -1
     void (*load)(Tower *tower, Loader *loader); // a failure is left in the loader
     // Which entries of its table a patch's learned position is the sum of, as RowLookup has them.

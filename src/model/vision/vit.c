@@ -209,6 +209,7 @@ const TowerFamily tower_smolvlm = {
 const TowerFamily tower_qwen = {
     .prefixes = {"model.visual.", "vision_tower.", "visual."},
     .patches = {"patch_embd", "patch_embed.proj"},
+    .has_two_frames = true,
     .load = load_qwen,
     .find_taps = find_qwen_taps,
     .vision = vision,
