@@ -3,38 +3,21 @@
 import copy
 
 import pytest
-from flash_next_model import as_published, choosing, random_flash_next
-from random_models import save_checkpoint
-from random_towers import TEMPLATE, VOCABULARY, SeeingModel, image_processor_of, tokenizer_with_images
+from random_towers import save_as_published, seeing_flash_next
 from test_towers import TOLERANCE, difference_from, positions_on_one_axis, text_resumes_after_every_row
 
-
-@pytest.fixture(scope="module")
-def seeing():
-    tokenizer = tokenizer_with_images()
-    tokenizer.chat_template = TEMPLATE
-    model = random_flash_next(VOCABULARY, tokenizer.convert_tokens_to_ids("<|image_pad|>"))
-    return SeeingModel("qwen3.5", model, tokenizer, image_processor_of("qwen3.5"), "<|image_pad|>")
+seeing = pytest.fixture(seeing_flash_next, scope="module", name="seeing")
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory, seeing):
-    made = tmp_path_factory.mktemp("flash") / seeing.name
-    save_checkpoint(made, *as_published(seeing.model))
-    seeing.tokenizer.save_pretrained(made)
-    seeing.image_processor.save_pretrained(made)
-    return made.parent
-
-
-def difference(folder, seeing):
-    with choosing():
-        worst = difference_from(folder, "", seeing)
-    print(f"\nmax {worst:.5f}")
-    return worst
+    made = tmp_path_factory.mktemp("flash")
+    save_as_published(seeing, made / seeing.name)
+    return made
 
 
 def test_images_match(folder, seeing):
-    assert difference(folder, seeing) < TOLERANCE
+    assert difference_from(folder, "", seeing) < TOLERANCE
 
 
 def ngrams_of_another_token(model):
@@ -48,4 +31,4 @@ def ngrams_of_another_token(model):
 def test_a_fault_in_the_reference_is_caught(folder, seeing, plant):
     faulty = copy.deepcopy(seeing)
     plant(faulty.model)
-    assert difference(folder, faulty) > 2 * TOLERANCE
+    assert difference_from(folder, "", faulty) > 2 * TOLERANCE

@@ -25,7 +25,6 @@ from random_towers import (
     random_seeing_model,
     save_as_mlx,
     save_as_published,
-    seeing_flash_next,
 )
 from reference_models import convert_to_gguf, position_differences
 from transformers.convert_slow_tokenizer import bytes_to_unicode
@@ -115,14 +114,6 @@ def test_each_tower_matches(request, folder, name, form):
         seeing.image_processor.size["shortest_edge"] = 64 * 1024
     worst = difference_from(folder, form, seeing)
     print(f"\n{name}{form} on {DEVICE}: max {worst:.5f}")
-    assert worst < TOLERANCE
-
-
-def test_flash_next_matches(tmp_path):
-    seeing = seeing_flash_next()
-    save_as_published(seeing, tmp_path / seeing.name)
-    worst = difference_from(tmp_path, "", seeing)
-    print(f"\nFlash-Next on {DEVICE}: max {worst:.5f}")
     assert worst < TOLERANCE
 
 
