@@ -182,7 +182,8 @@ DeviceStep step_tables_write(TableWriter *writer, const Workload *workload, cons
     Table spans = reserve_table(writer, (size_t)shape.span_count * sizeof(DeviceSpan));
     Table samples = reserve_table(writer, (size_t)shape.sample_count * sizeof(Sample));
     if (rows.host) write_rows(rows.host, step);
-    int position_limit = 0, window = step->program == PROGRAM_MAIN ? workload->window.size : 0;
+    bool has_own_kv = program_drafts(step->program) && workload->drafter.attention_layers;
+    int position_limit = 0, window = has_own_kv ? 0 : workload->window.size;
     for (int i = 0, first_row = 0; i < step->span_count; first_row += step->spans[i++].row_count) {
         DeviceSpan span = write_span(writer, &step->spans[i], first_row, window);
         position_limit = MAX(position_limit, span.first_position + span.row_count);

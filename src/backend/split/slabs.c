@@ -120,9 +120,10 @@ void split_translate_step(const Split *split, const Step *step, SplitPart *part)
         Slab **table = part->page_tables + (size_t)i * 2 * table_length(split);
         int end = span.first_position + span.row_count;
         span.pages = translate_pages(part, SLAB_PAGE, span.pages, 0, end, table);
-        // A draft step has no use for the model's window pages, and need not have them.
+        // A drafter with KV of its own has no use for the model's window pages, and its steps need not have them.
+        bool has_own_kv = program_drafts(step->program) && split->workload.drafter.attention_layers;
         span.window_pages =
-            translate_pages(part, SLAB_WINDOW, program_drafts(step->program) ? NULL : span.window_pages,
+            translate_pages(part, SLAB_WINDOW, has_own_kv ? NULL : span.window_pages,
                             span.first_position - split->workload.window.size + 1, end, table + table_length(split));
         span.state = slab_on(span.state, part);
         span.journal = slab_on(span.journal, part);

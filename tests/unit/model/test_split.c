@@ -25,6 +25,11 @@ static const Case cases[] = {
       .gemma = {2, 30, 2, 64, 2, 32, .keys_are_values = true}},
      {{"", "dflash", 2, 64, 96, 300, 4, 2, 64, 64, 0, 0, .tied_head = false}, BLOCK, 20, 0, 2},
      {4, 1}},
+    // The drafter reads the KV of the last two layers.
+    {{"assistant", "gemma4", 4, 64, 96, 300, 2, 1, 128, 128, .tied_head = true, .gemma = {2, 30, 2, 64}},
+     {.stack = {"", "gemma4-assistant", 2, 32, 32, 300, 2, 1, 128, 128, .tied_head = true,
+                .gemma = {2, 30, 2, 64, .shared_kv_layers = 2}}},
+     {2, 1}},
     // Parts begin with a layer that is only experts, and the first part has nothing else.
     {{"nemotron", "nemotron_h_moe", 6, 64, 0, 300, 2, 1, 64, .experts = {4, 2, 32},
       .nemotron = {"ME*EME", 8, 16, 2, 128}},
