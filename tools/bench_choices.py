@@ -34,7 +34,7 @@ def seconds_for(server: Server, bodies: list[Json]) -> float:
 
 def one_round(server: Server, depth: int, reply_tokens: int) -> dict[str, float]:
     prompt = new_prompt(depth)
-    reply = {"max_tokens": reply_tokens, "temperature": 1, "ignore_eos": True, "seed": 0}
+    reply = {"max_tokens": reply_tokens, "temperature": 1, "ignore_eos": True, "seed": 0, "draft": False}
     scored = {"prompt": new_prompt(depth), "max_tokens": 1, "echo": True, "logprobs": 1}
     return {
         "prefill": seconds_for(server, [{"prompt": prompt, "max_tokens": 1}]),

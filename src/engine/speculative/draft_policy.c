@@ -10,7 +10,9 @@
 #define COST_GAIN 0.25 // how far one measurement moves an estimate
 #define ROW_COST_MIN 0.004
 #define STREAMS_COST_MIN 0.06 // of a draft for each of many streams
-#define IDLE_COST_DECAY 0.999 // so that what once seemed too dear is tried again
+// For each round that does not measure a cost, so that what seemed too dear while the machine was busy is tried again.
+#define IDLE_COST_DECAY 0.99
+#define WIDE_COST_DECAY 0.999
 
 enum { UNMEASURED_ROUNDS_MAX = 96 };
 
@@ -104,9 +106,10 @@ void draft_costs_observe(DraftCosts *costs, DraftRound round) {
         costs->unmeasured_rounds++;
     } else if (round.streams) {
         own->row *= IDLE_COST_DECAY;
+        own->draft_pass *= IDLE_COST_DECAY;
         costs->unmeasured_rounds = 0; // the next round with drafts is measured against this one
     }
-    for (int w = 0; round.streams && w < WIDE_WIDTHS; w++) own->wide_row[w] *= IDLE_COST_DECAY;
+    for (int w = 0; round.streams && w < WIDE_WIDTHS; w++) own->wide_row[w] *= WIDE_COST_DECAY;
     if (round.streams && round.draft_passes)
         move_estimate(&own->draft_pass,
                       round.draft_seconds / round.draft_passes / (round.seconds / (1 + own->row * round.drafts)),

@@ -135,6 +135,17 @@ TEST(drafts_go_on_after_a_measurement_that_was_interrupted) {
     assert_true(drafted > 35);
 }
 
+TEST(drafts_that_once_seemed_too_dear_are_tried_again) {
+    DraftCosts costs = draft_costs_guess(true);
+    costs.by_streams[0].row = costs.by_streams[0].draft_pass = 1;
+    int rounds = 0;
+    for (DraftChoice choice = {.model_chance = 0.76, .model_limit = 7}; !choice.width && rounds < 200; rounds++) {
+        draft_costs_observe(&costs, (DraftRound){.streams = 1, .seconds = 1});
+        draft_policy_choose(&costs, (DraftLimits){.model_width = 7, .rows = 7}, &choice, 1);
+    }
+    assert_in_range(rounds, 20, 150);
+}
+
 // The usual width of a long copy's rounds, where each draft past the first few costs this much.
 static int width_of_copies(double wide_row_cost, double chance) {
     Random random = {1};
@@ -255,6 +266,7 @@ int main(void) {
         cmocka_unit_test(the_draft_width_follows_gain_and_cost),
         cmocka_unit_test(many_streams_draft_where_it_pays),
         cmocka_unit_test(drafts_go_on_after_a_measurement_that_was_interrupted),
+        cmocka_unit_test(drafts_that_once_seemed_too_dear_are_tried_again),
         cmocka_unit_test(a_copy_widens_while_it_holds_and_rows_are_cheap),
         cmocka_unit_test(lookup_prefers_the_longer_repeat),
         cmocka_unit_test(a_copy_keeps_to_its_source_and_resumes_after_a_change),
