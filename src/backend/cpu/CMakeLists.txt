@@ -1,4 +1,4 @@
-set(hearth_excluded ^simd/kernels/)
+set(hearth_excluded "^simd/(kernels|amx)/")
 hearth_library(backend_cpu hearth_backend_disk)
 
 # The kernels are written once, and compiled for each instruction set of the target.
@@ -22,7 +22,11 @@ endfunction()
 hearth_cpu_kernels(scalar)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     hearth_cpu_kernels(avx2 -mavx2 -mfma -mf16c)
-    hearth_cpu_kernels(avx512 -mavx512f -mavx512bw -mavx512vnni -mfma -mf16c)
+    set(avx512_flags -mavx512f -mavx512bw -mavx512vnni -mfma -mf16c)
+    hearth_cpu_kernels(avx512 ${avx512_flags})
+    target_sources(hearth_backend_cpu PRIVATE simd/amx/amx.c)
+    set_source_files_properties(simd/amx/amx.c PROPERTIES COMPILE_DEFINITIONS INSTRUCTION_SET=avx512
+                                COMPILE_OPTIONS "${avx512_flags};-mamx-tile;-mamx-int8")
 elseif(APPLE)
     hearth_cpu_kernels(neon) # every Apple chip has the dot product, and an -march would take its other features away
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")

@@ -14,6 +14,9 @@
 // Whether this is an Arm processor with the dot product instructions of ARMv8.2.
 bool host_has_arm_dot_product(void);
 
+// Asks the system to let all threads of this process use the tile registers of a processor with AMX.
+bool host_permit_amx(void);
+
 // Threads that can compute at once: physical cores in the affinity mask, or the cgroup's quota if that is less. On a
 // Mac, its performance cores.
 int host_core_count(void);

@@ -8,7 +8,7 @@
 int main(int argc, char **argv) {
     static const int chunks[] = {1, 2, 4, 1000};
     if (argc != 2) {
-        fputs("usage: cpu_digests auto|scalar|avx2|avx512|neon\n", stderr);
+        fputs("usage: cpu_digests auto|scalar|avx2|avx512|amx|neon\n", stderr);
         return 2;
     }
     for (int i = 0; i < exercise_count; i++) {

@@ -3,7 +3,7 @@
 #include "exercise.h"
 #include "support/testing.h"
 
-static const char *const sets[] = {"scalar", "avx2", "avx512", "neon"};
+static const char *const sets[] = {"scalar", "avx2", "avx512", "amx", "neon"};
 
 static void compare(const Exercise *exercise, const Digests *expected, const char *set, int threads, int chunk) {
     Digests actual = exercise_run(exercise, &(BackendOptions){.kernels = set, .threads = threads}, chunk);

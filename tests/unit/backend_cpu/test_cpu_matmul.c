@@ -20,7 +20,7 @@ typedef struct {
 
 static float weights[OUTPUTS][COLUMNS], inputs[ROWS][COLUMNS], outputs[ROWS][OUTPUTS];
 
-static const char *const sets[] = {"scalar", "avx2", "avx512", "neon"};
+static const char *const sets[] = {"scalar", "avx2", "avx512", "amx", "neon"};
 
 // The byte that makes every code the greatest, or every entry of a grid its last.
 static int extreme_byte(WeightKind kind) {

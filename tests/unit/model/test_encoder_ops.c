@@ -63,7 +63,7 @@ static int encode(Backend *backend, int head_size, bool sees_ahead, int together
 }
 
 static void check_layer(int head_size, bool sees_ahead) {
-    static const char *const sets[] = {"scalar", "avx2", "avx512", "neon"};
+    static const char *const sets[] = {"scalar", "avx2", "avx512", "amx", "neon"};
     static float expected[ROWS_MAX * WIDTH], alone[ROWS_MAX * WIDTH], packed[ROWS_MAX * WIDTH];
     int rows = encode(reference_backend_open_for(ROWS_MAX), head_size, sees_ahead, 1, expected);
     Backend *backend = layer_test_backend();

@@ -161,7 +161,7 @@ static void has_the_same_bits_however_it_runs(void **state) {
     check_ragged_run(&rig, test->length, expected, &random);
     rig_close(&rig);
 
-    static const char *const instruction_sets[] = {"scalar", "avx2", "avx512", "neon"};
+    static const char *const instruction_sets[] = {"scalar", "avx2", "avx512", "amx", "neon"};
     for (size_t i = 0; strcmp(options.device, "cpu") == 0 && i < COUNT_OF(instruction_sets); i++) {
         Error error;
         Backend *backend =

@@ -98,8 +98,8 @@ static void apply_factors(const Matrix *matrix, int panel, int row_count, float 
 }
 
 // Each stretch of the panel is unpacked once for all tiles of rows, and they fetch the next stretch between them.
-static void sum_panel(const Matrix *matrix, int panel, const uint8_t *operand, int first_row, int row_count,
-                      float *sums) {
+void KERNEL(sum_panel)(const Matrix *matrix, int panel, const uint8_t *operand, int first_row, int row_count,
+                       float *sums) {
     alignas(CACHE_LINE) uint8_t wide[WIDE_BYTES];
     WeightLayout layout = matrix->layout;
     const LayoutKernels *kernels = kernels_of(matrix);
@@ -153,11 +153,19 @@ static void write_outputs(const PanelMatmul *matmul, int panel, int first_row, i
     }
 }
 
-void KERNEL(multiply)(const PanelMatmul *matmul, int panel, int first_row, int row_count) {
+void KERNEL(multiply_by)(PanelSummer *sum_panel, const PanelMatmul *matmul, int panel, int first_row, int row_count) {
     alignas(CACHE_LINE) float sums[MATMUL_ROWS_MAX * PANEL], up_sums[MATMUL_ROWS_MAX * PANEL];
     sum_panel(matmul->matrix, panel, matmul->operand, first_row, row_count, sums);
     if (matmul->up) sum_panel(matmul->up, panel, matmul->up_operand, first_row, row_count, up_sums);
     write_outputs(matmul, panel, first_row, row_count, sums, up_sums);
+}
+
+void KERNEL(multiply)(const PanelMatmul *matmul, int panel, int first_row, int row_count) {
+    KERNEL(multiply_by)(KERNEL(sum_panel), matmul, panel, first_row, row_count);
+}
+
+void KERNEL(widen)(const Matrix *matrix, const uint8_t *record, uint8_t *wide) {
+    kernels_of(matrix)->widen(matrix, record, 1, wide);
 }
 
 typedef float TileSums[TILE_ROWS * PANEL];
@@ -225,7 +233,7 @@ void KERNEL(read_row)(const Matrix *matrix, int row, float *values) {
             values[column] = float_format_read(layout.floats, record, lane);
             continue;
         }
-        kernels_of(matrix)->widen(matrix, record, 1, wide);
+        KERNEL(widen)(matrix, record, wide);
         if (is_integer(layout))
             read_wide_integers(matrix, wide, lane, values + column);
         else

@@ -16,6 +16,13 @@ void KERNEL(make_operand)(const Matrix *matrix, const float *values, int row, ui
 void KERNEL(multiply)(const PanelMatmul *matmul, int panel, int first_row, int row_count);
 void KERNEL(multiply_streams)(const PanelMatmul *matmul, int first, int stride, int row_count);
 
+// The parts of `multiply`, for a set that finds the sums, [row][PANEL], in a way of its own.
+typedef void PanelSummer(const Matrix *matrix, int panel, const uint8_t *operand, int first_row, int row_count,
+                         float *sums);
+PanelSummer KERNEL(sum_panel);
+void KERNEL(multiply_by)(PanelSummer *sum_panel, const PanelMatmul *matmul, int panel, int first_row, int row_count);
+void KERNEL(widen)(const Matrix *matrix, const uint8_t *record, uint8_t *wide);
+
 void KERNEL(store_token)(const float *key, const float *value, int head_size, int token, uint16_t *page_head);
 void KERNEL(attend_page)(const Queries *queries, const uint16_t *page_head, int page_position, const uint16_t *next,
                          Partial *partials);
