@@ -84,6 +84,7 @@ package: hearth
 	cd $(BUILD) && cpack
 
 # This machine's packages, and tarballs for Linux and macOS on Arm. It needs Debian 12 on x86-64.
+release: override CMAKE_FLAGS += -DHEARTH_CUDA_ARCHITECTURES=all
 release: package $(VENV)/release.done
 	@$(call packages,release)
 	JOBS=$(JOBS) packaging/cross/build.sh $(BUILD) linux-arm64 -DHEARTH_GLSLANG_INSTALL=$(installs)

@@ -12,7 +12,8 @@ set(HEARTH_CUDA_PLACES "/usr/local/cuda;/usr/local/cuda-*;/opt/cuda" CACHE STRIN
 
 set(oldest_toolkit 12.4)
 
-# Sets driver_cuda to the newest CUDA that the driver runs, and newest_card to a compute capability, where it tells them.
+# Sets driver_cuda to the newest CUDA that the driver runs, driver_cards to its cards' compute capabilities and
+# newest_card to the highest, where it tells them.
 function(ask_driver)
     find_program(smi nvidia-smi PATHS /usr/lib/wsl/lib NO_CACHE NO_CMAKE_SYSTEM_PATH)
     if(NOT smi)
@@ -26,6 +27,7 @@ function(ask_driver)
         OUTPUT_VARIABLE cards ERROR_QUIET TIMEOUT 60)
     string(REGEX MATCHALL "[0-9]+\\.[0-9]+" cards "${cards}")
     list(SORT cards COMPARE NATURAL)
+    set(driver_cards ${cards} PARENT_SCOPE)
     list(POP_BACK cards card)
     set(newest_card ${card} PARENT_SCOPE)
 endfunction()
