@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Checks and benchmarks this machine's GPU with a finished build; `make check-gpu` builds and then runs this.
 #
-# usage: tools/gpu_check.sh [STAGE...]       stages: unit e2e split sanitizer exact bench formats (default: all)
+# usage: tools/gpu_check.sh [STAGE...]       stages: unit e2e split int8 sanitizer exact bench formats (default: all)
 #
 # BUILD is the build folder, and PYTHON has the packages of tests/requirements/gpu.txt. SHAPE (27B, gemma-31B or another
 # of step_bench's) is the model of random weights that `exact` and `bench` use, and DEPTHS lists the depths that `bench`
@@ -21,7 +21,7 @@ kernel_sets=(auto portable)
 
 folder=$(mktemp -d)
 trap 'rm -rf "$folder"' EXIT
-export HEARTH_TEST_DEVICE=cuda HEARTH_BINARY=$build/hearth
+export HEARTH_TEST_DEVICE=cuda HEARTH_TEST_ARITHMETIC=f16 HEARTH_BINARY=$build/hearth
 
 # Shows a command's output only if it fails. A test that skips itself has found no GPU, which is a failure here.
 quietly() {
@@ -78,6 +78,15 @@ stage_split() {
     return "$status"
 }
 
+stage_int8() {
+    local name status=0
+    for name in test_forward test_drafting test_engine; do
+        quietly env HEARTH_TEST_ARITHMETIC=int8 "$tests/$name" || status=1
+    done
+    quietly env HEARTH_TEST_ARITHMETIC=int8 HEARTH_TEST_KERNELS=portable "${pytest[@]}" tests/e2e || status=1
+    return "$status"
+}
+
 stage_sanitizer() {
     local kernels model status=0 sanitize=(compute-sanitizer --error-exitcode 1)
     quietly "${sanitize[@]}" "$tests/test_cuda_matmul" || status=1
@@ -117,7 +126,7 @@ stage_formats() {
 }
 
 stages=("$@")
-[[ $# -gt 0 ]] || stages=(unit e2e split sanitizer exact bench formats)
+[[ $# -gt 0 ]] || stages=(unit e2e split int8 sanitizer exact bench formats)
 summary=()
 failed=0
 for stage in "${stages[@]}"; do

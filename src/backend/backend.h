@@ -4,6 +4,7 @@
 
 #include "backend/kv_codec.h"
 #include "backend/program/workload.h"
+#include "backend/share.h"
 #include "formats/tensor.h"
 
 typedef struct Backend Backend;
@@ -37,6 +38,8 @@ typedef struct {
 typedef struct {
     // Only of a back end that has parts: the matrices and experts that follow are put on this one, and computed there.
     void (*choose_part)(Backend *backend, int part);
+    // Only of a back end that `has_int8`: the integer matrices that follow keep this share of their outputs in RAM.
+    void (*choose_spill)(Backend *backend, int share);
 
     // Weights, vectors and rows live until the back end is destroyed.
     Matrix *(*matrix_create)(Backend *backend, const Tensor *tensor, Error *error);
@@ -79,6 +82,10 @@ typedef struct {
 
     BackendMemory (*memory)(const Backend *backend);
     ExpertTraffic (*expert_traffic)(const Backend *backend); // may be NULL
+    // Which experts a GPU's cache favours, in a form that only the back end reads. Both may be NULL. Between steps.
+    // Bytes that do not fit the model are ignored.
+    bool (*hot_experts_save)(Backend *backend, Buffer *bytes, Error *error);
+    bool (*hot_experts_load)(Backend *backend, Str bytes, Error *error);
     // Bytes a second that a copy within a device's memory reads and writes, together. NULL on the CPU.
     bool (*measure_bandwidth)(Backend *backend, double *bandwidth, Error *error);
     void (*destroy)(Backend *backend); // after every slab
@@ -91,6 +98,8 @@ struct Backend {
     char arithmetic_id[64];  // names all that decides the bits
     bool is_device;          // it computes on a GPU, and the host reaches its slabs only by transfers
     bool shares_host_memory; // it is a device whose memory is taken from the host's RAM, so the two have one budget
+    bool has_int8;           // it is a GPU that can multiply with the CPU's bits, and so can spill matrices
+    bool prefers_int8;       // and that is its faster way
     int preferred_rows;      // the prefill chunk that it is fastest with
     int threads;             // that have scratch memory of their own
     Backend *const *parts;   // if it is made of others
@@ -102,6 +111,13 @@ typedef struct {
     const char *kernels; // "auto" or NULL; on the CPU "scalar", "avx2", "avx512" or "neon"; on a GPU "portable"
     int threads;         // 0 for the host's cores
     KvType kv_type;
+    // Of a GPU that `has_int8`:
+    bool is_int8;
+    struct {
+        bool is_on;          // the CPU multiplies a share of the weights that are in RAM
+        const char *kernels; // its own
+        int fixed_share;     // 0 to follow the measured rates
+    } helper;
     // Of a portable GPU:
     const char *pipeline_folder; // where compiled pipelines are kept; may be NULL
     bool compiles_lazily;        // each at its first launch, and not as the back end is prepared

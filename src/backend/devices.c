@@ -125,6 +125,8 @@ static bool probe(BackendOptions options, DeviceFacts *device, Error *error) {
     device->available = backend->table->memory(backend).available;
     device->available_at_start = available_at_start(device);
     device->shares_host_memory = backend->shares_host_memory;
+    device->has_int8 = backend->has_int8;
+    device->prefers_int8 = backend->prefers_int8;
     device->preferred_rows = backend->preferred_rows;
     device->threads = backend->threads;
     backend->table->destroy(backend);

@@ -1,7 +1,8 @@
 """Runs the hearth binary for tests.
 
-HEARTH_BINARY (default build/hearth), HEARTH_TEST_DEVICE (default cpu), HEARTH_TEST_KERNELS and HEARTH_TEST_CPU_EXPERTS
-choose what is tested. HEARTH_TEST_KERNEL_CACHE names a folder in which all servers keep their compiled kernels.
+HEARTH_BINARY (default build/hearth), HEARTH_TEST_DEVICE (default cpu), HEARTH_TEST_KERNELS, HEARTH_TEST_ARITHMETIC and
+HEARTH_TEST_CPU_EXPERTS choose what is tested. HEARTH_TEST_KERNEL_CACHE names a folder in which all servers keep their
+compiled kernels.
 """
 
 import contextlib
@@ -54,6 +55,7 @@ BASH = {
 def backend_flags(*flags: object) -> list[str]:
     """The flags that choose the back end under test, but for those that `flags` sets itself."""
     chosen = {"--device": DEVICE, "--kernels": os.environ.get("HEARTH_TEST_KERNELS", "")}
+    chosen["--arithmetic"] = os.environ.get("HEARTH_TEST_ARITHMETIC", "")
     if "HEARTH_TEST_CPU_EXPERTS" in os.environ:
         chosen["--cpu-experts"] = "512"
     if ON_GPU and "--device" in flags and str(flags[flags.index("--device") + 1]).startswith("cpu"):

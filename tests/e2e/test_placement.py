@@ -9,6 +9,8 @@ import pytest
 from harness import BINARY, DEVICE, KINDLING_GGUF, ON_GPU, Server, run_hearth, synthetic_model
 
 FIRST = re.split("[=,]", DEVICE)[0]
+ON_CUDA = FIRST.startswith("cuda")
+F16 = ("--arithmetic", "f16") if ON_CUDA else ()
 MIB = 1 << 20
 TEXT = random.Random(0).choices(range(300, 4000), k=120) * 3
 PROMPTS = [TEXT[:3], TEXT[1:130], TEXT]
@@ -73,11 +75,11 @@ def test_a_mixture_runs_in_half_its_size_with_the_same_bits(tmp_path):
 @pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 def test_experts_that_a_gpu_has_no_room_for_stream_to_it_with_the_same_bits(tmp_path):
     model = synthetic_model("many-experts", tmp_path)
-    whole = described(model)["plan"]
+    whole = described(model, *F16)["plan"]
     limit = whole["scratch"] + whole["weights"] * 3 // 4
-    with Server(model, "--device", FIRST, "--no-cache") as server:
+    with Server(model, "--device", FIRST, *F16, "--no-cache") as server:
         expected = replies(server)
-    with Server(model, "--device", FIRST, "--device-memory", limit, "--context", "2k") as server:
+    with Server(model, "--device", FIRST, *F16, "--device-memory", limit, "--context", "2k") as server:
         assert replies(server) == expected
         plan = plan_of(server)
     assert "stream from RAM" in plan["placement"]
@@ -87,7 +89,7 @@ def test_experts_that_a_gpu_has_no_room_for_stream_to_it_with_the_same_bits(tmp_
 @pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 def test_the_cpu_takes_the_layers_that_a_gpu_has_no_room_for(tmp_path):
     model = synthetic_model("0.8B", tmp_path)
-    flags = ("--prefill-chunk", 256, "--context", "2k")
+    flags = ("--prefill-chunk", 256, "--context", "2k", *F16)
     whole = described(model, *flags)["plan"]
     limit = whole["scratch"] + whole["weights"] * 7 // 8
     with Server(model, "--device", "auto", "--device-memory", limit, *flags) as server:
@@ -96,6 +98,26 @@ def test_the_cpu_takes_the_layers_that_a_gpu_has_no_room_for(tmp_path):
     assert 0 < gpu["layers"] < 24
     assert last["first_layer"] == 0
     assert gpu["weights"] + gpu["scratch"] + gpu["cache"] <= limit
+
+
+@pytest.mark.skipif(not ON_CUDA, reason="needs CUDA")
+@pytest.mark.parametrize("shape", ["0.8B", "many-experts"])
+def test_a_model_that_spills_keeps_its_bits_and_its_cache_in_any_memory(tmp_path, shape):
+    model = synthetic_model(shape, tmp_path)
+    flags = ("--device", f"{FIRST},cpu", "--threads", 3, "--prefill-chunk", 256, "--context", "2k")
+    with Server(model, *flags, "--arithmetic", "int8", home=tmp_path) as server:
+        expected = replies(server)
+        assert plan_of(server)["spilled"] == 0
+    whole = described(model, *flags, "--arithmetic", "int8")["plan"]
+    for eighths, cache in ((6, ["--no-cache"]), (4, []), (2, ["--no-cache", "--draft-width", 3])):
+        limit = whole["scratch"] + whole["weights"] * eighths // 8 + (96 * MIB if shape == "0.8B" else 0)
+        with Server(model, *flags, "--arithmetic", "auto", "--device-memory", limit, *cache, home=tmp_path) as server:
+            if not cache:
+                assert completed(server, TEXT) == (expected[-1], len(TEXT) - 1)
+            assert replies(server) == expected
+            plan = plan_of(server)
+        assert re.match("all layers on cuda.* RAM$", plan["placement"])
+        assert plan["weights"] + plan["expert_cache"] + plan["scratch"] + plan["cache"] <= limit
 
 
 @pytest.mark.parametrize("threads", [1, 16])
@@ -116,7 +138,14 @@ def test_an_mtp_layer_that_there_is_no_room_for_is_dropped_unless_it_was_asked_f
 
 
 @pytest.mark.parametrize(
-    ("flag", "value"), [("--cpu-experts", 2), ("--experts", "cpu"), ("--sparse-keep", 0.5), ("--sparse-threshold", 99)]
+    ("flag", "value"),
+    [
+        ("--arithmetic", "f16"),
+        ("--cpu-experts", 2),
+        ("--experts", "cpu"),
+        ("--sparse-keep", 0.5),
+        ("--sparse-threshold", 99),
+    ],
 )
 def test_a_flag_that_has_nothing_to_act_on_is_named(flag, value):
     with Server(KINDLING_GGUF, "--device", "cpu", flag, value) as server:

@@ -17,6 +17,8 @@ enum {
 };
 
 static Matrix *matrix_create(GpuBackend *backend, const Tensor *tensor, Error *error) {
+    Int8 *int8 = &((Lowering *)backend)->int8;
+    if (int8_takes(int8, tensor)) return int8_add_matrix(int8, tensor, error);
     return weights_add_matrix(&backend->uploader, tensor, error);
 }
 
@@ -29,6 +31,8 @@ static Rows *rows_create(GpuBackend *backend, RowsRole role, int width, Error *e
 }
 
 static Experts *experts_create(GpuBackend *backend, const ExpertWeights *weights, Error *error) {
+    Int8 *int8 = &((Lowering *)backend)->int8;
+    if (int8_takes_experts(int8, weights)) return int8_add_experts(int8, weights, error);
     return experts_load(&backend->uploader, &backend->experts, weights, error);
 }
 
@@ -54,6 +58,10 @@ static GpuMemory rows_memory(const Rows *rows, int row_count) {
     return cuda_memory(rows->data, (size_t)row_count * (size_t)rows->width * sizeof(float));
 }
 
+static void destroy(GpuBackend *backend) {
+    cpu_helper_destroy(((Lowering *)backend)->int8.helper);
+}
+
 static const GpuKernels kernels = {
     .matrix_create = matrix_create,
     .vector_create = vector_create,
@@ -61,16 +69,26 @@ static const GpuKernels kernels = {
     .experts_create = experts_create,
     .prepare = prepare,
     .encoding = {.ops = encode_ops, .resample = encode_resample, .rows_memory = rows_memory},
+    .destroy = destroy,
 };
 
-static void describe(Backend *backend, const CudaDevice *device, KvType kv_type) {
+// GeForce chips sum f16 products in f32 at a quarter of their int8 rate.
+static bool has_slow_f16(int generation) {
+    return generation == 86 || generation == 89 || generation / 10 == 12;
+}
+
+static void describe(Backend *backend, const CudaDevice *device, const BackendOptions *options) {
+    KvType kv_type = options->kv_type;
     const char *set = device->launch.hopper ? "hopper" : "portable";
     bool is_lossy = kv_type != KV_F16;
     backend->preferred_rows = device->launch.hopper ? HOPPER_ROWS : PORTABLE_ROWS;
-    snprintf(backend->description, sizeof backend->description, "%s (cuda:%d), %s kernels", device->gpu.name,
-             device->index, set);
-    snprintf(backend->arithmetic_id, sizeof backend->arithmetic_id, "cuda-%d-sm%d-%s%s%s", ARITHMETIC_VERSION,
-             device->generation, set, is_lossy ? "-" : "", is_lossy ? kv_type_name(kv_type) : "");
+    backend->has_int8 = true;
+    backend->prefers_int8 = has_slow_f16(device->generation);
+    snprintf(backend->description, sizeof backend->description, "%s (cuda:%d), %s kernels%s", device->gpu.name,
+             device->index, set, options->is_int8 ? ", int8" : "");
+    snprintf(backend->arithmetic_id, sizeof backend->arithmetic_id, "cuda-%d-sm%d-%s%s%s%s", ARITHMETIC_VERSION,
+             device->generation, set, options->is_int8 ? "-int8" : "", is_lossy ? "-" : "",
+             is_lossy ? kv_type_name(kv_type) : "");
 }
 
 Backend *cuda_backend_open(int device_index, const BackendOptions *options, Error *error) {
@@ -84,6 +102,11 @@ Backend *cuda_backend_open(int device_index, const BackendOptions *options, Erro
     if (!backend) return NULL;
     ((Lowering *)backend)->launch = &device->launch;
     backend->experts.overread_bytes = EXPERT_OVERREAD_BYTES;
-    describe(&backend->base, device, options->kv_type);
-    return &backend->base;
+    describe(&backend->base, device, options);
+    Int8 *int8 = &((Lowering *)backend)->int8;
+    if (int8_open(int8, backend, &device->launch, options, error) &&
+        (!int8->options.helper.is_on || cuda_device_sleep_in_waits(device, error)))
+        return &backend->base;
+    backend->base.table->destroy(&backend->base);
+    return NULL;
 }

@@ -316,6 +316,19 @@ static bool create_queues(CudaDevice *device, Error *error) {
     return check(status, "create streams", error);
 }
 
+bool cuda_device_sleep_in_waits(CudaDevice *device, Error *error) {
+    cudaEvent_t *events = device->queues[GPU_QUEUE_COMPUTE].events;
+    for (int i = 0; i < TICKET_EVENTS; i++) {
+        cudaEvent_t event;
+        if (!check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming | cudaEventBlockingSync), "create an event",
+                   error))
+            return false;
+        warn(cudaEventDestroy(events[i]), "destroy an event");
+        events[i] = event;
+    }
+    return true;
+}
+
 static bool create_pool(CudaDevice *device, Error *error) {
     struct cudaMemPoolProps properties = {.allocType = cudaMemAllocationTypePinned,
                                           .location = {.type = cudaMemLocationTypeDevice, .id = device->index}};

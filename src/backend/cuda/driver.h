@@ -43,6 +43,9 @@ typedef struct {
 // With `portable`, Hopper's own kernels are not used.
 CudaDevice *cuda_device_open(int index, bool portable, Error *error);
 
+// Makes a thread that waits for the compute queue sleep, and not spin on a core that has work to do. Before any work.
+bool cuda_device_sleep_in_waits(CudaDevice *device, Error *error);
+
 // Keeps a launcher's failure in the commands, unless they have an earlier one.
 void cuda_commands_check(GpuCommands *commands, cudaError_t status);
 

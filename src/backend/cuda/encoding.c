@@ -4,6 +4,8 @@
 #include "backend/cuda/attention/spans.h"
 #include "backend/cuda/deltanet/delta_rule.h"
 #include "backend/cuda/driver.h"
+#include "backend/cuda/int8/dense.h"
+#include "backend/cuda/int8/mixture.h"
 #include "backend/cuda/mamba/mamba.h"
 #include "backend/cuda/matmul/gemv_plan.h"
 #include "backend/cuda/rows/encoder_rows.h"
@@ -13,7 +15,7 @@
 #include "backend/cuda/sample/sample.h"
 
 static bool is_matmul(const Instruction *instruction) {
-    if (!instruction) return false;
+    if (!instruction || instruction->int8) return false;
     OpKind kind = instruction->op->kind;
     return kind == OP_PROJECT || kind == OP_PROJECT_GATED || kind == OP_PROJECT_ADD || kind == OP_PROJECT_SET ||
            kind == OP_PROJECT_GELU || kind == OP_SAMPLE;
@@ -48,7 +50,9 @@ static bool next_stages_its_rows(const Instruction *instruction) {
 // With few rows, a matmul that adds can stage the sum for the instruction after it, which saves a kernel.
 static bool stages_for_next(const Lowering *lowering, const Instruction *instruction, const StepShape *shape) {
     const Instruction *next = instruction->next;
-    if (needs_staging(instruction) || !next_stages_its_rows(instruction) || next->residual->is_summed) return false;
+    if (needs_staging(instruction) || !next_stages_its_rows(instruction) || next->residual->is_summed ||
+        next->is_scaled)
+        return false;
     Matmul matmul = bind_matmul(lowering, next, shape);
     GemvPlan plan;
     return matmul.row_count == shape->row_count && gemv_plan(lowering->launch, &matmul, NULL, &plan);
@@ -61,7 +65,8 @@ static cudaError_t launch_matmul(const Lowering *lowering, const Instruction *in
     Matmul matmul = bind_matmul(lowering, instruction, &step->shape);
     if (needs_staging(instruction) && !*staged) {
         bool samples_only = instruction->op->kind == OP_SAMPLE;
-        cudaError_t status = stage_residual(launch, step, instruction->residual, &matmul.staging, samples_only);
+        cudaError_t status = (instruction->is_scaled ? row_sum_stage : stage_residual)(
+            launch, step, instruction->residual, &matmul.staging, samples_only);
         if (status != cudaSuccess) return status;
     }
     GemvPlan plan;
@@ -135,21 +140,24 @@ static cudaError_t launch_moe(Lowering *lowering, GpuEncoder *encoder, const Ins
                               const StepShape *shape, bool *staged) {
     const Moe *moe = instruction->moe.moe;
     MoeJob job = moe_job(moe, instruction->residual, shape->row_count, lowering->moe_scratch);
-    *staged = !moe->output && moe_gemv_fits(lowering->launch, &job) && stages_for_next(lowering, instruction, shape);
+    *staged = !instruction->int8 && !moe->output && moe_gemv_fits(lowering->launch, &job) &&
+              stages_for_next(lowering, instruction, shape);
     if (*staged) job.staging = instruction->next->matmul.staging;
     MoeStreaming streaming = {&lowering->backend.experts, lowering->expert_moves, encoder};
+    if (instruction->int8) return int8_mix(instruction->int8, &instruction->moe, &job, &streaming);
     return moe_launch(lowering->launch, &instruction->moe, &job, &streaming);
 }
 
-static cudaError_t launch_sample(const Lowering *lowering, const Instruction *instruction, const DeviceStep *step,
-                                 bool *staged) {
+static cudaError_t launch_sample(const Lowering *lowering, GpuEncoder *encoder, const Instruction *instruction,
+                                 const DeviceStep *step, bool *staged) {
     if (step->shape.sample_count == 0) {
         *staged = false; // what a sum has staged for the head is of no use to an op after it
         return cudaSuccess;
     }
-    cudaError_t status = launch_matmul(lowering, instruction, step, staged);
+    cudaError_t status = instruction->int8 ? int8_launch(instruction->int8, encoder, step)
+                                           : launch_matmul(lowering, instruction, step, staged);
     const Launch *launch = lowering->launch;
-    int vocabulary = instruction->matmul.parts[0].matrix.outputs;
+    int vocabulary = instruction->op->head.matrix->outputs;
     float cap = instruction->op->head.cap;
     if (status == cudaSuccess && cap != 0)
         status =
@@ -163,6 +171,8 @@ static cudaError_t launch_instruction(Lowering *lowering, GpuEncoder *encoder, c
     const Launch *launch = lowering->launch;
     const Workload *workload = &lowering->backend.workload;
     const Op *op = instruction->op;
+    if (instruction->int8 && op->kind != OP_SAMPLE && op->kind != OP_MIX_EXPERTS)
+        return int8_launch(instruction->int8, encoder, step);
     switch (op->kind) {
     case OP_EMBED: return embed_tokens(launch, step, op->matrix, op->output);
     case OP_PROJECT:
@@ -176,7 +186,7 @@ static cudaError_t launch_instruction(Lowering *lowering, GpuEncoder *encoder, c
                                 lowering->attention_scratch[attention_scratch_index(&op->attention)]);
     case OP_DELTA_RULE: return delta_rule_launch(launch, step, workload, &op->rule, lowering->delta_scratch);
     case OP_MAMBA: return mamba_launch(launch, step, &op->mamba, lowering->delta_scratch);
-    case OP_SAMPLE: return launch_sample(lowering, instruction, step, staged);
+    case OP_SAMPLE: return launch_sample(lowering, encoder, instruction, step, staged);
     case OP_SUM: return launch_sum(launch, instruction, step, staged);
     case OP_COPY: return rows_copy(launch, step, &op->copy);
     case OP_SHIFT:
@@ -203,8 +213,11 @@ void encode_ops(void *context, GpuEncoder *encoder, const DeviceStep *step, int 
     Lowering *lowering = context;
     const Instruction *instructions = lowering->programs[step->shape.program];
     bool staged = false;
-    for (int i = first_op; i < end_op && encoder->commands->error.status == STATUS_OK; i++) {
-        cudaError_t status = launch_instruction(lowering, encoder, &instructions[i], step, &staged);
+    const Instruction *end =
+        end_op < lowering->backend.workload.programs[step->shape.program].count ? &instructions[end_op] : NULL;
+    for (const Instruction *instruction = &instructions[first_op];
+         instruction != end && encoder->commands->error.status == STATUS_OK; instruction = instruction->next) {
+        cudaError_t status = launch_instruction(lowering, encoder, instruction, step, &staged);
         cuda_commands_check(encoder->commands, status);
     }
 }

@@ -23,7 +23,9 @@ typedef struct {
     // The most that any operation needs.
     size_t next_slice_bytes, attention_bytes[ATTENTION_SCRATCHES], delta_bytes, sample_bytes, moe_bytes;
     size_t index_bytes, span_bytes;
-    StreamUse *last_use; // in this program
+    // In this program:
+    StreamUse *last_use;
+    const Rows *mixed; // that a RowMix has added to
     Error *error;
     bool ok;
 } Lowerer;
@@ -172,7 +174,6 @@ static void check_streams(Lowerer *lowerer, const Rows *streams) {
 }
 
 static void lower_sample(Lowerer *lowerer, const Rows *residual, const Head *head) {
-    lowerer->sample_bytes = MAX(lowerer->sample_bytes, sample_scratch_bytes(lowerer->workload, head->matrix->outputs));
     Matmul matmul = normed_matmul(lowerer, MATMUL_PLAIN, residual, head->norm, head->matrix);
     *lowerer->instruction = (Instruction){.residual = residual, .matmul = matmul};
 }
@@ -216,18 +217,35 @@ static void lower(Lowerer *lowerer, const Op *op) {
     }
 }
 
-static void lower_program(Lowerer *lowerer, Instruction **lowered, const Program *program) {
+// Of a piece with integer weights, only the sampling and the routing are this file's.
+static void lower_piece(Lowerer *lowerer, const Piece *piece, Instruction *instruction) {
+    const Op *op = piece->op;
+    lowerer->instruction = instruction;
+    if (!piece->call || op->kind == OP_MIX_EXPERTS) lower(lowerer, op);
+    if (op->kind == OP_SAMPLE)
+        lowerer->sample_bytes =
+            MAX(lowerer->sample_bytes, sample_scratch_bytes(lowerer->workload, op->head.matrix->outputs));
+    instruction->op = op;
+    instruction->int8 = piece->call;
+    // DFlash2's stream grows as large as Gemma's. It lies in the model's rows, whose own staging must keep its bits.
+    if (op->kind == OP_MIX && op->mix.side && op->mix.output->width <= ROW_SUM_RUN_MAX) lowerer->mixed = op->mix.output;
+    instruction->is_scaled = lowerer->mixed && instruction->residual == lowerer->mixed;
+}
+
+static void lower_program(Lowerer *lowerer, Instruction **lowered, const Program *program, const Piece *pieces) {
     if (!lowerer->ok || !program->count) return;
     lowerer->last_use = NULL;
-    Instruction *instructions = *lowered =
-        ARENA_NEW(&lowerer->lowering->backend.gpu.arena, Instruction, (size_t)program->count);
-    if (!instructions) lowerer->ok = FAIL_NO_MEMORY(lowerer->error);
-    for (int i = 0; lowerer->ok && i < program->count; i++) {
-        lowerer->instruction = &instructions[i];
-        lower(lowerer, &program->ops[i]);
-        instructions[i].op = &program->ops[i];
-        if (i + 1 < program->count) instructions[i].next = &instructions[i + 1];
+    lowerer->mixed = NULL;
+    Arena *arena = &lowerer->lowering->backend.gpu.arena;
+    Instruction *instructions = *lowered = ARENA_NEW(arena, Instruction, (size_t)program->count);
+    for (int i = 0; !arena->failed && lowerer->ok && i < program->count; i++) {
+        Instruction *instruction = &instructions[i], *after = i + 1 < program->count ? instruction + 1 : NULL;
+        for (const Piece *piece = &pieces[i]; piece && instruction; piece = piece->next) {
+            lower_piece(lowerer, piece, instruction);
+            instruction = instruction->next = piece->next ? ARENA_NEW(arena, Instruction, 1) : after;
+        }
     }
+    if (arena->failed) lowerer->ok = FAIL_NO_MEMORY(lowerer->error);
 }
 
 bool lowering_build(Lowering *lowering, Error *error) {
@@ -235,9 +253,12 @@ bool lowering_build(Lowering *lowering, Error *error) {
     ExpertStream *experts = &lowering->backend.experts;
     Lowerer lowerer = {.lowering = lowering, .workload = workload, .error = error, .ok = true};
     lowering->ring_offset = slab_sizes_part_ends(&lowering->slabs, false).state;
+    const Piece *pieces[PROGRAM_COUNT];
+    if (!int8_plan(&lowering->int8, pieces, error)) return false;
     for (RowsLink *link = lowering->rows; link; link = link->next)
         allocate_rows(&lowerer, &link->rows, workload_row_capacity(workload, &link->rows));
-    for (int i = 0; i < PROGRAM_COUNT; i++) lower_program(&lowerer, &lowering->programs[i], &workload->programs[i]);
+    for (int i = 0; i < PROGRAM_COUNT; i++)
+        lower_program(&lowerer, &lowering->programs[i], &workload->programs[i], pieces[i]);
     lowering->next_slices = allocate(&lowerer, lowerer.next_slice_bytes);
     for (int i = 0; i < ATTENTION_SCRATCHES; i++)
         lowering->attention_scratch[i] = allocate(&lowerer, lowerer.attention_bytes[i]);

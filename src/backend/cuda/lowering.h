@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backend/cuda/attention/attention.h"
+#include "backend/cuda/int8/plan.h"
 #include "backend/cuda/matmul/matmul.h"
 #include "backend/cuda/moe/moe.h"
 #include "backend/gpu/gpu_backend.h"
@@ -12,6 +13,8 @@ typedef struct Instruction {
     const Op *op;
     struct Instruction *next; // NULL after the last
     const Rows *residual;     // that a matmul, a sum, a layer norm or a MoE block stages or adds to
+    bool is_scaled;           // a matmul stages them as row_sum.h says, though no sum writes them
+    const Int8Call *int8;     // NULL unless the op has integer weights in that arithmetic
     union {
         Matmul matmul; // also of a sample; complete but for its row count, its `next_slices` and the logits
         MoeCall moe;
@@ -22,8 +25,9 @@ typedef struct Instruction {
 typedef struct {
     GpuBackend backend;
     const Launch *launch;
+    Int8 int8;
     struct RowsLink *rows;
-    Instruction *programs[PROGRAM_COUNT]; // each has one for each op
+    Instruction *programs[PROGRAM_COUNT]; // each has one for each op, and any further ones of an op follow by `next`
     size_t ring_offset;                   // in a state
     SlabSizes slabs;
     void *next_slices, *index_scratch;

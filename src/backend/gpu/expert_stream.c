@@ -146,6 +146,42 @@ bool expert_stream_release(ExpertStream *stream, GpuEncoder *encoder, const Stre
     return ok;
 }
 
+bool expert_stream_save_ages(ExpertStream *stream, Buffer *bytes, Error *error) {
+    GpuDevice *device = stream->gpu->device;
+    for (const StreamedLayer *layer = stream->layers; layer; layer = layer->next) {
+        int ages[EXPERTS_MAX];
+        if (!device->table->read(device, layer->ages, ages, error)) return false;
+        buffer_append(bytes, ages, layer->ages.size);
+    }
+    return !bytes->failed || FAIL_NO_MEMORY(error);
+}
+
+static bool load_layer_ages(Gpu *gpu, const StreamedLayer *layer, const char *bytes, Error *error) {
+    int ages[EXPERTS_MAX], *slot_of = layer->host_slot_of.host;
+    memcpy(ages, bytes, layer->ages.size);
+    for (int expert = 0; expert < layer->count; expert++) ages[expert] = MIN(MAX(ages[expert], 0), EXPERT_AGE_MAX);
+    for (int expert = 0; expert < layer->count; expert++) {
+        size_t rank = 0, size = layer->expert_bytes;
+        for (int other = 0; other < layer->count; other++)
+            rank += ages[other] == ages[expert] ? other < expert : ages[other] < ages[expert];
+        slot_of[expert] = rank < (size_t)layer->slot_count ? (int)rank : -1;
+        if (slot_of[expert] >= 0 && !gpu_copy(gpu, GPU_QUEUE_COMPUTE, gpu_memory_slice(layer->slots, rank * size, size),
+                                              gpu_memory_slice(layer->home, (size_t)expert * size, size), error))
+            return false;
+    }
+    return gpu_copy(gpu, GPU_QUEUE_COMPUTE, layer->slot_of, layer->host_slot_of, error) &&
+           gpu->device->table->write(gpu->device, layer->ages, ages, error);
+}
+
+bool expert_stream_load_ages(ExpertStream *stream, Str bytes, Error *error) {
+    size_t size = 0;
+    for (const StreamedLayer *layer = stream->layers; layer; layer = layer->next) size += layer->ages.size;
+    if (size != bytes.size) return true;
+    for (const StreamedLayer *layer = stream->layers; layer; bytes.data += layer->ages.size, layer = layer->next)
+        if (!load_layer_ages(stream->gpu, layer, bytes.data, error)) return false;
+    return gpu_wait(stream->gpu, GPU_QUEUE_COMPUTE, error);
+}
+
 ExpertTraffic expert_stream_traffic(const ExpertStream *stream) {
     ExpertTraffic traffic = {0};
     GpuDevice *device = stream->gpu->device;

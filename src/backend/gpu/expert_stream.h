@@ -13,7 +13,13 @@
 #include "backend/backend.h"
 #include "backend/gpu/gpu.h"
 
-enum { PREFETCH_ROWS_LEAST = 128 };
+enum { PREFETCH_ROWS_LEAST = 128, EXPERT_AGE_MAX = 1 << 20 };
+
+// An age settles at a few times the usual gap between two uses, so the cache keeps what is used often, and not only
+// what was used last.
+PORTABLE_INLINE int expert_next_age(int age, bool is_chosen) {
+    return is_chosen ? age * 3 / 4 : MIN(age + 1, (int)EXPERT_AGE_MAX);
+}
 
 typedef struct StreamedLayer {
     int count;
@@ -25,7 +31,7 @@ typedef struct StreamedLayer {
     int slot_count;
     GpuMemory slot_of;      // int [count]: -1 for an expert that is not in the cache
     GpuMemory host_slot_of; // a pinned copy
-    GpuMemory ages;         // int [count], zeroed: steps since the expert was chosen
+    GpuMemory ages;         // int [count], zeroed: they grow while an expert is not chosen
     GpuMemory shifts;       // ptrdiff_t [count], zeroed: from its home to where the kernels are to read it
     struct StreamedLayer *next;
 } StreamedLayer;
@@ -72,5 +78,9 @@ StreamStaging expert_stream_staging(const ExpertStream *stream, const StreamUse 
 // the encoder's commands.
 bool expert_stream_await(ExpertStream *stream, GpuEncoder *encoder, const StreamUse *use);
 bool expert_stream_release(ExpertStream *stream, GpuEncoder *encoder, const StreamUse *use);
+
+// Between steps. Loading fills each layer's slots with its youngest experts, unless the bytes are of another size.
+bool expert_stream_save_ages(ExpertStream *stream, Buffer *bytes, Error *error);
+bool expert_stream_load_ages(ExpertStream *stream, Str bytes, Error *error);
 
 ExpertTraffic expert_stream_traffic(const ExpertStream *stream);

@@ -13,6 +13,10 @@ static GpuBackend *own(Backend *backend) {
     return (GpuBackend *)backend;
 }
 
+static void choose_spill(Backend *backend, int share) {
+    own(backend)->spill.share = share;
+}
+
 static Matrix *matrix_create(Backend *backend, const Tensor *tensor, Error *error) {
     return own(backend)->kernels->matrix_create(own(backend), tensor, error);
 }
@@ -41,17 +45,23 @@ static bool prepare(Backend *base, const Workload *workload, Error *error) {
     return gpu_check_ops(workload, error) && runner_prepare(&backend->runner, &backend->workload, error) &&
            expert_stream_prepare(&backend->experts, workload->expert_cache_bytes, &backend->scratch_bytes, error) &&
            backend->kernels->prepare(backend, &backend->slabs.sizes, error) &&
+           spill_prepare(&backend->spill, &backend->scratch_bytes, error) &&
            gpu_wait(&backend->gpu, GPU_QUEUE_COMPUTE, error);
 }
 
 static bool submit(Backend *backend, const Step *step, Error *error) {
     if (step->key_weights && own(backend)->kv_type != KV_F16)
         return FAIL(error, STATUS_INVALID, "key weights need f16 KV");
-    return runner_submit(&own(backend)->runner, step, error);
+    mail_server_open(&own(backend)->mail);
+    bool ok = runner_submit(&own(backend)->runner, step, error);
+    if (!ok) mail_server_close(&own(backend)->mail);
+    return ok;
 }
 
 static bool wait_for_step(Backend *backend, Error *error) {
-    return runner_wait(&own(backend)->runner, error);
+    bool ok = runner_wait(&own(backend)->runner, error);
+    mail_server_close(&own(backend)->mail);
+    return ok;
 }
 
 static bool resample(Backend *backend, const Step *step, int index, Error *error) {
@@ -118,12 +128,21 @@ static BackendMemory memory(const Backend *base) {
                            .expert_cache = backend->experts.cache_bytes,
                            .scratch = backend->scratch_bytes + runner->kept_bytes + runner->device_tables.size,
                            .slabs = backend->slabs.bytes,
-                           .host = runner->host_rows.size + runner->image_rows.size + backend->experts.host_bytes,
+                           .host = runner->host_rows.size + runner->image_rows.size + backend->experts.host_bytes +
+                                   backend->spill.host_bytes + backend->host_bytes,
                            .available = available_bytes(backend->gpu.device)};
 }
 
 static ExpertTraffic expert_traffic(const Backend *backend) {
     return expert_stream_traffic(&((const GpuBackend *)backend)->experts);
+}
+
+static bool hot_experts_save(Backend *backend, Buffer *bytes, Error *error) {
+    return expert_stream_save_ages(&own(backend)->experts, bytes, error);
+}
+
+static bool hot_experts_load(Backend *backend, Str bytes, Error *error) {
+    return expert_stream_load_ages(&own(backend)->experts, bytes, error);
 }
 
 static bool time_copies(Gpu *gpu, GpuMemory memory, double *rate, Error *error) {
@@ -159,6 +178,7 @@ static void destroy(Backend *base) {
     GpuBackend *backend = own(base);
     Error ignored; // whoever needed that work has heard of its failure
     (void)gpu_wait_all(&backend->gpu, &ignored);
+    mail_server_stop(&backend->mail);
     runner_destroy(&backend->runner);
     if (backend->kernels->destroy) backend->kernels->destroy(backend);
     slabs_close(&backend->slabs);
@@ -168,6 +188,7 @@ static void destroy(Backend *base) {
 }
 
 static const BackendTable table = {
+    .choose_spill = choose_spill,
     .matrix_create = matrix_create,
     .vector_create = vector_create,
     .rows_create = rows_create,
@@ -189,6 +210,8 @@ static const BackendTable table = {
     .slab_exchange = slab_exchange,
     .memory = memory,
     .expert_traffic = expert_traffic,
+    .hot_experts_save = hot_experts_save,
+    .hot_experts_load = hot_experts_load,
     .measure_bandwidth = measure_bandwidth,
     .destroy = destroy,
 };
@@ -210,6 +233,7 @@ GpuBackend *gpu_backend_create(size_t size, GpuDevice *device, int device_index,
         .uploader = {.gpu = gpu, .thread_count = MIN(threads, UPLOAD_THREADS_MAX)},
         .slabs = {.gpu = gpu},
         .experts = {.gpu = gpu},
+        .spill = {.gpu = gpu},
         .runner = {.gpu = gpu, .device_index = device_index, .encoding = &kernels->encoding, .context = backend},
     };
     return backend;

@@ -4,8 +4,10 @@
 
 #include "backend/backend.h"
 #include "backend/gpu/expert_stream.h"
+#include "backend/gpu/mail_server.h"
 #include "backend/gpu/runner.h"
 #include "backend/gpu/slabs.h"
+#include "backend/gpu/spill.h"
 #include "backend/gpu/upload.h"
 
 typedef struct GpuBackend GpuBackend;
@@ -35,8 +37,11 @@ struct GpuBackend {
     Uploader uploader;
     Slabs slabs;
     ExpertStream experts;
+    Spill spill;
+    MailServer mail; // the back end may start it
     Runner runner;
     size_t scratch_bytes; // that the kernels' side has allocated
+    size_t host_bytes;    // and those that it has in RAM
 };
 
 // Returns a zeroed back end of `size` bytes. It takes over the device, and closes it on failure too. Models whose

@@ -17,8 +17,10 @@ static const Flag engine_flags[] = {
      .help = "experts that do not fit a GPU stream to it from RAM, or are computed on the CPU (default: auto)"},
     {"cpu-experts", "N", FLAG_COUNT, FIELD(engine.place.cpu_experts), 1, 1 << 16,
      "compute the experts of the first N layers on the CPU, even if they fit a GPU"},
+    {"arithmetic", "auto|f16|int8", FLAG_CHOICE, FIELD(engine.place.arithmetic),
+     .help = "of the matmuls on CUDA (default: auto, which is f16)"},
     {"kernels", "NAME", FLAG_TEXT, FIELD(engine.backend.kernels),
-     .help = "auto; on the CPU scalar, avx2, avx512 or neon; on CUDA portable; on Vulkan matrix, staged or fma; "
+     .help = "auto; on the CPU scalar, avx2, avx512, amx or neon; on CUDA portable; on Vulkan matrix, staged or fma; "
              "on Metal those or tensor (default: auto)"},
     {"threads", "N", FLAG_COUNT, FIELD(engine.backend.threads), 1, 1024,
      "CPU threads (default: the physical cores that this process may use)"},

@@ -32,7 +32,10 @@ void plan_append_model(Buffer *out, const MemoryPlan *plan) {
         buffer_printf(out, "%s; in RAM, cache %s", sizes->part_count > 1 ? "" : " on the GPU",
                       SIZE_TEXT(plan->ram_cache));
     if (sizes->for_devices)
-        buffer_printf(out, ", %s %s", place_streams_from_ram(sizes) ? "experts" : "rows in passing",
+        buffer_printf(out, ", %s %s",
+                      sizes->spilled                  ? "weights"
+                      : place_streams_from_ram(sizes) ? "experts"
+                                                      : "rows in passing",
                       SIZE_TEXT(sizes->for_devices));
     if (sizes->images) buffer_printf(out, ", images %s", SIZE_TEXT(sizes->images));
     buffer_printf(out, ", tokenizer %s, index, log and disk queue %s; the longest context that fits is %d tokens",

@@ -9,7 +9,10 @@ enum {
     CPU_SAMPLES_WITH_DRAFTS = 24, // past this many rows a CPU is bound by arithmetic, and drafts gain nothing
     EXPERT_CHUNK_MIN = 512,       // each expert gets only a few of a chunk's rows
     STREAMING_CHUNK_MIN = 1024,   // a chunk reads nearly every expert
-    SMALLER_IMAGE_TOKENS = 1024,  // where memory is short
+    // So many rows take as long to compute as their weights take to cross the link, or nearly.
+    LINK_CHUNK_MIN = 2048,
+    LINK_EXPERT_CHUNK_MIN = 4096,
+    SMALLER_IMAGE_TOKENS = 1024, // where memory is short
 };
 
 static bool choose_limits(EngineInfo *info, const EngineOptions *options, Error *error) {
@@ -31,12 +34,13 @@ static bool choose_limits(EngineInfo *info, const EngineOptions *options, Error 
 }
 
 static const DeviceFacts *pacer(const Devices *devices, Pace pace) {
-    return &devices->items[pace == PACE_GPU ? 0 : devices->count - 1];
+    return &devices->items[pace == PACE_GPU || pace == PACE_LINK ? 0 : devices->count - 1];
 }
 
 static int chunk_for(const EngineInfo *info, const EngineOptions *options, const Devices *devices, Pace pace) {
     if (options->prefill_chunk) return options->prefill_chunk;
     int least = pace == PACE_DISK ? STREAMING_CHUNK_MIN : info->model.experts.layers ? EXPERT_CHUNK_MIN : 0;
+    if (pace == PACE_LINK) least = info->model.experts.layers ? LINK_EXPERT_CHUNK_MIN : LINK_CHUNK_MIN;
     return MAX(pacer(devices, pace)->preferred_rows, least);
 }
 
@@ -76,6 +80,7 @@ static void place(const EngineOptions *options, bool has_disk, const EngineInfo 
                             .has_disk = has_disk,
                             .context = options->context};
     if (!problem.devices.items[0].is_device) problem.options.gpu_layers = 0;
+    if (problem.options.arithmetic == ARITHMETIC_AUTO) problem.options.arithmetic = ARITHMETIC_F16;
     const ScorerSource *scorer = &choices->scorer;
     const TowerInfo *tower = &choices->vision.info;
     const DeviceFacts *first = problem.devices.items;
@@ -96,7 +101,7 @@ static void place(const EngineOptions *options, bool has_disk, const EngineInfo 
 
 // Whether the model streams nothing, and is all on GPUs or all on the CPU.
 static bool stays_in_place(const ModelSizes *sizes) {
-    return !sizes->placement.streamed_layers &&
+    return !sizes->placement.streamed_layers && !sizes->placement.spilled_share &&
            sizes->parts[sizes->part_count - 1].device.is_device == sizes->on_device;
 }
 

@@ -5,6 +5,7 @@
 #include "base/os/host.h"
 #include "cache/store/digest.h"
 #include "engine/load/choices.h"
+#include "engine/load/hot_experts.h"
 #include "formats/read_ahead.h"
 
 #include <stdio.h>
@@ -83,6 +84,9 @@ static Backend *open_backend(const BackendOptions *options, const LoadChoices *c
     BackendOptions own = *options;
     if (sizes->on_device == sizes->parts[sizes->part_count - 1].device.is_device)
         own = devices_options(options, &choices->devices, sizes->on_device ? 0 : choices->devices.count - 1);
+    own.is_int8 = sizes->placement.is_int8;
+    own.helper.is_on = sizes->placement.cpu_helps;
+    own.helper.kernels = devices_options(options, &choices->devices, choices->devices.count - 1).kernels;
     char list[PARTS_MAX * DEVICE_NAME_SIZE];
     for (int i = 0, used = 0; i < sizes->part_count; i++)
         used += snprintf(list + used, sizeof list - (size_t)used, "%s%s", i ? "," : "", sizes->parts[i].device.name);
@@ -149,6 +153,8 @@ static bool start_image_encoder(Scheduler *scheduler, EngineInfo *info, const En
 static void name_idle_options(const EngineOptions *options, const ModelInfo *model, const Devices *devices) {
     if (options->place.gpu_layers && !devices->items[0].is_device)
         log_warning("--gpu-layers can do nothing without a GPU");
+    if (options->place.arithmetic != ARITHMETIC_AUTO && !devices->items[0].has_int8)
+        log_warning("--arithmetic can do nothing without CUDA");
     if (options->yarn.original_context && options->yarn.factor <= 1)
         log_warning("--yarn-original-context can do nothing without --yarn");
     if (!options->sparse.scorer && (options->sparse.threshold || options->sparse.share > 0))
@@ -196,7 +202,8 @@ static bool load_model(Scheduler *scheduler, EngineInfo *info, const Checkpoint 
         .uses_repeats = drafts->uses_repeats,
         .fixed_width = options->draft.width,
         .max_samples = draft_setup_has_drafts(drafts) ? limits.max_samples : 0,
-        .costs = draft_costs_guess(backend->is_device && sizes.parts[sizes.part_count - 1].device.is_device),
+        .costs = draft_costs_guess(backend->is_device && !sizes.placement.cpu_helps &&
+                                   sizes.parts[sizes.part_count - 1].device.is_device),
         .logits =
             calloc(info->model.drafter.candidates > TOP_TOKENS_MAX ? (size_t)info->model.vocabulary : 1, sizeof(float)),
         .features = calloc((size_t)limits.max_samples * info->model.drafter.feature_count + 1, sizeof(float)),
@@ -243,12 +250,14 @@ bool load_engine(Scheduler *scheduler, EngineInfo *info, const Checkpoint *check
     ok = ok && check_unchanged(&sources, error) && finish_digests(&sources, cache.store, error) &&
          create_cache(scheduler, info, &sources, &drafts, cache, error) &&
          start_image_encoder(scheduler, info, options, &sources, &choices, &cache, error);
+    if (ok) scheduler->hot_experts = hot_experts_recall(scheduler->backend, cache.store, options->name);
     draft_setup_close(&drafts);
     choices_close(&choices);
     return ok;
 }
 
 void unload_engine(Scheduler *scheduler) {
+    if (scheduler->failure.status == STATUS_OK) hot_experts_remember(&scheduler->hot_experts, scheduler->backend);
     image_encoder_stop(scheduler->image_encoder);
     free(scheduler->image_rows);
     sparse_free(&scheduler->sparse);

@@ -11,6 +11,8 @@
 #define CPU_THREAD_BYTES (384 * KIB)
 #define DEVICE_KERNEL_BYTES (256 * MIB)
 #define DEVICE_ENCODER_BYTES (32 * MIB) // in place of that
+#define PINNING_SLACK (10 * MIB)        // of a layer, each of whose spilled matrices ends inside a large page
+#define HELPER_BYTES (64 * MIB)         // of a CPU that helps a GPU, beside its logits
 
 enum {
     TOKENIZER_BYTES_PER_TOKEN = 192,
@@ -18,6 +20,9 @@ enum {
     REPACKING_SHARE = 33,             // repacked weights are at most 3% larger
     ROW_FLOATS_PER_HIDDEN = 24,       // all the activations of one row
     STREAM_FLOATS_PER_HIDDEN = 5,     // with those of each residual stream, if it has several
+    INT8_FLOATS_PER_HIDDEN = 14,      // with int8 they may be as many as this, and
+    INT8_FLOATS_PER_OPERAND = 3,      // this many for each column of the widest operand
+    SPILL_SLOT_LAYERS = 2,            // whose spilled weights are on their way at once
     GPU_EXPERT_FLOATS_PER_HIDDEN = 1, // and those of each expert that it chooses
     CPU_EXPERT_FLOATS_PER_HIDDEN = 2,
     PASSING_FLOATS_PER_HIDDEN = 8, // the copies of a row on its way between parts
@@ -68,14 +73,36 @@ static void place_layer(ModelSizes *sizes, const ModelInfo *info, int index) {
         sizes->for_devices += layer->expert_bytes + layer->expert_bytes / REPACKING_SHARE;
 }
 
-static size_t estimate_scratch(const ModelInfo *info, const PartSizes *part, size_t column_bytes) {
+static size_t estimate_scratch(const ModelInfo *info, const PartSizes *part, size_t column_bytes, bool is_int8) {
     bool on_device = part->device.is_device;
     int experts = info->experts.layers ? info->experts.chosen + 1 : 0;
-    int floats = ROW_FLOATS_PER_HIDDEN + info->streams * STREAM_FLOATS_PER_HIDDEN +
-                 experts * (on_device ? GPU_EXPERT_FLOATS_PER_HIDDEN : CPU_EXPERT_FLOATS_PER_HIDDEN);
+    int floats = ROW_FLOATS_PER_HIDDEN;
+    if (on_device && is_int8)
+        floats =
+            MAX(floats, INT8_FLOATS_PER_HIDDEN + INT8_FLOATS_PER_OPERAND * info->widest_operand / info->hidden_size);
+    floats += info->streams * STREAM_FLOATS_PER_HIDDEN;
+    floats += experts * (on_device && !is_int8 ? GPU_EXPERT_FLOATS_PER_HIDDEN : CPU_EXPERT_FLOATS_PER_HIDDEN);
     return (size_t)floats * column_bytes + part->weights / REPACKING_SHARE +
            (size_t)part->device.threads * CPU_THREAD_BYTES +
            (on_device ? DEVICE_KERNEL_BYTES : CPU_KERNEL_BYTES + HUGE_PAGE_SLACK);
+}
+
+static size_t spilled_part(const Placement *placement, size_t bytes) {
+    return bytes * (size_t)placement->spilled_share / WHOLE_SHARE;
+}
+
+// Takes what stays in RAM off the first part. Returns the scratch through which it streams.
+static size_t spill(ModelSizes *sizes, const ModelInfo *info, size_t logit_bytes) {
+    const Placement *placement = &sizes->placement;
+    sizes->spilled =
+        spilled_part(placement, info->spillable_bytes) + (placement->spills_tables ? info->table_bytes : 0);
+    sizes->parts[0].weights -= sizes->spilled;
+    sizes->for_devices += sizes->spilled + sizes->spilled / REPACKING_SHARE;
+    if (placement->cpu_helps) sizes->for_devices += HELPER_BYTES + spilled_part(placement, logit_bytes);
+    if (placement->spilled_share) sizes->for_devices += MIN((size_t)info->layers * PINNING_SLACK, sizes->spilled);
+    size_t largest = 0;
+    for (int i = 0; i < info->layers; i++) largest = MAX(largest, info->each_layer[i].spillable_bytes);
+    return SPILL_SLOT_LAYERS * spilled_part(placement, largest);
 }
 
 ModelSizes sizes_estimate(const ModelInfo *info, const Devices *devices, const ModelLimits *limits) {
@@ -103,15 +130,17 @@ ModelSizes sizes_estimate(const ModelInfo *info, const Devices *devices, const M
         sizes.gpu_count += devices->items[i].is_device;
     }
     for (int i = 0; i < info->layers; i++) place_layer(&sizes, info, i);
+    size_t logit_bytes = (size_t)limits->max_samples * (size_t)info->vocabulary * sizeof(float);
+    size_t slot_bytes = spill(&sizes, info, logit_bytes);
 
     size_t column_bytes = (size_t)limits->max_rows * (size_t)info->hidden_size * sizeof(float);
     int used_parts = 0;
     for (PartSizes *part = sizes.parts; part < sizes.parts + sizes.part_count; part++) {
-        if (!part->weights) continue;
-        part->scratch = estimate_scratch(info, part, column_bytes);
+        if (!part->weights && (part > sizes.parts || !sizes.spilled)) continue;
+        part->scratch = estimate_scratch(info, part, column_bytes, limits->placement.is_int8);
         used_parts++;
     }
-    sizes.parts[0].scratch += (size_t)limits->max_samples * (size_t)info->vocabulary * sizeof(float);
+    sizes.parts[0].scratch += logit_bytes + slot_bytes;
     if (used_parts > 1) sizes.for_devices += (size_t)(PASSING_FLOATS_PER_HIDDEN + 3 * info->streams) * column_bytes;
     add_up(&sizes);
     return sizes;

@@ -27,7 +27,8 @@ typedef struct {
     size_t page_bytes, state_bytes, window_bytes;
 
     // On the host, beside the parts:
-    size_t for_devices; // the experts that stream to GPUs, and rows on their way between parts
+    size_t for_devices; // the weights that GPUs read from RAM, and rows on their way between parts
+    size_t spilled;     // of those, as stored: the matrices that are no routed experts
     size_t images;      // their pixels and their rows
     size_t tokenizer;   // with the template, and the tables for token masks
 

@@ -222,6 +222,59 @@ static bool try_moving_experts(Search *search) {
            (may_use_cpu && try_cpu_experts(search));
 }
 
+static bool first_gpu_holds(Search *search) {
+    return part_fits(search, 0, room_on(search, search->devices.items));
+}
+
+// Sets the least share of the matrices that must stay in RAM, up to `most`.
+static bool spill_enough(Search *search, int most) {
+    int *share = &search->placement.spilled_share, too_little = -1, enough = *share = most;
+    if (!first_gpu_holds(search)) return false;
+    while (enough - too_little > 1) {
+        *share = (too_little + enough) / 2;
+        *(first_gpu_holds(search) ? &enough : &too_little) = *share;
+    }
+    *share = enough;
+    return first_gpu_holds(search) && host_fits(search);
+}
+
+// Experts leave the GPU before any other matrix does, since a step reads few of them.
+static bool try_spilling_at(Search *search, Pace pace, int cached_layers) {
+    const ModelInfo *info = search->problem->info;
+    Search trial = *search;
+    Placement *placement = &trial.placement;
+    trial.pace = pace;
+    placement->is_int8 = placement->spills_tables = true;
+    placement->cpu_helps =
+        search->has_cpu && (search->problem->options.experts != EXPERTS_STREAM || !info->experts.layers);
+    if (info->experts.layers) {
+        for (placement->streamed_layers = info->layers; !host_fits(&trial);)
+            if (--placement->streamed_layers == 0) return false;
+        placement->expert_cache_bytes = (size_t)cached_layers * (info->experts.bytes / (size_t)info->experts.layers);
+    }
+    if (!spill_enough(&trial, search->has_cpu ? WHOLE_SHARE : 0)) return false;
+    if (info->experts.layers) grow_cache(&trial, first_gpu_holds);
+    // Where it is enough to move the tables, no weights cross the link in a large step.
+    if (!placement->spilled_share && !placement->streamed_layers && pace == PACE_LINK) trial.pace = PACE_GPU;
+    *search = trial;
+    return true;
+}
+
+// Every layer stays on the one GPU, with its KV, and what the GPU has no room for is multiplied from RAM. So no share
+// changes a bit. Smaller steps take less scratch, and are the last thing to be given up.
+static bool try_spilling(Search *search) {
+    const PlaceProblem *problem = search->problem;
+    const PlaceOptions *options = &problem->options;
+    const DeviceFacts *gpu = search->devices.items;
+    bool moves_experts = problem->info->experts.layers && (options->cpu_experts || options->experts == EXPERTS_CPU);
+    if (search->gpu_count != 1 || !gpu->has_int8 || gpu->shares_host_memory || search->is_fixed || moves_experts ||
+        options->arithmetic == ARITHMETIC_F16 || !(problem->info->spillable_bytes + problem->info->table_bytes))
+        return false;
+    int cached_layers = MIN(CACHED_LAYERS, problem->info->layers / 2);
+    return try_spilling_at(search, PACE_LINK, cached_layers) || try_spilling_at(search, PACE_GPU, cached_layers) ||
+           try_spilling_at(search, PACE_GPU, 0) || try_spilling_at(search, PACE_CPU, 0);
+}
+
 static bool try_cpu_layers(Search *search) {
     const PlaceOptions *options = &search->problem->options;
     Search trial = *search;
@@ -253,6 +306,10 @@ static Search begin_search(const PlaceProblem *problem, int first_device, int co
     search.is_fixed = has_proportions(&search) || problem->options.gpu_layers;
     if (has_proportions(&search)) divide_in_proportion(&search);
     search.pace = devices->items[0].is_device ? PACE_GPU : PACE_CPU;
+    Arithmetic arithmetic = problem->options.arithmetic;
+    search.placement.is_int8 =
+        devices->items[0].has_int8 &&
+        (arithmetic == ARITHMETIC_AUTO ? devices->items[0].prefers_int8 : arithmetic == ARITHMETIC_INT8);
     if (!search.has_cpu) return search;
 
     int layers = layer_count(&search), gpu_layers = problem->options.gpu_layers;
@@ -267,7 +324,8 @@ static Search begin_search(const PlaceProblem *problem, int first_device, int co
 static Search search_for(const PlaceProblem *problem, int context) {
     for (int first_device = 0;; first_device++) {
         Search search = begin_search(problem, first_device, context);
-        if (!try_first_device(&search) && !try_gpus(&search) && !try_moving_experts(&search)) {
+        if (!try_first_device(&search) && !try_gpus(&search) && !try_spilling(&search) &&
+            !try_moving_experts(&search)) {
             // Where the GPU may use all the memory that it shares, a layer takes as much of it on the CPU.
             bool cpu_saves_nothing = search.devices.items[0].shares_host_memory && !problem->limits.device_bytes;
             if (!search.has_cpu || search.is_fixed || cpu_saves_nothing)
@@ -303,7 +361,7 @@ static int useful_context(const PlaceProblem *problem, int least) {
     return context;
 }
 
-PlacedModel place_model(const PlaceProblem *problem) {
+static PlacedModel place_longest(const PlaceProblem *problem) {
     PlaceProblem alone = *problem;
     alone.limits.share = 0;
     alone.limits = plan_settle_limits(alone.limits, problem->devices.items); // so that the machine is asked once
@@ -319,4 +377,14 @@ PlacedModel place_model(const PlaceProblem *problem) {
         found.longest_context = fits ? plan.longest_context : 0;
         if (fits || context == least) return found;
     }
+}
+
+// int8 takes more scratch, so a model that it was not asked for does without it rather than be refused.
+PlacedModel place_model(const PlaceProblem *problem) {
+    PlacedModel found = place_longest(problem);
+    if (found.longest_context || !found.sizes.placement.is_int8 || problem->options.arithmetic != ARITHMETIC_AUTO)
+        return found;
+    PlaceProblem in_f16 = *problem;
+    in_f16.options.arithmetic = ARITHMETIC_F16;
+    return place_longest(&in_f16);
 }

@@ -11,10 +11,18 @@ typedef enum {
     EXPERTS_CPU,
 } ExpertChoice;
 
+// Of a GPU that has both.
+typedef enum {
+    ARITHMETIC_AUTO, // int8 if that is the card's faster one, or if the model spills
+    ARITHMETIC_F16,
+    ARITHMETIC_INT8,
+} Arithmetic;
+
 typedef struct {
     int gpu_layers;  // 0 for as many as fit
     int cpu_experts; // the first layers whose experts the CPU computes; 0 for as few as need be
     ExpertChoice experts;
+    Arithmetic arithmetic;
 } PlaceOptions;
 
 static inline bool place_needs_cpu(const PlaceOptions *options) {
@@ -26,6 +34,7 @@ typedef enum {
     PACE_GPU,
     PACE_CPU,  // the CPU has whole layers
     PACE_DISK, // the CPU has all layers, and their experts stream from disk
+    PACE_LINK, // each step brings weights from RAM to the GPU
     PACE_COUNT,
 } Pace;
 
@@ -50,7 +59,7 @@ PlacedModel place_model(const PlaceProblem *problem);
 
 // Whether all of it is computed on its first device, from weights that stay there.
 static inline bool place_is_whole(const ModelSizes *sizes) {
-    return sizes->part_count == 1 && !sizes->placement.streamed_layers;
+    return sizes->part_count == 1 && !sizes->placement.streamed_layers && !sizes->spilled;
 }
 
 static inline bool place_streams_from_ram(const ModelSizes *sizes) {

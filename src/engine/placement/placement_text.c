@@ -30,4 +30,8 @@ void place_describe(Buffer *out, const ModelSizes *sizes) {
         append_layers(out, 0, placement->streamed_layers);
         buffer_printf(out, " stream from %s", place_streams_from_ram(sizes) ? "RAM" : "disk");
     }
+    if (placement->spilled_share)
+        buffer_printf(out, "; %d%% of the matrices stay in RAM", CEIL_DIV(100 * placement->spilled_share, WHOLE_SHARE));
+    else if (sizes->spilled)
+        buffer_append_text(out, "; the embedding stays in RAM");
 }

@@ -6,6 +6,7 @@
 // 3. A background job runs alone.
 #pragma once
 
+#include "engine/load/hot_experts.h"
 #include "engine/schedule/row_budget.h"
 #include "engine/schedule/sparse.h"
 #include "engine/schedule/speculation.h"
@@ -18,6 +19,7 @@ typedef struct {
     RowBudget row_budget;
     Speculation speculation;
     Sparse sparse;
+    HotExperts hot_experts;
     ImageEncoder *image_encoder;    // NULL if the model cannot see
     ImageRow *image_rows;           // [row of a step]
     Job *jobs[ENGINE_PARALLEL_MAX]; // oldest first

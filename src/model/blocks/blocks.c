@@ -19,7 +19,7 @@ Trunk load_trunk(Loader *loader, bool gates_attention) {
     loader_enter_trunk(loader);
     trunk.head_weights =
         loader_matrix(loader, (TensorName){"token_embd.weight", "embed_tokens.weight"}, vocabulary, hidden);
-    trunk.embedding = loader_hand_over(loader, &trunk.head_weights);
+    trunk.embedding = (config->tied_head ? loader_hand_over : loader_hand_over_table)(loader, &trunk.head_weights);
     trunk.head.norm = load_residual_norm(loader, (TensorName){"output_norm.weight", "norm.weight"});
     loader_enter_head(loader);
     if (!config->tied_head)

@@ -1,5 +1,6 @@
 #include "model/blocks/loader.h"
 
+#include "backend/cpu/weights/panels.h"
 #include "base/os/file.h"
 
 #include <inttypes.h>
@@ -155,16 +156,35 @@ static void *keep_shape(Loader *loader, const void *shape, size_t size) {
     return checked_memory(loader, arena_copy(loader->arena, shape, size));
 }
 
-const Matrix *loader_hand_over(Loader *loader, const Tensor *matrix) {
+// Counts what of the matrix could stay in RAM, and returns the share that does. A drafter's never does.
+static int spilled_share(const Loader *loader, const Tensor *matrix, bool is_table) {
+    if (!loader->placement || !panels_are_integers(matrix->layout)) return 0;
+    *(is_table ? &loader->info->table_bytes : &loader->info->spillable_bytes) += matrix->stored_bytes;
+    if (loader->layer) loader->layer->spillable_bytes += matrix->stored_bytes;
+    if (is_table) return loader->placement->spills_tables ? WHOLE_SHARE : 0;
+    return loader->placement->spilled_share;
+}
+
+static const Matrix *hand_over(Loader *loader, const Tensor *matrix, bool is_table) {
     if (loader->failed) return NULL;
+    int share = spilled_share(loader, matrix, is_table);
     if (!loader->backend)
         return keep_shape(loader, &(MatrixShape){(int)matrix->rows, (int)matrix->columns}, sizeof(MatrixShape));
+    if (loader->backend->has_int8) loader->backend->table->choose_spill(loader->backend, share);
     Tensor held = *matrix; // once, for all the back end's threads
     void *bytes;
     if (!tensor_hold(&held, &bytes, loader->error)) return checked(loader, NULL);
     Matrix *created = loader->backend->table->matrix_create(placed_backend(loader), &held, loader->error);
     free(bytes);
     return checked(loader, created);
+}
+
+const Matrix *loader_hand_over(Loader *loader, const Tensor *matrix) {
+    return hand_over(loader, matrix, false);
+}
+
+const Matrix *loader_hand_over_table(Loader *loader, const Tensor *table) {
+    return hand_over(loader, table, true);
 }
 
 const Matrix *load_matrix(Loader *loader, TensorName name, int outputs, int inputs) {
@@ -262,6 +282,7 @@ Norm load_norm(Loader *loader, TensorName name, int count) {
 
 Rows *loader_rows(Loader *loader, RowsRole role, int width) {
     if (loader->failed) return NULL;
+    if (role == ROWS_OPERAND) loader->info->widest_operand = MAX(loader->info->widest_operand, width);
     if (!loader->backend) return keep_shape(loader, &(RowsShape){role, width}, sizeof(RowsShape));
     return checked(loader, loader->backend->table->rows_create(loader->backend, role, width, loader->error));
 }

@@ -57,7 +57,8 @@ void *loader_borrow(Loader *loader, size_t size);   // to be freed
 
 // A matrix as a back end will be given it.
 Tensor loader_matrix(Loader *loader, TensorName name, int rows, int columns);
-const Matrix *loader_hand_over(Loader *loader, const Tensor *matrix); // such a matrix, or a view of one
+const Matrix *loader_hand_over(Loader *loader, const Tensor *matrix);      // such a matrix, or a view of one
+const Matrix *loader_hand_over_table(Loader *loader, const Tensor *table); // that only OP_EMBED reads
 
 const Matrix *load_matrix(Loader *loader, TensorName name, int outputs, int inputs);
 Tensor load_host_table(Loader *loader, TensorName name, int rows, int columns); // kept in the arena

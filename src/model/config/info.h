@@ -52,9 +52,10 @@ typedef struct {
 
 typedef struct {
     size_t weight_bytes;
-    size_t moe_bytes;    // of those: the router, the shared expert and the routed ones
-    size_t expert_bytes; // of those: the routed ones
-    bool keeps_slab;     // all do but those that share KV, or are only a feed-forward block
+    size_t moe_bytes;       // of those: the router, the shared expert and the routed ones
+    size_t expert_bytes;    // of those: the routed ones
+    size_t spillable_bytes; // of its weights: the integer matrices but the routed experts
+    bool keeps_slab;        // all do but those that share KV, or are only a feed-forward block
     SlabKind slab_kind;
 } LayerInfo;
 
@@ -76,6 +77,7 @@ typedef struct {
         size_t largest_bytes; // of one
         bool are_converted;   // as they load, so that they cannot be read from their files later
     } experts;
+    int widest_operand; // of the rows between two matmuls, such as a feed-forward block's
     int delta_layers, delta_key_heads, delta_value_heads; // of the recurrent layers
     MambaShape mamba;                                     // all 0 unless those are Mamba-2's
     int streams;                                          // residual ones, if there are several; or else 0
@@ -90,6 +92,8 @@ typedef struct {
     uint64_t parameters;
     size_t weight_bytes;                  // as stored, of the tensors that are loaded
     size_t type_bytes[WEIGHT_TYPE_COUNT]; // the same, by type
+    size_t table_bytes;                   // of those: the integer matrices that are only looked up
+    size_t spillable_bytes;               // and the other integer matrices, but the routed experts
     Quantization quantization;            // if any matrix was quantized as it loaded; sizes are those of the results
     size_t kv_bytes_per_token, state_bytes;
     ModelSampling sampling;

@@ -111,8 +111,9 @@ static PerLayerInputs load_per_layer_inputs(Loader *loader) {
     Rows *projected = loader_rows(loader, ROWS_RESIDUAL, whole), *combined = loader_rows(loader, ROWS_RESIDUAL, whole);
     PerLayerInputs inputs = {.gated = loader_rows(loader, ROWS_OPERAND, width)};
     loader_enter_trunk(loader);
-    inputs.table = load_matrix(loader, (TensorName){"per_layer_token_embd.weight", "embed_tokens_per_layer.weight"},
-                               config->vocabulary, whole);
+    Tensor table = loader_matrix(loader, (TensorName){"per_layer_token_embd.weight", "embed_tokens_per_layer.weight"},
+                                 config->vocabulary, whole);
+    inputs.table = loader_hand_over_table(loader, &table);
     load_projection_part(loader, &inputs.projection,
                          (TensorName){"per_layer_model_proj.weight", "per_layer_model_projection.weight"}, whole,
                          projected);

@@ -13,6 +13,7 @@ static void put_placement(JsonWriter *json, const MemoryPlan *plan) {
     buffer_free(&text);
     json_put_integer(json, "cpu_expert_layers", placement->offloaded_layers);
     json_put_integer(json, "streamed_expert_layers", placement->streamed_layers);
+    put_size(json, "spilled", sizes->spilled);
     json_begin_array(json, "parts");
     for (int i = 0; i < sizes->part_count; i++) {
         const PartSizes *part = &sizes->parts[i];

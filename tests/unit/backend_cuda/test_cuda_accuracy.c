@@ -1,8 +1,7 @@
-// Kindling's likeliest tokens on the GPU, against the reference back end on the same weights.
+// Kindling's likeliest tokens, and rows too large for f16, on the GPU against the reference back end on the same
+// weights.
 #include "backend/cuda/launch.h"
-#include "reference_backend.h"
-#include "rig.h"
-#include "support/testing.h"
+#include "layer_rig.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -61,12 +60,48 @@ static void top_logprobs_are_close(void **path) {
     free(expected);
 }
 
+enum { MIXED_WIDTH = 64, MIXED_ROWS = 20 };
+
+// As in DFlash2, a mix adds to rows that a matmul then reads through a norm.
+static void project_mixed_rows(Backend *backend, int row_count, float *results) {
+    Layer layer = {backend, {1}, .results = results};
+    Pass *pass = &layer.passes[PROGRAM_MAIN];
+    const Matrix *table = layer_matrix(&layer, MIXED_ROWS, MIXED_WIDTH, 8);
+    Rows *inner = layer_rows(&layer, ROWS_RESIDUAL, MIXED_WIDTH),
+         *residual = layer_rows(&layer, ROWS_RESIDUAL, MIXED_WIDTH);
+    Projection kernels = {0}, last = {.norm = {layer_vector(&layer, MIXED_WIDTH, 20, 1), 1e-6F}};
+    RowMix mix = {inner, .base = layer_vector(&layer, 4 * MIXED_WIDTH, 158000, 1000), .side = 1, .output = residual};
+    mix.kernels = layer_add_part(&layer, &kernels, ROWS_PROJECTED, 4 * MIXED_WIDTH / MIX_GROUP, MIXED_WIDTH);
+    Rows *output = layer_add_part(&layer, &last, ROWS_RESIDUAL, MIXED_WIDTH, MIXED_WIDTH);
+    op_embed(pass, table, inner);
+    op_embed(pass, table, residual);
+    op_project(pass, inner, &kernels);
+    op_mix(pass, &mix);
+    op_project(pass, residual, &last);
+    layer_prepare(&layer, pass, output,
+                  (Workload){.max_rows = MIXED_ROWS, .max_spans = 1, .max_positions = MIXED_ROWS});
+    int32_t tokens[MIXED_ROWS];
+    for (int i = 0; i < MIXED_ROWS; i++) tokens[i] = i;
+    layer_step(&layer, PROGRAM_MAIN, &(Span){tokens, row_count, .pages = (Slab *[1]){0}}, 1);
+    layer_close(&layer);
+}
+
+TEST(rows_that_a_mix_makes_large_do_not_overflow) {
+    static float expected[MIXED_ROWS * MIXED_WIDTH], actual[MIXED_ROWS * MIXED_WIDTH];
+    project_mixed_rows(reference_backend_open(), MIXED_ROWS, expected);
+    for (int rows = 2; rows <= MIXED_ROWS; rows *= 10) {
+        project_mixed_rows(rig_backend((BackendOptions){.device = "cuda"}), rows, actual);
+        assert_rows_close(actual, expected, rows, MIXED_WIDTH, 0.01);
+    }
+}
+
 int main(void) {
     int count = 0;
     if (cudaGetDeviceCount(&count) != cudaSuccess || count == 0) return puts("skipped: no GPU"), EXIT_SKIPPED;
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_prestate(top_logprobs_are_close, KINDLING "/kindling-Q4_K_M.gguf"),
         cmocka_unit_test_prestate(top_logprobs_are_close, KINDLING "/mlx-4bit"),
+        cmocka_unit_test(rows_that_a_mix_makes_large_do_not_overflow),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -102,6 +102,8 @@ Engine *rig_engine(const char *model, EngineOptions options) {
     int threads = options.backend.threads;
     options.backend = rig_test_options();
     options.backend.threads = threads ? threads : 1;
+    if (options.backend.is_int8) options.place.arithmetic = ARITHMETIC_INT8;
+    options.backend.is_int8 = false; // a scorer and a tower share these options
     options.place.cpu_experts = rig_test_has_cpu_experts() ? LAYERS_MAX : 0;
     options.name = "test";
     Checkpoint *checkpoint = checkpoint_open(model, &error);

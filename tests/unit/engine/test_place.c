@@ -17,10 +17,13 @@ static ModelInfo dense_model(void) {
                       .attention_layers = 16,
                       .delta_layers = 48,
                       .weight_bytes = 1536 * MIB + 64 * (224 * MIB),
+                      .table_bytes = 680 * MIB,
+                      .spillable_bytes = 856 * MIB + 64 * (224 * MIB),
+                      .widest_operand = 17408,
                       .kv_bytes_per_token = 64 * KIB,
                       .state_bytes = 48 * (3 * MIB)};
     for (int i = 0; i < info.layers; i++)
-        info.each_layer[i] = (LayerInfo){224 * MIB, 0, 0, true, i % 4 == 3 ? SLAB_PAGE : SLAB_STATE};
+        info.each_layer[i] = (LayerInfo){224 * MIB, 0, 0, 224 * MIB, true, i % 4 == 3 ? SLAB_PAGE : SLAB_STATE};
     return info;
 }
 
@@ -35,10 +38,13 @@ static ModelInfo moe_model(void) {
                       .delta_layers = 30,
                       .experts = {40, 256, 8, 40 * (432 * MIB), 1728 * KIB, false},
                       .weight_bytes = 680 * MIB + 40 * (454 * MIB),
+                      .table_bytes = 272 * MIB,
+                      .spillable_bytes = 408 * MIB + 40 * (20 * MIB),
                       .kv_bytes_per_token = 20 * KIB,
                       .state_bytes = 30 * (2 * MIB)};
     for (int i = 0; i < info.layers; i++)
-        info.each_layer[i] = (LayerInfo){454 * MIB, 436 * MIB, 432 * MIB, true, i % 4 == 3 ? SLAB_PAGE : SLAB_STATE};
+        info.each_layer[i] =
+            (LayerInfo){454 * MIB, 436 * MIB, 432 * MIB, 20 * MIB, true, i % 4 == 3 ? SLAB_PAGE : SLAB_STATE};
     return info;
 }
 
@@ -50,7 +56,10 @@ static PlaceProblem problem_on(const ModelInfo *info, const char *list, const si
     for (DeviceFacts *device = problem.devices.items; device->is_device; device++)
         device->available = device->available_at_start = *gpu_mib++ * MIB;
     for (Pace pace = 0; pace < PACE_COUNT; pace++)
-        problem.steps[pace] = (ModelLimits){.max_rows = pace == PACE_CPU ? 256 : 1024, .max_samples = 8};
+        problem.steps[pace] = (ModelLimits){.max_rows = pace == PACE_CPU    ? 256
+                                                        : pace == PACE_LINK ? 2048
+                                                                            : 1024,
+                                            .max_samples = 8};
     return problem;
 }
 
@@ -199,6 +208,84 @@ TEST(experts_stream_from_disk_on_the_cpu) {
     expect_refusal(&problem, "weights 18840", "--memory");
     problem.limits.host_bytes = 32 * GIB;
     expect_plan(&problem, "all layers on cpu");
+}
+
+static PlaceProblem problem_with_int8(const ModelInfo *info, const char *list, size_t gpu_mib, size_t host_gib) {
+    PlaceProblem problem = problem_on(info, list, &gpu_mib, host_gib);
+    problem.devices.items[0].has_int8 = true;
+    return problem;
+}
+
+static Placement placement_of(const PlaceProblem *problem) {
+    return place_model(problem).sizes.placement;
+}
+
+TEST(int8_is_for_cards_that_prefer_it_and_models_that_spill) {
+    ModelInfo info = dense_model();
+    PlaceProblem problem = problem_with_int8(&info, "cuda,cpu", 24000, 32);
+    assert_false(placement_of(&problem).is_int8);
+    problem.devices.items[0].prefers_int8 = true;
+    assert_true(placement_of(&problem).is_int8);
+    assert_int_equal(expect_plan(&problem, "all layers on cuda:0").sizes.spilled, 0);
+    problem.options.arithmetic = ARITHMETIC_F16;
+    assert_false(placement_of(&problem).is_int8);
+
+    problem = problem_with_int8(&info, "cuda,cpu", 12000, 32);
+    MemoryPlan plan = expect_plan(&problem, "all layers on cuda:0; 55% of the matrices stay in RAM");
+    assert_true(plan.sizes.placement.is_int8 && plan.sizes.placement.cpu_helps && plan.longest_context >= USEFUL);
+    assert_true(plan.sizes.for_devices > plan.sizes.spilled);
+    assert_int_equal(place_model(&problem).pace, PACE_LINK);
+    problem.options.arithmetic = ARITHMETIC_F16;
+    expect_plan(&problem, "layers 0-30 on cpu; layers 31-63 on cuda:0");
+    problem.options = (PlaceOptions){.gpu_layers = 10};
+    expect_plan(&problem, "layers 0-53 on cpu; layers 54-63 on cuda:0");
+    problem = problem_with_int8(&info, "cuda", 12000, 32);
+    expect_refusal(&problem, "on cuda:0", "--device auto");
+}
+
+TEST(layers_go_to_the_cpu_where_the_kv_does_not_fit) {
+    ModelInfo info = dense_model();
+    PlaceProblem problem = problem_with_int8(&info, "cuda,cpu", 8000, 32);
+    problem.context = 128 * 1024;
+    PlacedModel found = place_model(&problem);
+    assert_true(found.longest_context >= problem.context && cpu_layers(found) > 0);
+    assert_int_equal(found.sizes.spilled, 0);
+}
+
+TEST(experts_spill_before_any_other_matrix) {
+    ModelInfo info = moe_model();
+    PlaceProblem problem = problem_with_int8(&info, "cuda,cpu", 10000, 32);
+    const char *text = "all layers on cuda:0; the experts of layers 0-39 stream from RAM; the embedding stays in RAM";
+    assert_true(expect_plan(&problem, text).sizes.placement.cpu_helps);
+    problem.options.experts = EXPERTS_STREAM;
+    assert_false(expect_plan(&problem, text).sizes.placement.cpu_helps);
+    problem.options.experts = EXPERTS_CPU;
+    assert_true(placement_of(&problem).offloaded_layers > 0);
+    problem = problem_with_int8(&info, "cuda,cpu", 4500, 32);
+    assert_true(placement_of(&problem).spilled_share > 0 && placement_of(&problem).streamed_layers == info.layers);
+}
+
+TEST(spilling_refuses_no_context_that_layers_allow_and_keeps_every_limit) {
+    const ModelInfo models[] = {dense_model(), moe_model()};
+    Random random = {2};
+    int spilled = 0;
+    for (int i = 0; i < 300; i++) {
+        size_t gpu_mib = (size_t)random_below(&random, 22000), host_gib = 1 + (size_t)random_below(&random, 30);
+        PlaceProblem problem = problem_with_int8(&models[i % 2], i % 5 ? "cuda,cpu" : "cuda", gpu_mib, host_gib);
+        problem.devices.items[0].prefers_int8 = i % 3 == 0;
+        problem.context = 256 + random_below(&random, 140000);
+        PlacedModel found = place_model(&problem);
+        problem.options.arithmetic = ARITHMETIC_F16;
+        if (!found.longest_context) assert_int_equal(place_model(&problem).longest_context, 0);
+        if (!found.longest_context || !found.sizes.spilled) continue;
+        spilled++;
+        MemoryPlan plan;
+        Error error;
+        assert_ok(plan_memory(&found.sizes, true, problem.limits, problem.context, &plan, &error), error);
+        assert_true(part_fixed_bytes(plan.sizes.parts) + plan.slabs + 512 * MIB <= gpu_mib * MIB);
+        assert_true(plan.sizes.for_devices + plan.ram_cache <= plan.process.models);
+    }
+    assert_in_range(spilled, 50, 250);
 }
 
 TEST(a_model_that_fits_nowhere_is_refused_with_the_flag_to_change) {
@@ -385,7 +472,8 @@ TEST(a_mac_of_64_gb_streams_the_experts_of_a_larger_model_from_disk) {
     info.experts.largest_bytes = experts / 256;
     info.weight_bytes = 55000000000;
     for (int i = 0; i < info.layers; i++)
-        info.each_layer[i] = (LayerInfo){layer, experts + 8 * MIB, experts, true, i % 4 == 3 ? SLAB_PAGE : SLAB_STATE};
+        info.each_layer[i] =
+            (LayerInfo){layer, experts + 8 * MIB, experts, 0, true, i % 4 == 3 ? SLAB_PAGE : SLAB_STATE};
     PlaceProblem problem = problem_on_a_mac(&info, MAC_64_MIB);
     MemoryPlan plan = expect_plan(&problem, "all layers on metal:0; the experts of layers 0-47 stream from disk");
     assert_true(plan.sizes.expert_cache > info.experts.bytes / 4 * 3);
@@ -425,6 +513,10 @@ int main(void) {
         cmocka_unit_test(flags_override_the_choice),
         cmocka_unit_test(experts_stream_from_ram_or_else_move_to_the_cpu),
         cmocka_unit_test(experts_stream_from_disk_on_the_cpu),
+        cmocka_unit_test(int8_is_for_cards_that_prefer_it_and_models_that_spill),
+        cmocka_unit_test(layers_go_to_the_cpu_where_the_kv_does_not_fit),
+        cmocka_unit_test(experts_spill_before_any_other_matrix),
+        cmocka_unit_test(spilling_refuses_no_context_that_layers_allow_and_keeps_every_limit),
         cmocka_unit_test(a_model_that_fits_nowhere_is_refused_with_the_flag_to_change),
         cmocka_unit_test(a_window_takes_the_same_memory_at_any_depth),
         cmocka_unit_test(any_plan_that_fits_stays_inside_every_limit),

@@ -18,7 +18,10 @@ float *rig_floats(size_t count) {
 
 BackendOptions rig_test_options(void) {
     const char *device = getenv("HEARTH_TEST_DEVICE");
-    return (BackendOptions){.device = device ? device : "cpu", .kernels = getenv("HEARTH_TEST_KERNELS")};
+    const char *arithmetic = getenv("HEARTH_TEST_ARITHMETIC");
+    return (BackendOptions){.device = device ? device : "cpu",
+                            .kernels = getenv("HEARTH_TEST_KERNELS"),
+                            .is_int8 = arithmetic && strcmp(arithmetic, "int8") == 0};
 }
 
 Backend *rig_backend(BackendOptions options) {

@@ -15,6 +15,8 @@ static const char usage[] =
     "            seconds (a timing's least), layers (of a shape)\n"
     "            draft (a path; with a shape also mtp or dflash2), save-draft (where to keep such a synthetic one)\n"
     "            cache (MiB; all experts stream through that much), kv (f16, q8, turbo4)\n"
+    "            arithmetic (f16, int8), spill (percent of the matrices that stay in RAM), helper (percent; 0 to "
+    "measure)\n"
     "  TASK      prefill:TOKENS[@DEPTH]  decode:STREAMS[@DEPTH]  rows:ROWS[@DEPTH] (of one sequence, all drawn)\n"
     "            round:ROWS[@DEPTH] (the drafter's steps, then the model's check)\n"
     "            stream:ROWS (steps of new tokens, with what the experts' cache missed and read)\n"
@@ -185,6 +187,10 @@ static const char *setting(char **arguments, const char *name, const char *fallb
     return fallback;
 }
 
+static int share_setting(char **arguments, const char *name) {
+    return (int)strtol(setting(arguments, name, "0"), NULL, 10) * WHOLE_SHARE / 100;
+}
+
 // The DFlash2 drafter has the published 27B one's shape, at the model's widths.
 static const char *write_drafter(const char *path, const SyntheticShape *model, const char *kind, WeightType type) {
     SyntheticDrafter dflash2 = {{"", "dflash", 5, model->hidden, model->ffn ? model->ffn : 3 * model->hidden,
@@ -219,10 +225,11 @@ static Rig open_model(char **arguments, Backend *backend, int chunk) {
     }
     double start = clock_seconds();
     const char *cache = setting(arguments, "cache", NULL);
-    Placement streamed = {.streamed_layers = INT32_MAX,
+    Placement streamed = {.streamed_layers = cache ? INT32_MAX : 0,
+                          .spilled_share = share_setting(arguments, "spill"),
                           .expert_cache_bytes = cache ? strtoul(cache, NULL, 10) * MIB : 0};
-    Rig rig = rig_open_placed(file_exists(path) ? path : model, drafter, backend, cache ? &streamed : NULL, chunk,
-                              POSITIONS_MAX);
+    Rig rig = rig_open_placed(file_exists(path) ? path : model, drafter, backend,
+                              cache || streamed.spilled_share ? &streamed : NULL, chunk, POSITIONS_MAX);
     BackendMemory memory = backend->table->memory(backend);
     printf("%s on %s: loaded in %.2f s; stored %zu MiB, weights %zu MiB, scratch %zu MiB\n", model,
            backend->description, clock_seconds() - start, model_info(rig.model)->weight_bytes / MIB,
@@ -237,10 +244,13 @@ int main(int argc, char **argv) {
     KvType kv_type = KV_F16;
     while (strcmp(kv_type_name(kv_type), setting(argv, "kv", "f16")) != 0)
         if (kv_type++ == KV_TURBO4) return fputs(usage, stderr), 2;
-    Backend *backend = rig_backend((BackendOptions){.device = setting(argv, "device", "auto"),
-                                                    .kernels = setting(argv, "kernels", NULL),
-                                                    .threads = (int)strtol(setting(argv, "threads", "0"), NULL, 10),
-                                                    .kv_type = kv_type});
+    Backend *backend = rig_backend(
+        (BackendOptions){.device = setting(argv, "device", "auto"),
+                         .kernels = setting(argv, "kernels", NULL),
+                         .threads = (int)strtol(setting(argv, "threads", "0"), NULL, 10),
+                         .kv_type = kv_type,
+                         .is_int8 = strcmp(setting(argv, "arithmetic", "f16"), "int8") == 0,
+                         .helper = {setting(argv, "helper", NULL), .fixed_share = share_setting(argv, "helper")}});
     int chunk = (int)strtol(setting(argv, "chunk", "0"), NULL, 10);
     Bench bench = {.chunk = chunk ? MAX(chunk, TAIL) : backend->preferred_rows,
                    .seconds = strtod(setting(argv, "seconds", "0.5"), NULL)};

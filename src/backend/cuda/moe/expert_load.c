@@ -41,10 +41,7 @@ static bool lay_out(Experts *experts, ExpertLayout *layout, Error *error) {
         size = ROUND_UP(size + tiles * TILE_OUTPUTS * sizeof(float), PART_ALIGNMENT);
     }
     experts->expert_bytes = size;
-    int width = experts->parts[EXPERT_GATE].columns;
-    if (width <= MOE_WIDTH_MAX && width % TILE_OUTPUTS == 0) return true;
-    return FAIL(error, STATUS_UNSUPPORTED, "experts on the GPU need a hidden size of up to %d that %d divides, not %d",
-                MOE_WIDTH_MAX, TILE_OUTPUTS, width);
+    return true;
 }
 
 static bool load_router(Uploader *uploader, Experts *experts, const float *router, Error *error) {
@@ -86,20 +83,32 @@ static bool allocate_home(Uploader *uploader, ExpertStream *stream, Experts *exp
     return experts->streamed != NULL;
 }
 
-Experts *experts_load(Uploader *uploader, ExpertStream *stream, const ExpertWeights *source, Error *error) {
+bool experts_allocate(Uploader *uploader, ExpertStream *stream, const ExpertWeights *source, Experts *experts,
+                      GpuMemory *home, Error *error) {
     if (source->count < 1 || source->count > EXPERTS_MAX)
-        return FAIL_NULL(error, STATUS_UNSUPPORTED, "a layer may have 1 to %d experts, not %d", EXPERTS_MAX,
-                         source->count);
+        return FAIL(error, STATUS_UNSUPPORTED, "a layer may have 1 to %d experts, not %d", EXPERTS_MAX, source->count);
+    experts->count = source->count;
+    experts->width = (int)source->gate->columns;
+    experts->has_shared_gate = source->has_shared_gate;
+    if (experts->width > MOE_WIDTH_MAX || experts->width % TILE_OUTPUTS)
+        return FAIL(error, STATUS_UNSUPPORTED,
+                    "experts on the GPU need a hidden size of up to %d that %d divides, not %d", MOE_WIDTH_MAX,
+                    TILE_OUTPUTS, experts->width);
+    if (!load_router(uploader, experts, source->router, error) ||
+        !allocate_home(uploader, source->streams ? stream : NULL, experts, home, error))
+        return false;
+    experts->home = cuda_pointer(*home);
+    return true;
+}
+
+Experts *experts_load(Uploader *uploader, ExpertStream *stream, const ExpertWeights *source, Error *error) {
     Experts *experts = ARENA_NEW(&uploader->gpu->arena, Experts, 1);
     if (!experts) return FAIL_NULL(error, STATUS_NO_MEMORY, "out of memory");
-    *experts = (Experts){
-        .count = source->count, .width = (int)source->gate->columns, .has_shared_gate = source->has_shared_gate};
+    *experts = (Experts){.count = source->count};
     ExpertLayout layout = {.experts = experts, .tensors = {source->gate, source->up, source->down}};
     GpuMemory home;
-    if (!lay_out(experts, &layout, error) || !load_router(uploader, experts, source->router, error) ||
-        !allocate_home(uploader, source->streams ? stream : NULL, experts, &home, error))
+    if (!lay_out(experts, &layout, error) || !experts_allocate(uploader, stream, source, experts, &home, error))
         return NULL;
-    experts->home = cuda_pointer(home);
     for (int part = 0; part < EXPERT_PARTS; part++) {
         experts->parts[part].tiles = experts->home + layout.tile_offsets[part];
         experts->parts[part].output_scales = (float *)(void *)(experts->home + layout.scale_offsets[part]);

@@ -6,4 +6,9 @@
 #include "backend/gpu/upload.h"
 
 // Experts that stream become a layer of `stream`.
+// What does not depend on the layout: the router, and room for the experts. The caller has set `expert_bytes` and the
+// parts' shapes.
+bool experts_allocate(Uploader *uploader, ExpertStream *stream, const ExpertWeights *source, Experts *experts,
+                      GpuMemory *home, Error *error);
+
 Experts *experts_load(Uploader *uploader, ExpertStream *stream, const ExpertWeights *source, Error *error);

@@ -1,14 +1,14 @@
 #include "backend/cuda/launch.cuh"
 #include "backend/cuda/moe/expert_moves.h"
+#include "backend/gpu/expert_stream.h"
 
 namespace {
 
-constexpr int AGE_MAX = 1 << 30;
 constexpr int MOVE_BLOCKS = 32, MOVE_THREADS = 256, MOVE_BATCH = 4; // half a megabyte in flight, which fills any link
 
 // A thread stands for an expert.
 __global__ void __launch_bounds__(EXPERTS_MAX) place_kernel(const __grid_constant__ ExpertPlacing placing) {
-    __shared__ int claims[EXPERTS_MAX]; // -1 if it is missing, its age if it may be evicted, and otherwise 0
+    __shared__ int claims[EXPERTS_MAX]; // -1 if it is missing, 1 + its age if it may be evicted, and otherwise 0
     __shared__ int freed[EXPERTS_MAX];
     int expert = threadIdx.x;
     bool exists = expert < placing.count;
@@ -16,17 +16,18 @@ __global__ void __launch_bounds__(EXPERTS_MAX) place_kernel(const __grid_constan
     wait_for_earlier_kernels();
     bool is_chosen = exists && __ldcg(placing.members + expert) > 0;
     int old_slot = exists ? __ldcg(placing.slot_of + expert) : -1, slot = old_slot;
-    int age = exists && !is_chosen ? min(__ldcg(placing.ages + expert) + 1, AGE_MAX) : 0;
+    int age = exists ? __ldcg(placing.ages + expert) : 0;
+    if (!placing.is_prefetched) age = expert_next_age(age, is_chosen);
     ExpertTraffic traffic = placing.moves->traffic;
     bool is_missing = slot < 0 && (placing.is_prefetched ? exists : is_chosen);
-    bool may_leave = slot >= 0 && age > 0 && !placing.is_prefetched;
-    claims[expert] = is_missing ? -1 : may_leave ? age : 0;
+    bool may_leave = slot >= 0 && !is_chosen && !placing.is_prefetched;
+    claims[expert] = is_missing ? -1 : may_leave ? 1 + age : 0;
     int missing = __syncthreads_count(is_missing), leaving = min(__syncthreads_count(may_leave), missing);
 
     int rank = 0; // among the missing by id, or among those that may leave by age
 #pragma unroll 8
     for (int other = 0; other < blockDim.x && missing > 0; other++)
-        rank += claims[other] == claims[expert] ? other < expert : may_leave && claims[other] > age;
+        rank += claims[other] == claims[expert] ? other < expert : may_leave && claims[other] > 1 + age;
     if (may_leave && rank < leaving) freed[rank] = slot, slot = -1;
     __syncthreads();
     if (is_missing && rank < leaving) slot = freed[rank];

@@ -13,7 +13,7 @@ typedef struct {
     } moves[EXPERTS_MAX];
 } ExpertMoves;
 
-// A chosen expert that is missing takes the slot of the one unused for longest. If the step uses all the others, it
+// A chosen expert that is missing takes the slot of the oldest. If the step uses all the others, it
 // goes to the staging buffer, and if that is full too, it is read where it is.
 typedef struct {
     // Of the layer. The tables are those of its StreamedLayer.

@@ -1,6 +1,7 @@
 #include "backend/cuda/moe/moe.h"
 
 #include "backend/cuda/driver.h"
+#include "backend/cuda/int8/weights.h"
 
 enum {
     FEW_ROUTED_ROWS_MAX = 64,
@@ -67,6 +68,7 @@ static size_t lay_out_scratch(MoeJob *job, uint8_t *scratch) {
     parts->scores = take(scratch, &used, rows * (size_t)(job->score_slices * job->router_stride) * sizeof(float));
     parts->weights = take(scratch, &used, rows * slots * sizeof(float));
     parts->members = take(scratch, &used, rows * (size_t)job->count * sizeof(int));
+    if (job->parts[0][EXPERT_GATE].packing == PACKING_PANELS) return used;
     parts->gated = take(scratch, &used, rows * (size_t)gated_columns(job, job->slots) * sizeof(uint16_t));
     parts->results = take(scratch, &used, rows * slots * width * sizeof(uint16_t));
     return used;
@@ -86,13 +88,12 @@ MoeJob moe_job(const Moe *moe, const Rows *residual, int row_count, void *scratc
     return job;
 }
 
-static cudaError_t launch_matmuls(const Launch *launch, const MoeJob *job) {
-    return moe_gemv_fits(launch, job) ? moe_gemv(launch, job) : moe_grouped(launch, job);
+cudaError_t moe_route(const Launch *launch, const MoeJob *job) {
+    return job->row_count <= FEW_ROUTED_ROWS_MAX ? route_few(launch, job) : route_many(launch, job);
 }
 
-// The stream's own failures are kept in the encoder's commands, so they need no status here.
-static cudaError_t launch_streamed(const Launch *launch, const StreamUse *use, const MoeJob *job,
-                                   const MoeStreaming *streaming) {
+// The stream's own failures are kept in the encoder's commands, which then ignore the status returned here.
+cudaError_t moe_fetch(const Launch *launch, const StreamUse *use, const MoeJob *job, const MoeStreaming *streaming) {
     const StreamedLayer *layer = use->layer;
     StreamStaging staging = expert_stream_staging(streaming->stream, use, job->row_count);
     ExpertPlacing placing = {.count = layer->count,
@@ -109,18 +110,21 @@ static cudaError_t launch_streamed(const Launch *launch, const StreamUse *use, c
                              .is_prefetched = staging.is_prefetched,
                              .moves = streaming->moves};
     cudaError_t status = place_experts(launch, &placing);
-    if (status != cudaSuccess) return status;
-    if (staging.is_prefetched && !expert_stream_await(streaming->stream, streaming->encoder, use)) return cudaSuccess;
-    status = launch_matmuls(launch, job);
-    if (status == cudaSuccess && staging.is_prefetched)
+    bool waits = status == cudaSuccess && staging.is_prefetched;
+    return waits && !expert_stream_await(streaming->stream, streaming->encoder, use) ? cudaErrorUnknown : status;
+}
+
+void moe_release(const StreamUse *use, const MoeJob *job, const MoeStreaming *streaming) {
+    if (expert_stream_staging(streaming->stream, use, job->row_count).is_prefetched)
         (void)expert_stream_release(streaming->stream, streaming->encoder, use);
-    return status;
 }
 
 cudaError_t moe_launch(const Launch *launch, const MoeCall *call, const MoeJob *job, const MoeStreaming *streaming) {
-    bool streams = call->moe->experts->streamed != NULL;
-    cudaError_t status = job->row_count <= FEW_ROUTED_ROWS_MAX ? route_few(launch, job) : route_many(launch, job);
-    if (status == cudaSuccess && (streams || !moe_gemv_fits(launch, job))) status = choose_experts(launch, job);
-    if (status != cudaSuccess) return status;
-    return streams ? launch_streamed(launch, &call->use, job, streaming) : launch_matmuls(launch, job);
+    bool streams = call->moe->experts->streamed != NULL, is_gemv = moe_gemv_fits(launch, job);
+    cudaError_t status = moe_route(launch, job);
+    if (status == cudaSuccess && (streams || !is_gemv)) status = choose_experts(launch, job);
+    if (status == cudaSuccess && streams) status = moe_fetch(launch, &call->use, job, streaming);
+    if (status == cudaSuccess) status = is_gemv ? moe_gemv(launch, job) : moe_grouped(launch, job);
+    if (status == cudaSuccess && streams) moe_release(&call->use, job, streaming);
+    return status;
 }

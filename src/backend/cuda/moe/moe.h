@@ -24,5 +24,11 @@ typedef struct {
     GpuEncoder *encoder;
 } MoeStreaming;
 
+// The parts of moe_launch that do not depend on the arithmetic. The last two go around the matmuls of experts that
+// stream, once the job's counters say which are chosen.
+cudaError_t moe_route(const Launch *launch, const MoeJob *job);
+cudaError_t moe_fetch(const Launch *launch, const StreamUse *use, const MoeJob *job, const MoeStreaming *streaming);
+void moe_release(const StreamUse *use, const MoeJob *job, const MoeStreaming *streaming);
+
 // The job may have a staging only if moe_gemv_fits accepts it.
 cudaError_t moe_launch(const Launch *launch, const MoeCall *call, const MoeJob *job, const MoeStreaming *streaming);

@@ -1,0 +1,358 @@
+// Many rows, on the int8 tensor cores. A block takes four tiles and 96 rows, half a record at a time. Four warps each
+// unpack a tile into shared memory for the next stage, while twelve each multiply a tile by 32 rows of this one.
+//
+// Lane 4g + t holds outputs 4g to 4g + 3 of its tile, for rows 2t and 2t + 1 of each eight.
+#include "backend/cuda/int8/tensor.cuh"
+#include "backend/cuda/int8/work.cuh"
+
+namespace {
+
+constexpr int TILES = 4, OUTPUTS = TILES * INT8_TILE, WARP_ROWS = 32, EIGHTS = WARP_ROWS / 8;
+constexpr int ROWS = 3 * WARP_ROWS, FEEDERS = TILES * 32, THREADS = FEEDERS + TILES * ROWS;
+constexpr int LINE_BYTES = HALF_CODE_BYTES + 16; // both strides are odd in 16 bytes, so ldmatrix meets no conflict
+constexpr int ROUTED_ROW_BLOCKS = 2;
+
+// A tile's line 8i + g has output 4g + i.
+struct Stage {
+    uint8_t codes[OUTPUTS][LINE_BYTES];
+    uint32_t factors[HALF_UNITS][2][OUTPUTS];
+    uint8_t operand[ROWS][HALF_USED_BYTES];
+};
+
+struct RecordScales {
+    __half2 suboffsets[OUTPUTS][RECORD_UNITS]; // by line
+    float scales[OUTPUTS], offsets[OUTPUTS];
+};
+
+struct Shared {
+    Stage stages[2];
+    RecordScales records[2];
+};
+
+template <typename T> struct alignas(16) Four {
+    T of[4];
+};
+
+// Registers are scarce. This keeps the compiler from holding a value's parts, or what follows from it, in others.
+__device__ __forceinline__ unsigned opaque(unsigned value) {
+    asm volatile("" : "+r"(value));
+    return value;
+}
+
+// Of a thread that multiplies.
+struct Role {
+    unsigned thread = opaque(threadIdx.x) - FEEDERS;
+    unsigned lane = thread % 32, tile = thread / 32 % TILES, first_row = thread / 32 / TILES * WARP_ROWS;
+
+    __device__ __forceinline__ unsigned first_output() const {
+        return tile * INT8_TILE + lane / 4 * 4;
+    }
+};
+
+// A warp's tile times its rows. Its arrays are [eight of rows][pair of outputs][2 * output of the pair + row].
+template <Scales SCALES> struct Product {
+    int totals[EIGHTS][2][4] = {};
+    float sums[EIGHTS][2][4] = {};
+    // The lane's places in the arrays of a stage, in bytes.
+    unsigned line_place, suboffset_place, input_place, output_place, row_place;
+
+    __device__ __forceinline__ Product() {
+        Role role;
+        unsigned line = role.tile * INT8_TILE + role.lane % 16;
+        line_place = opaque(line * LINE_BYTES + role.lane / 16 * 16);
+        suboffset_place = opaque(line * sizeof *RecordScales::suboffsets + role.lane / 16 * 16);
+        input_place =
+            opaque((role.first_row + role.lane % 8 + role.lane / 16 * 8) * HALF_USED_BYTES + role.lane / 8 % 2 * 16);
+        output_place = opaque(role.first_output() * sizeof(float));
+        row_place = opaque((role.first_row + role.lane % 4 * 2) * HALF_USED_BYTES);
+    }
+
+    __device__ __forceinline__ void load_inputs(uint32_t (&to)[4], const Stage &stage, int eight, int place) const {
+        load_matrices(to, stage.operand[eight * 8] + place + input_place);
+    }
+
+    template <typename T> __device__ __forceinline__ Four<T> own_outputs(const T *all) const {
+        return *(const Four<T> *)((const uint8_t *)all + output_place);
+    }
+
+    template <typename T>
+    __device__ __forceinline__ T row_value(const Stage &stage, int eight, int row, int place) const {
+        return *(const T *)(stage.operand[eight * 8 + row] + place + row_place);
+    }
+
+    __device__ __forceinline__ void add_unit(const Panels &panels, const Stage &stage, int unit) {
+        uint32_t weights[2][4], inputs[4];
+#pragma unroll
+        for (int pair = 0; pair < 2; pair++)
+            load_matrices(weights[pair], stage.codes[16 * pair] + unit * INT8_UNIT + line_place);
+        Four<uint32_t> factors[2];
+#pragma unroll
+        for (int i = 0; i < (has_two_groups(SCALES) || SCALES == SCALES_ANY ? 2 : 1); i++)
+            factors[i] = own_outputs(stage.factors[unit][i]);
+        bool ends_block = SCALES != SCALES_ANY || ((unit + 1) & ((1 << panels.unit_shift) - 1)) == 0;
+#pragma unroll
+        for (int eight = 0; eight < EIGHTS; eight++) {
+            if (eight % 2 == 0) load_inputs(inputs, stage, eight, unit * INT8_UNIT);
+            const uint32_t *own = inputs + eight % 2 * 2;
+#pragma unroll
+            for (int pair = 0; pair < 2; pair++) {
+                if constexpr (SCALES == SCALES_ANY)
+                    multiply_unit(totals[eight][pair], weights[pair], own);
+                else
+                    add_groups(stage, unit, eight, pair, weights[pair], own, factors);
+            }
+        }
+        if (SCALES == SCALES_ANY && ends_block) finish_block(panels, stage, unit, factors);
+    }
+
+    __device__ __forceinline__ void add_groups(const Stage &stage, int unit, int eight, int pair,
+                                               const uint32_t *weights, const uint32_t *inputs,
+                                               const Four<uint32_t> *factors) {
+#pragma unroll
+        for (int group = 0; group < (has_two_groups(SCALES) ? 2 : 1); group++) {
+            int dots[4] = {};
+            if constexpr (has_two_groups(SCALES))
+                multiply_group(dots, weights + 2 * group, inputs[group]);
+            else
+                multiply_unit(dots, weights, inputs);
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                uint32_t factor = factors[group].of[2 * pair + i / 2];
+                float &sum = sums[eight][pair][i];
+                if constexpr (is_nested(SCALES))
+                    totals[eight][pair][i] += dots[i] * (int)factor;
+                else
+                    sum = fmaf((float)dots[i] * __uint_as_float(factor),
+                               row_value<float>(stage, eight, i % 2, HALF_CODE_BYTES + unit * 8 + group * 4), sum);
+            }
+        }
+    }
+
+    __device__ __forceinline__ void finish_block(const Panels &panels, const Stage &stage, int unit,
+                                                 const Four<uint32_t> *factors) {
+#pragma unroll
+        for (int at = 0; at < EIGHTS * 8; at++) {
+            int eight = at / 8, output = at / 2 % 4, i = at % 4;
+            float2 row = row_value<float2>(stage, eight, i % 2, HALF_CODE_BYTES + unit * 8);
+            float2 floats = {__uint_as_float(factors[0].of[output]), __uint_as_float(factors[1].of[output])};
+            int &total = totals[eight][output / 2][i];
+            float &sum = sums[eight][output / 2][i];
+            sum = fmaf(scaled_dot(fmaf(row.y, panels.lowered, (float)total), row.y, floats), row.x, sum);
+            total = 0;
+        }
+    }
+
+    __device__ __forceinline__ void finish_record(const Stage &stage, const RecordScales &record) {
+        uint32_t suboffsets[2][4], group_sums[4];
+#pragma unroll
+        for (int pair = 0; pair < 2; pair++)
+            load_matrices(suboffsets[pair], (const uint8_t *)record.suboffsets[16 * pair] + suboffset_place);
+        auto scales = own_outputs(record.scales);
+        auto offsets = own_outputs(record.offsets);
+#pragma unroll
+        for (int eight = 0; eight < EIGHTS; eight++) {
+            if (eight % 2 == 0) load_inputs(group_sums, stage, eight, HALF_CODE_BYTES);
+#pragma unroll
+            for (int pair = 0; pair < 2; pair++) {
+                float offset_totals[4] = {};
+                multiply_halves(offset_totals, suboffsets[pair], group_sums + eight % 2 * 2);
+#pragma unroll
+                for (int i = 0; i < 4; i++) {
+                    float2 floats = {scales.of[2 * pair + i / 2], offsets.of[2 * pair + i / 2]};
+                    float dot = scaled_dot((float)totals[eight][pair][i], offset_totals[i], floats);
+                    float &sum = sums[eight][pair][i];
+                    sum = fmaf(dot, row_value<float>(stage, eight, i % 2, HALF_SCALE_PLACE), sum);
+                    totals[eight][pair][i] = 0;
+                }
+            }
+        }
+    }
+
+    // The block's rows begin at `block_row`.
+    __device__ __forceinline__ void write(const Work &work, int block_row) const {
+        const Int8Part &part = work.part;
+        Role role;
+        int first = work.first_tile * INT8_TILE + role.first_output(), outputs = part.panels.outputs;
+        Four<float> factors = {1, 1, 1, 1};
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            if (SCALES == SCALES_EACH_16) factors.of[i] = Reader(part.panels, work.shift, first + i).factor();
+#pragma unroll
+        for (int at = 0; at < EIGHTS * 2; at++) {
+            int row = block_row + role.first_row + at / 2 * 8 + role.lane % 4 * 2 + at % 2;
+            if (row >= work.row_count) continue;
+            Four<float> four;
+#pragma unroll
+            for (int i = 0; i < 4; i++) four.of[i] = sums[at / 2][i / 2][i % 2 * 2 + at % 2] * factors.of[i];
+            row = work.output_row(row);
+            if (outputs % 4 || part.bias) {
+                write_singly(part, row, first, four);
+            } else if (first < outputs) {
+                float4 *to = (float4 *)(part.output + (size_t)row * outputs + first), old = {-0.F, -0.F, -0.F, -0.F};
+                if (part.adds) old = __ldcg(to);
+                *to = {four.of[0] + old.x, four.of[1] + old.y, four.of[2] + old.z, four.of[3] + old.w};
+            }
+        }
+    }
+
+    __device__ __forceinline__ static void write_singly(const Int8Part &part, int row, int first, Four<float> four) {
+#pragma unroll 1
+        for (int i = 0; i < 4; i++) {
+            write_output(part, row, first + i, four.of[0]);
+            four = {four.of[1], four.of[2], four.of[3]};
+        }
+    }
+};
+
+// Ends a stage. Warps get here from different code, which __syncthreads() does not allow.
+__device__ __forceinline__ void meet() {
+    asm volatile("barrier.sync 0;" ::: "memory");
+}
+
+// Four of the threads that multiply copy a row. A row that is absent keeps any bytes, since none of its sums is
+// written.
+struct OperandCopy {
+    static constexpr unsigned ABSENT = ~0U;
+    unsigned from = ABSENT, to; // the first counts pieces of 16 bytes
+
+    __device__ __forceinline__ OperandCopy(const Int8Matmul &matmul, const Work &work, int block_row) {
+        unsigned thread = Role().thread, piece = thread % 4 * 16;
+        to = opaque(thread / 4 * HALF_USED_BYTES + piece);
+        if (int row = block_row + thread / 4; row < work.row_count)
+            from = work.operand_row(matmul, work.output_row(row)) * int8_operand_stride(work.part.panels.columns) / 16 +
+                   thread % 4;
+    }
+
+    __device__ __forceinline__ void start(const Int8Part &part, unsigned stage, Shared &shared) const {
+        if (from == ABSENT) return;
+        const uint4 *source = (const uint4 *)part.operand + (from + stage * (HALF_BYTES / 16));
+        uint8_t *line = shared.stages[stage % 2].operand[0] + to;
+        start_copy(line, source);
+        start_copy(line + 64, source + 4);
+        if (from % 4 * 16 + 128 < HALF_USED_BYTES) start_copy(line + 128, source + 8);
+    }
+};
+
+// The output of the block that a feeding thread unpacks. Its line is the thread's own number.
+__device__ __forceinline__ int fed_output() {
+    return threadIdx.x / 32 * INT8_TILE + threadIdx.x % 8 * 4 + threadIdx.x % 32 / 8;
+}
+
+template <Scales SCALES, typename Coding>
+__device__ __forceinline__ void store_half(const Reader &reader, const Header &header,
+                                           const PackedUnit (&packed)[HALF_UNITS], int half, Stage &stage,
+                                           RecordScales &record) {
+    Four<uint32_t> suboffsets;
+#pragma unroll
+    for (int i = 0; i < HALF_UNITS; i++) {
+        Unit unit = Coding::unpack(reader, header, packed[i], half * HALF_UNITS + i);
+        uint4 *codes = (uint4 *)(stage.codes[threadIdx.x] + i * INT8_UNIT);
+        codes[0] = {unit.codes[0], unit.codes[1], unit.codes[2], unit.codes[3]};
+        codes[1] = {unit.codes[4], unit.codes[5], unit.codes[6], unit.codes[7]};
+        stage.factors[i][0][fed_output()] = unit.factors[0];
+        if (has_two_groups(SCALES) || SCALES == SCALES_ANY) stage.factors[i][1][fed_output()] = unit.factors[1];
+        suboffsets.of[i] = small_halves(unit.suboffsets[0] + (unit.suboffsets[1] << 16));
+    }
+    if (!is_nested(SCALES)) return;
+    *(uint4 *)(record.suboffsets[threadIdx.x] + half * HALF_UNITS) = *(uint4 *)&suboffsets;
+    if (half) record.scales[fed_output()] = header.floats().x, record.offsets[fed_output()] = header.floats().y;
+}
+
+// A half's weights are loaded two stages before they are unpacked. Past the last record, that one is loaded again.
+template <Scales SCALES, typename Coding>
+__device__ __forceinline__ void feed(Coding, const Reader &reader, int stages, Shared &shared) {
+    Header next = {};
+    PackedUnit packed[2][HALF_UNITS] = {}; // or they would hold their registers through the whole kernel
+#pragma unroll 1
+    for (int record = -1, last = (stages - 1) / 2; record <= last; record++) {
+        Header header = next;
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            bool is_due = record >= 0 && 2 * record + half < stages;
+            if (is_due)
+                store_half<SCALES, Coding>(reader, header, packed[half], half, shared.stages[half],
+                                           shared.records[record & 1]);
+            reader.with_known_width([&](const Reader &known) {
+                if (half == 0) Coding::load_header(known, min(record + 1, last), next);
+#pragma unroll
+                for (int i = 0; i < HALF_UNITS; i++)
+                    Coding::load(known, min(record + 1, last), half * HALF_UNITS + i, packed[half][i]);
+            });
+            if (is_due) meet();
+        }
+    }
+    meet();
+}
+
+// A warp that has nothing to multiply still copies its rows.
+template <Scales SCALES>
+__device__ __forceinline__ void multiply(const Int8Matmul &matmul, const Work &work, int warp, int block_row, int units,
+                                         Shared &shared) {
+    bool works = work.has_tile(work.first_tile + warp % TILES) && block_row + warp / TILES * WARP_ROWS < work.row_count;
+    OperandCopy copy(matmul, work, block_row);
+    copy.start(work.part, 0, shared);
+    Product<SCALES> product;
+#pragma unroll 1
+    for (unsigned stage = 0; stage * HALF_UNITS < units; stage++) {
+        const Stage &now = shared.stages[stage % 2];
+        asm volatile("cp.async.wait_all;" ::: "memory");
+        meet();
+        if ((stage + 1) * HALF_UNITS < units) copy.start(work.part, stage + 1, shared);
+        if (!works) continue;
+#pragma unroll
+        for (int unit = 0; unit < HALF_UNITS; unit++)
+            if (is_nested(SCALES) || stage * HALF_UNITS + unit < units) product.add_unit(work.part.panels, now, unit);
+        if (is_nested(SCALES) && stage % 2) product.finish_record(now, shared.records[stage / 2 % 2]);
+    }
+    meet();
+    if (works) product.write(work, block_row);
+}
+
+template <Scales SCALES>
+__global__ void __launch_bounds__(THREADS, 1) int8_gemm_kernel(const __grid_constant__ Int8Matmul matmul) {
+    extern __shared__ __align__(16) uint8_t bytes[];
+    Shared &shared = *(Shared *)bytes;
+    let_next_kernel_start();
+    wait_for_earlier_kernels();
+    Work work(matmul);
+    const Panels &panels = work.part.panels;
+    if (work.first_tile + TILES <= work.host_tiles) return;
+    int warp = warp_index(), units = (unsigned)panels.columns / INT8_UNIT;
+    int first_row = work.row_block * ROWS, row_step = work.part.row_blocks * ROWS;
+    if (warp >= TILES) {
+#pragma unroll 1
+        for (int row = first_row; row < work.row_count; row += row_step)
+            multiply<SCALES>(matmul, work, warp - TILES, row, units, shared);
+        return;
+    }
+    Reader reader(panels, work.shift, work.first_tile * INT8_TILE + fed_output());
+#pragma unroll 1
+    for (int row = first_row; row < work.row_count; row += row_step) {
+        int stages = CEIL_DIV(units, HALF_UNITS);
+        if (work.has_tile(work.first_tile + warp)) {
+            with_coding<SCALES>(panels.coding, [&](auto coding) { feed<SCALES>(coding, reader, stages, shared); });
+            continue;
+        }
+#pragma unroll 1
+        for (int stage = 0; stage <= stages; stage++) meet();
+    }
+}
+
+template <Scales SCALES = SCALES_NESTED_32>
+cudaError_t launch_gemm(const Launch *launch, Grid grid, const Int8Matmul &matmul) {
+    if constexpr (SCALES + 1 < SCALES_COUNT)
+        if (matmul.parts->panels.scales != SCALES) return launch_gemm<(Scales)(SCALES + 1)>(launch, grid, matmul);
+    return launch_kernel<int8_gemm_kernel<SCALES>>(launch, grid, matmul);
+}
+
+} // namespace
+
+LAUNCHER int8_gemm(const Launch *launch, const Int8Matmul *original) {
+    static_assert(sizeof(Shared) <= 99 << 10, "a GeForce has no more");
+    Int8Matmul matmul = *original;
+    for (Int8Part *part = matmul.parts; part < matmul.parts + matmul.part_count; part++) {
+        part->block_tiles = TILES;
+        part->row_blocks = MIN(CEIL_DIV(matmul.row_count, ROWS), part->is_routed ? ROUTED_ROW_BLOCKS : INT32_MAX);
+    }
+    return launch_gemm(launch, {deal_blocks(matmul), THREADS, sizeof(Shared)}, matmul);
+}
