@@ -88,6 +88,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--binary", default=str(ROOT / "build/hearth"))
+    parser.add_argument("--device", default="cpu", help="Hearth's; the peers run on the CPU")
     parser.add_argument("--quantize", help="also time Hearth with this --quantize, such as q8")
     parser.add_argument("--peer", nargs=2, metavar=("LLAMA_SERVER", "GGUF"), help="with the same model as a GGUF file")
     parser.add_argument("--onnx", type=Path, help="the same model's onnx/model.onnx; needs onnxruntime and tokenizers")
@@ -98,11 +99,10 @@ def main() -> None:
     arguments = parser.parse_args()
 
     texts = make_texts(arguments.texts)
-    servers = {"Hearth": hearth(arguments.binary, arguments.model)}
+    command = (arguments.binary, arguments.model, "--device", arguments.device)
+    servers = {"Hearth": hearth(*command)}
     if arguments.quantize:
-        servers[f"Hearth, {arguments.quantize}"] = hearth(
-            arguments.binary, arguments.model, "--quantize", arguments.quantize
-        )
+        servers[f"Hearth, {arguments.quantize}"] = hearth(*command, "--quantize", arguments.quantize)
     if arguments.peer:
         flags = ["--embeddings", "--parallel", str(PEER_SLOTS), "--cache-ram", "0"]
         servers["llama-server"] = llama_server(
