@@ -62,7 +62,8 @@ typedef struct {
 // Gives an image's pixels. The engine asks only when it has to compute the image, and never on its own thread.
 typedef struct ImageSource {
     // Fills image_pixel_bytes(layout) bytes. If it fails, the job fails with its error. STATUS_BUSY says that its
-    // request has ended, so that another job with the same image uses its own source.
+    // request has ended, so that another job with the same image uses its own source. It runs in an Allowance,
+    // which is cancelled once the image is to give way.
     bool (*draw)(struct ImageSource *source, const ImageLayout *layout, uint8_t *pixels, Error *error);
     // From any thread. The engine holds a source from engine_submit on, and perhaps a little past the job's on_end.
     void (*hold)(struct ImageSource *source);

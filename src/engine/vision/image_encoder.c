@@ -5,6 +5,7 @@
 #include "engine/vision/image_encoder.h"
 
 #include "backend/open.h"
+#include "base/allowance.h"
 #include "base/log.h"
 #include "base/os/clock.h"
 #include "base/os/pages.h"
@@ -46,7 +47,7 @@ struct ImageEncoder {
     Encoding *encodings; // the one that was last asked for comes last
     size_t used_bytes;
     bool is_stopping;
-    atomic_bool gives_way; // the running encoding is to end early
+    Allowance running; // cancelled if the running encoding is to give way
 };
 
 static size_t rows_bytes(int rows, const ModelInfo *model) {
@@ -85,10 +86,12 @@ static void drop(ImageEncoder *encoder, Encoding *encoding) {
 // One that is running goes on, since a client that has given up may well ask again. It ends once another waits for it.
 static void let_go(ImageEncoder *encoder, Encoding *encoding) {
     if (--encoding->holders) return;
-    if (encoding->state == ENCODING_RUNNING)
-        encoder->gives_way = encoder->options.keeps_nothing || first_in_state(encoder, ENCODING_QUEUED);
-    else if (encoding->state != ENCODING_READY || encoder->options.keeps_nothing || was_cleared(encoder, encoding))
+    if (encoding->state == ENCODING_RUNNING) {
+        if (encoder->options.keeps_nothing || first_in_state(encoder, ENCODING_QUEUED))
+            encoder->running.is_cancelled = true;
+    } else if (encoding->state != ENCODING_READY || encoder->options.keeps_nothing || was_cleared(encoder, encoding)) {
         drop(encoder, encoding);
+    }
 }
 
 // The thread's work.
@@ -135,19 +138,31 @@ static bool check_finite(const Encoding *encoding, Error *error) {
     return total == 0 || FAIL(error, STATUS_COMPUTE, "the vision tower gave a non-finite value");
 }
 
+// The request has been charged for its drawing already.
+static bool covers_all(Allowance *allowance, size_t bytes) {
+    (void)allowance, (void)bytes;
+    return true;
+}
+
+static bool draw(ImageEncoder *encoder, const ImageRequest *request, uint8_t *pixels, Error *error) {
+    Allowance *before = allowance_enter(&encoder->running);
+    bool ok = request->source->draw(request->source, &request->layout, pixels, error) && allowance_goes_on(error);
+    allowance_enter(before);
+    return ok;
+}
+
 static bool compute(ImageEncoder *encoder, Encoding *encoding, Error *error) {
     const ImageRequest *request = &encoding->request;
     size_t size = image_pixel_bytes(&request->layout);
     uint8_t *pixels = pages_map(size, true, error);
     float *rows = buffer_extend(&encoding->rows, encoding->size);
     double drawing_start = clock_seconds();
-    bool ok = pixels && (rows || FAIL_NO_MEMORY(error)) &&
-              request->source->draw(request->source, &request->layout, pixels, error);
+    bool ok = pixels && (rows || FAIL_NO_MEMORY(error)) && draw(encoder, request, pixels, error);
     double drawing = clock_seconds() - drawing_start;
     ok = ok && load_tower(encoder, error);
     double start = clock_seconds();
     if (ok) pages_prefer_huge(rows, encoding->size);
-    ok = ok && tower_encode(encoder->tower, &request->layout, pixels, rows, &encoder->gives_way, error) &&
+    ok = ok && tower_encode(encoder->tower, &request->layout, pixels, rows, &encoder->running.is_cancelled, error) &&
          check_finite(encoding, error);
     pages_unmap(pixels, size);
     if (ok)
@@ -172,12 +187,12 @@ static void encode(ImageEncoder *encoder, Encoding *encoding) {
     const ImageEncoderOptions *options = &encoder->options;
     ImageSource *source = encoding->request.source;
     encoding->state = ENCODING_RUNNING;
-    encoder->gives_way = false;
+    encoder->running.is_cancelled = false;
     pthread_mutex_unlock(&encoder->lock);
     bool is_known = recall(encoder, encoding), ok = is_known || compute(encoder, encoding, &encoding->error);
 
     pthread_mutex_lock(&encoder->lock);
-    bool gave_way = !ok && encoding->error.status == STATUS_BUSY && encoder->gives_way;
+    bool gave_way = !ok && encoding->error.status == STATUS_BUSY && encoder->running.is_cancelled;
     encoding->state = ok ? ENCODING_READY : gave_way ? ENCODING_QUEUED : ENCODING_FAILED;
     encoding->holders++;
     pthread_mutex_unlock(&encoder->lock);
@@ -230,7 +245,8 @@ ImageEncoder *image_encoder_start(VisionSetup *setup, const ModelInfo *model, co
     *encoder = (ImageEncoder){.options = *options,
                               .model = model,
                               .budget = HELD_IMAGES * rows_bytes(setup->info.image_rows, model),
-                              .setup = *setup};
+                              .setup = *setup,
+                              .running.covers = covers_all};
     setup->files = NULL;
     pthread_mutex_init(&encoder->lock, NULL);
     pthread_cond_init(&encoder->has_work, NULL);
@@ -253,7 +269,7 @@ ImageEncoder *image_encoder_start(VisionSetup *setup, const ModelInfo *model, co
 void image_encoder_stop(ImageEncoder *encoder) {
     if (!encoder) return;
     pthread_mutex_lock(&encoder->lock);
-    encoder->is_stopping = encoder->gives_way = true;
+    encoder->is_stopping = encoder->running.is_cancelled = true;
     pthread_cond_signal(&encoder->has_work);
     pthread_mutex_unlock(&encoder->lock);
     thread_join(&encoder->thread);
@@ -273,7 +289,7 @@ static bool make_room(ImageEncoder *encoder, size_t size) {
         next = encoding->next;
         if (encoding->holders) continue;
         if (encoding->state == ENCODING_RUNNING)
-            encoder->gives_way = true;
+            encoder->running.is_cancelled = true;
         else if (encoder->used_bytes + size > encoder->budget)
             drop(encoder, encoding);
     }
@@ -321,6 +337,7 @@ bool encoding_poll(ImageEncoder *encoder, Encoding *encoding, ImageSource *sourc
         source->hold(source);
         encoding->request.source = source;
         encoding->state = ENCODING_QUEUED;
+        make_room(encoder, 0); // for its turn, since its bytes are counted already
         pthread_cond_signal(&encoder->has_work);
     }
     EncodingState state = encoding->state;

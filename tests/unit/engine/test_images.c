@@ -1,4 +1,5 @@
 // A prompt with images gets the bits that it gets alone, and no image is drawn while the cache has what came of it.
+#include "base/allowance.h"
 #include "base/log.h"
 #include "cache/policy/ladder.h"
 #include "engine_rig.h"
@@ -60,7 +61,8 @@ static bool draw(ImageSource *source, const ImageLayout *layout, uint8_t *pixels
     Picture *picture = (Picture *)source;
     assert_true(picture->holders > 0);
     picture->draws++;
-    while (picture->is_stuck) usleep(1000);
+    for (; picture->is_stuck; usleep(1000))
+        if (!allowance_goes_on(error)) return false;
     for (size_t i = 0; i < image_pixel_bytes(layout); i++) pixels[i] = (uint8_t)mix64(picture->seed << 32 | i);
     if (picture->is_gone) return FAIL(error, STATUS_BUSY, "its request has ended");
     return !picture->is_broken || FAIL(error, STATUS_INVALID, "the image is cut short");
@@ -330,6 +332,30 @@ TEST(a_job_outlives_the_request_whose_image_it_shares) {
     assert_true(same.draws == 1 && same.holders == 0 && gone.holders == 0);
 }
 
+static void abandon_while_drawn(Engine *engine, Picture *picture) {
+    static Prompt prompt;
+    prompt = (Prompt){0};
+    picture->is_stuck = true;
+    add_image(&prompt, engine, picture);
+    Run run = run_of(&prompt);
+    assert_true(run_submit(engine, &run, &(Error){0}));
+    while (!picture->draws) usleep(1000);
+    engine_cancel(engine, run.id);
+    run_wait(&run);
+}
+
+TEST(an_endless_drawing_that_nobody_wants_gives_way_to_the_next_image_and_to_a_stop) {
+    Picture first = picture_of(1, 64, 64), next = picture_of(2, 64, 64), last = picture_of(3, 64, 64);
+    Engine *engine = start(&qwen, (EngineOptions){0});
+    static Prompt prompt;
+    abandon_while_drawn(engine, &first);
+    add_image(&prompt, engine, &next);
+    assert_int_equal(reply_to(engine, &prompt).result.end, JOB_LENGTH);
+    abandon_while_drawn(engine, &last);
+    engine_stop(engine);
+    assert_true(first.draws == 1 && first.holders == 0 && last.draws == 1 && last.holders == 0);
+}
+
 TEST(images_that_do_not_fit_the_prompt_or_the_model_are_refused) {
     Picture picture = picture_of(1, 640, 360);
     Engine *engine = start(&qwen, (EngineOptions){0}), *blind = start(&qwen, (EngineOptions){.vision.is_off = true});
@@ -381,6 +407,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(another_tower_shares_only_the_text_before_an_image),
         cmocka_unit_test(an_image_that_is_slow_or_bad_holds_up_no_other_job),
         cmocka_unit_test(a_job_outlives_the_request_whose_image_it_shares),
+        cmocka_unit_test(an_endless_drawing_that_nobody_wants_gives_way_to_the_next_image_and_to_a_stop),
         cmocka_unit_test(images_that_do_not_fit_the_prompt_or_the_model_are_refused),
         cmocka_unit_test(any_allocation_may_fail),
     };
