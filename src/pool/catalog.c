@@ -104,7 +104,7 @@ bool pool_estimate(const ModelPool *pool, const char *path, const EngineOptions 
                    ModelSizes *sizes, ModelFiles *files, Error *error) {
     Checkpoint *checkpoint = checkpoint_open(path, error);
     if (!checkpoint) return false;
-    bool ok = preflight_estimate(checkpoint, options, pool->store && !options->no_cache, info, sizes, error);
+    bool ok = preflight_estimate(checkpoint, options, pool->store && !options->no_cache, info, sizes, NULL, error);
     *files = model_files_describe(checkpoint);
     checkpoint_close(checkpoint);
     return ok;

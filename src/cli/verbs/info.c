@@ -15,6 +15,7 @@ typedef struct {
     const char *path;
     ModelInfo info;
     MemoryPlan plan;
+    TowerNote tower;
     bool fits;
     Error refusal; // of one that does not
 } Description;
@@ -83,6 +84,7 @@ static void describe_for_people(Buffer *out, const Description *description) {
     buffer_append_char(out, '\n');
     if (info->published_drafter)
         buffer_printf(out, "drafter     one is published for this model: --draft %s\n", info->published_drafter);
+    if (description->tower.text[0]) buffer_printf(out, "vision      %s\n", description->tower.text);
     describe_plan(out, description);
 }
 
@@ -123,6 +125,7 @@ static void describe_as_json(Buffer *out, const Description *description) {
     json_put_text(&writer, "purpose", purpose_name(info->purpose));
     for (size_t i = 0; i < COUNT_OF(counts); i++) json_put_integer(&writer, counts[i].key, counts[i].value);
     json_put_text(&writer, "published_drafter", info->published_drafter);
+    json_put_text(&writer, "vision", description->tower.text[0] ? description->tower.text : NULL);
     json_begin_object(&writer, "type_bytes");
     for (int type = 0; type < WEIGHT_TYPE_COUNT; type++) {
         if (info->type_bytes[type]) json_put_integer(&writer, weight_type_name(type), (int64_t)info->type_bytes[type]);
@@ -153,7 +156,7 @@ static bool describe(const char *model, ServeFlags *flags, bool as_json, Error *
     Description description = {.path = checkpoint_path(checkpoint)};
     bool has_disk = flags->cache.cap > 0 && !options->no_cache;
     ModelSizes sizes;
-    bool ok = preflight_estimate(checkpoint, options, has_disk, &description.info, &sizes, error) &&
+    bool ok = preflight_estimate(checkpoint, options, has_disk, &description.info, &sizes, &description.tower, error) &&
               check_scorer(checkpoint, options, &description.info, error);
     if (ok) {
         description.fits =

@@ -105,33 +105,33 @@ static bool stays_in_place(const ModelSizes *sizes) {
            sizes->parts[sizes->part_count - 1].device.is_device == sizes->on_device;
 }
 
-// A drafter or a tower that nobody asked for must not push weights off their device, nor take half of the context.
+// A drafter that nobody asked for must not push weights off their device, nor take half of the context.
 static bool costs_too_much(const PlacedModel *with, const PlacedModel *without, int context) {
     if (!without->longest_context) return false;
     if (stays_in_place(&without->sizes) != stays_in_place(&with->sizes)) return stays_in_place(&without->sizes);
     return MIN(with->longest_context, context) <= MIN(without->longest_context, context) / 2;
 }
 
-// Where the tower costs too much, it takes smaller images, or else is left out. --image-tokens insists on it.
+// A tower that would cost context or move weights takes smaller images, or else is left out. --image-tokens insists.
 static bool add_tower(const Checkpoint *checkpoint, const EngineOptions *options, bool has_disk, EngineInfo *info,
                       bool has_drafts, LoadChoices *choices, Error *error) {
     VisionSetup *vision = &choices->vision;
     if (!vision_setup_open(vision, checkpoint, &info->model, options, error)) return false;
+    if (vision->problem.status) choices->tower_note = tower_note_unusable(&vision->problem);
     const PlacedModel without = choices->placed;
-    while (vision->info.vision.kind) {
+    for (bool has_smaller_images = false; vision->info.vision.kind; has_smaller_images = true) {
         info->vision = vision->info.vision;
         place(options, has_disk, info, &info->model, has_drafts, choices);
-        if (options->vision.image_tokens ||
-            (without.longest_context && !costs_too_much(&choices->placed, &without, info->context)))
+        TowerCost cost = tower_cost(&choices->placed, &without, info->context, info->vision.most_tokens);
+        if (options->vision.image_tokens || tower_is_free(&cost)) {
+            choices->tower_note = tower_note_kept(&cost, has_smaller_images);
             return true;
-        choices->has_smaller_images = info->vision.most_tokens > SMALLER_IMAGE_TOKENS;
-        if (choices->has_smaller_images) {
+        }
+        if (info->vision.most_tokens > SMALLER_IMAGE_TOKENS) {
             if (!vision_setup_limit(vision, &info->model, SMALLER_IMAGE_TOKENS, error)) return false;
             continue;
         }
-        error_set(&vision->problem, STATUS_NO_MEMORY,
-                  "its %zu MiB would cost too much of the speed or the context. To have it anyway, set --image-tokens",
-                  CEIL_DIV(choices->limits.tower_bytes, MIB));
+        choices->tower_note = tower_note_too_dear(&cost);
         vision_setup_close(vision);
         info->vision = vision->info.vision;
         place(options, has_disk, info, &info->model, has_drafts, choices);

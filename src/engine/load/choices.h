@@ -2,6 +2,7 @@
 // and the placement.
 #pragma once
 
+#include "engine/load/tower_cost.h"
 #include "engine/sparse/scorer.h"
 #include "engine/speculative/draft_setup.h"
 #include "engine/vision/vision_setup.h"
@@ -13,7 +14,7 @@ typedef struct {
     bool dropped_drafter;
     ScorerSource scorer;
     VisionSetup vision;
-    bool has_smaller_images; // than the tower's default, for want of memory
+    TowerNote tower_note;
 } LoadChoices;
 
 // Fills the model and the limits in `info`. Whether or not it succeeds, the caller must close `drafts` and the

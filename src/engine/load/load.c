@@ -173,11 +173,10 @@ static bool load_model(Scheduler *scheduler, EngineInfo *info, const Checkpoint 
     if (!plan_may_fit(&sizes, has_disk, options->memory, least_context, error)) return false;
     if (choices->scorer.checkpoint && !scorer_source_check(&choices->scorer, checkpoint, error)) return false;
     if (choices->dropped_drafter) log_warning("drafting by lookup alone: there is no room for the MTP layer");
-    if (choices->vision.problem.status)
-        log_warning("the model will not see images, since its tower is left out: %s", choices->vision.problem.message);
-    if (choices->has_smaller_images)
-        log_warning("an image gets at most %d tokens, since memory is short. --image-tokens can raise that",
-                    info->vision.most_tokens);
+    if (choices->tower_note.is_warning)
+        log_warning("%s", choices->tower_note.text);
+    else if (choices->tower_note.text[0])
+        log_info("%s", choices->tower_note.text);
     name_idle_options(options, &info->model, &choices->devices);
     Backend *backend = scheduler->backend = open_backend(&options->backend, choices, error);
     if (!backend) return false;

@@ -5,7 +5,7 @@
 #include "text/tokenizer.h"
 
 bool preflight_estimate(const Checkpoint *checkpoint, const EngineOptions *options, bool has_disk, ModelInfo *info,
-                        ModelSizes *sizes, Error *error) {
+                        ModelSizes *sizes, TowerNote *tower, Error *error) {
     if (encoder_purpose(checkpoint) != PURPOSE_CHAT)
         return encoder_setup_estimate(checkpoint, options, info, sizes, error);
     EngineInfo described = {0};
@@ -14,6 +14,7 @@ bool preflight_estimate(const Checkpoint *checkpoint, const EngineOptions *optio
     bool ok = choose_load(checkpoint, options, has_disk, &described, &drafts, &choices, error);
     *info = described.model;
     if (ok) *sizes = choices.placed.sizes;
+    if (ok && tower) *tower = choices.tower_note;
     draft_setup_close(&drafts);
     choices_close(&choices);
     return ok;
@@ -38,7 +39,7 @@ bool preflight_fits(const Checkpoint *model, const EngineOptions *options, Error
     bool has_disk = options->store && !options->no_cache;
     ModelInfo info;
     ModelSizes sizes;
-    return preflight_estimate(model, &previewing, has_disk, &info, &sizes, error) &&
+    return preflight_estimate(model, &previewing, has_disk, &info, &sizes, NULL, error) &&
            plan_may_fit(&sizes, has_disk, options->memory, plan_least_context(options->context, &info), error);
 }
 

@@ -2,12 +2,13 @@
 // its weights.
 #pragma once
 
+#include "engine/load/tower_cost.h"
 #include "engine/options.h"
 #include "hub/hub.h"
 
-// Where a model would be placed and what it would take, from its files' headers alone.
+// Where a model would be placed and what it would take, from its files' headers alone. `tower` may be NULL.
 bool preflight_estimate(const Checkpoint *checkpoint, const EngineOptions *options, bool has_disk, ModelInfo *info,
-                        ModelSizes *sizes, Error *error);
+                        ModelSizes *sizes, TowerNote *tower, Error *error);
 
 bool preflight_describe(const Checkpoint *model, ModelInfo *info, Error *error); // a chat model or an encoder
 

@@ -1,4 +1,5 @@
 // The placement policy, on made-up models and machines.
+#include "engine/load/tower_cost.h"
 #include "engine/placement/placement_history.h"
 #include "engine/placement/placement_text.h"
 #include "support/model_files.h"
@@ -126,6 +127,42 @@ TEST(small_changes_in_free_memory_move_no_layer) {
         assert_int_equal(place_model(&problem).sizes.placement.first_layers[0], now);
     }
     assert_in_range(changes, 1, 4);
+}
+
+static TowerCost cost_of_tower(PlaceProblem problem) {
+    PlacedModel without = place_model(&problem);
+    for (Pace pace = 0; pace < PACE_COUNT; pace++) problem.steps[pace].tower_bytes = GIB;
+    PlacedModel with = place_model(&problem);
+    return tower_cost(&with, &without, problem.context ? problem.context : problem.info->context, 1024);
+}
+
+TEST(a_tower_is_free_only_if_it_moves_no_weight_and_takes_no_context) {
+    ModelInfo dense = dense_model(), moe = moe_model(), spillable = dense;
+    spillable.spillable_bytes = 64 * (224 * MIB);
+    // A fixed context is met either way, so only the weights tell: layers, experts, and matrices in RAM.
+    PlaceProblem spilling[] = {problem_on(&dense, "cuda,cpu", (size_t[]){12000}, 32),
+                               problem_on(&dense, "cuda:0,cuda:1", (size_t[]){12000, 12000}, 32),
+                               problem_on(&moe, "cuda,cpu", (size_t[]){12000}, 64),
+                               problem_on(&moe, "cuda,cpu", (size_t[]){12000}, 64),
+                               problem_on(&spillable, "cuda,cpu", (size_t[]){12000}, 32)};
+    spilling[4].devices.items[0].has_int8 = true;
+    assert_true(place_model(&spilling[4]).sizes.placement.spilled_share > 0);
+    spilling[3].options.experts = EXPERTS_CPU;
+    for (size_t i = 0; i < COUNT_OF(spilling); i++) {
+        spilling[i].context = USEFUL;
+        TowerCost cost = cost_of_tower(spilling[i]);
+        assert_true(cost.context_with == USEFUL && !tower_is_free(&cost));
+        TowerNote note = tower_note_kept(&cost, false);
+        assert_true(note.is_warning);
+        assert_contains(note.text, "takes 1024 MiB, and displaces weights");
+    }
+    PlaceProblem whole = problem_on(&dense, "cuda,cpu", (size_t[]){24000}, 32);
+    TowerCost cost = cost_of_tower(whole);
+    assert_true(!cost.moves_weights && !tower_is_free(&cost));
+    assert_int_equal(cost.context_without - cost.context_with, GIB / dense.kv_bytes_per_token);
+    whole.context = USEFUL;
+    cost = cost_of_tower(whole);
+    assert_true(tower_is_free(&cost));
 }
 
 // One start of a process, which has the folder from the earlier ones.
@@ -525,6 +562,7 @@ int main(void) {
         cmocka_unit_test(any_plan_on_shared_memory_stays_inside_the_one_budget),
         cmocka_unit_test(a_mac_of_32_gb_holds_the_27b_and_its_drafter),
         cmocka_unit_test(a_mac_of_64_gb_streams_the_experts_of_a_larger_model_from_disk),
+        cmocka_unit_test(a_tower_is_free_only_if_it_moves_no_weight_and_takes_no_context),
         cmocka_unit_test(a_bad_list_of_devices_is_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
