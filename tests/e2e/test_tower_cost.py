@@ -20,29 +20,29 @@ def described(model, mebibytes, *flags):
     return min(info["context"], info["plan"]["longest_context"]), info["plan"]["tower"] > 0, info["vision"]
 
 
-def test_by_default_a_tower_takes_no_context_at_any_memory(model):
-    contexts, notes = [], []
-    for mebibytes in 600, 700, 850, 1750, 1900, 2200:
+def test_by_default_a_tower_takes_at_most_a_third_of_the_context(model):
+    notes = []
+    for mebibytes in 280, 600, 850, 1750, 2200:
         context, has_tower, note = described(model, mebibytes)
-        assert (context, False, None) == described(model, mebibytes, "--no-vision")
+        whole, *rest = described(model, mebibytes, "--no-vision")
+        assert rest == [False, None]
         assert has_tower != ("left out" in note)
-        contexts.append(context)
+        assert whole * 2 // 3 <= context <= whole if has_tower else context == whole
         notes.append(note)
-    assert contexts == sorted(contexts)
-    assert f"from {contexts[0]} to" in notes[0] and "--image-tokens 1024" in notes[0]
-    assert any("up to 1024 tokens" in note and "Memory is short" in note for note in notes)
+    assert "left out" in notes[0] and "--image-tokens 1024" in notes[0]
+    assert "up to 1024 tokens" in notes[1] and "Memory is short" in notes[1] and "shortens" in notes[1]
     assert "up to 4096 tokens" in notes[-1] and "none of the context" in notes[-1]
 
 
-def test_a_shorter_context_makes_room_for_the_tower(model):
-    assert described(model, 700, "--context", 32768)[1]
+def test_a_shorter_context_makes_room_for_larger_images(model):
+    assert "up to 4096 tokens" in described(model, 700, "--context", 32768)[2]
 
 
 @needs_little_memory
 def test_info_and_the_log_say_what_a_tower_that_was_asked_for_costs(model):
     flags = ["--image-tokens", 4096]
     context, has_tower, note = described(model, 700, *flags)
-    assert has_tower and f"from {described(model, 700)[0]} to {context} tokens" in note
+    assert has_tower and f"from {described(model, 700, '--no-vision')[0]} to {context} tokens" in note
     flags += ["--memory", "700M", *ON_CPU]
     assert f"\nvision      {note}\n" in run_hearth("info", model, *flags).stdout
     with Server(model, *flags) as server:

@@ -112,7 +112,7 @@ static bool costs_too_much(const PlacedModel *with, const PlacedModel *without, 
     return MIN(with->longest_context, context) <= MIN(without->longest_context, context) / 2;
 }
 
-// A tower that would cost context or move weights takes smaller images, or else is left out. --image-tokens insists.
+// A tower that is not free takes smaller images, and is left out if it still costs too much. --image-tokens insists.
 static bool add_tower(const Checkpoint *checkpoint, const EngineOptions *options, bool has_disk, EngineInfo *info,
                       bool has_drafts, LoadChoices *choices, Error *error) {
     VisionSetup *vision = &choices->vision;
@@ -123,11 +123,12 @@ static bool add_tower(const Checkpoint *checkpoint, const EngineOptions *options
         info->vision = vision->info.vision;
         place(options, has_disk, info, &info->model, has_drafts, choices);
         TowerCost cost = tower_cost(&choices->placed, &without, info->context, info->vision.most_tokens);
-        if (options->vision.image_tokens || tower_is_free(&cost)) {
+        bool can_shrink = info->vision.most_tokens > SMALLER_IMAGE_TOKENS;
+        if (options->vision.image_tokens || (can_shrink ? tower_is_free(&cost) : tower_is_affordable(&cost))) {
             choices->tower_note = tower_note_kept(&cost, has_smaller_images);
             return true;
         }
-        if (info->vision.most_tokens > SMALLER_IMAGE_TOKENS) {
+        if (can_shrink) {
             if (!vision_setup_limit(vision, &info->model, SMALLER_IMAGE_TOKENS, error)) return false;
             continue;
         }

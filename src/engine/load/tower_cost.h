@@ -17,9 +17,13 @@ typedef struct {
 
 TowerCost tower_cost(const PlacedModel *with, const PlacedModel *without, int context, int image_tokens);
 
-// Were a tower taken at any cost in context, the context would fall at the amount of memory where it first is.
 static inline bool tower_is_free(const TowerCost *cost) {
     return !cost->moves_weights && cost->context_with && cost->context_with >= cost->context_without;
+}
+
+// Agents send screenshots unasked, so sight is worth a third of the context.
+static inline bool tower_is_affordable(const TowerCost *cost) {
+    return !cost->moves_weights && cost->context_with && cost->context_with >= cost->context_without / 3 * 2;
 }
 
 TowerNote tower_note_kept(const TowerCost *cost, bool has_smaller_images);

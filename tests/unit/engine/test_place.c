@@ -151,14 +151,14 @@ TEST(a_tower_is_free_only_if_it_moves_no_weight_and_takes_no_context) {
     for (size_t i = 0; i < COUNT_OF(spilling); i++) {
         spilling[i].context = USEFUL;
         TowerCost cost = cost_of_tower(spilling[i]);
-        assert_true(cost.context_with == USEFUL && !tower_is_free(&cost));
+        assert_true(cost.context_with == USEFUL && !tower_is_affordable(&cost));
         TowerNote note = tower_note_kept(&cost, false);
         assert_true(note.is_warning);
         assert_contains(note.text, "takes 1024 MiB, and displaces weights");
     }
     PlaceProblem whole = problem_on(&dense, "cuda,cpu", (size_t[]){24000}, 32);
     TowerCost cost = cost_of_tower(whole);
-    assert_true(!cost.moves_weights && !tower_is_free(&cost));
+    assert_true(tower_is_affordable(&cost) && !tower_is_free(&cost));
     assert_int_equal(cost.context_without - cost.context_with, GIB / dense.kv_bytes_per_token);
     whole.context = USEFUL;
     cost = cost_of_tower(whole);
