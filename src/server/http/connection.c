@@ -87,7 +87,10 @@ static HttpExchange *exchange_of(const llhttp_t *parser) {
 
 static int append(HttpExchange *exchange, Buffer *buffer, const char *data, size_t size) {
     if (!make_room(exchange, size)) return HALT;
-    buffer_append(buffer, data, size);
+    if (buffer->data && data == buffer->data + buffer->size) // it was read into place
+        buffer_extend(buffer, size);
+    else
+        buffer_append(buffer, data, size);
     exchange->held_bytes += size;
     exchange->listener->held_bytes += size;
     if (buffer->failed) exchange_refuse(exchange, 503, "out of memory");
@@ -235,10 +238,15 @@ static void take_input(HttpConnection *connection, Str input) {
     if (connection->state != CONNECTION_CLOSED) keep_for_later(connection, input);
 }
 
+// The middle of a large body is read straight into its place. Its end is not, since another request may follow that.
 static void on_allocate(uv_handle_t *socket, size_t suggested_size, uv_buf_t *buffer) {
     (void)suggested_size;
-    HttpListener *listener = ((HttpConnection *)socket->data)->listener;
-    *buffer = uv_buf_init(listener->read_buffer, sizeof listener->read_buffer);
+    HttpConnection *connection = socket->data;
+    *buffer = uv_buf_init(connection->listener->read_buffer, sizeof connection->listener->read_buffer);
+    const HttpExchange *exchange = connection->state == CONNECTION_READING ? connection->exchange : NULL;
+    if (exchange && exchange->body.size >= LARGE_BODY_BYTES && exchange->announced_bytes > exchange->held_bytes + MIB &&
+        exchange->body.capacity > exchange->body.size + MIB)
+        *buffer = uv_buf_init(exchange->body.data + exchange->body.size, MIB);
 }
 
 static void on_read(uv_stream_t *socket, ssize_t size, const uv_buf_t *buffer) {
