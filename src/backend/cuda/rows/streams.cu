@@ -60,6 +60,10 @@ __global__ void __launch_bounds__(STREAM_THREADS_MAX) write_and_norm_kernel(Stre
     wait_for_earlier_kernels();
     for (int row = blockIdx.y, side = 0; row < job.row_count; row += gridDim.y, side ^= 1) {
         float *values = job.streams + row * whole + column;
+        if (present && row + gridDim.y < job.row_count) {
+            prefetch(values + gridDim.y * whole);
+            if (job.branch) prefetch(job.branch + (size_t)(row + gridDim.y) * job.width + own);
+        }
         Eight x = load_or(present, values, 0);
         if (job.branch) {
             Eight branch = load_or(present, job.branch + (size_t)row * job.width + own, 0);
