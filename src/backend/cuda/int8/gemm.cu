@@ -209,27 +209,30 @@ __device__ __forceinline__ void meet() {
     asm volatile("barrier.sync 0;" ::: "memory");
 }
 
-// Four of the threads that multiply copy a row. A row that is absent keeps any bytes, since none of its sums is
-// written.
-struct OperandCopy {
-    static constexpr unsigned ABSENT = ~0U;
-    unsigned from = ABSENT, to; // the first counts pieces of 16 bytes
+// Four threads copy a row. A row that is absent keeps any bytes, since none of its sums is written.
+struct RowCopies {
+    static constexpr int STEP = FEEDERS / 4, COUNT = ROWS / STEP;
+    const uint8_t *rows[COUNT];
 
-    __device__ __forceinline__ OperandCopy(const Int8Matmul &matmul, const Work &work, int block_row) {
-        unsigned thread = Role().thread, piece = thread % 4 * 16;
-        to = opaque(thread / 4 * HALF_USED_BYTES + piece);
-        if (int row = block_row + thread / 4; row < work.row_count)
-            from = work.operand_row(matmul, work.output_row(row)) * int8_operand_stride(work.part.panels.columns) / 16 +
-                   thread % 4;
+    __device__ __forceinline__ RowCopies(const Int8Matmul &matmul, const Work &work, int block_row) {
+        size_t stride = int8_operand_stride(work.part.panels.columns);
+#pragma unroll
+        for (int i = 0, row = block_row + threadIdx.x / 4; i < COUNT; i++, row += STEP) {
+            int from = work.operand_row(matmul, work.output_row(min(row, work.row_count - 1)));
+            rows[i] = row < work.row_count ? work.part.operand + from * stride + threadIdx.x % 4 * 16 : nullptr;
+        }
     }
 
-    __device__ __forceinline__ void start(const Int8Part &part, unsigned stage, Shared &shared) const {
-        if (from == ABSENT) return;
-        const uint4 *source = (const uint4 *)part.operand + (from + stage * (HALF_BYTES / 16));
-        uint8_t *line = shared.stages[stage % 2].operand[0] + to;
-        start_copy(line, source);
-        start_copy(line + 64, source + 4);
-        if (from % 4 * 16 + 128 < HALF_USED_BYTES) start_copy(line + 128, source + 8);
+    __device__ __forceinline__ void start(int stage, Stage &into) const {
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) {
+            if (!rows[i]) continue;
+            uint8_t *to = into.operand[threadIdx.x / 4 + i * STEP] + threadIdx.x % 4 * 16;
+            const uint8_t *from = rows[i] + stage * HALF_BYTES;
+            start_copy(to, from);
+            start_copy(to + 64, from + 64);
+            if (threadIdx.x % 4 * 16 + 128 < HALF_USED_BYTES) start_copy(to + 128, from + 128);
+        }
     }
 };
 
@@ -260,7 +263,8 @@ __device__ __forceinline__ void store_half(const Reader &reader, const Header &h
 
 // A half's weights are loaded two stages before they are unpacked. Past the last record, that one is loaded again.
 template <Scales SCALES, typename Coding>
-__device__ __forceinline__ void feed(Coding, const Reader &reader, int stages, Shared &shared) {
+__device__ __forceinline__ void feed(Coding, Reader reader, bool has_tile, const RowCopies &copies, int stages,
+                                     Shared &shared) {
     Header next = {};
     PackedUnit packed[2][HALF_UNITS] = {}; // or they would hold their registers through the whole kernel
 #pragma unroll 1
@@ -269,43 +273,44 @@ __device__ __forceinline__ void feed(Coding, const Reader &reader, int stages, S
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             bool is_due = record >= 0 && 2 * record + half < stages;
-            if (is_due)
+            if (is_due) copies.start(2 * record + half, shared.stages[half]);
+            if (is_due && has_tile)
                 store_half<SCALES, Coding>(reader, header, packed[half], half, shared.stages[half],
                                            shared.records[record & 1]);
-            reader.with_known_width([&](const Reader &known) {
-                if (half == 0) Coding::load_header(known, min(record + 1, last), next);
+            if (has_tile) {
+                reader.forget_addresses();
+                if (half == 0) Coding::load_header(reader, min(record + 1, last), next);
 #pragma unroll
                 for (int i = 0; i < HALF_UNITS; i++)
-                    Coding::load(known, min(record + 1, last), half * HALF_UNITS + i, packed[half][i]);
-            });
-            if (is_due) meet();
+                    Coding::load(reader, min(record + 1, last), half * HALF_UNITS + i, packed[half][i]);
+            }
+            if (!is_due) continue;
+            asm volatile("cp.async.wait_all;" ::: "memory");
+            meet();
         }
     }
     meet();
 }
 
-// A warp that has nothing to multiply still copies its rows.
 template <Scales SCALES>
-__device__ __forceinline__ void multiply(const Int8Matmul &matmul, const Work &work, int warp, int block_row, int units,
-                                         Shared &shared) {
-    bool works = work.has_tile(work.first_tile + warp % TILES) && block_row + warp / TILES * WARP_ROWS < work.row_count;
-    OperandCopy copy(matmul, work, block_row);
-    copy.start(work.part, 0, shared);
+__device__ __forceinline__ void multiply(const Work &work, int warp, int block_row, int units, const Shared &shared) {
+    if (!work.has_tile(work.first_tile + warp % TILES) || block_row + warp / TILES * WARP_ROWS >= work.row_count) {
+#pragma unroll 1
+        for (int stage = 0; stage <= CEIL_DIV(units, HALF_UNITS); stage++) meet();
+        return;
+    }
     Product<SCALES> product;
 #pragma unroll 1
     for (unsigned stage = 0; stage * HALF_UNITS < units; stage++) {
         const Stage &now = shared.stages[stage % 2];
-        asm volatile("cp.async.wait_all;" ::: "memory");
         meet();
-        if ((stage + 1) * HALF_UNITS < units) copy.start(work.part, stage + 1, shared);
-        if (!works) continue;
 #pragma unroll
         for (int unit = 0; unit < HALF_UNITS; unit++)
             if (is_nested(SCALES) || stage * HALF_UNITS + unit < units) product.add_unit(work.part.panels, now, unit);
         if (is_nested(SCALES) && stage % 2) product.finish_record(now, shared.records[stage / 2 % 2]);
     }
     meet();
-    if (works) product.write(work, block_row);
+    product.write(work, block_row);
 }
 
 template <Scales SCALES>
@@ -322,19 +327,17 @@ __global__ void __launch_bounds__(THREADS, 1) int8_gemm_kernel(const __grid_cons
     if (warp >= TILES) {
 #pragma unroll 1
         for (int row = first_row; row < work.row_count; row += row_step)
-            multiply<SCALES>(matmul, work, warp - TILES, row, units, shared);
+            multiply<SCALES>(work, warp - TILES, row, units, shared);
         return;
     }
     Reader reader(panels, work.shift, work.first_tile * INT8_TILE + fed_output());
 #pragma unroll 1
     for (int row = first_row; row < work.row_count; row += row_step) {
-        int stages = CEIL_DIV(units, HALF_UNITS);
-        if (work.has_tile(work.first_tile + warp)) {
-            with_coding<SCALES>(panels.coding, [&](auto coding) { feed<SCALES>(coding, reader, stages, shared); });
-            continue;
-        }
-#pragma unroll 1
-        for (int stage = 0; stage <= stages; stage++) meet();
+        RowCopies copies(matmul, work, row);
+        with_coding<SCALES>(panels.coding, [&](auto coding) {
+            feed<SCALES>(coding, reader, work.has_tile(work.first_tile + warp), copies, CEIL_DIV(units, HALF_UNITS),
+                         shared);
+        });
     }
 }
 

@@ -10,7 +10,7 @@ constexpr int WARPS = 8, ROWS_MAX = 16, OPERAND_BYTES = 2 * HALF_BYTES;
 constexpr int ROW_BYTES = OPERAND_BYTES + 16; // odd in 16 bytes, so that ldmatrix meets no conflict
 constexpr int TENSOR_ROWS_MIN = 3, LINES_BYTES = INT8_TILE * INT8_UNIT;
 constexpr int DOT_FLOATS = INT8_TILE + 1; // the outputs' scaled dots, and the operand's scale
-constexpr int USUAL_SHARED_BYTES = (48 << 10) - WARPS * LINES_BYTES; // so that a GeForce runs two blocks at once
+constexpr int USUAL_SHARED_BYTES = (49 << 10) - WARPS * LINES_BYTES; // so that a GeForce runs two blocks at once
 
 struct GemvShape {
     int rows;        // at a time
@@ -32,11 +32,9 @@ template <typename Coding>
 __device__ __forceinline__ void load_record(Coding, const Reader &reader, int index, Record &record) {
     Header header = {};
     PackedUnit packed[RECORD_UNITS];
-    reader.with_known_width([&](const Reader &known) {
-        Coding::load_header(known, index, header);
+    Coding::load_header(reader, index, header);
 #pragma unroll
-        for (int i = 0; i < RECORD_UNITS; i++) Coding::load(known, index, i, packed[i]);
-    });
+    for (int i = 0; i < RECORD_UNITS; i++) Coding::load(reader, index, i, packed[i]);
 #pragma unroll
     for (int i = 0; i < RECORD_UNITS; i++) {
         Unit unit = Coding::unpack(reader, header, packed[i], i);
@@ -167,7 +165,7 @@ struct SomeRows {
     __device__ __forceinline__ void start_copies(const Int8Part &part, int record, uint8_t *to) const {
         int piece = threadIdx.x % 32 * 16;
         size_t stride = int8_operand_stride(part.panels.columns);
-#pragma unroll 4
+#pragma unroll 1
         for (int row = 0; row < count; row++, to += ROW_BYTES) {
             const uint8_t *from = part.operand + __shfl_sync(ALL_LANES, operand_row, row) * stride;
             if (piece < OPERAND_BYTES) start_copy(to + piece, from + (record * OPERAND_BYTES + piece));
@@ -175,39 +173,18 @@ struct SomeRows {
     }
 };
 
-// Asks L2 for the lines of a record. Some cards ignore a plain prefetch, so a word of each line is copied to `sink`.
-__device__ __forceinline__ void fetch_record(const Reader &reader, int record, uint32_t sink) {
-    constexpr unsigned LINE = 128;
-    unsigned bytes = record_blocks(reader.panels) * reader.panels.map.size;
-    unsigned end = min((record + 1) * bytes, reader.panels.panel_bytes);
-#pragma unroll 1
-    for (unsigned place = record * bytes + reader.index * LINE; place < end; place += reader.width * LINE)
-        asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4;" ::"r"(sink), "l"(reader.panel + place)
-                     : "memory");
-}
-
 // A warp's first weights are loaded while the kernel before it still runs.
 __device__ __forceinline__ void multiply_record(const Work &work, const SomeRows &rows, int tile, int index,
                                                 bool is_first, uint8_t *operands, float *dots, int row_dots) {
-    __shared__ uint32_t sinks[WARPS * 32];
-    uint32_t sink = shared_offset(sinks + threadIdx.x);
     const Panels &panels = work.part.panels;
     __syncwarp();
-    Reader reader(panels, work.shift, tile * INT8_TILE + threadIdx.x % 32);
     if (!is_first) rows.start_copies(work.part, index, operands);
-    asm volatile("cp.async.commit_group;" ::: "memory");
-    // L2 may not keep what is in RAM, where spilled tiles are and experts can be.
-    if (tile >= panels.spilled_tiles && !work.part.is_routed) fetch_record(reader, index + WARPS, sink);
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    Reader reader(panels, work.shift, tile * INT8_TILE + threadIdx.x % 32);
     with_scales(panels.scales, [&](auto scales) {
         Record record;
         with_coding<scales.VALUE>(panels.coding, [&](auto coding) { load_record(coding, reader, index, record); });
-        if (is_first) {
-            wait_for_earlier_kernels();
-            rows.start_copies(work.part, index, operands);
-            asm volatile("cp.async.wait_all;" ::: "memory");
-        }
-        asm volatile("cp.async.wait_group 1;" ::: "memory");
+        if (is_first) wait_for_earlier_kernels(), rows.start_copies(work.part, index, operands);
+        asm volatile("cp.async.wait_all;" ::: "memory");
         __syncwarp();
         int row = 0, row_floats = row_dots * DOT_FLOATS;
         if constexpr (is_nested(scales.VALUE)) {
@@ -293,7 +270,7 @@ LAUNCHER int8_gemv(const Launch *launch, const Int8Matmul *original) {
     }
     int item_bytes = blocks * DOT_FLOATS * sizeof(float), row_bytes = WARPS * ROW_BYTES + INT8_TILE * sizeof(float);
     int most_rows = MIN(has_routes ? ROWS_MAX / 2 : ROWS_MAX,
-                        (launch->shared_bytes_max - (WARPS + 1) * LINES_BYTES) / (row_bytes + WARPS * item_bytes));
+                        (launch->shared_bytes_max - WARPS * LINES_BYTES) / (row_bytes + WARPS * item_bytes));
     GemvShape shape = {CEIL_DIV(matmul.row_count, CEIL_DIV(matmul.row_count, most_rows))};
     int room = (USUAL_SHARED_BYTES / shape.rows - row_bytes) / item_bytes / WARPS * WARPS;
     shape.round_items = MIN(MAX(room, WARPS), items);

@@ -29,13 +29,9 @@ struct Reader {
         index = output & (width - 1);
     }
 
-    // Calls `body` with a copy whose width is a constant, so that the planes' distances are part of the loads.
-    template <typename Body> __device__ __forceinline__ void with_known_width(Body body) const {
-        Reader known = *this;
-        if (width == INT8_TILE)
-            known.width = INT8_TILE, body(known);
-        else
-            known.width = INT8_TILE / 2, body(known);
+    // An address takes one instruction. Without this, the compiler would keep all of a loop's in registers.
+    __device__ __forceinline__ void forget_addresses() {
+        asm volatile("" : "+r"(width), "+r"(index));
     }
 
     // Its element of a plane, counted from `place` in the panel.
