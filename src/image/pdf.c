@@ -12,14 +12,22 @@
 
 #define FROM_INPUT "fd://0"
 
-enum { TOOLS_AT_ONCE = 2, WAIT_MICROSECONDS = 5000 };
+enum { WAIT_MICROSECONDS = 5000 };
+
+typedef struct {
+    int seconds;
+    int at_once; // it waits while this many tools run
+} ToolUse;
+
+// Every other image waits while a page is drawn. So that gets little time, and a turn that no reading can take.
+static const ToolUse for_reading = {.seconds = 30, .at_once = 2}, for_drawing = {.seconds = 5, .at_once = 3};
 
 // No plan covers the tools' memory, so only a few run at once. A request that waits must let others work, and may be
 // cancelled, which rules out a semaphore.
-static bool run_tool(const char *const *arguments, Str file, Buffer *output, Error *error) {
-    static const ToolLimits limits = {.seconds = 30, .output_bytes = 8 * MIB, .memory_bytes = GIB};
+static bool run_tool(const char *const *arguments, ToolUse use, Str file, Buffer *output, Error *error) {
+    const ToolLimits limits = {.seconds = use.seconds, .output_bytes = 8 * MIB, .memory_bytes = GIB};
     static atomic_int running;
-    while (running++ >= TOOLS_AT_ONCE) {
+    while (running++ >= use.at_once) {
         running--;
         if (!allowance_goes_on(error)) return false;
         usleep(WAIT_MICROSECONDS);
@@ -81,13 +89,13 @@ bool pdf_read(Str file, PdfFacts *facts, Buffer *text, Error *error) {
     const char *const describing[] = {"pdfinfo", "-f", "1", "-l", last.digits, FROM_INPUT, NULL};
     const char *const extracting[] = {"pdftotext", "-layout", "-enc", "UTF-8", FROM_INPUT, "-", NULL};
     Buffer output = {0};
-    bool ok = run_tool(describing, file, &output, error);
+    bool ok = run_tool(describing, for_reading, file, &output, error);
     *facts = (PdfFacts){0};
     while (ok && facts->page_count < PDF_DRAWN_PAGES_MAX &&
            read_page(buffer_str(&output), facts->page_count + 1, &facts->pages[facts->page_count]))
         facts->page_count++;
     buffer_truncate(&output, 0);
-    ok = ok && run_tool(extracting, file, &output, error);
+    ok = ok && run_tool(extracting, for_reading, file, &output, error);
     if (ok) utf8_append_mended(text, buffer_str(&output));
     buffer_free(&output);
     return ok ? !text->failed || FAIL_NO_MEMORY(error) : explain(error);
@@ -113,11 +121,11 @@ bool pdf_draw(Str file, int number, PdfPage page, Raster *raster, Error *error) 
                                    "-cropbox", "-scale-to", side.digits,  FROM_INPUT, NULL};
     Buffer output = {0};
     *raster = (Raster){0};
-    bool ok = run_tool(drawing, file, &output, error) && read_ppm(buffer_str(&output), raster, error);
+    bool ok = run_tool(drawing, for_drawing, file, &output, error) && read_ppm(buffer_str(&output), raster, error);
     buffer_free(&output);
     if (ok) return raster_resize(raster, page.width, page.height, RESIZE_BICUBIC, error);
     error_prefix(error, "page %d of a PDF cannot be drawn", number);
-    if (error->status == STATUS_NOT_FOUND) error->status = STATUS_IO;
+    if (error->status != STATUS_BUSY && error->status != STATUS_NO_MEMORY) error->status = STATUS_IO;
     return false;
 }
 

@@ -24,6 +24,6 @@ bool pdf_is_one(Str file); // by its first bytes
 // Appends the text as valid UTF-8, with a form feed after each page. STATUS_NOT_FOUND means that Poppler is missing.
 bool pdf_read(Str file, PdfFacts *facts, Buffer *text, Error *error);
 
-// Pages count from 1. The raster is to be freed after a failure too.
+// Pages count from 1. The raster is to be freed after a failure too. STATUS_IO means that Poppler could not draw it.
 bool pdf_draw(Str file, int number, PdfPage page, Raster *raster, Error *error);
 size_t pdf_drawing_bytes(PdfPage page); // the most that this holds at once, in this process

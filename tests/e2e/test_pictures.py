@@ -2,10 +2,12 @@
 
 import gzip
 import json
+import os
 import random
 import shutil
 import struct
 import subprocess
+import sys
 
 import pytest
 from apis import MESSAGES, RESPONSES, messages_tool, responses_tool
@@ -284,6 +286,25 @@ def test_a_pdf_gives_its_pages_and_their_text(seeing, server):
     assert "[A PDF was left out here: it is damaged" in text and "it is damaged" in warnings[0]
     text, warnings = spelled(server, messages)
     assert "[Page 2]\nBeta" in text and "cannot see its pages" in warnings[0]
+
+
+@needs_poppler
+@pytest.mark.parametrize(("fault", "cause"), [("exec sleep 60", "it takes over 5 s"), ("exit 1", "pdftoppm failed")])
+def test_a_page_that_cannot_be_drawn_fails_only_once(files, tmp_path, fault, cause):
+    tool, limit = tmp_path / "pdftoppm", tmp_path / "limit"
+    tool.write_text(
+        f'#!/bin/sh\n[ "$2" = 1 ] && exec "{shutil.which("pdftoppm")}" "$@"\n'
+        f'cat >/dev/null\nulimit -t >"{limit}"\n{fault}\n'
+    )
+    tool.chmod(0o755)
+    messages = asking(pdf_part(pdf_file(["Alpha", "Beta", "Gamma"])))
+    with Server(files[0], "--image-tokens", FEW_TOKENS, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"}) as server:
+        response = server.post(CHAT, {"messages": messages, "max_tokens": 1})
+        assert (response.status_code, cause in response.text) == (500, True), response.text
+        (warning,) = server.chat(messages, max_tokens=1)["warnings"]
+        assert f"page 2 of a PDF cannot be drawn: {cause}" in warning
+        assert f"{MARKER}Alpha\n\n[Page 2]\nBeta\n\n[Page 3]\nGamma" in spelled(server, messages)[0]
+    assert sys.platform != "linux" or limit.read_text() == "6\n"  # which ends it without the server too
 
 
 def test_without_a_tower_or_poppler_there_are_notes(files):

@@ -167,6 +167,8 @@ bool child_run_tool(const char *const *arguments, Str input, ToolLimits limits, 
 #ifndef __APPLE__
     // The tool has no input yet, so this is in time.
     prlimit(child, RLIMIT_AS, &(struct rlimit){limits.memory_bytes, limits.memory_bytes}, NULL);
+    rlim_t seconds = (rlim_t)limits.seconds + 1; // so it also ends if this process is killed
+    prlimit(child, RLIMIT_CPU, &(struct rlimit){seconds, seconds}, NULL);
     prlimit(child, RLIMIT_CORE, &(struct rlimit){0}, NULL);
 #endif
     bool has_ended = converse(ends[0], input, limits, output, error);

@@ -38,15 +38,25 @@ static bool find_reading(const ChatModel *model, Key name, PictureFile file, Buf
     return true;
 }
 
-static bool append_pages(Pictures *pictures, const ChatModel *model, PictureFile file, const Buffer *note,
+// The pages after one that has failed are not tried, since each could cost the client another request.
+static int count_drawn(const ChatModel *model, Key scope, const Reading *reading, Warnings *warnings) {
+    Buffer cause = {0};
+    int count = 0, most = reading->facts.page_count;
+    while (count < most && !picture_page_failed(model, scope, reading->digest, count + 1, &cause)) count++;
+    if (cause.size) warnings_add(warnings, "%s; from there on only the text was read", cause.data);
+    buffer_free(&cause);
+    return count;
+}
+
+static bool append_pages(Pictures *pictures, const ChatModel *model, Key scope, PictureFile file, const Buffer *note,
                          Warnings *warnings, Buffer *text, Error *error) {
     const Reading *reading = BUFFER_ITEMS(note, Reading);
     Str rest = str_slice(buffer_str(note), sizeof *reading, note->size);
-    int drawn = chat_model_sees(model) ? reading->facts.page_count : 0, number = 0;
+    int drawn = chat_model_sees(model) ? count_drawn(model, scope, reading, warnings) : 0, number = 0;
     while (rest.size || number < drawn) {
         size_t end = MIN(str_find(rest, STR("\f")), rest.size);
         buffer_printf(text, "%s[Page %d]\n", number ? "\n\n" : "", number + 1);
-        if (number < drawn && !pictures_add_page(pictures, model, file, reading->digest, number + 1,
+        if (number < drawn && !pictures_add_page(pictures, model, scope, file, reading->digest, number + 1,
                                                  reading->facts.pages[number], text, error))
             return false;
         buffer_append_str(text, str_trim(str_slice(rest, 0, end)));
@@ -56,7 +66,7 @@ static bool append_pages(Pictures *pictures, const ChatModel *model, PictureFile
     buffer_append_char(text, '\n');
     if (!chat_model_sees(model))
         warnings_add(warnings, "only the text of a PDF was read: this model cannot see its pages");
-    else if (number > drawn)
+    else if (number > drawn && drawn == reading->facts.page_count)
         warnings_add(warnings, "a PDF has %d pages, and only the text of those after the first %d was read", number,
                      drawn);
     return true;
@@ -72,7 +82,7 @@ bool document_append(Pictures *pictures, const ChatModel *model, Key scope, Pict
         warnings_add(warnings, "a PDF was left out: %s", cause);
         buffer_printf(text, "[A PDF was left out here: %s.]", cause);
     } else if (ok) {
-        ok = append_pages(pictures, model, file, &note, warnings, text, error);
+        ok = append_pages(pictures, model, scope, file, &note, warnings, text, error);
     }
     buffer_free(&note);
     return ok;

@@ -23,10 +23,16 @@ typedef struct {
     size_t peak_bytes; // of making the pixels, as in ImageFacts
 } PictureFacts;
 
+typedef struct {
+    int number; // 0 for an image
+    Notebook *memo;
+    Key failure_name; // of the note there, if it cannot be drawn
+} Page;
+
 struct Picture {
     ImageSource source; // first, for the callbacks
     PictureFacts facts;
-    int page_number; // 0 for an image
+    Page page;
     atomic_int holders;
     pthread_mutex_t lock;
     PictureFile file;
@@ -101,13 +107,22 @@ static bool copy_file(Picture *self, Buffer *room, Str *bytes, Error *error) {
     return ok && (!room->failed || FAIL_NO_MEMORY(error));
 }
 
+// The prompt has the page already, so this request fails. Its status makes clients retry, and the note lets that work.
+static void note_failure(Picture *self, Error *error) {
+    pthread_mutex_lock(&self->lock); // the model, and so its memo, lasts as long as the file
+    if (self->file.data.data) notebook_put(self->page.memo, self->page.failure_name, str_from(error->message));
+    pthread_mutex_unlock(&self->lock);
+    error_prefix(error, "send the request again, to go on with the PDF's text");
+}
+
 static bool decode(Picture *self, Raster *raster, Error *error) {
     Buffer room = {0};
     Str bytes;
     PdfPage page = {self->facts.size.width, self->facts.size.height};
     bool ok = copy_file(self, &room, &bytes, error) &&
-              (self->page_number ? pdf_draw(bytes, self->page_number, page, raster, error)
+              (self->page.number ? pdf_draw(bytes, self->page.number, page, raster, error)
                                  : image_decode(bytes, raster, error));
+    if (!ok && self->page.number && error->status == STATUS_IO) note_failure(self, error);
     buffer_free(&room);
     return ok;
 }
@@ -158,8 +173,8 @@ bool pictures_find(const Pictures *pictures, Key digest, JobImage *image) {
     return false;
 }
 
-static bool add(Pictures *pictures, const ChatModel *model, PictureFile file, const PictureFacts *facts,
-                int page_number, Buffer *text, Error *error) {
+static bool add(Pictures *pictures, const ChatModel *model, PictureFile file, const PictureFacts *facts, Page page,
+                Buffer *text, Error *error) {
     ImageLayout layout;
     if (!image_layout(&engine_info(model->engine)->vision, facts->size, &layout, error)) return false;
     picture_mark_append(text, facts->digest);
@@ -171,7 +186,7 @@ static bool add(Pictures *pictures, const ChatModel *model, PictureFile file, co
     pictures->decoding_bytes = bytes;
     Picture *picture = buffer_reserve(&pictures->items, sizeof(Picture *)) ? malloc(sizeof *picture) : NULL;
     if (!picture) return FAIL_NO_MEMORY(error);
-    *picture = (Picture){{draw, hold, release}, *facts, page_number, .holders = 1, .file = file};
+    *picture = (Picture){{draw, hold, release}, *facts, page, .holders = 1, .file = file};
     pthread_mutex_init(&picture->lock, NULL);
     buffer_append(&pictures->items, (const void *)&picture, sizeof(Picture *));
     return true;
@@ -201,15 +216,22 @@ bool pictures_add_image(Pictures *pictures, const ChatModel *model, Key scope, P
         if (!inspect(file, &facts, error)) return false;
         notebook_put(model->memo, name, BYTES_OF(facts));
     }
-    return add(pictures, model, file, &facts, 0, text, error);
+    return add(pictures, model, file, &facts, (Page){0}, text, error);
 }
 
-bool pictures_add_page(Pictures *pictures, const ChatModel *model, PictureFile file, Key digest, int number,
+static Key page_digest(Key digest, int number) {
+    return key_of((Str[]){STR("page"), BYTES_OF(digest), BYTES_OF(number)}, 3);
+}
+
+bool picture_page_failed(const ChatModel *model, Key scope, Key digest, int number, Buffer *cause) {
+    return notebook_get(model->memo, key_in_scope(page_digest(digest, number), scope), cause);
+}
+
+bool pictures_add_page(Pictures *pictures, const ChatModel *model, Key scope, PictureFile file, Key digest, int number,
                        PdfPage page, Buffer *text, Error *error) {
-    PictureFacts facts = {key_of((Str[]){STR("page"), BYTES_OF(digest), BYTES_OF(number)}, 3),
-                          {page.width, page.height},
-                          pdf_drawing_bytes(page)};
-    return add(pictures, model, file, &facts, number, text, error);
+    PictureFacts facts = {page_digest(digest, number), {page.width, page.height}, pdf_drawing_bytes(page)};
+    return add(pictures, model, file, &facts, (Page){number, model->memo, key_in_scope(facts.digest, scope)}, text,
+               error);
 }
 
 void pictures_free(Pictures *pictures) {

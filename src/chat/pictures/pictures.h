@@ -34,8 +34,11 @@ void pictures_hash_ahead(Pictures *pictures, const Buffer *texts);
 bool pictures_add_image(Pictures *pictures, const ChatModel *model, Key scope, PictureFile file, Buffer *text,
                         Error *error);
 
-// The same for a page of a PDF, which is named by the digest of its bytes.
-bool pictures_add_page(Pictures *pictures, const ChatModel *model, PictureFile file, Key digest, int number,
+// Whether drawing a page of a PDF has failed before. If so, it appends the cause.
+bool picture_page_failed(const ChatModel *model, Key scope, Key digest, int number, Buffer *cause);
+
+// As pictures_add_image, for a page of a PDF, which is named by the digest of its bytes.
+bool pictures_add_page(Pictures *pictures, const ChatModel *model, Key scope, PictureFile file, Key digest, int number,
                        PdfPage page, Buffer *text, Error *error);
 
 bool pictures_find(const Pictures *pictures, Key digest, JobImage *image); // fills all but its `first_token`
