@@ -4,7 +4,7 @@ import re
 import signal
 import subprocess
 
-from harness import BINARY, KINDLING_GGUF, KINDLING_MLX, TIMEOUT, backend_flags, private_environment, run_hearth
+from harness import BINARY, DEVICE, KINDLING_GGUF, KINDLING_MLX, TIMEOUT, backend_flags, private_environment, run_hearth
 
 
 def doctor(model, folder, *flags):
@@ -21,7 +21,9 @@ def test_a_sound_machine_passes_and_nothing_private_is_printed_or_left(tmp_path)
     exact = ["drafted = plain", "batched = alone", "resumed = fresh", "restarted = fresh"]
     assert [verdicts[check] for check in exact] == ["ok"] * 4
     assert verdicts.pop("reads prose") == verdicts.pop("reads code") == "skipped"  # since the model is so small
-    assert set(verdicts) == {*exact, "memory", "disk", "bandwidth", "speed at 64", "speed at 300"}
+    kernels = {"self-test", "matmul", "experts", "delta rule", *(f"attention at {n}k" for n in (2, 16, 128))}
+    checks = set(verdicts) - kernels if DEVICE.startswith(("vulkan", "metal")) else set(verdicts)
+    assert checks == {*exact, "memory", "disk", "bandwidth", "speed at 64", "speed at 300"}
     assert "private-name" not in result.stdout and tmp_path.name not in result.stdout
     assert list((tmp_path / "cache").iterdir()) == []
 
