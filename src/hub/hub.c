@@ -4,6 +4,7 @@
 #include "base/os/file.h"
 #include "formats/checkpoint_preview.h"
 #include "hub/preview.h"
+#include "hub/request.h"
 #include "hub/stored.h"
 
 // So few bytes come as soon as their headers would, and are checked when they are opened.
@@ -49,10 +50,20 @@ static bool check_headers(HubSelection *selection, Error *error) {
     return ok;
 }
 
+// The model is of use without it.
+static bool fetch_mmproj(const HubSelection *selection, Error *error) {
+    Error cause;
+    if (!selection->mmproj || hub_fetch_file(selection, selection->mmproj, &cause)) return true;
+    if (!hub_check_not_cancelled(selection->repository, error)) return false;
+    log_warning("%s cannot see until 'hearth pull' has added its vision tower: %s", selection->repository->name,
+                cause.message);
+    return true;
+}
+
 // The MTP file and the mmproj come first, since the hub is not asked again about a model whose weights are whole.
 static bool download_model(HubSelection *selection, Error *error) {
     if (!check_headers(selection, error) || (selection->mtp && !hub_fetch_file(selection, selection->mtp, error)) ||
-        (selection->mmproj && !hub_fetch_file(selection, selection->mmproj, error)))
+        !fetch_mmproj(selection, error))
         return false;
     for (size_t i = 0; i < BUFFER_COUNT(&selection->weights, HubFile); i++)
         if (!hub_fetch_file(selection, &BUFFER_ITEMS(&selection->weights, HubFile)[i], error)) return false;
