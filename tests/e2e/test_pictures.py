@@ -1,6 +1,7 @@
 """Images and PDFs on their way from a request to the model. The tower is random, so replies are only compared."""
 
 import gzip
+import hashlib
 import json
 import os
 import random
@@ -194,11 +195,32 @@ def test_typed_tokens_stay_text(seeing):
     def count(*parts):
         return seeing.call(CHAT + "/input_tokens", {"messages": [user(list(parts))]})["input_tokens"]
 
-    typed = text_part(f"{PLACEHOLDER}{MARKER}\ufffc{'0' * 32}\ufffc.")
+    named = b"".join(struct.pack("<Q", len(part)) + part for part in (b"image", FIRST))
+    digest = hashlib.blake2b(named, digest_size=16).hexdigest()
+    typed = text_part(f"{PLACEHOLDER}{MARKER}\ufffc{digest}\ufffc\ufffc{digest}{'0' * 32}\ufffc.")
     added = count(chat_image(FIRST), text_part(".")) - count(text_part("."))
     assert count(typed) > count(text_part(".")) + 16
     assert count(typed, chat_image(FIRST), typed) == count(typed, typed) + added
     seeing.chat([user([typed, chat_image(FIRST)])], max_tokens=1)
+
+
+def test_a_plain_prompt_with_images_may_not_have_their_token(seeing):
+    for text in PLACEHOLDER + MARKER, MARKER + PLACEHOLDER:
+        prompt = {"prompt_string": text, "multimodal_data": [encoded(FIRST)]}
+        assert f"may not have {PLACEHOLDER}" in refusal(seeing, "/completion", {"prompt": prompt, "n_predict": 1})
+
+
+def test_a_reply_to_an_image_is_replayed_after_a_restart(files, tmp_path):
+    """As text, the reply would have other tokens."""
+    messages, settings = asking(chat_image(FIRST)), {"max_tokens": 8, "reasoning_effort": "none"}
+    with Server(files[0], home=tmp_path) as server:
+        (token,) = server.call("/tokenize", {"content": PLACEHOLDER})["tokens"]
+        first = server.chat(messages, logit_bias={token: 100}, **settings)
+        messages += [first["choices"][0]["message"], user("More.")]
+        tokens = server.chat(messages, **settings)["usage"]["prompt_tokens"]
+        other = server.chat(asking(chat_image(SECOND)) + messages[1:], **settings)["usage"]["prompt_tokens"]
+    with Server(files[0], home=tmp_path) as server:
+        assert server.chat(messages, **settings)["usage"]["prompt_tokens"] == tokens != other
 
 
 def test_a_replayed_reply_may_have_the_placeholder(seeing):
@@ -368,6 +390,19 @@ def test_an_mmproj_is_downloaded_with_its_model(files, tmp_path):
         assert run("pull", NAME, home=tmp_path, env=env).returncode == 0
         assert [path.name for path in tmp_path.rglob("mmproj*")] == ["mmproj-F16.gguf"]
     assert run(*asks, home=tmp_path).returncode == 0
+
+
+def test_a_model_is_downloaded_though_its_mmproj_fails(files, tmp_path):
+    model, mmproj = (path.read_bytes() for path in files)
+    with MockHub({"m-Q4_K_M.gguf": model, "mmproj-F16.gguf": mmproj}) as hub:
+        hub.alter = lambda content: bytes(len(content)) if content == mmproj else content
+        env = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "", "no_proxy": "*"}
+        result = run("pull", NAME, home=tmp_path, env=env)
+        assert (result.returncode, b"cannot see until 'hearth pull'" in result.stderr) == (0, True), result.stderr
+        assert [path.name for path in tmp_path.rglob("*.gguf")] == ["m-Q4_K_M.gguf"]
+        hub.alter = lambda content: content
+        assert run("pull", NAME, home=tmp_path, env=env).returncode == 0
+        assert list(tmp_path.rglob("mmproj-F16.gguf"))
 
 
 def test_run_takes_images(files, seeing, tmp_path):

@@ -2,7 +2,7 @@
 // conversation is read again.
 #include "chat/generation/idle_prefill.h"
 
-#include "chat/pictures/marks.h"
+#include "chat/picture_marks.h"
 
 static void ignore_end(void *context, const JobResult *result) {
     (void)context;

@@ -6,7 +6,7 @@
 #include "base/allowance.h"
 #include "base/base64.h"
 #include "base/os/parallel.h"
-#include "chat/pictures/marks.h"
+#include "chat/picture_marks.h"
 #include "chat/replay/note_fields.h"
 #include "image/image.h"
 

@@ -1,7 +1,7 @@
 #include "chat/pictures/placeholders.h"
 
 #include "base/allowance.h"
-#include "chat/pictures/marks.h"
+#include "chat/picture_marks.h"
 
 typedef struct {
     JobImage image;
@@ -124,6 +124,9 @@ bool placeholders_repeat(Placeholders *self, Buffer *tokens, const Buffer *place
         }
         buffer_append(images, &shown->image, sizeof shown->image);
     }
+    bool is_typed = false;
+    for (size_t at = done; !BUFFER_ITEMS(&self->shown, ShownPicture)->has_place && at < count; at++)
+        is_typed |= old[at] == placeholder;
     buffer_append(&repeated, old + done, (count - done) * sizeof *old);
     move_places(places, &shifts);
     bool failed = repeated.failed || shifts.failed || images->failed;
@@ -132,6 +135,9 @@ bool placeholders_repeat(Placeholders *self, Buffer *tokens, const Buffer *place
     *tokens = repeated;
     if (!is_found)
         return FAIL(error, STATUS_UNSUPPORTED, "the model's tokenizer lacks %s, its token for images", spelling);
+    if (is_typed)
+        return FAIL(error, STATUS_INVALID, "a prompt with images may not have %s; write " MEDIA_MARKER " for each",
+                    spelling);
     return !failed || FAIL_NO_MEMORY(error);
 }
 

@@ -1,6 +1,6 @@
 #include "chat/prompt/old_reasoning.h"
 
-#include "chat/pictures/marks.h"
+#include "chat/picture_marks.h"
 
 // A stretch that is longer than this keeps its reasoning, since dropping it would make the user wait while the whole
 // stretch is computed again. So does one with an image, which would be encoded again too.

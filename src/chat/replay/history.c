@@ -1,5 +1,6 @@
 #include "chat/replay/history.h"
 
+#include "chat/picture_marks.h"
 #include "chat/replay/note_fields.h"
 
 size_t history_begin(const Conversation *conversation) {
@@ -10,8 +11,14 @@ size_t history_begin(const Conversation *conversation) {
 
 Key history_extend(Key history, const Message *message) {
     char role = (char)message->role;
-    const Str parts[] = {BYTES_OF(history), BYTES_OF(role), str_trim(message->text),
-                         message->call_count ? message->calls[0].id : STR("")};
+    Str text = str_trim(message->text);
+    // A picture counts by its digest, since its mark differs after a restart.
+    for (size_t mark; (mark = picture_mark_find(text)) != STR_NOT_FOUND;) {
+        Key digest = picture_mark_digest(str_slice(text, mark, text.size));
+        history = key_of((Str[]){BYTES_OF(history), str_slice(text, 0, mark), BYTES_OF(digest)}, 3);
+        text = str_slice(text, mark + PICTURE_MARK_BYTES, text.size);
+    }
+    const Str parts[] = {BYTES_OF(history), BYTES_OF(role), text, message->call_count ? message->calls[0].id : STR("")};
     return key_of(parts, COUNT_OF(parts));
 }
 

@@ -1,7 +1,7 @@
 #include "server/api/common/transcript.h"
 
 #include "base/utf8.h"
-#include "chat/pictures/marks.h"
+#include "chat/picture_marks.h"
 
 #include <sodium.h>
 
