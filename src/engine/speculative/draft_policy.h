@@ -24,7 +24,8 @@ typedef struct {
 double acceptance_chance(const Acceptance *acceptance, DraftSource source);
 void acceptance_observe(Acceptance *acceptance, DraftSource source, int drafted, int kept);
 void acceptance_rest(Acceptance *acceptance); // for a round without it, so that a source that failed is tried again
-Acceptance acceptance_inherit(const Acceptance *acceptance, DraftSource source); // for a new job, which soon outweighs it
+Acceptance acceptance_inherit(const Acceptance *acceptance,
+                              DraftSource source); // for a new job, which soon outweighs it
 
 enum { STREAM_CLASSES = 7 }; // 1 stream, 2 to 3, 4 to 7, and so on
 

@@ -24,7 +24,8 @@ typedef struct {
     int32_t tokens[COPY_DRAFTS_MAX];
 } Repeat;
 
-bool repeats_create(Repeats *repeats, int prompt_count, const EarlierReplies *earlier, Key scope); // false without memory
+bool repeats_create(Repeats *repeats, int prompt_count, const EarlierReplies *earlier,
+                    Key scope); // false without memory
 void repeats_free(Repeats *repeats);
 
 // `tokens` only ever grows.
