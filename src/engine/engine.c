@@ -311,6 +311,7 @@ ExpertTraffic engine_expert_traffic(Engine *engine) {
 }
 
 bool engine_healthy(Engine *engine, Error *error) {
+    if (engine->batcher) return batcher_healthy(engine->batcher, error);
     pthread_mutex_lock(&engine->lock);
     *error = engine->failure;
     pthread_mutex_unlock(&engine->lock);

@@ -9,6 +9,7 @@
 //     garble      kernels are not run
 //     drift       norms of one row get a larger epsilon
 //     idle        kernels are neither compiled nor run, and copies are not made, so the device is as fast as can be
+//     lost        the device is lost once a kernel has been recorded
 //     slow        each submission takes a while
 //     stall       so does each thread's first pipeline
 //     integrated, discrete   the device has that type
@@ -118,7 +119,10 @@ static void CmdPushConstants(VkCommandBuffer commands, VkPipelineLayout own_layo
     real_CmdPushConstants(commands, own_layout, stages, offset, size, values);
 }
 
+static bool has_dispatched;
+
 static void CmdDispatch(VkCommandBuffer commands, uint32_t x, uint32_t y, uint32_t z) {
+    has_dispatched = true;
     if (x * y * z == 1 && is_planted("drift")) {
         void *epsilon = memmem(constants, constant_bytes, &(float){1e-6F}, sizeof(float));
         if (epsilon) memcpy(epsilon, &(float){1e-4F}, sizeof(float));
@@ -134,6 +138,7 @@ static void CmdCopyBuffer(VkCommandBuffer commands, VkBuffer from, VkBuffer to, 
 
 // A race is lost by a wide margin, even against a CPU that is busy.
 static VkResult QueueSubmit(VkQueue queue, uint32_t count, const VkSubmitInfo *submissions, VkFence fence) {
+    if (has_dispatched && is_planted("lost")) return VK_ERROR_DEVICE_LOST;
     if (is_planted("slow")) usleep((strcmp(where, "race") == 0 ? 1500 : 10) * 1000);
     return real_QueueSubmit(queue, count, submissions, fence);
 }

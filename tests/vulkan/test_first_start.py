@@ -4,6 +4,7 @@ It needs a lavapipe with matrices as the only Vulkan device, as tools/with_lavap
 faults, and disguises that device as others.
 """
 
+import contextlib
 import ctypes
 import os
 import re
@@ -12,6 +13,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import requests
+from encoder_files import write_encoder
 from harness import BINARY, KINDLING_GGUF, TIMEOUT, Server, private_environment
 
 SETS = ["matrix", "staged", "fma"]
@@ -176,3 +179,15 @@ def test_the_doctor_repeats_the_self_test_and_times_the_kernels(machine):
     ):
         assert re.search(f"^{line}", result.stdout, re.M), result.stdout + result.stderr
     assert machine.run("info", "", *NUMBERED).returncode == 0
+
+
+def test_a_server_of_one_encoder_exits_when_its_device_is_lost(loader, tmp_path):
+    write_encoder(tmp_path / "embedder")
+    environment = {**loader, "PLANT": "main:idle main:lost"}
+    server = Server(tmp_path / "embedder", "--device", "vulkan:0", "--kernels", "fma", env=environment)
+    try:
+        with contextlib.suppress(requests.ConnectionError):
+            assert server.post("/v1/embeddings", {"input": "a cat"}).status_code == 503
+        assert server.process.wait(TIMEOUT) == 1
+    finally:
+        server.process.kill()

@@ -25,6 +25,7 @@ struct Batcher {
     pthread_cond_t has_work;
     TAILQ_HEAD(, Request) queue; // whose turn it is, first
     bool is_stopping;
+    Error loss; // of the device
 };
 
 typedef struct {
@@ -70,6 +71,7 @@ static void *batcher_main(void *context) {
         Error error;
         bool ok = encoder_run(batcher->loaded.encoder, step.inputs, step.count, &error);
         pthread_mutex_lock(&batcher->lock);
+        if (!ok && error.status == STATUS_DEVICE_LOST) batcher->loss = error;
         for (int i = 0; i < step.count; i++) {
             Request *request = step.owners[i];
             if (!ok) request->failure = error;
@@ -126,5 +128,12 @@ bool batcher_encode(Batcher *batcher, const EncoderInput *inputs, size_t count, 
     pthread_mutex_unlock(&batcher->lock);
     pthread_cond_destroy(&request.has_ended);
     *error = request.failure;
+    return error->status == STATUS_OK;
+}
+
+bool batcher_healthy(Batcher *batcher, Error *error) {
+    pthread_mutex_lock(&batcher->lock);
+    *error = batcher->loss;
+    pthread_mutex_unlock(&batcher->lock);
     return error->status == STATUS_OK;
 }

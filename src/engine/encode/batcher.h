@@ -21,3 +21,5 @@ void batcher_stop(Batcher *batcher); // once no thread is in batcher_encode; tak
 // inputs are begun, and it fails with STATUS_BUSY. The inputs are within the context and the vocabulary.
 bool batcher_encode(Batcher *batcher, const EncoderInput *inputs, size_t count, const atomic_bool *is_cancelled,
                     Error *error);
+
+bool batcher_healthy(Batcher *batcher, Error *error); // false, with the cause, once the device is lost
