@@ -19,8 +19,7 @@ static const char *find_in_snapshot(const HubRepository *repository, const HubOp
         buffer_free(&listing.files);
         if (is_last_resort) hub_listing_scan(repository, commit, &listing);
     }
-    HubSelection selection = {
-        .repository = repository, .listing = &listing, .options = options, .is_last_resort = is_last_resort};
+    HubSelection selection = {.repository = repository, .listing = &listing, .options = options};
     bool is_whole = hub_select(&selection, &ignored) && hub_has_weights(&selection);
     buffer_free(&selection.weights);
     buffer_free(&listing.files);

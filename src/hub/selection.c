@@ -120,8 +120,9 @@ static bool select_safetensors(HubSelection *selection, Error *error) {
     const HubListing *listing = selection->listing;
     for (size_t i = 0; i < COUNT_OF(small_files); i++) {
         const HubFile *file = hub_listing_find(listing, small_files[i]);
-        // Only a tower reads these, and a model that was downloaded without them must still open.
-        bool may_lack = selection->is_last_resort && strstr(small_files[i], "processor_config");
+        // Few models need these, and a copy that was downloaded without them is still whole.
+        bool may_lack = !selection->may_download && (strstr(small_files[i], "processor_config") ||
+                                                     strcmp(small_files[i], SCHEME_MODELOPT_FILE) == 0);
         if (file && !hub_fetch_file(selection, file, error) && !may_lack) return false;
     }
     selection->path =

@@ -9,7 +9,6 @@ typedef struct {
     const HubListing *listing;
     const HubOptions *options;
     bool may_download;
-    bool is_last_resort; // the hub cannot be asked
 
     const char *path; // for checkpoint_open, once the weights are there
     bool is_gguf;
@@ -18,7 +17,7 @@ typedef struct {
     const HubFile *mmproj; // likewise
 } HubSelection;
 
-// Takes the first five members, and fills the others. The configuration and the tokenizer's files are then in the
+// Takes the first four members, and fills the others. The configuration and the tokenizer's files are then in the
 // cache, but the weights need not be.
 bool hub_select(HubSelection *selection, Error *error);
 

@@ -128,6 +128,18 @@ def test_a_whole_copy_is_used_without_asking_the_hub(hub, env):
     assert hub.requests == []
 
 
+def test_a_copy_without_the_files_that_few_models_need_is_whole_until_it_is_pulled_again(hub, env):
+    rare = ["preprocessor_config.json", "hf_quant_config.json"]
+    hub.files = {path.name: path.read_bytes() for path in KINDLING_MLX.iterdir()} | dict.fromkeys(rare, b"{}")
+    snapshot = pull(env)
+    for name in rare:
+        (snapshot / name).unlink()
+    hub.requests.clear()
+    assert "qwen3.5" in run_hearth("info", NAME, "--device", "cpu", env=env).stdout
+    assert hub.requests == []
+    assert all((pull(env) / name).exists() for name in rare)
+
+
 def test_works_offline_once_done(hub, env, folder):
     assert "HF_HUB_OFFLINE" in refusal(env, HF_HUB_OFFLINE="1")
     assert hub.requests == []
