@@ -7,7 +7,7 @@
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
 
-enum { CONFIG_GROUPS_MAX = 256, USUAL_BLOCK = 128 };
+enum { CONFIG_GROUPS_MAX = 256, PATTERNS_MAX = 1024, PATTERN_STEPS_MAX = 10000, USUAL_BLOCK = 128 };
 
 // `names` ends with NULL. Their case does not count.
 static bool is_among(Str name, const char *const *names) {
@@ -99,8 +99,15 @@ static bool check_compressed_tensors(const Json *settings, Error *error) {
     if (!IS_AMONG(sparsity, "dense")) return refuse_setting("compressed-tensors", "the sparse format", sparsity, error);
     if (json_count(json_get(json_get(settings, "transform_config"), "config_groups")))
         return refuse("compressed-tensors", "and a transform_config (rotations)", error);
-    for (size_t i = 0; i < json_count(groups); i++)
+    size_t patterns = 0;
+    for (size_t i = 0; i < json_count(groups); i++) {
         if (!check_compressed_group(&groups->items[i], error)) return false;
+        const Json *targets = json_get(&groups->items[i], "targets");
+        for (size_t k = 0; k < json_count(targets); k++)
+            patterns += str_starts_with(json_string_or(&targets->items[k], STR("")), STR("re:"));
+    }
+    if (patterns > PATTERNS_MAX)
+        return FAIL(error, STATUS_TOO_LARGE, "config.json has more than %d patterns among its targets", PATTERNS_MAX);
     return check_compressed_format(settings, error);
 }
 
@@ -160,7 +167,10 @@ static bool is_target(Str target, Str module) {
     pcre2_code *code =
         pcre2_compile((PCRE2_SPTR)target.data + 3, target.size - 3, PCRE2_ANCHORED, &cause, &where, NULL);
     pcre2_match_data *match = code ? pcre2_match_data_create(1, NULL) : NULL;
-    bool matches = match && pcre2_match(code, (PCRE2_SPTR)module.data, module.size, 0, 0, match, NULL) >= 0;
+    pcre2_match_context *limits = match ? pcre2_match_context_create(NULL) : NULL;
+    bool matches = limits && pcre2_set_match_limit(limits, PATTERN_STEPS_MAX) == 0 &&
+                   pcre2_match(code, (PCRE2_SPTR)module.data, module.size, 0, 0, match, limits) >= 0;
+    pcre2_match_context_free(limits);
     pcre2_match_data_free(match);
     pcre2_code_free(code);
     return matches;
@@ -191,7 +201,13 @@ static int fitting_bits(const Json *group, int64_t words, int64_t groups) {
 int scheme_packed_bits(const Scheme *scheme, Str module, int64_t words, int64_t groups) {
     const Json *all = json_get(scheme->settings, "config_groups"), *best = NULL;
     int best_bits = 0;
+    bool has_several = false;
     for (size_t i = 0; i < json_count(all); i++) {
+        int bits = fitting_bits(&all->items[i], words, groups);
+        has_several |= bits && best_bits && bits != best_bits;
+        if (bits) best_bits = bits;
+    }
+    for (size_t i = 0; has_several && i < json_count(all); i++) {
         int bits = fitting_bits(&all->items[i], words, groups);
         if (bits && (!best || claim_on(&all->items[i], module) > claim_on(best, module))) {
             best = &all->items[i];

@@ -301,6 +301,14 @@ TEST(other_quantization_schemes_are_named) {
         write_json(&folder, "config.json", cases[i][0]);
         assert_refused("", cases[i][1]);
     }
+    Buffer patterns = {0};
+    buffer_printf(&patterns,
+                  "{'quantization_config':{'quant_method':'compressed-tensors','config_groups':{'g':{'targets':[");
+    for (int i = 0; i < 1024; i++) buffer_printf(&patterns, "'re:',");
+    buffer_printf(&patterns, "'re:']}}}}");
+    write_json(&folder, "config.json", patterns.data);
+    buffer_free(&patterns);
+    assert_refused("", "more than 1024 patterns");
     write_json(&folder, "config.json", "{'quantization':{'bits':4,'m':{'bits':8,'group_size':32}}}");
     assert_tensor_count("", 1);
 }
