@@ -59,12 +59,17 @@ double share_of(const ShareDemand *demands, size_t count, size_t index) {
 }
 
 bool shares_prefer_gpus(ShareDemand *demands, const ShareDemand *on_gpus, size_t count, size_t index) {
-    double chats_wish = 0, room;
-    for (const ShareDemand *demand = demands; demand < demands + count; demand++)
-        if (demand->purpose == PURPOSE_CHAT && demand->least <= 1) chats_wish = fmax(chats_wish, demand->wanted);
+    double chats_wish = 0, chats_least = 0, room;
+    for (const ShareDemand *demand = demands; demand < demands + count; demand++) {
+        if (demand->purpose != PURPOSE_CHAT || demand->least > 1) continue;
+        chats_wish = fmax(chats_wish, demand->wanted);
+        chats_least = fmax(chats_least, demand->least);
+    }
+    // What lies beyond a chat model's least is its context, of which an encoder that could use the CPU takes little.
+    double most = fmax(ENCODER_SHARE * (1 - chats_least), 1 - chats_wish);
     for (size_t i = 0; i < count; i++) {
         if (demands[i].purpose == PURPOSE_CHAT || demands[i].least > 1) continue;
-        if (on_gpus[i].least > fmax(ENCODER_SHARE, 1 - chats_wish)) continue;
+        if (on_gpus[i].least > most) continue;
         demands[i].least = on_gpus[i].least;
         demands[i].wanted = on_gpus[i].wanted;
     }

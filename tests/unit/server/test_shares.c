@@ -46,8 +46,8 @@ TEST(a_chat_model_leaves_room_for_an_embedding_model_and_a_reranker_if_it_can) {
 TEST(an_encoder_gets_room_on_a_gpu_unless_a_chat_model_needs_it) {
     static const struct {
         double chat_least, chat_wanted, gpu_least, expected;
-    } cases[] = {
-        {0.5, 1, 0.1, 0.1}, {0.5, 1, 0.3, 0.02}, {0.5, 0.6, 0.3, 0.3}, {0.95, 1, 0.1, 0}, {0.5, 1, INFINITY, 0.02}};
+    } cases[] = {{0.5, 1, 0.06, 0.06}, {0.5, 1, 0.1, 0.02}, {0.5, 0.6, 0.3, 0.3},
+                 {0.88, 1, 0.1, 0.02}, {0.995, 1, 0.1, 0},  {0.5, 1, INFINITY, 0.02}};
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         ShareDemand demands[] = {{cases[i].chat_least, cases[i].chat_wanted, false, PURPOSE_CHAT},
                                  {0.01, 0.02, false, PURPOSE_EMBEDDING}};
