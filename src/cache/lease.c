@@ -272,7 +272,7 @@ void lease_drop_saved_state(Lease *lease) {
 }
 
 void lease_restore_state(Lease *lease) {
-    assert(lease->saved_state);
+    assert(lease->saved_state || !lease->state);
     tiers_destroy_slab(&lease->cache->tiers, PART_STATE, lease->state);
     lease->state = lease->saved_state;
     lease->saved_state = NULL;

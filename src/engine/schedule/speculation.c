@@ -16,7 +16,9 @@ static void follow_clears(EarlierReplies *earlier, const Cache *cache) {
 static DraftChoice describe_job(Speculation *speculation, const Cache *cache, Job *job) {
     if (!job->wants_drafts || job->has_ended) return (DraftChoice){0};
     if (!job->drafts.has_begun) {
-        draft_stream_begin(&job->drafts, speculation->recent);
+        static const Acceptance unknown[SOURCE_COUNT];
+        draft_stream_begin(&job->drafts,
+                           key_equal(speculation->recent_scope, job->scope) ? speculation->recent : unknown);
         follow_clears(speculation->earlier, cache);
         if (speculation->uses_repeats) // without memory, it finds no repeats
             repeats_create(&job->drafts.repeats, job->token_count, speculation->earlier, job->scope);
@@ -55,7 +57,7 @@ bool speculation_draft(Speculation *speculation, const Cache *cache, Job *const 
     if (speculation->max_samples == 0 || job_count == 0) return true;
     const DrafterInfo *drafter = drafter_of(speculation);
     DraftLimits limits = {drafter->width, drafter->kind == DRAFTER_MTP, speculation->max_samples - samples,
-                          model_info(speculation->model)->state_bytes > 0};
+                          model_info(speculation->model)->state_bytes > 0 || drafter->ring_bytes > 0};
     DraftChoice choices[ENGINE_PARALLEL_MAX];
     for (int i = 0; i < job_count; i++) {
         choices[i] = describe_job(speculation, cache, jobs[i]);
@@ -95,6 +97,7 @@ void speculation_observe(Speculation *speculation, Job *job, int kept) {
     job->draft_choice.width = job->draft_count;
     draft_stream_observe(&job->drafts, job->draft_choice, kept, job->tokens[job->token_count - kept - 1]);
     memcpy(speculation->recent, job->drafts.acceptance, sizeof speculation->recent);
+    speculation->recent_scope = job->scope;
 }
 
 void speculation_observe_step(Speculation *speculation, const Step *step, double seconds) {

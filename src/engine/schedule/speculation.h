@@ -12,6 +12,7 @@ typedef struct {
     int max_samples; // of a step; 0 if there are no drafts at all
     DraftCosts costs;
     Acceptance recent[SOURCE_COUNT]; // where a new job's estimates start
+    Key recent_scope;                // they tell of its text, so no other scope gets them
     float *features;                 // [max_samples][the drafter's feature count]
     float *logits;                   // of one row, if the drafter has more candidates than a sample ranks
     EarlierReplies *earlier;         // NULL without lookup, or if nothing is to be kept between jobs
