@@ -3,6 +3,8 @@
 #include "backend/cuda/driver.h"
 #include "backend/cuda/moe/expert_load.h"
 
+#include <stdlib.h>
+
 enum { PANEL_OUTPUTS_LEAST = INT8_TILE / 2 };
 
 bool int8_open(Int8 *int8, GpuBackend *backend, const Launch *launch, const BackendOptions *options, Error *error) {
@@ -160,10 +162,14 @@ static bool repack_experts(const void *context, int first, int count, uint8_t *b
     for (int expert = first; expert < first + count; expert++, bytes += experts->experts.expert_bytes) {
         for (int part = 0; part < EXPERT_PARTS; part++) {
             const Int8Matrix *matrix = &experts->parts[part];
-            if (source->tensors[part] &&
-                !pack_tiles(matrix, source->tensors[part] + expert, 0, int8_tiles(&matrix->panels),
-                            bytes + experts->offsets[part], error))
-                return false;
+            if (!source->tensors[part]) continue;
+            Tensor tensor = source->tensors[part][expert];
+            void *held;
+            if (!tensor_hold(&tensor, &held, error)) return false;
+            bool ok =
+                pack_tiles(matrix, &tensor, 0, int8_tiles(&matrix->panels), bytes + experts->offsets[part], error);
+            free(held);
+            if (!ok) return false;
         }
     }
     return true;
