@@ -1,15 +1,15 @@
 set(HEARTH_CUDA_ARCHITECTURES auto CACHE STRING "GPU code to build: auto, all, or a list such as 90a-real;80-virtual")
 
 # Each card takes the compiler half a minute or more. So only a release has machine code for all of them. Other builds
-# have it for this machine's cards, or where there is none for the two that have kernels of their own. Any other card
-# compiles the PTX at its first start.
+# have it for this machine's cards, and for the two that have kernels of their own, of which sm_80 also serves sm_86 and
+# sm_89. Any other card compiles the PTX at its first start.
 set(architectures ${HEARTH_CUDA_ARCHITECTURES})
 if(architectures MATCHES "^(auto|all)$")
     set(cards 80 90)
     if(architectures STREQUAL all)
         set(cards 80 86 89 90 120 121)
     elseif(driver_cards AND HEARTH_CUDA STREQUAL AUTO)
-        string(REPLACE "." "" cards "${driver_cards}")
+        string(REPLACE "." "" cards "${cards};${driver_cards}")
         list(REMOVE_DUPLICATES cards)
     endif()
     execute_process(COMMAND ${hearth_nvcc} --list-gpu-code OUTPUT_VARIABLE known)
