@@ -42,7 +42,7 @@ static float *random_constants(Random *random, size_t count, float centre, float
 
 static void world_create(bool tiled_heads) {
     Random random = {tiled_heads};
-    world.layer = (DeltaLayer){1, KEY_HEADS, HEADS, tiled_heads, .epsilon = 1e-5F};
+    world.layer = (DeltaLayer){1, KEY_HEADS, HEADS, .tiled_heads = tiled_heads, .epsilon = 1e-5F};
     world.qkv = rig_random_floats(&random, (size_t)2 * ROWS * CHANNELS, 0, 2);
     world.z = rig_random_floats(&random, (size_t)2 * ROWS * WIDTH, 0, 3);
     world.a = rig_random_floats(&random, (size_t)2 * ROWS * HEADS, -3, 5);
