@@ -150,7 +150,7 @@ def save_as_mlx(seeing, published, folder):
     tensors = {}
     for old_name, tensor in in_mlx_form(load_file(published / "model.safetensors"), False).items():
         name = re.sub(r"^model\.", "", old_name).replace("visual.", "vision_tower.")
-        name = name.replace("text_model.", "language_model.")
+        name = re.sub(r"^text_model\.|^(?=lm_head)", "language_model.", name)
         lacks_one = seeing.name == "qwen3.5" and re.match(r"language_model(?!.*linear_attn).*norm", name)
         tensors[name] = tensor.movedim(1, -1) if tensor.dim() > 3 else tensor + 1 if lacks_one else tensor
     save_checkpoint(folder, json.loads((published / "config.json").read_text()), tensors)
