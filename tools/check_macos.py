@@ -25,8 +25,8 @@ LIBRARY_HEADERS = (
 ).split()
 FLAGS = "-target aarch64-macos.15.0 -mcpu=apple_m1 -std=gnu17 -O0 -g0 -fno-sanitize=all".split()
 WARNINGS = ["-Wall", "-Wextra", "-Werror"]  # for the product; a test need only compile
-# What a Mac does not build: the other drivers and their tests, and the stand-in for Metal.
-LEFT_OUT = re.compile(r"/(cuda|vulkan)/|^tests/(metal/|.*(cuda|vulkan))")
+# What a Mac does not build: AMX, the other drivers and their tests, and the stand-in for Metal.
+LEFT_OUT = re.compile(r"/(amx|cuda|vulkan)/|^tests/(metal/|.*(cuda|vulkan))")
 
 
 def link_library_headers(folder: Path) -> None:
