@@ -31,9 +31,10 @@ static const Kind qwen = {{"qwen", "qwen35", 4, WIDTH, 32, VOCABULARY, 1, 1, 64,
 static const Kind smolvlm = {{"smolvlm", "llama", 2, WIDTH, 32, VOCABULARY, 2, 1, 64, 64, .tied_head = true},
                              {"idefics3", 1, 64, 32, 1, 96, 2, WIDTH, false},
                              false};
-static const Kind gemma = {{"gemma", "gemma4", 2, WIDTH, 32, VOCABULARY, 2, 1, 64, 64, .gemma = {2, 70, 2, 64}},
-                           {"gemma4v", 1, 64, 32, 1, 224, 1, WIDTH, false},
-                           false};
+static const Kind gemma = {
+    {"gemma", "gemma4", 2, WIDTH, 32, VOCABULARY, 2, 1, 64, 64, .gemma = {2, 70, 2, 64, .shared_kv_layers = 0}},
+    {"gemma4v", 1, 64, 32, 1, 224, 1, WIDTH, false},
+    false};
 static const Kind *const kinds[] = {&qwen, &smolvlm, &gemma};
 
 static Temporary folder;
