@@ -26,7 +26,8 @@ static const Case cases[] = {
      {{"", "dflash", 2, 64, 96, 300, 4, 2, 64, 64, 0, 0, .tied_head = false}, BLOCK, 20, 0, 2},
      {4, 1}},
     // The drafter reads the KV of the last two layers.
-    {{"assistant", "gemma4", 4, 64, 96, 300, 2, 1, 128, 128, .tied_head = true, .gemma = {2, 30, 2, 64}},
+    {{"assistant", "gemma4", 4, 64, 96, 300, 2, 1, 128, 128, .tied_head = true,
+      .gemma = {2, 30, 2, 64, .shared_kv_layers = 0}},
      {.stack = {"", "gemma4-assistant", 2, 32, 32, 300, 2, 1, 128, 128, .tied_head = true,
                 .gemma = {2, 30, 2, 64, .shared_kv_layers = 2}}},
      {2, 1}},

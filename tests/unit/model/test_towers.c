@@ -225,7 +225,7 @@ static const SyntheticShape models[] = {
     {"hybrid", "qwen35", 4, OUTPUT_WIDTH, 64, VOCABULARY, 2, 1, 64, 32, 1, 1, .tied_head = false},
     {"flash", "qwen4exp", 4, OUTPUT_WIDTH, 0, VOCABULARY, 2, 1, 64, 32, 1, 1, .experts = {2, 2, 32},
      .flash = {32, 16, 2, 32}},
-    {"gemma", "gemma4", 2, OUTPUT_WIDTH, 64, VOCABULARY, 2, 1, 64, 64, .gemma = {2, 24, 2, 64}},
+    {"gemma", "gemma4", 2, OUTPUT_WIDTH, 64, VOCABULARY, 2, 1, 64, 64, .gemma = {2, 24, 2, 64, .shared_kv_layers = 0}},
 };
 
 // Runs the rows in two steps, and returns the logits of the last.
