@@ -2,10 +2,7 @@
 #pragma once
 
 #include "backend/cuda/launch.cuh"
-
-__device__ __forceinline__ uint32_t shared_offset(const void *pointer) {
-    return (uint32_t)__cvta_generic_to_shared(pointer);
-}
+#include "backend/cuda/thread.cuh"
 
 // 16 bytes.
 __device__ __forceinline__ void start_copy(uint32_t to, const void *from) {

@@ -2,13 +2,9 @@
 #pragma once
 
 #include "backend/cuda/launch.cuh"
+#include "backend/cuda/thread.cuh"
 
 constexpr unsigned ALL_LANES = 0xffffffffU;
-
-// Through a shuffle, so that the compiler knows it to be the same in all lanes.
-__device__ __forceinline__ int warp_index() {
-    return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
-}
 
 // Every lane gets the same bits.
 __device__ __forceinline__ float sum_over_warp(float value) {
@@ -35,10 +31,6 @@ __device__ __forceinline__ float inverse_root(float x) {
 
 __device__ __forceinline__ float logistic(float x) {
     return inverse(1 + power_of_two(x * (float)-M_LOG2E));
-}
-
-__device__ __forceinline__ uint32_t shared_offset(const void *pointer) {
-    return (uint32_t)__cvta_generic_to_shared(pointer);
 }
 
 __device__ __forceinline__ void prefetch(const void *address) {

@@ -12,11 +12,6 @@
 
 constexpr int OPERAND_LINE_BYTES = OPERAND_TILE_COLUMNS * sizeof(__half);
 
-// Through a shuffle, so that the compiler knows it to be the same for the whole warp.
-__device__ __forceinline__ int warp_index() {
-    return __shfl_sync(~0U, threadIdx.x / 32, 0);
-}
-
 // Where in a quarter's lines this lane points for `row`, to load steps 0 and 1. Steps 2 and 3 are at this XOR 64.
 __device__ __forceinline__ uint32_t input_fragment_offset(unsigned row, unsigned lane) {
     return row * OPERAND_LINE_BYTES + (lane / 8 ^ row % 8) * 16;
