@@ -16,7 +16,7 @@ typedef struct {
     int repeats;
     float temperature;
     const char *model, *api_key;
-    bool as_json;
+    bool no_draft, as_json;
 } BenchFlags;
 
 #define FIELD(name) offsetof(BenchFlags, name)
@@ -30,6 +30,7 @@ static const Flag bench_flags[] = {
      "requests at once, each with a prompt of its own; rates are their sum (default: 1)"},
     {"repeats", "N", FLAG_COUNT, FIELD(repeats), 1, 1000, "trials, of which the best counts (default: 3)"},
     {"temperature", "X", FLAG_NUMBER, FIELD(temperature), 0, 100, "of the requests (default: 0)"},
+    {"no-draft", NULL, FLAG_SWITCH, FIELD(no_draft), .help = "ask Hearth to decode without drafts"},
     {"model", "NAME", FLAG_TEXT, FIELD(model), .help = "the model to ask for (default: the first that is listed)"},
     {"api-key", "KEY", FLAG_TEXT, FIELD(api_key), .help = "sent to every URL as a bearer token"},
     {"json", NULL, FLAG_SWITCH, FIELD(as_json), .help = "print a JSON object a line instead of a table"},
@@ -118,7 +119,8 @@ static bool run_bench(const TextList *urls, const BenchFlags *flags, const char 
         BenchTarget *target = &contenders[i].target;
         const char *url = urls->items[i], *api_key = flags->api_key;
         if (!remote_read_settings(arena, settings_path, &url, &api_key, error)) return false;
-        *target = (BenchTarget){.server = {.api_key = api_key, .temperature = flags->temperature}};
+        *target = (BenchTarget){
+            .server = {.api_key = api_key, .temperature = flags->temperature, .no_draft = flags->no_draft}};
         if (!bench_server_init(&target->server, url, flags->model, error) || !bench_calibrate(target, error))
             return false;
     }

@@ -98,6 +98,7 @@ static void write_request(const BenchStream *stream, Buffer *body) {
     json_put_number(&writer, "temperature", stream->server->temperature);
     json_put_bool(&writer, "ignore_eos", true);
     json_put_bool(&writer, "stream", true);
+    if (stream->server->no_draft) json_put_bool(&writer, "draft", false);
     if (stream->depth) json_put_bool(&writer, "return_progress", true);
     json_begin_object(&writer, "stream_options");
     json_put_bool(&writer, "include_usage", true);

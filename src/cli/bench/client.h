@@ -8,6 +8,7 @@ typedef struct {
     char model[256];
     const char *api_key; // may be NULL
     float temperature;
+    bool no_draft;
 } BenchServer;
 
 // A NULL `model` takes the first that the server lists.
