@@ -111,7 +111,7 @@ def test_a_model_that_spills_keeps_its_bits_and_its_cache_in_any_memory(tmp_path
     whole = described(model, *flags, "--arithmetic", "int8")["plan"]
     for eighths, cache in ((6, ["--no-cache"]), (4, []), (2, ["--no-cache", "--draft-width", 3])):
         limit = whole["scratch"] + whole["weights"] * eighths // 8 + (96 * MIB if shape == "0.8B" else 0)
-        with Server(model, *flags, "--arithmetic", "int8", "--device-memory", limit, *cache, home=tmp_path) as server:
+        with Server(model, *flags, "--arithmetic", "auto", "--device-memory", limit, *cache, home=tmp_path) as server:
             if not cache:
                 assert completed(server, TEXT) == (expected[-1], len(TEXT) - 1)
             assert replies(server) == expected

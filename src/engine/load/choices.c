@@ -80,7 +80,6 @@ static void place(const EngineOptions *options, bool has_disk, const EngineInfo 
                             .has_disk = has_disk,
                             .context = options->context};
     if (!problem.devices.items[0].is_device) problem.options.gpu_layers = 0;
-    if (problem.options.arithmetic == ARITHMETIC_AUTO) problem.options.arithmetic = ARITHMETIC_F16;
     const ScorerSource *scorer = &choices->scorer;
     const TowerInfo *tower = &choices->vision.info;
     const DeviceFacts *first = problem.devices.items;

@@ -13,7 +13,7 @@ typedef enum {
 
 // Of a GPU that has both.
 typedef enum {
-    ARITHMETIC_AUTO, // int8 if that is the card's faster one, or if the model spills; a load asks for F16 instead
+    ARITHMETIC_AUTO, // int8 if that is the card's faster one, or if the model spills
     ARITHMETIC_F16,
     ARITHMETIC_INT8,
 } Arithmetic;
