@@ -41,6 +41,17 @@ static inline Needs needs_of_both(Needs a, Needs b) {
 }
 
 typedef struct {
+    int begin, end;
+} RowRange;
+
+// The matmuls between a program's last op of another kind and its sample. Only the sample reads what they write.
+typedef struct {
+    const Op *ops;
+    int count;
+    RowRange rows, done; // of the last whole step, and those of them that these ops have run on
+} Tail;
+
+typedef struct {
     Backend backend;
     const Kernels *kernels;
     Pool *pool;
@@ -67,11 +78,13 @@ typedef struct {
     Rows logits; // [sample]
     int *sample_rows;
     const Rows *features;
+    Tail tail;
 } Cpu;
 
 typedef struct {
     Cpu *cpu;
     const Step *step;
+    RowRange matmul_rows; // all of the step's, except in its tail
     bool failed;
     Error *error;
 } CpuPass;

@@ -2,11 +2,11 @@
 
 #include "backend/cpu/experts/experts.h"
 #include "backend/cpu/ops/attention.h"
-#include "backend/cpu/ops/dispatch.h"
 #include "backend/cpu/ops/head.h"
 #include "backend/cpu/ops/recurrent.h"
 #include "backend/cpu/ops/rows.h"
 #include "backend/cpu/prepare.h"
+#include "backend/cpu/run.h"
 #include "backend/cpu/weights/matrix.h"
 #include "backend/program/side_state.h"
 #include "base/os/host.h"
@@ -68,11 +68,7 @@ static bool run(Backend *backend, const Step *step, Error *error) {
         cpu->span_first_rows[span] = row;
         for (int i = 0; i < step->spans[span].row_count; i++) cpu->row_spans[row++] = span;
     }
-    CpuPass pass = {.cpu = cpu, .step = step, .error = error};
-    const Program *program = workload_program(workload, step);
-    for (int i = step_first_op(step, program); i < program->count && !pass.failed; i++)
-        cpu_op_run(&pass, &program->ops[i]);
-    return !pass.failed;
+    return cpu_run_program(cpu, step, error);
 }
 
 static bool resample(Backend *backend, const Step *step, int index, UNUSED Error *error) {

@@ -201,12 +201,53 @@ TEST(sparse_attention_reads_lossy_kv) {
     free(exact);
 }
 
+// In the whole step only the middle span samples, so a back end may have left the other rows unfinished.
+TEST(the_head_alone_samples_rows_that_did_not) {
+    enum { LENGTH = 5 };
+    Rig rig = open_case(&cases[0], rig_backend(rig_test_options()));
+    size_t vocabulary = (size_t)rig.vocabulary;
+    float *expected = rig_decode_alone(&rig, 1, LENGTH), *actual = rig_floats(vocabulary * SEQUENCES * LENGTH);
+    Sequence sequences[SEQUENCES];
+    Piece pieces[SEQUENCES];
+    Span spans[SEQUENCES];
+    const int32_t unread[LENGTH] = {0};
+    for (int i = 0; i < SEQUENCES; i++) {
+        sequences[i] = rig_sequence(&rig, 1, LENGTH);
+        pieces[i] = (Piece){&sequences[i], LENGTH, i == 1};
+        spans[i] = (Span){.tokens = unread, .row_count = LENGTH, .sample_count = LENGTH};
+    }
+    rig_logits(&rig, pieces, SEQUENCES, NULL);
+    Sample samples[SEQUENCES * LENGTH];
+    Sampled sampled[SEQUENCES * LENGTH];
+    for (size_t i = 0; i < COUNT_OF(samples); i++)
+        samples[i] = (Sample){.top_p = 1, .raw_logits = actual + i * vocabulary};
+    Step head = {.spans = spans,
+                 .span_count = SEQUENCES,
+                 .row_count = SEQUENCES * LENGTH,
+                 .sample_count = SEQUENCES * LENGTH,
+                 .samples = samples,
+                 .sampled = sampled,
+                 .is_head_only = true};
+    for (int again = 0; again < 2; again++) {
+        Error error;
+        assert_ok(backend_run(rig.backend, &head, &error), error);
+        for (size_t i = 0; i < SEQUENCES; i++)
+            assert_memory_equal(actual + i * LENGTH * vocabulary, expected, LENGTH * vocabulary * sizeof *actual);
+    }
+    for (int i = 0; i < SEQUENCES; i++) rig_sequence_free(&rig, &sequences[i]);
+    free(expected);
+    free(actual);
+    rig_close(&rig);
+}
+
 // An argument picks the cases whose names contain it.
 int main(int argc, char **argv) {
-    struct CMUnitTest tests[2 * COUNT_OF(cases) + 1];
+    struct CMUnitTest tests[2 * COUNT_OF(cases) + 2];
     size_t count = 0;
     if (argc == 1 || strstr("lossy-flash", argv[1]))
         tests[count++] = (struct CMUnitTest)cmocka_unit_test(sparse_attention_reads_lossy_kv);
+    if (argc == 1 || strstr("head-alone", argv[1]))
+        tests[count++] = (struct CMUnitTest)cmocka_unit_test(the_head_alone_samples_rows_that_did_not);
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         if (argc > 1 && !strstr(cases[i].shape.name, argv[1])) continue;
         tests[count++] = (struct CMUnitTest)cmocka_unit_test_prestate(matches_the_reference, (void *)&cases[i]);

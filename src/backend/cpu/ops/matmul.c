@@ -8,8 +8,8 @@
 typedef struct {
     Cpu *cpu;
     const Rows *input;
-    const int *input_rows; // NULL for the first `row_count`
-    int row_count;
+    const int *input_rows; // NULL for those from `first_row` on
+    int first_row, row_count;
     Norm norm;
 
     int operand_count; // one for each layout
@@ -59,7 +59,7 @@ static PanelMatmul *add_matmul(MatmulBatch *batch, const Matrix *matrix, Rows *o
     task->matmul = (PanelMatmul){
         .matrix = matrix,
         .operand = operand_for(batch, matrix),
-        .output = output->values,
+        .output = row_at(output, batch->first_row),
         .output_stride = output->stride,
     };
     return &task->matmul;
@@ -70,7 +70,7 @@ static void make_operands(void *context, int thread, int begin, int end) {
     const MatmulBatch *batch = context;
     const Kernels *kernels = batch->cpu->kernels;
     for (int row = begin * kernels->tile_rows; row < MIN(end * kernels->tile_rows, batch->row_count); row++) {
-        const float *values = row_at(batch->input, batch->input_rows ? batch->input_rows[row] : row);
+        const float *values = row_at(batch->input, batch->input_rows ? batch->input_rows[row] : batch->first_row + row);
         values = apply_norm(batch->cpu, batch->norm, values, batch->input->width, private_scratch(batch->cpu, thread));
         for (int i = 0; i < batch->operand_count; i++)
             kernels->make_operand(batch->operands[i].matrix, values, row, batch->operands[i].bytes);
@@ -84,7 +84,9 @@ static void run_batch(MatmulBatch *batch) {
 }
 
 static MatmulBatch batch_of_step(const CpuPass *pass, const Rows *input, Norm norm) {
-    return (MatmulBatch){.cpu = pass->cpu, .input = input, .row_count = pass->step->row_count, .norm = norm};
+    RowRange rows = pass->matmul_rows;
+    return (MatmulBatch){
+        .cpu = pass->cpu, .input = input, .first_row = rows.begin, .row_count = rows.end - rows.begin, .norm = norm};
 }
 
 static void project(CpuPass *pass, const Rows *residual, const Projection *projection, bool applies_gelu) {
@@ -115,7 +117,7 @@ void cpu_project_gated(CpuPass *pass, const Rows *residual, const GatedProjectio
         matmul->up = projection->up;
         matmul->up_operand = operand_for(&batch, projection->up);
     } else if (projection->factors) {
-        matmul->factors = projection->factors->values + projection->first_factor;
+        matmul->factors = row_at(projection->factors, batch.first_row) + projection->first_factor;
         matmul->factor_stride = projection->factors->stride;
     }
     run_batch(&batch);
