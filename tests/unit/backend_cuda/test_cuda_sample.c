@@ -48,6 +48,22 @@ TEST(equal_logits_keep_the_lowest_ids) {
     }
 }
 
+// The noise decides, and only a token just inside or just outside the cut tells whether that is in its place.
+TEST(top_k_cuts_at_its_own_token) {
+    enum { STRIDE = 7919 }; // has no factor in common with the vocabulary
+    for (int64_t place = 0; place < LARGE; place++) logits[place * STRIDE % LARGE] = 1e-7F * (float)(2000 - place);
+    for (uint64_t seed = 0; seed < 12; seed++) {
+        uint64_t key = noise_key(seed, POSITION);
+        int64_t luckiest = 0;
+        for (int64_t place = 1; place < 3 << (seed + 4); place++)
+            if (noise_uniform(key, place * STRIDE % LARGE) > noise_uniform(key, luckiest * STRIDE % LARGE))
+                luckiest = place;
+        Sample sample = {.temperature = 1e6F, .top_k = (int)luckiest + 1, .top_p = 1, .seed = seed};
+        assert_int_equal(sample_from(LARGE, sample).chosen.token, luckiest * STRIDE % LARGE);
+        if (--sample.top_k) assert_int_not_equal(sample_from(LARGE, sample).chosen.token, luckiest * STRIDE % LARGE);
+    }
+}
+
 // 0.3F is a little over 0.3, so six tokens of twenty fall short of it.
 TEST(top_p_is_not_rounded_at_a_whole_number_of_tokens) {
     memset(logits, 0, sizeof logits);
@@ -96,6 +112,7 @@ int main(void) {
     launch = kernel_launch_open(false);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(equal_logits_keep_the_lowest_ids),
+        cmocka_unit_test(top_k_cuts_at_its_own_token),
         cmocka_unit_test(top_p_is_not_rounded_at_a_whole_number_of_tokens),
         cmocka_unit_test(a_logit_that_is_not_finite_is_reported),
         cmocka_unit_test(extreme_settings_take_the_best_token),

@@ -11,9 +11,10 @@
 
 namespace {
 
-constexpr int CHUNKS_MAX = 1024;    // one to a thread of the second kernel
-constexpr int LANE_TOKENS = 8;      // in flight
-constexpr int SURVEY_WARPS = 8;     // one to a chunk
+constexpr int BIN_BITS = 10;
+constexpr int CHUNKS_MAX = 1 << BIN_BITS; // one to a thread of the second kernel
+constexpr int LANE_TOKENS = 8;            // in flight
+constexpr int SURVEY_WARPS = 8;           // one to a chunk
 constexpr float COLDEST = 0x1p-64F; // below this temperature logits would overflow, and the noise counts for nothing
 
 // Orders tokens by logit, then by lower id. A token that cannot be sampled has rank 0.
@@ -180,13 +181,30 @@ __device__ float sum_over_block(float own) {
 }
 
 // The greatest rank from `low` on that `wanted` tokens reach, or else any that the same tokens reach; `low` if too few.
-template <typename Count> __device__ __forceinline__ Rank bisect(Rank low, Rank best, int wanted, Count count_from) {
-    for (Rank high = best + 1, probe = low; high - low > 1; probe = low + (high - low) / 2) {
-        int count = count_from(probe);
-        if (count == wanted) return probe;
-        (count > wanted ? low : high) = probe;
+// each_from(lowest, visit) visits the ranks from `lowest` on. A pass counts them in a bin for each thread, and the next
+// one divides the bin in which the count is reached.
+template <typename Each> __device__ __forceinline__ Rank select_rank(Rank low, Rank best, int wanted, Each each_from) {
+    __shared__ int bins[CHUNKS_MAX], of_warps[32], found_bin, found_count;
+    int lane = threadIdx.x % 32, warp = threadIdx.x / 32, own_bin = CHUNKS_MAX - 1 - threadIdx.x;
+    for (int shift = max(64 - __clzll(best - low) - BIN_BITS, 0);; shift = max(shift - BIN_BITS, 0)) {
+        bins[own_bin] = 0;
+        __syncthreads();
+        each_from(low, [&](Rank rank) { atomicAdd(&bins[min((rank - low) >> shift, (Rank)CHUNKS_MAX - 1)], 1); });
+        __syncthreads();
+        int own = bins[own_bin], reached = own; // the count from this bin on
+#pragma unroll
+        for (int distance = 1; distance < 32; distance *= 2) {
+            int higher = __shfl_up_sync(ALL_LANES, reached, distance);
+            reached += lane >= distance ? higher : 0;
+        }
+        if (lane == 31) of_warps[warp] = reached;
+        __syncthreads();
+        reached += __reduce_add_sync(ALL_LANES, lane < warp ? of_warps[lane] : 0);
+        if (reached - own < wanted && (reached >= wanted || own_bin == 0)) found_bin = own_bin, found_count = reached;
+        __syncthreads();
+        low += (Rank)found_bin << shift;
+        if (found_count <= wanted) return low;
     }
-    return low;
 }
 
 // A row as the second kernel's block searches it. Neighbouring chunks belong to different warps.
@@ -200,9 +218,10 @@ struct Search {
     }
 
     template <typename Visit> __device__ __forceinline__ void each_from(Rank lowest, Visit visit) const {
+        float least = logit_of(lowest); // NaN for a rank that lies below all logits
         for (unsigned lanes = __ballot_sync(ALL_LANES, own_best >= lowest); lanes; lanes &= lanes - 1)
             row.each(chunk_of(__ffs(lanes) - 1), [&](float logit, int token) {
-                if (rank_of(logit, token) >= lowest) visit(logit, token);
+                if (!(logit < least) && rank_of(logit, token) >= lowest) visit(logit, token);
             });
     }
 
@@ -224,11 +243,11 @@ struct Search {
 
     // The rank that keeps `wanted` tokens. They all lie in the `wanted` best chunks.
     __device__ Rank lowest_of(int wanted) const {
-        Rank low = bisect(1, best, wanted, [&](Rank probe) { return __syncthreads_count(own_best >= probe); });
-        return bisect(low, best, wanted, [&](Rank probe) {
-            int count = 0;
-            each_from(probe, [&](float, int) { count++; });
-            return over_block(count, [](int value) { return __reduce_add_sync(ALL_LANES, value); });
+        Rank low = select_rank(1, best, wanted, [&](Rank lowest, auto visit) {
+            if (own_best >= lowest) visit(own_best);
+        });
+        return select_rank(low, best, wanted, [&](Rank lowest, auto visit) {
+            each_from(lowest, [&](float logit, int token) { visit(rank_of(logit, token)); });
         });
     }
 };
