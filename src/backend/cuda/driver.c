@@ -195,6 +195,22 @@ static void end_capture(CudaCommands *commands, bool wants_graph) {
     if (captured) warn(cudaGraphDestroy(captured), "destroy a graph");
 }
 
+static bool report(const CudaCommands *commands, Error *error) {
+    if (commands->base.error.status == STATUS_OK) return true;
+    (void)cudaStreamSynchronize(stream_of(&commands->base)); // a loss that this meets shows again in the check
+    if (commands->status != cudaSuccess) return check(commands->status, "run its commands", error);
+    *error = commands->base.error;
+    return false;
+}
+
+static bool end(GpuCommands *base, Error *error) {
+    CudaCommands *commands = (CudaCommands *)base;
+    cuda_commands_check(base, enter(base->device));
+    end_capture(commands, true);
+    if (commands->graph) cuda_commands_check(base, cudaGraphUpload(commands->graph, stream_of(base)));
+    return report(commands, error);
+}
+
 static bool submit(GpuCommands *base, GpuTicket *ticket, Error *error) {
     CudaCommands *commands = (CudaCommands *)base;
     CudaQueue *queue = queue_of(base->device, base->queue);
@@ -207,11 +223,7 @@ static bool submit(GpuCommands *base, GpuTicket *ticket, Error *error) {
         *ticket = (GpuTicket){base->queue, ++queue->serial};
         cuda_commands_check(base, cudaEventRecord(queue->events[ticket->serial % TICKET_EVENTS], queue->stream));
     }
-    if (base->error.status == STATUS_OK) return true;
-    (void)cudaStreamSynchronize(queue->stream); // a loss that this meets shows again in the check
-    if (commands->status != cudaSuccess) return check(commands->status, "run its commands", error);
-    *error = base->error;
-    return false;
+    return report(commands, error);
 }
 
 static void discard(GpuCommands *base) {
@@ -267,6 +279,7 @@ static const GpuDeviceTable table = {
     .copy = copy,
     .fill = fill,
     .barrier = barrier,
+    .end = end,
     .submit = submit,
     .discard = discard,
     .order = order,

@@ -67,6 +67,8 @@ typedef struct {
     void (*fill)(GpuCommands *commands, GpuMemory memory, uint8_t byte); // offset and size are multiples of 4
     // Commands may overlap unless a barrier lies between them. Submissions have one at each end.
     void (*barrier)(GpuCommands *commands);
+    // Ends the recording of commands that replay, and readies them without running them. May be NULL.
+    bool (*end)(GpuCommands *commands, Error *error);
     // Ends the recording, if it is still open. A failure has waited for whatever it started. It gives the ticket `{0}`
     // only if it started nothing.
     bool (*submit)(GpuCommands *commands, GpuTicket *ticket, Error *error);

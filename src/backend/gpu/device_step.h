@@ -30,7 +30,7 @@ typedef struct {
 // positions and samples' settings are known only to the kernels, through the tables.
 typedef struct {
     int row_count, span_count, sample_count;
-    int longest_span, shortest_span; // in rows
+    int longest_span, shortest_span; // bounds, in rows
     int program;                     // a ProgramKind
     int uses_journal;                // some span has unfolded or tentative rows
     int weighed_keys;                // 0 unless the step asks for key weights

@@ -41,6 +41,7 @@ bool gpu_backend_scratch(GpuBackend *backend, size_t size, GpuMemory *memory, Er
 static bool prepare(Backend *base, const Workload *workload, Error *error) {
     GpuBackend *backend = own(base);
     backend->workload = *workload;
+    backend->runner.brings_weights = backend->experts.layers || backend->spill.host_bytes;
     upload_release_buffers(&backend->uploader);
     return gpu_check_ops(workload, error) && runner_prepare(&backend->runner, &backend->workload, error) &&
            expert_stream_prepare(&backend->experts, workload->expert_cache_bytes, &backend->scratch_bytes, error) &&

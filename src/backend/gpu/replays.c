@@ -33,8 +33,6 @@ void replays_forget_all(Replays *replays) {
 }
 
 GpuCommands **replays_find(Replays *replays, StepShape shape) {
-    // A step that weighs keys has a new shape at each position.
-    if (shape.row_count > REPLAY_ROWS_MAX || shape.weighed_keys) return NULL;
     int oldest = 0;
     replays->step_count++;
     for (int place = 0; place < REPLAY_SHAPES_MAX; place++) {

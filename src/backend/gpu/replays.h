@@ -7,7 +7,8 @@
 
 enum {
     REPLAY_SHAPES_MAX = 48,
-    REPLAY_ROWS_MAX = 64, // the kernels of a larger step outlast their encoding
+    REPLAY_ROWS_MAX = 64,         // a larger step may bring weights to the device on another queue
+    REPLAY_DECODE_ROWS_MAX = 256, // where none does, of a step whose rows all sample; a prefill seldom comes again
 };
 
 typedef struct {
@@ -23,7 +24,7 @@ typedef struct {
 bool replays_create(Replays *replays, int section_count, Error *error);
 void replays_destroy(Replays *replays); // takes `{0}` too
 
-// Returns the places of the shape's sections, or NULL if this step is not to be replayed. A new shape is remembered in
+// Returns the places of the shape's sections, or NULL if it is new. A new shape is remembered in
 // place of the one that has been unused for longest.
 GpuCommands **replays_find(Replays *replays, StepShape shape);
 

@@ -127,19 +127,34 @@ typedef struct {
     int first_op, end_op;
 } Section;
 
+static GpuCommands *record_section(const Runner *runner, const Section *section, Error *error) {
+    GpuDevice *device = runner->gpu->device;
+    GpuEncoder encoder = {runner->gpu, device->table->begin(device, GPU_QUEUE_COMPUTE, true, error)};
+    if (encoder.commands)
+        runner->encoding->ops(runner->context, &encoder, section->step, section->first_op, section->end_op);
+    return encoder.commands;
+}
+
+static void forget_section(GpuCommands **recorded) {
+    (*recorded)->device->table->discard(*recorded);
+    *recorded = NULL;
+}
+
 // Records the section, unless `*recorded` has it, and submits it.
 static bool replay_section(Runner *runner, const Section *section, GpuCommands **recorded, Error *error) {
-    GpuDevice *device = runner->gpu->device;
-    if (!*recorded) {
-        *recorded = device->table->begin(device, GPU_QUEUE_COMPUTE, true, error);
-        if (!*recorded) return false;
-        GpuEncoder encoder = {runner->gpu, *recorded};
-        runner->encoding->ops(runner->context, &encoder, section->step, section->first_op, section->end_op);
-    }
+    if (!*recorded) *recorded = record_section(runner, section, error);
+    if (!*recorded) return false;
     if (gpu_submit(runner->gpu, *recorded, error)) return true;
-    device->table->discard(*recorded);
-    *recorded = NULL;
+    forget_section(recorded);
     return false;
+}
+
+// A failure only leaves the shape without a recording. If the device is lost, the step's wait finds that out.
+static void record_for_later(const Runner *runner, const DeviceStep *step, GpuCommands **recorded) {
+    Error ignored;
+    *recorded =
+        record_section(runner, &(Section){step, 0, runner->workload->programs[step->shape.program].count}, &ignored);
+    if (*recorded && !runner->gpu->device->table->end(*recorded, &ignored)) forget_section(recorded);
 }
 
 // `recorded` is where the section's commands are kept, or NULL if it is not to be replayed.
@@ -225,12 +240,19 @@ static bool run_between_sections(Runner *runner, const Step *step, const Op *op,
     return op->kind == OP_FOLD ? fold(runner, op, row_count, error) : call_host(runner, op, step, row_count, error);
 }
 
-// A step that runs only the head, or that places images, has the shape of an ordinary one, so it is never replayed.
-static bool run_program(Runner *runner, const Step *asked, const DeviceStep *step, Error *error) {
+// A step that runs only the head, or that places images, has the shape of an ordinary one, so it is never replayed. One
+// that weighs keys has a new shape at each position.
+static GpuCommands **find_replay(Runner *runner, const Step *step, StepShape shape, bool has_images) {
+    bool only_decodes = shape.sample_count == shape.row_count && !runner->brings_weights;
+    if (step->is_head_only || has_images || shape.weighed_keys || runner->forbids_replays ||
+        shape.row_count > (only_decodes ? REPLAY_DECODE_ROWS_MAX : REPLAY_ROWS_MAX))
+        return NULL;
+    return replays_find(&runner->replays, shape);
+}
+
+static bool run_program(Runner *runner, const Step *asked, const DeviceStep *step, bool has_images,
+                        GpuCommands **recorded, Error *error) {
     const Program *program = &runner->workload->programs[step->shape.program];
-    bool has_images = !asked->is_head_only && gather_images(runner, asked);
-    bool may_replay = !asked->is_head_only && !has_images && !runner->forbids_replays;
-    GpuCommands **recorded = may_replay ? replays_find(&runner->replays, step->shape) : NULL;
     Section section = {step, step_first_op(asked, program), step_first_op(asked, program)};
     for (int i = 0;; i++, section.first_op = ++section.end_op) {
         if (!runner->facts[step->shape.program].cut_count && !has_images) section.end_op = program->count;
@@ -259,13 +281,21 @@ static bool fetch_features(Runner *runner, const Step *step, Error *error) {
     return true;
 }
 
+// A recording can take longer than its step. So where the driver allows, that step is encoded as usual, and recorded
+// while it runs.
 bool runner_submit(Runner *runner, const Step *step, Error *error) {
     assert(!runner->step && !step->stage);
     device_lock(runner->device_index);
     DeviceStep tables;
-    if (!send_tables(runner, step, &tables, error) || !run_program(runner, step, &tables, error) ||
+    if (!send_tables(runner, step, &tables, error)) return release_device(runner, false, error);
+    bool has_images = !step->is_head_only && gather_images(runner, step);
+    GpuCommands **recorded = find_replay(runner, step, tables.shape, has_images);
+    bool records_later =
+        recorded && !*recorded && runner->gpu->device->table->end && !runner->facts[step->program].cut_count;
+    if (!run_program(runner, step, &tables, has_images, records_later ? NULL : recorded, error) ||
         !fetch_features(runner, step, error) || !submit_commands(runner, error))
         return release_device(runner, false, error);
+    if (records_later) record_for_later(runner, &tables, recorded);
     runner->step = step;
     return true;
 }

@@ -38,6 +38,7 @@ typedef struct {
     size_t kept_bytes;                                  // on the device, beside the tables
     Replays replays;
     bool forbids_replays; // the back end sets it if its encoding waits for the device
+    bool brings_weights;  // large steps do, on another queue
 
     GpuEncoder encoder; // its commands are NULL unless some are open
     const Step *step;   // between submit and wait

@@ -65,6 +65,15 @@ static bool check_whole_images(const Span *span, Error *error) {
     return true;
 }
 
+// The streams' drafts change in number from round to round. With looser bounds, many such steps have one shape.
+static void loosen_bounds(StepShape *shape) {
+    if (shape->span_count == 1 || shape->longest_span > TENTATIVE_ROWS_MAX + 1) return;
+    int longest = 1;
+    while (longest < shape->longest_span) longest *= 2;
+    shape->longest_span = MIN(longest, shape->row_count - shape->span_count + 1);
+    shape->shortest_span = 1;
+}
+
 bool step_check(const Workload *workload, const ProgramFacts *facts, const Step *step, StepShape *shape, Error *error) {
     *shape = (StepShape){.span_count = step->span_count, .shortest_span = INT32_MAX, .program = (int)step->program};
     for (const Span *span = step->spans; span < step->spans + step->span_count; span++) {
@@ -76,6 +85,7 @@ bool step_check(const Workload *workload, const ProgramFacts *facts, const Step 
         shape->longest_span = MAX(shape->longest_span, span->row_count);
         shape->shortest_span = MIN(shape->shortest_span, span->row_count);
     }
+    loosen_bounds(shape);
     if (step->key_weights && (shape->row_count != 1 || !workload->weighed_heads))
         return FAIL(error, STATUS_INVALID, "key weights need one row, and a workload that weighs keys");
     if (step->key_weights) shape->weighed_keys = step->spans->first_position + 1;

@@ -257,6 +257,14 @@ static GpuTicket enqueue(Strict *strict, StrictCommands *commands) {
     return (GpuTicket){commands->base.queue, commands->serial};
 }
 
+static bool end(GpuCommands *base, Error *error) {
+    Strict *strict = lock(base->device);
+    REQUIRE(base->replays && strict->queues[base->queue].recording == (StrictCommands *)base);
+    strict->queues[base->queue].recording = NULL;
+    if (base->error.status != STATUS_OK) *error = base->error;
+    return unlock(strict, base->error.status == STATUS_OK);
+}
+
 // A planted failure comes at the worst time, once the commands have run.
 static bool submit(GpuCommands *base, GpuTicket *ticket, Error *error) {
     StrictCommands *commands = (StrictCommands *)base;
@@ -333,6 +341,7 @@ GpuDevice *strict_device_open(StrictSettings *settings) {
         .copy = copy,
         .fill = fill,
         .barrier = barrier,
+        .end = end,
         .submit = submit,
         .discard = discard,
         .order = order,

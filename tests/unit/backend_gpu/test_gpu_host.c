@@ -217,6 +217,35 @@ static void a_shape_is_recorded_once_and_replayed_at_any_depth(void **state) {
     model_close(&model);
 }
 
+// The draft program has no host call, so its second step is recorded while it runs, and only the third replays.
+static void rounds_with_other_widths_share_a_recording(void **state) {
+    static const int widths[][SPANS_MAX] = {{5, 1, 3}, {1, 6, 2}, {2, 2, 5}, {7, 1, 1}};
+    static const int32_t tokens[] = {1, 2, 3, 4, 5, 6, 7};
+    Model model;
+    model_open(&model, state);
+    for (int round = 0; round < (int)COUNT_OF(widths); round++) {
+        Span spans[SPANS_MAX];
+        float features[SPANS_MAX][TOY_WIDTH];
+        Sample samples[SPANS_MAX];
+        Sampled sampled[SPANS_MAX];
+        for (int i = 0; i < SPANS_MAX; i++) {
+            spans[i] = (Span){.tokens = tokens, .row_count = widths[round][i], .sample_count = 1};
+            samples[i] = (Sample){.features = features[i]};
+        }
+        Step step = {.spans = spans,
+                     .span_count = SPANS_MAX,
+                     .samples = samples,
+                     .sampled = sampled,
+                     .sample_count = SPANS_MAX,
+                     .program = PROGRAM_DRAFT};
+        assert_ok(run(&model, step), model.error);
+        for (int i = 0; i < SPANS_MAX; i++) assert_true(features[i][TOY_OWN] == toy_weight(widths[round][i]));
+        assert_int_equal(model.device.recordings, round > 0);
+        assert_int_equal(model.device.replays, MAX(round - 1, 0));
+    }
+    model_close(&model);
+}
+
 static void experts_stream_through_a_cache_of_any_size(void **state) {
     for (size_t bytes = 0; bytes < 4 * TOY_EXPERT_COUNT * TOY_EXPERT_BYTES; bytes += 5 * TOY_EXPERT_BYTES) {
         Model model = {.device = *(const StrictSettings *)*state};
@@ -481,7 +510,7 @@ static void models_on_one_device_step_one_at_a_time(void **state) {
     for (int i = 0; i < 2; i++) assert_int_equal(thread_start(&threads[i], "steps", step_often, &models[i]), 0);
     for (int i = 0; i < 2; i++) {
         thread_join(&threads[i]);
-        assert_int_equal(models[i].device.replays, 29);
+        assert_int_equal(models[i].device.replays, 28);
         model_close(&models[i]);
     }
     assert_int_equal(overlaps, 0);
@@ -522,6 +551,7 @@ int main(void) {
         ON(the_strict_device_shows_a_missing_barrier_or_wait, lazy),
         ON_EACH(ragged_steps_give_every_rows_results),
         ON(a_shape_is_recorded_once_and_replayed_at_any_depth, lazy),
+        ON(rounds_with_other_widths_share_a_recording, lazy),
         ON_EACH(experts_stream_through_a_cache_of_any_size),
         ON_EACH(a_sequence_resumes_from_moved_slabs_and_from_snapshots),
         ON(masks_and_edits_reach_the_device_also_in_a_resample, lazy),
