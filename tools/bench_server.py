@@ -62,13 +62,13 @@ class Server:
         self.stop()
         self.folder.cleanup()
 
-    def open(self, path: str, body: Json | None = None) -> HTTPResponse:
-        payload = None if body is None else json.dumps(body).encode()
+    def open(self, path: str, body: Json | bytes | None = None) -> HTTPResponse:
+        payload = json.dumps(body).encode() if isinstance(body, dict) else body
         request = urllib.request.Request(self.url + path, payload, {"Content-Type": "application/json"})
         response: HTTPResponse = OPENER.open(request)
         return response
 
-    def call(self, path: str, body: Json | None = None) -> Json:
+    def call(self, path: str, body: Json | bytes | None = None) -> Json:
         with self.open(path, body) as response:
             answer: Json = json.load(response)
         return answer

@@ -6,6 +6,7 @@ cache's files are dropped from the page cache, and the time that reading them ta
 """
 
 import argparse
+import json
 import random
 import time
 
@@ -18,8 +19,9 @@ REPLY_TOKENS = 64
 
 def post(server: Server, prompt: list[int], max_tokens: int) -> tuple[Json, float]:
     body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True, "logprobs": 0}
+    payload = json.dumps(body).encode()  # takes milliseconds, which are not the server's
     start = time.perf_counter()
-    return server.call("/v1/completions", body), time.perf_counter() - start
+    return server.call("/v1/completions", payload), time.perf_counter() - start
 
 
 def first_token(name: str, server: Server, prompt: list[int]) -> float:

@@ -167,6 +167,7 @@ JsonCensus json_find_files(Str text, bool (*is_file)(Str start), Buffer *lent) {
     JsonCensus *census = &finder.census;
     for (size_t at = 0, depth = 0; at < text.size; at++) {
         char c = text.data[at];
+        if ((c >= '0' && c <= '9') || c == ' ') continue;
         if (c == '"') at = count_string(&finder, at + 1);
         census->values += c == ',' || c == '{' || c == '[';
         census->objects += c == '{';

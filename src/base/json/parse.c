@@ -76,8 +76,19 @@ static bool is_within_limits(JsonCensus census, Error *error) {
                 JSON_OBJECTS_MAX);
 }
 
+// A prompt may be a hundred thousand token ids, which the C library would take milliseconds to read.
+static bool build_short_count(const char *spelling, Json *to) {
+    int64_t count = 0;
+    const char *at = spelling;
+    for (; at < spelling + 15 && *at >= '0' && *at <= '9'; at++) count = 10 * count + (*at - '0');
+    *to = (Json){
+        .type = JSON_NUMBER, .is_integer = true, .number = (double)count, .integer = count, .spelling = spelling};
+    return *at == '\0';
+}
+
 // As in Python, -0 is the integer 0, while -0.0 keeps its sign.
 static bool build_number(const char *spelling, Json *to, Error *error) {
+    if (build_short_count(spelling, to)) return true;
     *to = (Json){.type = JSON_NUMBER, .spelling = strcmp(spelling, "-0") == 0 ? "0" : spelling};
     char *end;
     errno = 0;
