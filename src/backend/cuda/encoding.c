@@ -9,6 +9,7 @@
 #include "backend/cuda/mamba/mamba.h"
 #include "backend/cuda/matmul/gemv_plan.h"
 #include "backend/cuda/rows/encoder_rows.h"
+#include "backend/cuda/rows/row_mix.h"
 #include "backend/cuda/rows/row_moves.h"
 #include "backend/cuda/rows/row_sum.h"
 #include "backend/cuda/rows/streams.h"
@@ -96,6 +97,13 @@ static cudaError_t launch_layer_norm(const Launch *launch, const Instruction *in
     *staged = next_stages_its_rows(instruction) && next->op->kind != OP_SAMPLE;
     return rows_layer_norm(launch, step, &instruction->op->layer_norm, instruction->op->output,
                            *staged ? &next->matmul.staging : NULL);
+}
+
+static cudaError_t launch_mix(const Launch *launch, const Instruction *instruction, const DeviceStep *step,
+                              bool *staged) {
+    const Instruction *next = instruction->next;
+    *staged = next_stages_its_rows(instruction) && next->op->kind != OP_SAMPLE;
+    return row_mix_launch(launch, step, &instruction->op->mix, *staged ? &next->matmul.staging : NULL);
 }
 
 // Says whether the kernel before has done this op too, and leaves nothing staged for the next.
@@ -192,7 +200,7 @@ static cudaError_t launch_instruction(Lowering *lowering, GpuEncoder *encoder, c
     case OP_SHIFT:
     case OP_RECALL: return rows_shift(launch, step, &op->copy, lowering->ring_offset, op->kind == OP_SHIFT);
     case OP_STORE_RING: return rows_store_ring(launch, step, op->input, lowering->ring_offset);
-    case OP_MIX: return rows_mix(launch, step, &op->mix);
+    case OP_MIX: return launch_mix(launch, instruction, step, staged);
     case OP_INDEX: return launch_index(lowering, &op->indexer, step);
     case OP_NORM_STREAMS:
         return is_done(staged) ? cudaSuccess : streams_write_and_norm(launch, step, NULL, &op->stream_norm);

@@ -148,6 +148,13 @@ static void lower_layer_norm(Lowerer *lowerer, const Rows *rows, const LayerNorm
     *lowerer->instruction = (Instruction){.residual = norm->normed ? norm->normed : rows};
 }
 
+static void lower_mix(Lowerer *lowerer, const RowMix *mix) {
+    if (mix->output->width > ROW_SUM_RUN_MAX)
+        lowerer->ok = FAIL(lowerer->error, STATUS_UNSUPPORTED, "on CUDA rows that mix have up to %d columns, not %d",
+                           ROW_SUM_RUN_MAX, mix->output->width);
+    *lowerer->instruction = (Instruction){.residual = mix->output};
+}
+
 static void lower_mix_experts(Lowerer *lowerer, const Rows *residual, const Moe *moe) {
     lowerer->ok = lowerer->ok && moe_check(moe, residual, lowerer->error);
     if (!lowerer->ok) return;
@@ -196,6 +203,7 @@ static void lower(Lowerer *lowerer, const Op *op) {
         lowerer->span_bytes = MAX(lowerer->span_bytes, span_attention_scratch_bytes(lowerer->workload, &op->attention));
         break;
     case OP_LAYER_NORM: lower_layer_norm(lowerer, op->output, &op->layer_norm); break;
+    case OP_MIX: lower_mix(lowerer, &op->mix); break;
     case OP_INDEX: lowerer->index_bytes = index_scratch_bytes(lowerer->workload); break;
     case OP_NORM_STREAMS: check_streams(lowerer, op->stream_norm.streams); break;
     case OP_WRITE_STREAMS: check_streams(lowerer, op->stream_write.streams); break;
@@ -211,7 +219,6 @@ static void lower(Lowerer *lowerer, const Op *op) {
     case OP_SHIFT:
     case OP_RECALL:
     case OP_STORE_RING:
-    case OP_MIX:
     case OP_CALL_HOST: break;
     default: lowerer->ok = FAIL(lowerer->error, STATUS_UNSUPPORTED, "CUDA has no kernel for the op %s", op_name(op));
     }
@@ -228,7 +235,7 @@ static void lower_piece(Lowerer *lowerer, const Piece *piece, Instruction *instr
     instruction->op = op;
     instruction->int8 = piece->call;
     // DFlash2's stream grows as large as Gemma's. It lies in the model's rows, whose own staging must keep its bits.
-    if (op->kind == OP_MIX && op->mix.side && op->mix.output->width <= ROW_SUM_RUN_MAX) lowerer->mixed = op->mix.output;
+    if (op->kind == OP_MIX && op->mix.side) lowerer->mixed = op->mix.output;
     instruction->is_scaled = lowerer->mixed && instruction->residual == lowerer->mixed;
 }
 

@@ -5,19 +5,17 @@
 
 #include <stdlib.h>
 
-enum { ROWS = COMMON_FIRST_TOKENS + COMMON_LAST_TOKENS };
-
 bool common_head_load(const Loader *model, Drafter *drafter, DrafterInfo *info) {
     Tensor whole = drafter->trunk->head_weights;
-    if (info->kind != DRAFTER_MTP || !model->config->family->may_have_mtp || whole.rows < 2 * (int64_t)ROWS)
-        return true;
+    bool is_qwen = model->config->family->may_have_mtp;
+    if (!is_qwen || whole.rows < 2 * (int64_t)COMMON_TOKENS) return true;
     Loader loader = *model;
     loader_enter_head(&loader);
-    int32_t *tokens = loader_borrow(&loader, ROWS * sizeof *tokens);
-    for (int32_t row = 0; tokens && row < ROWS; row++) tokens[row] = common_head_token((int)whole.rows, row);
+    int32_t *tokens = loader_borrow(&loader, COMMON_TOKENS * sizeof *tokens);
+    for (int32_t row = 0; tokens && row < COMMON_TOKENS; row++) tokens[row] = common_head_token((int)whole.rows, row);
     void *held = NULL;
     if (loader.backend && !loader.failed && !tensor_hold(&whole, &held, loader.error)) loader.failed = true;
-    Tensor common = tensor_view_chosen_rows(&whole, tokens, ROWS);
+    Tensor common = tensor_view_chosen_rows(&whole, tokens, COMMON_TOKENS);
     drafter->common_head = loader_hand_over(&loader, &common);
     info->has_common_head = true;
     info->weight_bytes += common.stored_bytes;

@@ -1,5 +1,5 @@
-// An MTP layer reads the whole head for each token that it drafts, and that is most of what it reads. So it also gets
-// a head of only the common tokens.
+// A drafter reads the model's whole head in each of its steps, and that is most of what it reads. So it also gets a
+// head of only the common tokens.
 //
 // Byte-level BPE ranks its tokens by how often they were met, and Qwen's has English and code first, other languages
 // next, and its added tokens last. The common tokens are the first and the last. The first keep their ids, so that the
@@ -8,7 +8,11 @@
 
 #include "model/blocks/blocks.h"
 
-enum { COMMON_FIRST_TOKENS = 96 * 1024, COMMON_LAST_TOKENS = 512 };
+enum {
+    COMMON_FIRST_TOKENS = 96 * 1024,
+    COMMON_LAST_TOKENS = 512,
+    COMMON_TOKENS = COMMON_FIRST_TOKENS + COMMON_LAST_TOKENS
+};
 
 // The token's row in that head, or -1.
 static inline int32_t common_head_row(int vocabulary, int32_t token) {

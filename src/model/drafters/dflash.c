@@ -27,7 +27,6 @@ typedef struct {
     RowCopy taps[DFLASH_TAPS_MAX];
     Projection context; // of the taps, into `inner`
     Rows *inner;        // also what a sublayer reads and then writes, in DFlash2
-    RowCopy clear_inner;
     DflashLayer layers[DFLASH_LAYERS_MAX];
     Projection features;
     Head head;
@@ -63,8 +62,7 @@ static void leave_sublayer(const Dflash *dflash, Pass *pass, const Mixing *mixin
         op_project_add(pass, operand, matrix, dflash->base.trunk->residual);
         return;
     }
-    op_copy(pass, &dflash->clear_inner);
-    op_project_add(pass, operand, matrix, dflash->inner);
+    op_project_set(pass, operand, matrix, dflash->inner);
     op_mix(pass, &mixing->after);
 }
 
@@ -190,7 +188,6 @@ Drafter *dflash_load(Loader *loader, const Trunk *trunk, DrafterInfo *info) {
     dflash->base = (Drafter){.trunk = trunk, .observe = observe, .forward = forward};
     dflash->last_model_layer = model->layers - 1;
     dflash->inner = loader_rows(loader, ROWS_RESIDUAL, width);
-    dflash->clear_inner = (RowCopy){.to = dflash->inner};
     Rows *tapped = loader_rows(loader, ROWS_RESIDUAL, config->tap_count * width);
     for (int i = 0; i < config->tap_count; i++) dflash->taps[i] = (RowCopy){trunk->residual, {0}, tapped, i * width};
     const Matrix *context =

@@ -101,29 +101,6 @@ __global__ void __launch_bounds__(THREADS)
     }
 }
 
-__device__ float4 add_tap(float4 sum, float4 base, float kernel, float4 x) {
-    return {fmaf(base.x + kernel, x.x, sum.x), fmaf(base.y + kernel, x.y, sum.y), fmaf(base.z + kernel, x.z, sum.z),
-            fmaf(base.w + kernel, x.w, sum.w)};
-}
-
-__global__ void __launch_bounds__(THREADS) mix_kernel(DeviceStep step, Quads input, DeviceNorm norm, Rows kernels,
-                                                      const float4 *base, int side, Quads output) {
-    let_next_kernel_start();
-    int row = blockIdx.x, width = input.width, groups = 4 * width / MIX_GROUP;
-    bool is_first = row == step.spans[step.rows[row].span].first_row;
-    wait_for_earlier_kernels();
-    NormedRow now(input.row(row), width, norm), before(is_first ? nullptr : input.row(row - 1), width, norm);
-    const float *taps = (const float *)kernels.data + (size_t)row * kernels.width + side * 2 * groups;
-    base += side * 2 * width;
-    float4 *__restrict__ to = output.row(row);
-#pragma unroll 3
-    for (int i = threadIdx.x; i < width; i += THREADS) {
-        int group = 4 * i / MIX_GROUP;
-        float4 sum = add_tap(side ? to[i] : float4{}, base[i], taps[group], now[i]);
-        to[i] = add_tap(sum, base[width + i], taps[groups + group], before[i]);
-    }
-}
-
 Grid grid_of(const DeviceStep *step) {
     return {(unsigned)step->shape.row_count, THREADS};
 }
@@ -142,9 +119,4 @@ LAUNCHER rows_shift(const Launch *launch, const DeviceStep *step, const RowCopy 
 
 LAUNCHER rows_store_ring(const Launch *launch, const DeviceStep *step, const Rows *rows, size_t ring_offset) {
     return launch_kernel<store_ring_kernel>(launch, grid_of(step), *step, rows, Norm{}, ring_offset);
-}
-
-LAUNCHER rows_mix(const Launch *launch, const DeviceStep *step, const RowMix *mix) {
-    return launch_kernel<mix_kernel>(launch, grid_of(step), *step, mix->input, mix->norm, *mix->kernels,
-                                     (const float4 *)mix->base->values, mix->side, mix->output);
 }

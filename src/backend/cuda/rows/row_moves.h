@@ -9,4 +9,3 @@ LAUNCHER rows_copy(const Launch *launch, const DeviceStep *step, const RowCopy *
 LAUNCHER rows_shift(const Launch *launch, const DeviceStep *step, const RowCopy *copy, size_t ring_offset,
                     int distance);
 LAUNCHER rows_store_ring(const Launch *launch, const DeviceStep *step, const Rows *rows, size_t ring_offset);
-LAUNCHER rows_mix(const Launch *launch, const DeviceStep *step, const RowMix *mix);
