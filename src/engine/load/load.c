@@ -266,5 +266,5 @@ void unload_engine(Scheduler *scheduler) {
     free(scheduler->speculation.features);
     free(scheduler->speculation.logits);
     free(scheduler->speculation.earlier);
-    buffer_free(&scheduler->speculation.common_edits);
+    buffer_free(&scheduler->speculation.step_edits);
 }

@@ -12,10 +12,12 @@ typedef struct {
     Span spans[ENGINE_PARALLEL_MAX];
     Sample samples[BATCH_SAMPLES_MAX];
     Sampled sampled[BATCH_SAMPLES_MAX];
+    bool has_foreseen_edits; // a row after drafts has the penalties that those would bring
 } Batch;
 
 static inline void batch_begin(Batch *batch) {
     batch->step = (Step){.spans = batch->spans, .samples = batch->samples, .sampled = batch->sampled};
+    batch->has_foreseen_edits = false;
 }
 
 // Returns the span's samples, for the caller to fill.

@@ -1,18 +1,12 @@
 #include "engine/schedule/drafter_passes.h"
 
 #include "backend/noise.h"
-#include "engine/schedule/batch.h"
 #include "model/drafters/common_head.h"
 
 #include <math.h>
 
 // The whole head is worth reading once more than a few of a sequence's latest tokens are not common.
 enum { LATEST_TOKENS = 128, UNCOMMON_TOKENS_MAX = 2 };
-
-static bool run(Speculation *speculation, Batch *batch, Error *error) {
-    batch->step.program = PROGRAM_DRAFT;
-    return backend_run(speculation->backend, &batch->step, error);
-}
 
 // The span has no journal and no unfolded rows, since a drafter's step must not advance the model's state.
 static Span draft_span(const DraftRequest *request, int first_row, int row_count, int sample_count) {
@@ -28,25 +22,30 @@ static Span draft_span(const DraftRequest *request, int first_row, int row_count
     };
 }
 
-static bool are_tokens_common(const ModelInfo *model, const DraftRequest *requests, int count) {
+static ProgramKind choose_program(const ModelInfo *model, const DraftRequest *requests, int count) {
+    if (!model->drafter.has_common_head) return PROGRAM_DRAFT;
     int uncommon = 0;
     for (const DraftRequest *request = requests; request < requests + count; request++)
         for (int i = MAX(request->job->token_count - LATEST_TOKENS, 0); i < request->job->token_count; i++)
             uncommon += common_head_row(model->vocabulary, request->job->tokens[i]) < 0;
-    return uncommon <= UNCOMMON_TOKENS_MAX * count;
+    return uncommon <= UNCOMMON_TOKENS_MAX * count ? PROGRAM_DRAFT_COMMON : PROGRAM_DRAFT;
 }
 
-// That head knows tokens by its rows, in the samples' edits and in their results.
-static bool run_with_common_head(Speculation *speculation, Batch *batch, Error *error) {
+LogitEdit *drafter_passes_edit_room(Speculation *speculation, size_t count) {
+    if (buffer_reserve(&speculation->step_edits, (count + 1) * sizeof(LogitEdit)))
+        return BUFFER_ITEMS(&speculation->step_edits, LogitEdit);
+    buffer_free(&speculation->step_edits);
+    return NULL;
+}
+
+// The head of common tokens knows them by its rows, in the samples' edits and in their results.
+static bool edit_common_rows(Speculation *speculation, Batch *batch, Error *error) {
     int vocabulary = model_info(speculation->model)->vocabulary;
     Sample *end = batch->samples + batch->step.sample_count;
-    size_t count = 1;
+    size_t count = 0;
     for (const Sample *sample = batch->samples; sample < end; sample++) count += (size_t)sample->edit_count;
-    if (!buffer_reserve(&speculation->common_edits, count * sizeof(LogitEdit))) {
-        buffer_free(&speculation->common_edits);
-        return FAIL_NO_MEMORY(error);
-    }
-    LogitEdit *next = BUFFER_ITEMS(&speculation->common_edits, LogitEdit);
+    LogitEdit *next = drafter_passes_edit_room(speculation, count);
+    if (!next) return FAIL_NO_MEMORY(error);
     for (Sample *sample = batch->samples; sample < end; sample++) {
         LogitEdit *first = next;
         for (int i = 0; i < sample->edit_count; i++) {
@@ -57,11 +56,18 @@ static bool run_with_common_head(Speculation *speculation, Batch *batch, Error *
         sample->edits = first;
         sample->edit_count = (int)(next - first);
     }
-    batch->step.program = PROGRAM_DRAFT_COMMON;
-    if (!backend_run(speculation->backend, &batch->step, error)) return false;
-    for (int i = 0; i < batch->step.sample_count; i++)
-        batch->sampled[i].chosen.token = common_head_token(vocabulary, batch->sampled[i].chosen.token);
     return true;
+}
+
+static int32_t token_of_row(const Speculation *speculation, const Batch *batch, int32_t row) {
+    if (batch->step.program != PROGRAM_DRAFT_COMMON) return row;
+    return common_head_token(model_info(speculation->model)->vocabulary, row);
+}
+
+static bool run(Speculation *speculation, Batch *batch, ProgramKind program, Error *error) {
+    batch->step.program = program;
+    return (program != PROGRAM_DRAFT_COMMON || edit_common_rows(speculation, batch, error)) &&
+           backend_run(speculation->backend, &batch->step, error);
 }
 
 // A drafter that reads the model's KV stands at the last position that has any, and is rotated to the newest token's.
@@ -81,7 +87,7 @@ static bool can_draft_in_place(const ModelInfo *model, const Span *span) {
 
 static bool run_mtp(Speculation *speculation, const DraftRequest *requests, int count, Error *error) {
     const ModelInfo *model = model_info(speculation->model);
-    bool is_common = model->drafter.has_common_head && are_tokens_common(model, requests, count);
+    ProgramKind program = choose_program(model, requests, count);
     bool in_place = model->drafter.reads_models_kv;
     for (int i = 0; in_place && i < count; i++)
         if (!can_draft_in_place(model, &requests[i].span)) requests[i].job->draft_count = 0;
@@ -98,13 +104,13 @@ static bool run_mtp(Speculation *speculation, const DraftRequest *requests, int 
         }
         if (batch.step.span_count == 0) return true;
         speculation->round.draft_passes++;
-        if (!(is_common ? run_with_common_head : run)(speculation, &batch, error)) return false;
+        if (!run(speculation, &batch, program, error)) return false;
         for (int i = 0; i < batch.step.span_count; i++) {
             Job *job = batch.jobs[i];
             if (batch.sampled[i].chosen.token < 0)
                 job->draft_count = made;
             else
-                job->tokens[job->token_count + made] = batch.sampled[i].chosen.token;
+                job->tokens[job->token_count + made] = token_of_row(speculation, &batch, batch.sampled[i].chosen.token);
         }
     }
 }
@@ -151,9 +157,10 @@ static bool find_candidates(const Speculation *speculation, Batch *batch, int in
     }
     const float *logits = batch->samples[index].raw_logits = speculation->logits;
     if (!speculation->backend->table->resample(speculation->backend, &batch->step, index, error)) return false;
-    for (int token = 0, vocabulary = model_info(speculation->model)->vocabulary; token < vocabulary; token++)
-        if (token < count || logits[token] > candidates[count - 1].logprob)
-            insert_by_score(candidates, MIN(token, count - 1), (ScoredToken){token, logits[token]});
+    bool is_common = batch->step.program == PROGRAM_DRAFT_COMMON;
+    for (int row = 0, rows = is_common ? COMMON_TOKENS : model_info(speculation->model)->vocabulary; row < rows; row++)
+        if (row < count || logits[row] > candidates[count - 1].logprob)
+            insert_by_score(candidates, MIN(row, count - 1), (ScoredToken){row, logits[row]});
     return true;
 }
 
@@ -168,6 +175,10 @@ static bool select_drafts(const Speculation *speculation, Batch *batch, int firs
         }
         ScoredToken candidates[DRAFT_CANDIDATES_MAX] = {0};
         if (!find_candidates(speculation, batch, first + i, candidates, count, error)) return false;
+        for (ScoredToken *candidate = candidates; candidate < candidates + count; candidate++) {
+            candidate->token = token_of_row(speculation, batch, candidate->token);
+            candidate->logprob += edits_bias(&job->edits, candidate->token);
+        }
         int position = job->token_count + i;
         if (model->drafter.rescores)
             model_rescore_drafts(speculation->model, job->tokens[position - 1], batch->samples[first + i].features,
@@ -194,12 +205,13 @@ static void add_block(const Speculation *speculation, Batch *batch, const DraftR
 
 static bool run_dflash(Speculation *speculation, const DraftRequest *requests, int count, Error *error) {
     speculation->round.draft_passes = count > 0;
+    ProgramKind program = choose_program(model_info(speculation->model), requests, count);
     for (int next = 0; next < count;) {
         Batch batch;
         batch_begin(&batch);
         while (next < count && batch.step.row_count + requests[next].span.row_count <= speculation->max_samples)
             add_block(speculation, &batch, &requests[next++]);
-        if (!run(speculation, &batch, error)) return false;
+        if (!run(speculation, &batch, program, error)) return false;
         for (int i = 0, first = 0; i < batch.step.span_count; first += batch.spans[i++].sample_count)
             if (!select_drafts(speculation, &batch, first, batch.jobs[i], error)) return false;
     }

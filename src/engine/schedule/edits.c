@@ -28,6 +28,18 @@ static bool grow_slots(Edits *edits) {
     return true;
 }
 
+static LogitEdit edit_of(const Sampling *sampling, TokenTally tally) {
+    float repeated = sampling->presence_penalty + sampling->frequency_penalty * (float)tally.in_reply;
+    return (LogitEdit){.token = tally.token,
+                       .penalty = tally.in_window ? sampling->repeat_penalty : 1,
+                       .bias = tally.bias - (tally.in_reply ? repeated : 0)};
+}
+
+// Of the token's tally and its edit, or -1.
+static int index_of(const Edits *edits, int32_t token) {
+    return edits->slots ? (int)*find_slot(edits, token) - 1 : -1;
+}
+
 // Adds `change` to its token's tally.
 static bool apply(Edits *edits, TokenTally change) {
     size_t count = BUFFER_COUNT(&edits->tallies, TokenTally);
@@ -38,18 +50,11 @@ static bool apply(Edits *edits, TokenTally change) {
         if (edits->tallies.failed || !buffer_extend(&edits->edits, sizeof(LogitEdit))) return false;
         *slot = (uint32_t)count + 1;
     }
-    const Sampling *sampling = &edits->sampling;
     TokenTally *tally = &BUFFER_ITEMS(&edits->tallies, TokenTally)[*slot - 1];
     tally->in_window += change.in_window;
     tally->in_reply += change.in_reply;
     tally->bias += change.bias;
-    float repeated = sampling->presence_penalty + sampling->frequency_penalty * (float)tally->in_reply;
-    BUFFER_ITEMS(&edits->edits, LogitEdit)
-    [*slot - 1] = (LogitEdit){
-        .token = change.token,
-        .penalty = tally->in_window ? sampling->repeat_penalty : 1,
-        .bias = tally->bias - (tally->in_reply ? repeated : 0),
-    };
+    BUFFER_ITEMS(&edits->edits, LogitEdit)[*slot - 1] = edit_of(&edits->sampling, *tally);
     return true;
 }
 
@@ -76,6 +81,32 @@ bool edits_add_reply_token(Edits *edits, const int32_t *tokens, int count) {
     if (!edits_follow_reply(edits)) return true;
     if (!apply(edits, (TokenTally){.token = tokens[count - 1], .in_window = 1, .in_reply = 1})) return false;
     return count <= window || apply(edits, (TokenTally){.token = tokens[count - 1 - window], .in_window = -1});
+}
+
+// Puts in the list the token's edit as it would be once the reply has gone on from `count` tokens to `end`.
+static int foresee_token(const Edits *edits, const int32_t *tokens, int count, int end, int32_t token, LogitEdit *list,
+                         int length) {
+    int index = index_of(edits, token), window = edits->sampling.repeat_window;
+    TokenTally tally = index < 0 ? (TokenTally){.token = token} : BUFFER_ITEMS(&edits->tallies, TokenTally)[index];
+    for (int i = count; i < end; i++) {
+        tally.in_reply += tokens[i] == token;
+        tally.in_window += (tokens[i] == token) - (i >= window && tokens[i - window] == token);
+    }
+    if (index < 0) index = (int)BUFFER_COUNT(&edits->edits, LogitEdit);
+    while (index < length && list[index].token != token) index++;
+    list[index] = edit_of(&edits->sampling, tally);
+    return MAX(length, index + 1);
+}
+
+int edits_foresee(const Edits *edits, const int32_t *tokens, int count, int drafts, LogitEdit *list, int length) {
+    int newest = count + drafts, left = newest - edits->sampling.repeat_window;
+    length = foresee_token(edits, tokens, count, newest + 1, tokens[newest], list, length);
+    return left < 0 ? length : foresee_token(edits, tokens, count, newest + 1, tokens[left], list, length);
+}
+
+float edits_bias(const Edits *edits, int32_t token) {
+    int index = index_of(edits, token);
+    return index < 0 ? 0 : BUFFER_ITEMS(&edits->edits, LogitEdit)[index].bias;
 }
 
 void edits_free(Edits *edits) {

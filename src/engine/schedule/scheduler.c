@@ -245,11 +245,11 @@ static void add_span(const Scheduler *scheduler, Batch *batch, Job *job, int row
     for (int i = 0; i < span.sample_count; i++) samples[i] = job_unmasked_sample(job);
 }
 
-// Samples again where the first sample may not stand: a row after a draft was sampled before its penalties were known,
-// and every row without a mask.
+// Samples again where the first sample may not stand: every row was sampled without a mask, and one after a draft
+// perhaps without its penalties.
 static bool settle_sample(Backend *backend, Batch *batch, Job *job, int index, bool follows_draft, Error *error) {
     Sample *sample = &batch->samples[index];
-    if (follows_draft && edits_follow_reply(&job->edits)) {
+    if (follows_draft && !batch->has_foreseen_edits && edits_follow_reply(&job->edits)) {
         *sample = job_unmasked_sample(job);
         if (!backend->table->resample(backend, &batch->step, index, error)) return false;
     }
@@ -372,6 +372,7 @@ Tick scheduler_tick(Scheduler *scheduler) {
         return notice_device_loss(scheduler) || scheduler->released_leases != released_before ? TICK_WORKED
                                                                                               : TICK_WAITING;
 
+    speculation_foresee_edits(&scheduler->speculation, &batch);
     Error error;
     double step_start = clock_seconds();
     Backend *backend = scheduler->backend;

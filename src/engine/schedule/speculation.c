@@ -3,6 +3,8 @@
 #include "base/os/clock.h"
 #include "engine/schedule/drafter_passes.h"
 
+#define FORESEEN_BYTES_MAX (4 * MIB)
+
 static const DrafterInfo *drafter_of(const Speculation *speculation) {
     return &model_info(speculation->model)->drafter;
 }
@@ -90,6 +92,33 @@ bool speculation_draft(Speculation *speculation, const Cache *cache, Job *const 
     return ok;
 }
 
+static int drafts_with_penalties(const Job *job) {
+    return edits_follow_reply(&job->edits) ? job->draft_count : 0;
+}
+
+void speculation_foresee_edits(Speculation *speculation, Batch *batch) {
+    size_t count = 0;
+    for (Job *const *job = batch->jobs; job < batch->jobs + batch->step.span_count; job++) {
+        size_t drafts = (size_t)drafts_with_penalties(*job);
+        count += drafts * (BUFFER_COUNT(&(*job)->edits.edits, LogitEdit) + drafts);
+    }
+    if (count == 0 || count * sizeof(LogitEdit) > FORESEEN_BYTES_MAX) return;
+    LogitEdit *next = drafter_passes_edit_room(speculation, count);
+    if (!next) return;
+    for (int i = 0, first = 0; i < batch->step.span_count; first += batch->spans[i++].sample_count) {
+        const Job *job = batch->jobs[i];
+        for (int draft = 0; draft < drafts_with_penalties(job); draft++) {
+            Sample *before = &batch->samples[first + draft], *after = before + 1;
+            memcpy(next, before->edits, (size_t)before->edit_count * sizeof *next);
+            after->edits = next;
+            after->edit_count =
+                edits_foresee(&job->edits, job->tokens, job->token_count, draft, next, before->edit_count);
+            next += after->edit_count;
+        }
+    }
+    batch->has_foreseen_edits = true;
+}
+
 void speculation_observe(Speculation *speculation, Job *job, int kept) {
     if (!job->drafts.has_begun) return;
     job->result.draft_tokens += job->draft_count;
@@ -102,12 +131,8 @@ void speculation_observe(Speculation *speculation, Job *job, int kept) {
 
 void speculation_observe_step(Speculation *speculation, const Step *step, double seconds) {
     DraftRound round = speculation->round;
-    for (const Span *span = step->spans; span < step->spans + step->span_count; span++) {
-        int drafts = MAX(span->sample_count - 1, 0);
-        round.drafts += drafts;
-        round.wide_drafts += MAX(drafts - TENTATIVE_ROWS_MAX, 0);
-        round.widest = MAX(round.widest, drafts);
-    }
+    for (const Span *span = step->spans; span < step->spans + step->span_count; span++)
+        round.drafts += MAX(span->sample_count - 1, 0);
     round.streams = step->row_count - round.drafts == step->span_count ? step->span_count : 0;
     round.seconds = seconds;
     draft_costs_observe(&speculation->costs, round);

@@ -2,7 +2,7 @@
 // A draft is kept only if it equals the token that the model samples, so nothing here can change a reply.
 #pragma once
 
-#include "engine/schedule/job.h"
+#include "engine/schedule/batch.h"
 
 typedef struct {
     Backend *backend;
@@ -16,7 +16,7 @@ typedef struct {
     float *features;                 // [max_samples][the drafter's feature count]
     float *logits;                   // of one row, if the drafter has more candidates than a sample ranks
     EarlierReplies *earlier;         // NULL without lookup, or if nothing is to be kept between jobs
-    Buffer common_edits;             // LogitEdit items, of a draft step with the head of common tokens
+    Buffer step_edits;               // LogitEdit items, of a step whose samples cannot take their jobs' own
     DraftRound round;                // the one under way
 } Speculation;
 
@@ -24,6 +24,9 @@ typedef struct {
 // step has without them. A job that has no room goes without; an error is the drafter's step failing.
 bool speculation_draft(Speculation *speculation, const Cache *cache, Job *const *jobs, int job_count, int samples,
                        Error *error);
+
+// Gives the rows after drafts their own penalties, unless those would be too many to hold.
+void speculation_foresee_edits(Speculation *speculation, Batch *batch);
 
 void speculation_observe(Speculation *speculation, Job *job, int kept);
 void speculation_observe_step(Speculation *speculation, const Step *step, double seconds);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/step.h"
+#include "engine/speculative/draft_costs.h"
 
 // A round of more than TENTATIVE_ROWS_MAX drafts is wide. Only a copy has such rounds, of one of a few widths, so that
 // their steps have shapes that a GPU can replay.
@@ -26,32 +27,6 @@ void acceptance_observe(Acceptance *acceptance, DraftSource source, int drafted,
 void acceptance_rest(Acceptance *acceptance); // for a round without it, so that a source that failed is tried again
 Acceptance acceptance_inherit(const Acceptance *acceptance,
                               DraftSource source); // for a new job, which soon outweighs it
-
-enum { STREAM_CLASSES = 7 }; // 1 stream, 2 to 3, 4 to 7, and so on
-
-// Costs are shares of the time of a step without drafts, which holds over depths far better than seconds would.
-typedef struct {
-    double row;                   // of checking one draft
-    double wide_row[WIDE_WIDTHS]; // the same, past the first TENTATIVE_ROWS_MAX, where other kernels may take over
-    double draft_pass;            // of running the drafter once for all the streams
-    int measurements;
-} StreamCosts;
-
-// A step with only decode rows and drafts, and the drafter's passes before it. Any other step has 0 streams.
-typedef struct {
-    int streams, drafts, draft_passes;
-    int wide_drafts, widest; // of the drafts, those past each stream's first TENTATIVE_ROWS_MAX; the most of one stream
-    double seconds, draft_seconds;
-} DraftRound;
-
-typedef struct {
-    StreamCosts by_streams[STREAM_CLASSES];
-    int unmeasured_rounds;
-    DraftRound last; // that was not wide
-} DraftCosts;
-
-DraftCosts draft_costs_guess(bool is_device);
-void draft_costs_observe(DraftCosts *costs, DraftRound round);
 
 typedef struct {
     double repeat_chance, model_chance; // 0 where there is no such source

@@ -2,7 +2,8 @@
 //
 // CONVERSATIONS is a JSON array of conversations, each an array of texts that are read and replied in turn. This runs
 // lookup and the policy over the replies as if a model had written them, and prints the tokens, the rounds, and the
-// time in steps without drafts. EARLIER is 1 to draft from earlier replies too. Costs are as in DraftCosts.
+// time in steps without drafts. EARLIER is 1 to draft from earlier replies too. The costs are shares of such a step,
+// for each of the first 15 drafts and for each further one.
 #include "engine/speculative/draft_stream.h"
 #include "text/tokenizer.h"
 
@@ -36,14 +37,11 @@ static bool replay_reply(Replay *replay, const int32_t *tokens, int first, int e
                             &choice, 1);
         while (kept < choice.width && count + kept + 1 < end && stream.repeat.tokens[kept] == tokens[count + kept])
             kept++;
-        DraftRound round = {.streams = !redone,
-                            .drafts = choice.width,
-                            .wide_drafts = MAX(choice.width - TENTATIVE_ROWS_MAX, 0),
-                            .widest = choice.width,
-                            .seconds = step_time(replay, redone + 1 + choice.width)};
+        DraftRound round = {
+            .streams = !redone, .drafts = choice.width, .seconds = step_time(replay, redone + 1 + choice.width)};
         draft_costs_observe(&replay->costs, round);
         draft_stream_observe(&stream, choice, kept, tokens[count]);
-        redone = round.wide_drafts && kept < choice.width ? 1 + kept : 0;
+        redone = choice.width > TENTATIVE_ROWS_MAX && kept < choice.width ? 1 + kept : 0;
         count += 1 + kept;
         replay->tokens += 1 + kept;
         replay->time += round.seconds + (count == end && redone ? step_time(replay, redone) : 0);

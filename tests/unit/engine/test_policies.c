@@ -120,6 +120,50 @@ TEST(many_streams_draft_where_it_pays) {
     assert_true(speedup_among((Machine){true, false, 0.014, 0.3, 0.76}, 64, 300) > 0.95);
 }
 
+// Over the best rate that any fixed size gives, for streams whose drafts are right three times in four.
+static double share_of_best_size(int streams, int rounds) {
+    static const struct {
+        int rows;
+        double seconds;
+    } steps[] = {{8, 5.6}, {16, 7}, {32, 11.5}, {64, 13}, {128, 17.5}, {256, 27.6}}; // each as long as its largest
+    const double chance = 0.75, draft_seconds = 1;
+    Random random = {1};
+    DraftCosts costs = draft_costs_guess(true);
+    double tokens = 0, time = 0, best = 0;
+    for (int i = -(int)COUNT_OF(steps); i < rounds; i++) {
+        DraftChoice choices[64];
+        for (int s = 0; s < streams; s++) choices[s] = (DraftChoice){.model_chance = chance, .model_limit = 7};
+        draft_policy_choose(&costs, (DraftLimits){.model_width = 7, .rows = 256 - streams}, choices, streams);
+        DraftRound round = {.streams = streams};
+        double made = 0;
+        for (int s = 0; s < streams; s++) {
+            int width = i < 0 ? MIN(MAX((steps[-1 - i].rows + s) / streams - 1, 0), 7) : choices[s].width;
+            round.drafts += width;
+            made += (1 - pow(chance, width + 1)) / (1 - chance);
+        }
+        size_t size = 0;
+        while (steps[size].rows < streams + round.drafts) size++;
+        round.seconds = steps[size].seconds * (1 + 0.01 * random_signed(&random));
+        round.draft_passes = round.drafts > 0;
+        round.draft_seconds = round.draft_passes * draft_seconds;
+        if (i < 0) {
+            best = fmax(best, made / (round.seconds + round.draft_seconds));
+            continue;
+        }
+        draft_costs_observe(&costs, round);
+        tokens += made;
+        time += round.seconds + round.draft_seconds;
+    }
+    return tokens / time / best;
+}
+
+TEST(rounds_take_the_best_size_where_costs_rise_in_steps) {
+    for (int streams = 1; streams <= 64; streams += 1 + streams / 4) {
+        assert_true(share_of_best_size(streams, 100) > 0.9);
+        assert_true(share_of_best_size(streams, 1000) > 0.95);
+    }
+}
+
 // A prefill between two rounds leaves the one without drafts nothing to be compared with.
 TEST(drafts_go_on_after_a_measurement_that_was_interrupted) {
     DraftCosts costs = draft_costs_guess(true);
@@ -137,13 +181,13 @@ TEST(drafts_go_on_after_a_measurement_that_was_interrupted) {
 
 TEST(drafts_that_once_seemed_too_dear_are_tried_again) {
     DraftCosts costs = draft_costs_guess(true);
-    costs.by_streams[0].row = costs.by_streams[0].draft_pass = 1;
+    costs.by_streams[0].rise[0] = costs.by_streams[0].rise[1] = costs.by_streams[0].draft_pass = 1;
     int rounds = 0;
-    for (DraftChoice choice = {.model_chance = 0.76, .model_limit = 7}; !choice.width && rounds < 200; rounds++) {
+    for (DraftChoice choice = {.model_chance = 0.76, .model_limit = 7}; !choice.width && rounds < 1000; rounds++) {
         draft_costs_observe(&costs, (DraftRound){.streams = 1, .seconds = 1});
         draft_policy_choose(&costs, (DraftLimits){.model_width = 7, .rows = 7}, &choice, 1);
     }
-    assert_in_range(rounds, 20, 150);
+    assert_in_range(rounds, 20, 300);
 }
 
 // The usual width of a long copy's rounds, where each draft past the first few costs this much.
@@ -159,7 +203,7 @@ static int width_of_copies(double wide_row_cost, double chance) {
         draft_policy_choose(&costs, (DraftLimits){.rows = COPY_DRAFTS_MAX, .redoes_rows = true}, &choice, 1);
         int wide = MAX(choice.width - TENTATIVE_ROWS_MAX, 0);
         double seconds = 1 + 0.01 * (choice.width - wide) + wide_row_cost * wide;
-        draft_costs_observe(&costs, (DraftRound){1, choice.width, 0, wide, choice.width, seconds, 0});
+        draft_costs_observe(&costs, (DraftRound){.streams = 1, .drafts = choice.width, .seconds = seconds});
         acceptance_observe(&acceptance, SOURCE_COPY, choice.width, count_kept(&random, choice.width, chance));
         if (++rounds[choice.width] > rounds[usual]) usual = choice.width;
     }
@@ -258,6 +302,30 @@ TEST(penalties_follow_the_window_and_the_reply) {
     edits_free(&edits);
 }
 
+TEST(foreseen_penalties_are_those_that_the_drafts_bring) {
+    enum { PROMPT = 6, END = 30 };
+    Random random = {1};
+    for (int window = -1; window < 12; window++) {
+        int32_t tokens[END];
+        for (int i = 0; i < END; i++) tokens[i] = random_below(&random, 12);
+        Sampling sampling = {
+            .repeat_penalty = 2, .repeat_window = window, .presence_penalty = 1, .frequency_penalty = 0.25F};
+        Edits now, later;
+        assert_true(edits_begin(&now, &sampling, tokens, PROMPT) && edits_begin(&later, &sampling, tokens, PROMPT));
+        LogitEdit list[END];
+        int length = (int)BUFFER_COUNT(&now.edits, LogitEdit);
+        for (int i = 0; i < length; i++) list[i] = BUFFER_ITEMS(&now.edits, LogitEdit)[i];
+        for (int count = PROMPT; count < END; count++) {
+            length = edits_foresee(&now, tokens, PROMPT, count - PROMPT, list, length);
+            assert_true(edits_add_reply_token(&later, tokens, count + 1));
+            assert_int_equal(length * sizeof *list, later.edits.size);
+            assert_memory_equal(list, later.edits.data, later.edits.size);
+        }
+        edits_free(&now);
+        edits_free(&later);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_long_prefill_leaves_streams_a_third_of_their_speed),
@@ -265,6 +333,7 @@ int main(void) {
         cmocka_unit_test(a_short_prompt_goes_first_and_a_long_one_does_not_starve),
         cmocka_unit_test(the_draft_width_follows_gain_and_cost),
         cmocka_unit_test(many_streams_draft_where_it_pays),
+        cmocka_unit_test(rounds_take_the_best_size_where_costs_rise_in_steps),
         cmocka_unit_test(drafts_go_on_after_a_measurement_that_was_interrupted),
         cmocka_unit_test(drafts_that_once_seemed_too_dear_are_tried_again),
         cmocka_unit_test(a_copy_widens_while_it_holds_and_rows_are_cheap),
@@ -272,6 +341,7 @@ int main(void) {
         cmocka_unit_test(a_copy_keeps_to_its_source_and_resumes_after_a_change),
         cmocka_unit_test(earlier_replies_serve_their_own_scope_until_they_give_way),
         cmocka_unit_test(penalties_follow_the_window_and_the_reply),
+        cmocka_unit_test(foreseen_penalties_are_those_that_the_drafts_bring),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
