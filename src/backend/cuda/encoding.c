@@ -16,7 +16,7 @@
 #include "backend/cuda/sample/sample.h"
 
 static bool is_matmul(const Instruction *instruction) {
-    if (!instruction || instruction->int8) return false;
+    if (!instruction || instruction->int8 || instruction->only_stages) return false;
     OpKind kind = instruction->op->kind;
     return kind == OP_PROJECT || kind == OP_PROJECT_GATED || kind == OP_PROJECT_ADD || kind == OP_PROJECT_SET ||
            kind == OP_PROJECT_GELU || kind == OP_SAMPLE;
@@ -102,7 +102,8 @@ static cudaError_t launch_layer_norm(const Launch *launch, const Instruction *in
 static cudaError_t launch_mix(const Launch *launch, const Instruction *instruction, const DeviceStep *step,
                               bool *staged) {
     const Instruction *next = instruction->next;
-    *staged = next_stages_its_rows(instruction) && next->op->kind != OP_SAMPLE;
+    *staged = next && next->residual == instruction->residual && next->op->kind != OP_SAMPLE &&
+              (needs_staging(next) || next->only_stages);
     return row_mix_launch(launch, step, &instruction->op->mix, *staged ? &next->matmul.staging : NULL);
 }
 
@@ -181,6 +182,10 @@ static cudaError_t launch_instruction(Lowering *lowering, GpuEncoder *encoder, c
     const Op *op = instruction->op;
     if (instruction->int8 && op->kind != OP_SAMPLE && op->kind != OP_MIX_EXPERTS)
         return int8_launch(instruction->int8, encoder, step);
+    if (instruction->only_stages)
+        return is_done(staged)
+                   ? cudaSuccess
+                   : row_sum_stage(launch, step, instruction->residual, &instruction->matmul.staging, false);
     switch (op->kind) {
     case OP_EMBED: return embed_tokens(launch, step, op->matrix, op->output);
     case OP_PROJECT:

@@ -239,16 +239,45 @@ static void lower_piece(Lowerer *lowerer, const Piece *piece, Instruction *instr
     instruction->is_scaled = lowerer->mixed && instruction->residual == lowerer->mixed;
 }
 
+// A drafter's projection with few outputs leaves most warps idle, unless it has slices as a matmul that adds does.
+static bool is_narrow(const Piece *piece) {
+    enum { OUTPUTS_MAX = 2048 };
+    const Op *op = piece->op;
+    if (piece->call || op->kind != OP_PROJECT || op->projection.part_count != 1) return false;
+    const Rows *output = op->projection.parts[0].output;
+    return !op->projection.parts[0].bias && op->input->width <= ROW_SUM_RUN_MAX && output->width <= OUTPUTS_MAX &&
+           output->width % TILE_OUTPUTS == 0;
+}
+
+// Such a matmul scales no rows, so an instruction before it stages them fully normed. Returns the matmul's.
+static Instruction *lower_narrow(Lowerer *lowerer, const Op *op, Instruction *first) {
+    Arena *arena = &lowerer->lowering->backend.gpu.arena;
+    Staging staging = staging_of(lowerer, op->input, op->projection.norm);
+    staging.squares = NULL;
+    Op set = {OP_PROJECT_SET, &((RowsLink *)op->input)->staging.operand, op->projection.parts[0].output,
+              .matrix = op->projection.parts[0].matrix};
+    const Op *kept = arena_copy(arena, &set, sizeof set);
+    *first = (Instruction){.op = op, .residual = op->input, .only_stages = true, .matmul.staging = staging};
+    first->next = kept ? ARENA_NEW(arena, Instruction, 1) : NULL;
+    if (first->next) lower_piece(lowerer, &(Piece){.op = kept}, first->next);
+    return first->next;
+}
+
 static void lower_program(Lowerer *lowerer, Instruction **lowered, const Program *program, const Piece *pieces) {
     if (!lowerer->ok || !program->count) return;
     lowerer->last_use = NULL;
     lowerer->mixed = NULL;
+    bool drafts = program_drafts((ProgramKind)(program - lowerer->workload->programs));
     Arena *arena = &lowerer->lowering->backend.gpu.arena;
     Instruction *instructions = *lowered = ARENA_NEW(arena, Instruction, (size_t)program->count);
     for (int i = 0; !arena->failed && lowerer->ok && i < program->count; i++) {
         Instruction *instruction = &instructions[i], *after = i + 1 < program->count ? instruction + 1 : NULL;
         for (const Piece *piece = &pieces[i]; piece && instruction; piece = piece->next) {
-            lower_piece(lowerer, piece, instruction);
+            if (drafts && is_narrow(piece))
+                instruction = lower_narrow(lowerer, piece->op, instruction);
+            else
+                lower_piece(lowerer, piece, instruction);
+            if (!instruction) break;
             instruction = instruction->next = piece->next ? ARENA_NEW(arena, Instruction, 1) : after;
         }
     }

@@ -14,6 +14,7 @@ typedef struct Instruction {
     struct Instruction *next; // NULL after the last
     const Rows *residual;     // that a matmul, a sum, a layer norm or a MoE block stages or adds to
     bool is_scaled;           // a matmul stages them as row_sum.h says, though no sum writes them
+    bool only_stages;         // for the next instruction, which is the op's matmul
     const Int8Call *int8;     // NULL unless the op has integer weights in that arithmetic
     union {
         Matmul matmul; // also of a sample; complete but for its row count, its `next_slices` and the logits

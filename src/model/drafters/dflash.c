@@ -43,7 +43,7 @@ static void observe(const Drafter *drafter, Pass *pass, int model_layer) {
 
     op_project(pass, dflash->taps[0].to, &dflash->context);
     for (const DflashLayer *layer = dflash->layers; layer < dflash->layers + dflash->config.stack.layers; layer++) {
-        op_project(pass, dflash->inner, &layer->store.input);
+        if (layer->store.input.part_count) op_project(pass, dflash->inner, &layer->store.input);
         op_attend(pass, &layer->store.attention);
     }
 }
@@ -105,6 +105,15 @@ static Mixing load_mixing(Loader *loader, const Dflash *dflash, TensorName base_
     return mixing;
 }
 
+// A projection takes as long as one chain of its columns, so two layers' keys and values are made by one.
+static void join_stores(StoreBlock *first, StoreBlock *second, Rows *keys, Rows *values) {
+    second->attention.keys = second->input.parts[0].output = keys;
+    second->attention.values = second->input.parts[1].output = values;
+    for (int i = 0; i < second->input.part_count; i++)
+        first->input.parts[first->input.part_count++] = second->input.parts[i];
+    second->input.part_count = 0;
+}
+
 static void load_layers(Loader *loader, Dflash *dflash, Norm context_norm, int model_ffn_size) {
     const DflashConfig *config = &dflash->config;
     Attention attention = load_shared_attention(loader, false);
@@ -113,6 +122,8 @@ static void load_layers(Loader *loader, Dflash *dflash, Norm context_norm, int m
                            ? dflash->base.trunk->ffn_hidden
                            : loader_rows(loader, ROWS_OPERAND, config->stack.ffn_size);
     Rows *kernels = config->selector_rank ? loader_rows(loader, ROWS_PROJECTED, kernel_width(loader)) : NULL;
+    int kv_width = attention.kv_heads * attention.head_size;
+    Rows *keys = loader_rows(loader, ROWS_PROJECTED, kv_width), *values = loader_rows(loader, ROWS_PROJECTED, kv_width);
     for (int i = 0; i < config->stack.layers; i++) {
         DflashLayer *layer = &dflash->layers[i];
         loader_enter_layer(loader, i);
@@ -120,6 +131,7 @@ static void load_layers(Loader *loader, Dflash *dflash, Norm context_norm, int m
         attention.sees_ahead = config->sees_ahead[i];
         layer->attention = load_attention_block(loader, &attention, true);
         layer->store = store_block(&layer->attention, context_norm);
+        if (i % 2) join_stores(&layer[-1].store, &layer->store, keys, values);
         layer->ffn = load_feed_forward_block(loader, "ffn_norm.weight", false, ffn_hidden);
         if (!config->selector_rank) continue;
         layer->attention_mixing =

@@ -49,7 +49,7 @@ __device__ __forceinline__ float inverse_rms(float squares, int count, float eps
     return rsqrtf(__fdividef(squares, (float)count) + epsilon);
 }
 
-// The row's whole sum of squares stands in the first tile's place.
+// The row's whole sum of squares stands in the first tile's place. A staging without squares gets the row fully normed.
 __device__ __forceinline__ void stage(const Staging &staging, int row, Eight x, const Eight &weight) {
     __shared__ float of_warps[1][32];
     int column = threadIdx.x * COLUMNS, width = staging.operand.width;
@@ -58,10 +58,12 @@ __device__ __forceinline__ void stage(const Staging &staging, int row, Eight x, 
     int exponent = (__float_as_int(__fdividef(squares[0], (float)width)) >> 23 & 0xff) - 127;
     int halvings = staging.weight ? max(exponent - STAGED_MEAN_SQUARE_EXPONENT, 0) / 2 : 0;
     float factor = __int_as_float((127 - halvings) << 23), total = squares[0] * factor * factor;
+    if (!staging.squares && staging.weight) factor = inverse_rms(squares[0], width, staging.epsilon);
     if (column >= width) return;
 #pragma unroll
     for (int i = 0; i < COLUMNS; i++) x.at[i] = x.at[i] * factor * weight.at[i];
     operand_store(staging.operand, row, column, x.at);
+    if (!staging.squares) return;
     if (column % TILE_OUTPUTS == 0)
         staging.squares[(size_t)row * staging.square_stride + column / TILE_OUTPUTS] = column == 0 ? total : 0;
     if (column == 0) staging.row_scales[row] = staging.weight ? inverse_rms(total, width, staging.epsilon) : 1;
