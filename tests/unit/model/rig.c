@@ -58,15 +58,20 @@ Rig rig_open_with_drafter(const char *path, const char *drafter_path, Backend *b
 
 Rig rig_open_placed(const char *path, const char *drafter_path, Backend *backend, const Placement *placement,
                     int max_rows, int max_positions) {
+    ModelLimits limits = {.max_rows = max_rows,
+                          .max_spans = RIG_SPANS_MAX,
+                          .max_samples = RIG_SAMPLES_MAX,
+                          .max_positions = max_positions};
+    return rig_open_limited(path, drafter_path, backend, placement, limits);
+}
+
+Rig rig_open_limited(const char *path, const char *drafter_path, Backend *backend, const Placement *placement,
+                     ModelLimits limits) {
     Error error;
     Checkpoint *checkpoint = checkpoint_open(path, &error);
     assert_ok(checkpoint, error);
     Checkpoint *drafter = drafter_path ? checkpoint_open(drafter_path, &error) : NULL;
     assert_ok(drafter || !drafter_path, error);
-    ModelLimits limits = {.max_rows = max_rows,
-                          .max_spans = RIG_SPANS_MAX,
-                          .max_samples = RIG_SAMPLES_MAX,
-                          .max_positions = max_positions};
     if (placement)
         limits.placement = *placement;
     else if (backend->part_count)
@@ -75,7 +80,7 @@ Rig rig_open_placed(const char *path, const char *drafter_path, Backend *backend
     checkpoint_close(checkpoint);
     if (drafter) checkpoint_close(drafter);
     assert_ok(model, error);
-    return (Rig){backend, model, model_info(model)->vocabulary, max_rows};
+    return (Rig){backend, model, model_info(model)->vocabulary, limits.max_rows};
 }
 
 void rig_close(Rig *rig) {
@@ -156,7 +161,7 @@ static Span next_span(const Rig *rig, Piece piece, const int *kept, int offset, 
 }
 
 static void run(const Rig *rig, const Piece *pieces, const int *kept, int offset, Step step) {
-    Span spans[RIG_SPANS_MAX];
+    Span spans[RIG_WIDE_MAX];
     step.spans = spans;
     for (int i = 0; i < step.span_count; i++) step.row_count += pieces[i].row_count;
     int32_t *tokens = allocate((size_t)step.row_count, sizeof *tokens);
@@ -188,12 +193,15 @@ void rig_draft(const Rig *rig, const Piece *pieces, int piece_count, int offset,
 }
 
 void rig_verify(const Rig *rig, const Piece *pieces, const int *kept, int piece_count, float *logits) {
-    Sample samples[RIG_SAMPLES_MAX];
-    Sampled sampled[RIG_SAMPLES_MAX] = {0};
-    for (size_t i = 0; i < RIG_SAMPLES_MAX; i++)
-        samples[i] = (Sample){.top_p = 1, .raw_logits = logits ? logits + i * (size_t)rig->vocabulary : NULL};
+    Sample samples[RIG_WIDE_MAX];
+    Sampled sampled[RIG_WIDE_MAX];
+    int count = 0;
+    for (int i = 0; i < piece_count; i++) count += pieces[i].sample_count;
+    assert_true(count <= RIG_WIDE_MAX);
+    for (int i = 0; i < count; i++)
+        samples[i] = (Sample){.top_p = 1, .raw_logits = logits ? logits + (size_t)i * (size_t)rig->vocabulary : NULL};
     run(rig, pieces, kept, 0, (Step){.span_count = piece_count, .samples = samples, .sampled = sampled});
-    for (int i = 0; i < RIG_SAMPLES_MAX; i++) assert_true(sampled[i].chosen.token >= 0);
+    for (int i = 0; i < count; i++) assert_true(sampled[i].chosen.token >= 0);
 }
 
 void rig_logits(const Rig *rig, const Piece *pieces, int piece_count, float *logits) {

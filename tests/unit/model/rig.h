@@ -29,6 +29,7 @@ typedef struct {
 } Piece;
 
 enum { RIG_SPANS_MAX = 16, RIG_SAMPLES_MAX = 16 };
+enum { RIG_WIDE_MAX = 64 }; // spans and samples, of a rig that is opened for so many
 
 // The back end that $HEARTH_TEST_DEVICE (default cpu) and $HEARTH_TEST_KERNELS name. A list of devices divides the
 // layers evenly; with $HEARTH_TEST_CPU_EXPERTS its last computes the experts instead.
@@ -41,6 +42,8 @@ Rig rig_open_with_drafter(const char *path, const char *drafter_path, Backend *b
                           int max_positions);
 Rig rig_open_placed(const char *path, const char *drafter_path, Backend *backend, const Placement *placement,
                     int max_rows, int max_positions);
+Rig rig_open_limited(const char *path, const char *drafter_path, Backend *backend, const Placement *placement,
+                     ModelLimits limits);
 void rig_close(Rig *rig);
 
 Sequence rig_sequence(const Rig *rig, uint64_t seed, int max_positions);

@@ -52,14 +52,16 @@ static Sequence sequence_at(const Bench *bench, uint64_t seed, int depth, int ro
 
 // Returns the best time of a round, in which each stream takes `rows` rows.
 static double time_rounds(const Bench *bench, int streams, int rows, bool is_prefill, int depth) {
-    Sequence sequences[RIG_SPANS_MAX];
-    Piece pieces[RIG_SPANS_MAX];
+    Sequence sequences[RIG_WIDE_MAX];
+    Piece pieces[RIG_WIDE_MAX];
     for (int i = 0; i < streams; i++) {
         sequences[i] = sequence_at(bench, (uint64_t)i, depth, rows);
         pieces[i] = (Piece){&sequences[i], rows, rows};
     }
     double best = INFINITY, stop = clock_seconds() + bench->seconds;
-    for (int round = 0; round < 2 || clock_seconds() < stop; round++) {
+    int warm_rounds = rows <= RIG_WIDE_MAX ? 2 : 0; // in which a GPU records the step
+    for (int round = 0; round < warm_rounds + 2 || clock_seconds() < stop; round++) {
+        if (round == warm_rounds) stop = clock_seconds() + bench->seconds;
         for (int i = 0; i < streams; i++) sequences[i].position = depth;
         double start = clock_seconds();
         if (is_prefill)
@@ -163,7 +165,8 @@ static bool run_task(const Bench *bench, const char *task) {
     if (str_is(name, "exact") && count >= TAIL && count <= POSITIONS_MAX) return is_exact(bench, count);
     bool is_stream = str_is(name, "stream") && bench->rig.backend->table->expert_traffic;
     bool known = is_prefill || is_stream ||
-                 ((is_decode || str_is(name, "rows") || str_is(name, "round")) && count <= RIG_SAMPLES_MAX);
+                 ((is_decode || str_is(name, "rows")) && count <= MIN(RIG_WIDE_MAX, bench->chunk)) ||
+                 (str_is(name, "round") && count <= RIG_SAMPLES_MAX);
     if (!known || count < 1 || depth < 0 || count > POSITIONS_MAX - depth) {
         fprintf(stderr, "cannot run %s\n%s", task, usage);
         return false;
@@ -228,8 +231,10 @@ static Rig open_model(char **arguments, Backend *backend, int chunk) {
     Placement streamed = {.streamed_layers = cache ? INT32_MAX : 0,
                           .spilled_share = share_setting(arguments, "spill"),
                           .expert_cache_bytes = cache ? strtoul(cache, NULL, 10) * MIB : 0};
-    Rig rig = rig_open_placed(file_exists(path) ? path : model, drafter, backend,
-                              cache || streamed.spilled_share ? &streamed : NULL, chunk, POSITIONS_MAX);
+    ModelLimits limits = {
+        .max_rows = chunk, .max_spans = RIG_WIDE_MAX, .max_samples = RIG_WIDE_MAX, .max_positions = POSITIONS_MAX};
+    Rig rig = rig_open_limited(file_exists(path) ? path : model, drafter, backend,
+                               cache || streamed.spilled_share ? &streamed : NULL, limits);
     BackendMemory memory = backend->table->memory(backend);
     printf("%s on %s: loaded in %.2f s; stored %zu MiB, weights %zu MiB, scratch %zu MiB\n", model,
            backend->description, clock_seconds() - start, model_info(rig.model)->weight_bytes / MIB,
