@@ -207,9 +207,15 @@ const ModelInfo *model_info(const Model *model) {
 void model_rescore_drafts(const Model *model, int32_t previous, const float *features, ScoredToken *candidates,
                           int count) {
     const Drafter *drafter = model->trunk->drafter;
+    enum { LINE_BYTES = 64 };
     enum { LANES = 8 }; // sums of their own, so that the compiler can use vectors
     int rank = (int)drafter->predecessors.columns;
     float before[SELECTOR_RANK_MAX] = {0}, after[SELECTOR_RANK_MAX] = {0};
+    // The tables are far larger than the processor's caches.
+    size_t row_bytes = tensor_data_bytes(&drafter->successors, (size_t)rank);
+    for (int i = 0; i < count; i++)
+        for (size_t at = 0; at < row_bytes; at += LINE_BYTES)
+            __builtin_prefetch((const char *)drafter->successors.data.memory + candidates[i].token * row_bytes + at);
     Error unused; // reading memory does not fail
     tensor_read_floats(&drafter->predecessors, previous, 1, before, &unused);
     for (int i = 0; features && i < rank; i++) before[i] *= features[i];

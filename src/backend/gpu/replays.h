@@ -7,8 +7,9 @@
 
 enum {
     REPLAY_SHAPES_MAX = 48,
-    REPLAY_ROWS_MAX = 64,         // a larger step may bring weights to the device on another queue
-    REPLAY_DECODE_ROWS_MAX = 256, // where none does, of a step whose rows all sample; a prefill seldom comes again
+    REPLAY_ROWS_MAX = 64, // a larger step may bring weights to the device on another queue
+    REPLAY_DECODE_ROWS_MAX =
+        256, // where none does, of a step that only decodes or drafts; a prefill seldom comes again
 };
 
 typedef struct {

@@ -243,9 +243,9 @@ static bool run_between_sections(Runner *runner, const Step *step, const Op *op,
 // A step that runs only the head, or that places images, has the shape of an ordinary one, so it is never replayed. One
 // that weighs keys has a new shape at each position.
 static GpuCommands **find_replay(Runner *runner, const Step *step, StepShape shape, bool has_images) {
-    bool only_decodes = shape.sample_count == shape.row_count && !runner->brings_weights;
+    bool only_decodes = shape.sample_count == shape.row_count || program_drafts(step->program);
     if (step->is_head_only || has_images || shape.weighed_keys || runner->forbids_replays ||
-        shape.row_count > (only_decodes ? REPLAY_DECODE_ROWS_MAX : REPLAY_ROWS_MAX))
+        shape.row_count > (only_decodes && !runner->brings_weights ? REPLAY_DECODE_ROWS_MAX : REPLAY_ROWS_MAX))
         return NULL;
     return replays_find(&runner->replays, shape);
 }
