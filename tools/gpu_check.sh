@@ -108,6 +108,7 @@ stage_exact() {
         "$tests/step_bench" gemma-E2B device=cuda "kernels=$kernels" exact:32768 || return
         "$tests/step_bench" small-moe device=cuda "kernels=$kernels" exact:32768 || return
         "$tests/step_bench" nemotron-9B device=cuda "kernels=$kernels" exact:4096 || return
+        "$tests/step_bench" Flash-Next type=Q2_0 layers=4 device=cuda "kernels=$kernels" exact:4096 || return
     done
 }
 

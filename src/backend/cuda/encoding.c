@@ -9,6 +9,7 @@
 #include "backend/cuda/mamba/mamba.h"
 #include "backend/cuda/matmul/gemv_plan.h"
 #include "backend/cuda/rows/encoder_rows.h"
+#include "backend/cuda/rows/mixer.h"
 #include "backend/cuda/rows/row_mix.h"
 #include "backend/cuda/rows/row_moves.h"
 #include "backend/cuda/rows/row_sum.h"
@@ -115,20 +116,72 @@ static bool is_done(bool *staged) {
 }
 
 // The blocks of one kernel cannot both read shares and replace them.
-static cudaError_t launch_stream_write(const Launch *launch, const Instruction *instruction, const DeviceStep *step,
-                                       bool *staged) {
+static bool norm_can_join(const Instruction *instruction) {
     const StreamWrite *write = &instruction->op->stream_write;
     const Op *next = instruction->next ? instruction->next->op : NULL;
-    *staged = next && next->kind == OP_NORM_STREAMS && next->stream_norm.streams == write->streams &&
-              (!write->shares || next->stream_norm.shares != write->shares);
-    return streams_write_and_norm(launch, step, write, *staged ? &next->stream_norm : NULL);
+    return next && next->kind == OP_NORM_STREAMS && next->stream_norm.streams == write->streams &&
+           (!write->shares || next->stream_norm.shares != write->shares);
+}
+
+static cudaError_t launch_stream_write(const Launch *launch, const Instruction *instruction, const DeviceStep *step,
+                                       bool *staged) {
+    *staged = norm_can_join(instruction);
+    return streams_write_and_norm(launch, step, &instruction->op->stream_write,
+                                  *staged ? &instruction->next->op->stream_norm : NULL);
+}
+
+// NULL unless a read of streams can stage its output for the next instruction.
+static const Staging *staging_after_read(const Instruction *instruction) {
+    const Instruction *next = instruction->next;
+    bool stages = next_stages_its_rows(instruction) && next->op->kind != OP_SAMPLE && !next->matmul.staging.weight;
+    return stages ? &next->matmul.staging : NULL;
 }
 
 static cudaError_t launch_stream_read(const Launch *launch, const Instruction *instruction, const DeviceStep *step,
                                       bool *staged) {
-    const Instruction *next = instruction->next;
-    *staged = next_stages_its_rows(instruction) && next->op->kind != OP_SAMPLE && !next->matmul.staging.weight;
-    return streams_read_and_stage(launch, step, &instruction->op->stream_read, *staged ? &next->matmul.staging : NULL);
+    const Staging *staging = staging_after_read(instruction);
+    *staged = staging != NULL;
+    return streams_read_and_stage(launch, step, &instruction->op->stream_read, staging);
+}
+
+// If a mixer of streams begins here, or after this write, describes it and returns its last instruction.
+static const Instruction *find_mixer(const Instruction *instruction, Mixer *mixer) {
+    static const OpKind kinds[] = {OP_NORM_STREAMS, OP_PROJECT_SET, OP_SILU, OP_PROJECT_SET, OP_READ_STREAMS};
+    enum { NORM, DOWN, SILU, UP, READ };
+    const StreamWrite *write = NULL;
+    if (instruction->op->kind == OP_WRITE_STREAMS && norm_can_join(instruction))
+        write = &instruction->op->stream_write, instruction = instruction->next;
+    const Instruction *at[COUNT_OF(kinds)];
+    for (size_t i = 0; i < COUNT_OF(kinds); i++, instruction = instruction->next) {
+        if (!instruction || instruction->int8 || instruction->op->kind != kinds[i]) return NULL;
+        at[i] = instruction;
+    }
+    const StreamNorm *norm = &at[NORM]->op->stream_norm;
+    const StreamRead *read = &at[READ]->op->stream_read;
+    *mixer = (Mixer){write, norm, &at[DOWN]->matmul, &at[UP]->matmul, read, staging_after_read(at[READ])};
+    bool is_chain = at[DOWN]->op->input == norm->output && at[SILU]->op->input == at[DOWN]->op->output &&
+                    at[UP]->op->input == at[SILU]->op->output && read->gates == at[UP]->op->output &&
+                    read->streams == norm->output;
+    return is_chain ? at[READ] : NULL;
+}
+
+// Says whether one of mixer.h's kernels took the instructions from `*first` on, and then moves that to their last.
+static bool launch_mixer(const Launch *launch, const Instruction **first, const DeviceStep *step, bool *staged,
+                         cudaError_t *status) {
+    Mixer mixer;
+    const Instruction *up = *first, *last = find_mixer(*first, &mixer), *next = up->next;
+    if (last && mixer_fits(launch, &mixer, step->shape.row_count)) {
+        *status = mixer_launch(launch, step, &mixer);
+    } else if (is_matmul(up) && up->op->kind == OP_PROJECT_SET && next && next->op->kind == OP_READ_STREAMS &&
+               next->op->stream_read.gates == up->op->output &&
+               mixer_gates_fit(launch, &up->matmul, &next->op->stream_read, step->shape.row_count)) {
+        last = next;
+        *status = mixer_gates_launch(launch, step, &up->matmul, &last->op->stream_read, staging_after_read(last));
+    } else {
+        return false;
+    }
+    *first = last, *staged = staging_after_read(last) != NULL;
+    return true;
 }
 
 static cudaError_t launch_index(const Lowering *lowering, const Indexer *indexer, const DeviceStep *step) {
@@ -230,7 +283,9 @@ void encode_ops(void *context, GpuEncoder *encoder, const DeviceStep *step, int 
         end_op < lowering->backend.workload.programs[step->shape.program].count ? &instructions[end_op] : NULL;
     for (const Instruction *instruction = &instructions[first_op];
          instruction != end && encoder->commands->error.status == STATUS_OK; instruction = instruction->next) {
-        cudaError_t status = launch_instruction(lowering, encoder, instruction, step, &staged);
+        cudaError_t status = cudaSuccess;
+        if (!launch_mixer(lowering->launch, &instruction, step, &staged, &status))
+            status = launch_instruction(lowering, encoder, instruction, step, &staged);
         cuda_commands_check(encoder->commands, status);
     }
 }

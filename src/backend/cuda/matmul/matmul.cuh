@@ -17,12 +17,15 @@ __device__ __forceinline__ uint32_t input_fragment_offset(unsigned row, unsigned
     return row * OPERAND_LINE_BYTES + (lane / 8 ^ row % 8) * 16;
 }
 
-// sums += weights * inputs, for two steps of 16 columns and 8 rows.
-__device__ __forceinline__ void multiply_two_steps(float (&sums)[4], const uint32_t (*weights)[4], uint32_t inputs) {
-    uint32_t b[4];
+__device__ __forceinline__ void load_two_steps(uint32_t (&b)[4], uint32_t inputs) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3])
                  : "r"(inputs));
+}
+
+// sums += weights * inputs, for two steps of 16 columns and 8 rows.
+__device__ __forceinline__ void multiply_loaded_steps(float (&sums)[4], const uint32_t (*weights)[4],
+                                                      const uint32_t (&b)[4]) {
 #pragma unroll
     for (int i = 0; i < 2; i++)
         asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
@@ -30,6 +33,12 @@ __device__ __forceinline__ void multiply_two_steps(float (&sums)[4], const uint3
             : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
             : "r"(weights[i][0]), "r"(weights[i][1]), "r"(weights[i][2]), "r"(weights[i][3]), "r"(b[2 * i]),
               "r"(b[2 * i + 1]));
+}
+
+__device__ __forceinline__ void multiply_two_steps(float (&sums)[4], const uint32_t (*weights)[4], uint32_t inputs) {
+    uint32_t b[4];
+    load_two_steps(b, inputs);
+    multiply_loaded_steps(sums, weights, b);
 }
 
 // `scales` are the two outputs' output_scales.

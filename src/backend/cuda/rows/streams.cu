@@ -1,49 +1,11 @@
 // Where a norm needs a whole stream, a block takes one. A thread always takes eight columns.
 #include "backend/cuda/matmul/activation.cuh"
-#include "backend/cuda/rows/row_block.cuh"
-#include "backend/cuda/rows/streams.h"
+#include "backend/cuda/rows/streams.cuh"
 
 namespace {
 
-constexpr int STREAM_THREADS_MAX = STREAM_WIDTH_MAX / COLUMNS, PLAIN_THREADS = 64, MANY_ROWS_THREADS = 256;
+constexpr int PLAIN_THREADS = 64, MANY_ROWS_THREADS = 256;
 constexpr int BLOCKS_A_MULTIPROCESSOR = 3;
-
-__device__ __forceinline__ void store(float *to, const Eight &x) {
-    ((float4 *)to)[0] = {x.at[0], x.at[1], x.at[2], x.at[3]};
-    ((float4 *)to)[1] = {x.at[4], x.at[5], x.at[6], x.at[7]};
-}
-
-__device__ __forceinline__ float dot(const Eight &a, const Eight &b) {
-    float sum = 0;
-#pragma unroll
-    for (int i = 0; i < COLUMNS; i++) sum = fmaf(a.at[i], b.at[i], sum);
-    return sum;
-}
-
-__device__ __forceinline__ void add_scaled(Eight &sum, const Eight &x, float scale) {
-#pragma unroll
-    for (int i = 0; i < COLUMNS; i++) sum.at[i] = fmaf(x.at[i], scale, sum.at[i]);
-}
-
-__device__ __forceinline__ Eight scaled(Eight x, float scale) {
-#pragma unroll
-    for (float &value : x.at) value *= scale;
-    return x;
-}
-
-float *floats_of(const Rows *rows) {
-    return rows ? (float *)rows->data : nullptr;
-}
-
-struct StreamJob {
-    float *streams;
-    int width, row_count;
-    const float *branch, *old_shares; // of the write, if there is one
-    const float *weight, *inject;     // of the norm, if there is one
-    float epsilon;
-    float *new_shares;
-    Rows normed;
-};
 
 // The weights outweigh a row, so a block keeps them for several.
 __global__ void __launch_bounds__(STREAM_THREADS_MAX) write_and_norm_kernel(StreamJob job) {
@@ -66,12 +28,7 @@ __global__ void __launch_bounds__(STREAM_THREADS_MAX) write_and_norm_kernel(Stre
         }
         Eight x = load_or(present, values, 0);
         if (job.branch) {
-            Eight branch = load_or(present, job.branch + (size_t)row * job.width + own, 0);
-            float sum = 0;
-#pragma unroll
-            for (int s = 0; s < STREAM_COUNT; s++)
-                sum += job.old_shares ? __ldcg(job.old_shares + (row * STREAM_COUNT + s) * STREAM_COUNT + stream) : 0;
-            add_scaled(x, branch, 2 * logistic(sum));
+            BranchPart(job, row, stream, present).add_to(x);
             if (present) store(values, x);
         }
         if (!job.weight) continue;
@@ -80,7 +37,7 @@ __global__ void __launch_bounds__(STREAM_THREADS_MAX) write_and_norm_kernel(Stre
 #pragma unroll
         for (int t = 0; t < STREAM_COUNT; t++) sums[1 + t] = dot(x, inject[t]);
         sum_over_block(sums, of_warps[side]);
-        float scale = inverse_rms(sums[0], job.width, job.epsilon) / STREAM_COUNT;
+        float scale = stream_scale(job, sums[0]);
         if (present) operand_store(job.normed, row, column, scaled(x, scale).at);
         if (threadIdx.x == 0 && job.new_shares)
             ((float4 *)job.new_shares)[row * STREAM_COUNT + stream] = {sums[1] * scale, sums[2] * scale,
@@ -207,10 +164,6 @@ __global__ void __launch_bounds__(MANY_ROWS_THREADS) convolve_ngrams_kernel(Devi
     store(job.streams + row * whole + column, stream);
 }
 
-unsigned stream_threads(int width) {
-    return ROUND_UP(width / COLUMNS, 32);
-}
-
 // Few rows are spread over many multiprocessors, since each can fetch only so fast.
 Grid plain_grid(const DeviceStep *step, int width) {
     unsigned threads = step->shape.row_count <= GEMV_ROWS_MAX ? PLAIN_THREADS : MANY_ROWS_THREADS;
@@ -221,15 +174,7 @@ Grid plain_grid(const DeviceStep *step, int width) {
 
 LAUNCHER streams_write_and_norm(const Launch *launch, const DeviceStep *step, const StreamWrite *write,
                                 const StreamNorm *norm) {
-    static_assert(STREAM_COUNT == 4);
-    const Rows *streams = write ? write->streams : norm->streams;
-    StreamJob job = {floats_of(streams), streams->width / STREAM_COUNT, step->shape.row_count};
-    if (write) job.branch = floats_of(write->branch), job.old_shares = floats_of(write->shares);
-    if (norm) {
-        job.weight = norm->norm.weight->values, job.epsilon = norm->norm.epsilon;
-        job.inject = norm->inject ? norm->inject->values : nullptr, job.new_shares = floats_of(norm->shares);
-        job.normed = *norm->output;
-    }
+    StreamJob job = stream_job(step, write, norm);
     unsigned most = launch->multiprocessors * BLOCKS_A_MULTIPROCESSOR / STREAM_COUNT;
     Grid grid = {dim3(STREAM_COUNT, MIN((unsigned)job.row_count, most)), stream_threads(job.width)};
     return launch_kernel<write_and_norm_kernel>(launch, grid, job);
