@@ -55,8 +55,7 @@ static void load_grouped_parts(Loader *loader, Projection *input, TensorName nam
     int groups = loader->config->delta_key_heads, group_rows = 0;
     for (int i = 0; i < run_count; i++) group_rows += runs[i].count;
     Tensor whole = loader_matrix(loader, name, groups * group_rows, loader->config->hidden_size);
-    void *held = NULL;
-    if (loader->backend && !loader->failed && !tensor_hold(&whole, &held, loader->error)) loader->failed = true;
+    void *held = loader_hold(loader, &whole);
     int32_t *order = loader_borrow(loader, (size_t)groups * (size_t)group_rows * sizeof *order);
     for (int i = 0, first = 0, taken = 0; i < run_count && !loader->failed; first += runs[i++].count) {
         for (int row = 0; row < groups * runs[i].count; row++)

@@ -165,6 +165,12 @@ static int spilled_share(const Loader *loader, const Tensor *matrix, bool is_tab
     return loader->placement->spilled_share;
 }
 
+void *loader_hold(Loader *loader, Tensor *matrix) {
+    void *bytes = NULL;
+    if (loader->backend && !loader->failed && !tensor_hold(matrix, &bytes, loader->error)) loader->failed = true;
+    return bytes;
+}
+
 static const Matrix *hand_over(Loader *loader, const Tensor *matrix, bool is_table) {
     if (loader->failed) return NULL;
     int share = spilled_share(loader, matrix, is_table);
@@ -172,8 +178,8 @@ static const Matrix *hand_over(Loader *loader, const Tensor *matrix, bool is_tab
         return keep_shape(loader, &(MatrixShape){(int)matrix->rows, (int)matrix->columns}, sizeof(MatrixShape));
     if (loader->backend->has_int8) loader->backend->table->choose_spill(loader->backend, share);
     Tensor held = *matrix; // once, for all the back end's threads
-    void *bytes;
-    if (!tensor_hold(&held, &bytes, loader->error)) return checked(loader, NULL);
+    void *bytes = loader_hold(loader, &held);
+    if (loader->failed) return NULL;
     Matrix *created = loader->backend->table->matrix_create(placed_backend(loader), &held, loader->error);
     free(bytes);
     return checked(loader, created);

@@ -60,6 +60,9 @@ Tensor loader_matrix(Loader *loader, TensorName name, int rows, int columns);
 const Matrix *loader_hand_over(Loader *loader, const Tensor *matrix);      // such a matrix, or a view of one
 const Matrix *loader_hand_over_table(Loader *loader, const Tensor *table); // that only OP_EMBED reads
 
+// Reads a matrix into memory, for views of chosen rows. The caller frees the result.
+void *loader_hold(Loader *loader, Tensor *matrix);
+
 const Matrix *load_matrix(Loader *loader, TensorName name, int outputs, int inputs);
 Tensor load_host_table(Loader *loader, TensorName name, int rows, int columns); // kept in the arena
 const Vector *load_vector(Loader *loader, TensorName name, int count);

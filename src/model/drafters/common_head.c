@@ -13,8 +13,7 @@ bool common_head_load(const Loader *model, Drafter *drafter, DrafterInfo *info) 
     loader_enter_head(&loader);
     int32_t *tokens = loader_borrow(&loader, COMMON_TOKENS * sizeof *tokens);
     for (int32_t row = 0; tokens && row < COMMON_TOKENS; row++) tokens[row] = common_head_token((int)whole.rows, row);
-    void *held = NULL;
-    if (loader.backend && !loader.failed && !tensor_hold(&whole, &held, loader.error)) loader.failed = true;
+    void *held = loader_hold(&loader, &whole);
     Tensor common = tensor_view_chosen_rows(&whole, tokens, COMMON_TOKENS);
     drafter->common_head = loader_hand_over(&loader, &common);
     info->has_common_head = true;

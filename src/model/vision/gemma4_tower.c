@@ -201,8 +201,7 @@ static int stored_dimension(const Loader *loader, int dimension) {
 
 static const Matrix *load_rotated_matrix(Loader *loader, TensorName name, int outputs, int inputs) {
     Tensor whole = loader_matrix(loader, name, outputs, inputs);
-    void *held = NULL;
-    if (loader->backend && !loader->failed && !tensor_hold(&whole, &held, loader->error)) loader->failed = true;
+    void *held = loader_hold(loader, &whole);
     int32_t *order = loader_borrow(loader, (size_t)outputs * sizeof *order);
     for (int i = 0; order && i < outputs; i++) order[i] = stored_dimension(loader, i);
     Tensor view = loader->failed ? whole : tensor_view_chosen_rows(&whole, order, outputs);

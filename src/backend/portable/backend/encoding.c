@@ -144,11 +144,15 @@ static void encode_mix_experts(const Job *job, const Op *op, const Lowered *lowe
         launch_moe(job->encoder->commands, &lowered->moe.layer, &step);
 }
 
+static AttentionScratch attention_scratch(const Job *job) {
+    const Workload *workload = &job->portable->backend.workload;
+    return (AttentionScratch){job->portable->scratch.address, (uint32_t)workload->max_rows,
+                              (uint32_t)workload->max_positions};
+}
+
 static void encode_attend(const Job *job, const Attention *attention, const AttentionLayer *layer) {
     GpuCommands *commands = job->encoder->commands;
-    const Workload *workload = &job->portable->backend.workload;
-    AttentionScratch scratch = {job->portable->scratch.address, (uint32_t)workload->max_rows,
-                                (uint32_t)workload->max_positions};
+    AttentionScratch scratch = attention_scratch(job);
     launch_attention(commands, &job->tables, layer, &scratch);
     if (!job->step->shape.weighed_keys || attention->window || attention->is_drafters) return;
     launch_barrier(commands);
@@ -254,10 +258,8 @@ static void encode_clamp(const Job *job, const Op *op) {
 }
 
 static void encode_index(const Job *job, const IndexArguments *arguments) {
-    const Workload *workload = &job->portable->backend.workload;
-    launch_index(job->encoder->commands, &job->tables, *arguments,
-                 &(AttentionScratch){job->portable->scratch.address, (uint32_t)workload->max_rows,
-                                     (uint32_t)workload->max_positions});
+    AttentionScratch scratch = attention_scratch(job);
+    launch_index(job->encoder->commands, &job->tables, *arguments, &scratch);
 }
 
 static void encode_norm_streams(const Job *job, const StreamNorm *norm) {
