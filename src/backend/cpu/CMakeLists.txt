@@ -27,6 +27,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     target_sources(hearth_backend_cpu PRIVATE simd/amx/amx.c)
     set_source_files_properties(simd/amx/amx.c PROPERTIES COMPILE_DEFINITIONS INSTRUCTION_SET=avx512
                                 COMPILE_OPTIONS "${avx512_flags};-mamx-tile;-mamx-int8")
+    if(HEARTH_FUZZ OR HEARTH_SANITIZE)
+        set_property(SOURCE simd/amx/amx.c APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=all -g1)
+    endif()
 elseif(APPLE)
     hearth_cpu_kernels(neon) # every Apple chip has the dot product, and an -march would take its other features away
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")

@@ -4,7 +4,7 @@
 #include "backend/cpu/ops/matmul.h"
 #include "backend/cpu/ops/multiply.h"
 
-enum { OPERAND_BYTES_PER_COLUMN = 2, TILE_ROWS_MAX = 8 }; // at least those of any integer layout and any set
+enum { OPERAND_BYTES_PER_COLUMN = 2 }; // at least those of any integer layout
 
 typedef struct {
     const HelperMatmul *matmul;
@@ -23,9 +23,9 @@ int cpu_helper_panel_outputs(const char *kernels, Error *error) {
     return chosen ? chosen->panel_outputs : 0;
 }
 
-// Each matmul may have two operands, which end in a tile of one row.
+// Each matmul may have two operands, which end in a bundle of one row.
 size_t cpu_helper_operand_bytes(int matmuls, int rows, int columns) {
-    return 2 * (size_t)(rows + matmuls * TILE_ROWS_MAX) * (size_t)columns * OPERAND_BYTES_PER_COLUMN;
+    return 2 * (size_t)(rows + matmuls * BUNDLE_ROWS_MAX) * (size_t)columns * OPERAND_BYTES_PER_COLUMN;
 }
 
 CpuHelper *cpu_helper_create(const char *kernels, int threads, size_t operand_bytes, Error *error) {

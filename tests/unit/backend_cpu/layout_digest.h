@@ -24,7 +24,8 @@ static inline void multiply_batch(const Kernels *kernels, const PanelMatmul *mat
 static inline uint64_t layout_digest(int kind_index, const Kernels *kernels, int batch) {
     enum { STRIDE = ROUND_UP(LAYOUT_OUTPUTS, PANEL_OUTPUTS_MAX) };
     static const float factors[] = {0.7F, -3};
-    static _Alignas(64) uint8_t panels[STRIDE * LAYOUT_COLUMNS * 4], operand[(LAYOUT_ROWS + 8) * LAYOUT_COLUMNS * 4];
+    static _Alignas(64) uint8_t panels[STRIDE * LAYOUT_COLUMNS * 4],
+        operand[(LAYOUT_ROWS + BUNDLE_ROWS_MAX) * LAYOUT_COLUMNS * 4];
     static float values[LAYOUT_COLUMNS], outputs[LAYOUT_ROWS][STRIDE];
     WeightKind kind = weight_kind(kind_index);
     // Further types must not change the seeds of the kinds after them, whose digest is pinned.

@@ -13,7 +13,7 @@ typedef struct {
     Tensor tensor;
     PanelShape shape;
     _Alignas(64) uint8_t panels[STRIDE * COLUMNS * 2];
-    _Alignas(64) uint8_t operand[(ROWS + 8) * COLUMNS * 2];
+    _Alignas(64) uint8_t operand[(ROWS + BUNDLE_ROWS_MAX) * COLUMNS * 2];
     Matrix *whole;
 } Subject;
 

@@ -69,12 +69,12 @@ static Expert shared_expert(const Moe *moe) {
 }
 
 // The bytes that the operands take when `seats` rows are divided among `groups` experts. In the worst case each group
-// ends in a tile that holds only one row.
+// ends in a bundle that holds only one row.
 static size_t operands_bytes(const Cpu *cpu, Expert expert, int seats, int groups) {
-    int tile_rows = cpu->kernels->tile_rows;
-    size_t up = cpu_operand_bytes(cpu, expert.gate, tile_rows), down = cpu_operand_bytes(cpu, expert.down, tile_rows);
-    if (expert.up && !cpu_share_operand(expert.gate, expert.up)) up += cpu_operand_bytes(cpu, expert.up, tile_rows);
-    return MAX(up, down) * (size_t)MIN(seats / tile_rows + groups, seats);
+    int bundle = cpu->kernels->bundle_rows;
+    size_t up = cpu_operand_bytes(cpu, expert.gate, bundle), down = cpu_operand_bytes(cpu, expert.down, bundle);
+    if (expert.up && !cpu_share_operand(expert.gate, expert.up)) up += cpu_operand_bytes(cpu, expert.up, bundle);
+    return MAX(up, down) * (size_t)MIN(seats / bundle + groups, seats);
 }
 
 Needs cpu_moe_needs(const Cpu *cpu, const Moe *moe) {

@@ -29,8 +29,10 @@ static void advance(const Recurrent *layer, int head, float *matrix, const Rows 
         .keys = head_at(qkv, first_row, rule->key_heads + key_head),
         .values = head_at(qkv, first_row, 2 * rule->key_heads + head),
         .output = scratch ? scratch : head_at(rule->output, first_row, head),
+        .output_gates = scratch ? scratch : head_at(rule->z, first_row, head),
         .input_stride = qkv->stride,
         .output_stride = scratch ? 0 : rule->output->stride,
+        .gate_stride = scratch ? 0 : rule->z->stride,
         .row_count = row_count,
     };
     for (int i = 0; i < row_count; i++, gates += 2) {

@@ -24,7 +24,7 @@ typedef struct {
 } MatmulBatch;
 
 size_t cpu_operand_bytes(const Cpu *cpu, const Matrix *matrix, int row_count) {
-    size_t rows = (size_t)ROUND_UP(row_count, cpu->kernels->tile_rows);
+    size_t rows = (size_t)ROUND_UP(row_count, cpu->kernels->bundle_rows);
     return ROUND_UP(rows * (size_t)operand_row_bytes(matrix), 64);
 }
 

@@ -13,9 +13,14 @@ static bool has_few_rows(const Kernels *kernels, const MatmulTask *task) {
     return task->row_count <= kernels->tile_rows / 2;
 }
 
+// The rows are cut into bands of about equal size. Each band unpacks the weights anew, so none is made very small.
 static int band_rows(const Kernels *kernels, const MatmulTask *task) {
-    int tiles = CEIL_DIV(task->row_count, kernels->tile_rows);
-    return CEIL_DIV(tiles, CEIL_DIV(task->row_count, MATMUL_ROWS_MAX)) * kernels->tile_rows;
+    int bundles = CEIL_DIV(task->row_count, kernels->bundle_rows), most = MATMUL_ROWS_MAX / kernels->bundle_rows;
+    if (kernels->band_bytes) {
+        size_t bundle_bytes = (size_t)operand_row_bytes(task->matmul.matrix) * (size_t)kernels->bundle_rows;
+        most = MIN(most, MAX((int)(kernels->band_bytes / bundle_bytes), most / 4));
+    }
+    return CEIL_DIV(bundles, CEIL_DIV(bundles, most)) * kernels->bundle_rows;
 }
 
 static const MatmulTask *task_of_item(const MatmulTasks *list, int item) {

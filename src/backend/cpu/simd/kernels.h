@@ -10,6 +10,7 @@ enum {
     STRIP = 16,             // floats that every set treats alike; a long sum has this many parts
     PANEL_OUTPUTS_MAX = 32, // rows and vectors are padded with zeros to a multiple of it
     MATMUL_ROWS_MAX = 256,
+    BUNDLE_ROWS_MAX = 16,
     STREAMS_MAX = 2,
     HEAD_SIZE_MAX = 512,
     QUERIES_MAX = 48,
@@ -78,7 +79,8 @@ typedef struct {
     float *state; // DELTA_HEAD_SIZE squared
     const float *queries, *keys, *values;
     float *output;
-    ptrdiff_t input_stride, output_stride;
+    const float *output_gates; // only fetched, for the caller to use next
+    ptrdiff_t input_stride, output_stride, gate_stride;
     int row_count;
     float decays[DELTA_ROWS_MAX], strengths[DELTA_ROWS_MAX];
 } Recurrence;
@@ -98,6 +100,8 @@ typedef struct {
 typedef struct {
     const char *name, *title;
     int panel_outputs, tile_rows;
+    int bundle_rows;   // an operand must have room for a multiple of them
+    size_t band_bytes; // the most of an operand that `multiply` should be given at once, or 0 for no limit
 
     // Counts are multiples of STRIP, or the arrays are padded with zeros to one.
     void (*normalize)(const float *input, const float *weight, float epsilon, int count, float *output);
@@ -111,7 +115,7 @@ typedef struct {
 
     void (*read_row)(const Matrix *matrix, int row, float *values);
     void (*make_operand)(const Matrix *matrix, const float *values, int row, uint8_t *operand);
-    // `first_row` is a multiple of tile_rows.
+    // `first_row` is a multiple of bundle_rows.
     void (*multiply)(const PanelMatmul *matmul, int panel, int first_row, int row_count);
     // For at most half of tile_rows. Takes up to STREAMS_MAX panels: `first`, and every `stride`th after it.
     void (*multiply_streams)(const PanelMatmul *matmul, int first, int stride, int row_count);

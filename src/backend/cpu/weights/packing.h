@@ -190,22 +190,22 @@ ALWAYS_INLINE CodeWords code_words(int bits, int step) {
     return start < 0 ? (CodeWords){step / whole, step / whole} : (CodeWords){start / spare, (start + bits - 1) / spare};
 }
 
-// An operand is the rows of a step, made ready for one layout: [tile of rows][block][row of the tile] records. For
-// float matmuls a block is one column, and a record one f32. Otherwise it is
+// An operand is the rows of a step, made ready for one layout. For float matmuls it is f32 [tile of rows][column][row].
+// Otherwise it is [bundle of rows][block], and each of those has codes, i8 [row][block], and then each row's summary:
 //
-//     codes  i8 [block]
 //     scale  f32
 //     with one level, i32 where the integer dot starts (it undoes code_zero), and f32 the sum of the codes;
 //     with two, i16 [group] sums of the codes
-ALWAYS_INLINE ptrdiff_t operand_record_bytes(WeightLayout layout) {
-    if (!is_integer(layout)) return 4;
-    return layout.block + 4 + (layout.subscale_bits ? 2 * (layout.block / layout.group) : 8);
+ALWAYS_INLINE ptrdiff_t summary_bytes(WeightLayout layout) {
+    return 4 + (layout.subscale_bits ? 2 * (layout.block / layout.group) : 8);
 }
 
-ALWAYS_INLINE ptrdiff_t operand_columns_bytes(WeightLayout layout, int columns) {
-    return (is_integer(layout) ? columns / layout.block : columns) * operand_record_bytes(layout);
+// Of one row and one block.
+ALWAYS_INLINE ptrdiff_t operand_record_bytes(WeightLayout layout) {
+    return is_integer(layout) ? layout.block + summary_bytes(layout) : 4;
 }
 
 ALWAYS_INLINE ptrdiff_t operand_row_bytes(const Matrix *matrix) {
-    return operand_columns_bytes(matrix->layout, matrix->columns);
+    WeightLayout layout = matrix->layout;
+    return (is_integer(layout) ? matrix->columns / layout.block : matrix->columns) * operand_record_bytes(layout);
 }

@@ -8,41 +8,80 @@
 #include <pthread.h>
 
 enum {
-    AMX_ROWS = 16,
-    AMX_ROWS_MIN = 16, // that repay the folding
+    ROWS_MIN = 16,            // that repay the folding
+    BAND_BYTES = 1792 * 1024, // of the operand, which stay in a core's 2 MiB of L2 cache from one panel to the next
     BLOCK = WEIGHT_BLOCK_MAX,
     QUARTER = 64, // the columns of one product
     QUARTERS = BLOCK / QUARTER,
     STEPS = BLOCK / STEP_COLUMNS,
     TILE_COUNT = 8,
+    DOT_TILES = 2 * PANEL_VECTORS,
+    PRODUCTS = QUARTERS * DOT_TILES, // for one block of one bundle
 };
 
 extern const Kernels kernels_avx512;
 
-// One block of a panel, as code * subscale = 256 * high + low.
+// One block of a panel, as code * subscale = (high << shift) + low. High is signed unless the layout has offsets.
 typedef struct {
     Ints low[PANEL_VECTORS][STEPS], high[PANEL_VECTORS][STEPS];
+    Vec scales[PANEL_VECTORS], offsets[PANEL_VECTORS];
+    uint8_t subfactors[SUBFACTOR_BYTES_MAX]; // widened
 } Folded;
 
-// One block of AMX_ROWS rows. In the operand the rows are neither aligned nor evenly spaced.
 typedef struct {
-    Ints codes[QUARTERS][AMX_ROWS];
-} RowTiles;
-
-typedef struct {
-    Ints low[PANEL_VECTORS][AMX_ROWS], high[PANEL_VECTORS][AMX_ROWS];
+    Ints low[PANEL_VECTORS][BUNDLE_ROWS], high[PANEL_VECTORS][BUNDLE_ROWS];
 } Dots;
 
 // The rows, and the block of them that is being added.
 typedef struct {
-    const uint8_t *operand; // the first row's record
-    ptrdiff_t record_bytes, row_bytes;
-    int row_count;
+    const uint8_t *codes; // of the first bundle
+    ptrdiff_t bundle_bytes, bundle_count;
     float *sums;
+    Lookahead ahead; // the next block of the panel; moves on once a quarter
 } Band;
 
-ALWAYS_INLINE const uint8_t *row_record(Band band, ptrdiff_t row) {
-    return band.operand + (row - row % TILE_ROWS) * band.row_bytes + row % TILE_ROWS * band.record_bytes;
+// Where neither factor has a sign, the subscale is split so that a code times either part fits a byte.
+ALWAYS_INLINE int high_shift(WeightLayout layout) {
+    return layout.has_offset ? 8 - layout.code_bits : 8;
+}
+
+// `subscales` has its value in both halves of each lane.
+ALWAYS_INLINE void fold_step(WeightLayout layout, Ints codes, Ints subscales, Ints *low, Ints *high) {
+    if (layout.has_offset) {
+        Ints low_part = subscales & ((1U << high_shift(layout)) - 1) * 0x00010001;
+        *low = (Ints)_mm512_mullo_epi16((__m512i)codes, (__m512i)low_part);
+        *high = (Ints)_mm512_mullo_epi16((__m512i)codes, _mm512_srli_epi16((__m512i)subscales, high_shift(layout)));
+        return;
+    }
+    const __mmask64 odd_bytes = 0xaaaaaaaaaaaaaaaa;
+    __m512i zero = _mm512_set1_epi16((short)layout.code_zero);
+    __m512i even = _mm512_mullo_epi16(_mm512_sub_epi16((__m512i)(codes & 0x00ff00ff), zero), (__m512i)subscales);
+    __m512i odd = _mm512_mullo_epi16(_mm512_sub_epi16(_mm512_srli_epi16((__m512i)codes, 8), zero), (__m512i)subscales);
+    *low = (Ints)_mm512_mask_blend_epi8(odd_bytes, even, _mm512_slli_epi16(odd, 8));
+    *high = (Ints)_mm512_mask_blend_epi8(odd_bytes, _mm512_srli_epi16(even, 8), odd);
+}
+
+ALWAYS_INLINE void fold(WeightLayout layout, const CodeTable *lookup, const uint8_t *restrict record,
+                        Folded *restrict folded) {
+    const RecordMap map = record_map(layout, PANEL);
+    const int group_steps = layout.group / STEP_COLUMNS;
+    widen_subfactors(layout, record, folded->subfactors);
+#pragma GCC unroll 1
+    for (ptrdiff_t v = 0; v < PANEL_VECTORS; v++) {
+        folded->scales[v] = load_scales(layout.floats, record, v);
+        if (layout.has_offset) folded->offsets[v] = load_scales(layout.floats, record + map.offsets, v);
+#pragma GCC unroll 1
+        for (ptrdiff_t index = 0; index < block_units(layout); index++) {
+            Unit unit = unit_at(layout, map, record, index, v);
+            UNROLLED for (int step = 0; step < UNIT_STEPS; step++) {
+                size_t group = (size_t)index * (size_t)(UNIT_STEPS / group_steps) + (size_t)(step / group_steps);
+                Ints own = load_plane(folded->subfactors, (ptrdiff_t)(group / 2), v) >> group % 2 * 16 & 0xffff;
+                ptrdiff_t place = index * UNIT_STEPS + step;
+                fold_step(layout, unpack_step(layout, lookup, &unit, step), own | own << 16, &folded->low[v][place],
+                          &folded->high[v][place]);
+            }
+        }
+    }
 }
 
 // The compiler does not know that tile instructions touch memory.
@@ -50,122 +89,160 @@ ALWAYS_INLINE void order_memory(const void *used) {
     __asm__ volatile("" : : "r"(used) : "memory");
 }
 
-static void fold(WeightLayout layout, const uint8_t *wide, Folded *folded) {
-    const __mmask64 odd_bytes = 0xaaaaaaaaaaaaaaaa;
-    RecordMap map = record_map(widened(layout), PANEL);
-    __m512i zero = _mm512_set1_epi16((short)layout.code_zero);
-    ptrdiff_t group_steps = layout.group / STEP_COLUMNS;
-    for (ptrdiff_t group = 0, step = 0; step < STEPS; group++, step += group_steps) {
-        EACH_VECTOR(v) {
-            Ints pair = load_plane(wide + map.subfactors, group / 2, v), own = group % 2 ? pair >> 16 : pair & 0xffff;
-            __m512i subscale = (__m512i)(own | own << 16);
-            for (ptrdiff_t i = step; i < step + group_steps; i++) {
-                Ints codes = load_plane(wide + map.codes, i, v);
-                __m512i even = _mm512_mullo_epi16(_mm512_sub_epi16((__m512i)(codes & 0x00ff00ff), zero), subscale);
-                __m512i odd =
-                    _mm512_mullo_epi16(_mm512_sub_epi16(_mm512_srli_epi16((__m512i)codes, 8), zero), subscale);
-                folded->low[v][i] = (Ints)_mm512_mask_blend_epi8(odd_bytes, even, _mm512_slli_epi16(odd, 8));
-                folded->high[v][i] = (Ints)_mm512_mask_blend_epi8(odd_bytes, _mm512_srli_epi16(even, 8), odd);
-            }
-        }
+// What finish_row needs of one vector of outputs, in registers.
+typedef struct {
+    Vec scales, offsets;
+    Ints suboffsets[BLOCK / WEIGHT_GROUP_MIN / 2];
+} Factors;
+
+ALWAYS_INLINE int offset_pairs(WeightLayout layout) {
+    return layout.has_offset ? BLOCK / layout.group / 2 : 0;
+}
+
+// As finish_block in tile.h, for one row and one vector of outputs.
+ALWAYS_INLINE void finish_row(WeightLayout layout, Ints low, Ints high, const Factors *factors, const uint8_t *summary,
+                              float *sums) {
+    Vec part = vec_from_signed((high << high_shift(layout)) + low) * factors->scales;
+    if (layout.has_offset) {
+        Ints total = (Ints)_mm512_madd_epi16((__m512i)factors->suboffsets[0], (__m512i)ints_load_all(summary + 4));
+        UNROLLED for (ptrdiff_t pair = 1; pair < offset_pairs(layout); pair++) total =
+            pairs_dot(total, factors->suboffsets[pair], ints_load_all(summary + 4 + pair * 4));
+        part = vec_fma(vec_from_signed(total), factors->offsets, part);
     }
+    vec_store(sums, vec_fma(part, vec_from_bits(ints_load_all(summary)), vec_load(sums)));
 }
 
-ALWAYS_INLINE void copy_row(Band band, ptrdiff_t row, RowTiles *tiles) {
-    if (row >= band.row_count) return;
-    const uint8_t *record = row_record(band, row);
-    fetch((uintptr_t)(record + TILE_ROWS * band.record_bytes), BLOCK + CACHE_LINE);
-    UNROLLED for (ptrdiff_t quarter = 0; quarter < QUARTERS; quarter++) tiles->codes[quarter][row % AMX_ROWS] =
-        ints_load(record + quarter * QUARTER);
-}
+// A bundle whose dots are in memory. It is finished a row at a time, between the products of a later one.
+typedef struct {
+    const Dots *dots; // NULL if there is none yet
+    const uint8_t *summaries;
+    float *sums;
+} Pending;
 
-// As finish_block in tile.h. `pairs` of groups have suboffsets.
-ALWAYS_INLINE void finish_row(Band band, ptrdiff_t row, const Dots *dots, const uint8_t *wide, ptrdiff_t pairs) {
-    if (row < 0 || row >= band.row_count) return;
-    const uint8_t *record = row_record(band, row);
-    float scale;
-    memcpy(&scale, record + BLOCK, sizeof scale);
+ALWAYS_INLINE void finish_pending(WeightLayout layout, Pending pending, const Factors *factors, ptrdiff_t row) {
+    if (!pending.dots) return;
     EACH_VECTOR(v) {
-        Ints total = (dots->high[v][row % AMX_ROWS] << 8) + dots->low[v][row % AMX_ROWS], offset_total = ints_all(0);
-        Vec part = vec_from_signed(total) * vec_from_bits(load_plane(wide, 0, v));
-        UNROLLED for (ptrdiff_t pair = 0; pair < pairs; pair++) offset_total = pairs_dot(
-            offset_total, load_plane(wide, 2 + pairs + pair, v), ints_load_all(record + BLOCK + 4 + pair * 4));
-        if (pairs) part = vec_fma(vec_from_signed(offset_total), vec_from_bits(load_plane(wide, 1, v)), part);
-        float *sum = band.sums + row * PANEL + v * LANES;
-        vec_store(sum, vec_fma(part, vec_all(scale), vec_load(sum)));
+        finish_row(layout, pending.dots->low[v][row], pending.dots->high[v][row], &factors[v],
+                   pending.summaries + row * summary_bytes(layout), pending.sums + row * PANEL + v * LANES);
     }
+    order_memory(pending.dots);
 }
 
-// Tiles 0 to 3 are the dots.
-ALWAYS_INLINE void multiply_quarter(const RowTiles *rows, const Folded *folded, ptrdiff_t quarter) {
-    ptrdiff_t step = quarter * (STEPS / QUARTERS);
-    _tile_loadd(4, rows->codes[quarter], sizeof(Ints));
-    _tile_loadd(5, &folded->low[0][step], sizeof(Ints));
-    _tile_dpbsud(0, 4, 5);
-    _tile_loadd(6, &folded->high[0][step], sizeof(Ints));
-    _tile_dpbssd(1, 4, 6);
-    _tile_loadd(7, &folded->low[1][step], sizeof(Ints));
-    _tile_dpbsud(2, 4, 7);
-    _tile_loadd(5, &folded->high[1][step], sizeof(Ints));
-    _tile_dpbssd(3, 4, 5);
+ALWAYS_INLINE Pending pending_bundle(Band band, const Dots *dots, ptrdiff_t bundle) {
+    if (bundle < 0) return (Pending){0};
+    return (Pending){&dots[bundle % 2], band.codes + bundle * band.bundle_bytes + (ptrdiff_t)BUNDLE_ROWS * BLOCK,
+                     band.sums + bundle * BUNDLE_ROWS * PANEL};
 }
 
-// While the tiles multiply some rows, the vectors finish those before them and copy those after them.
-ALWAYS_INLINE void add_block(Band band, const Folded *folded, const uint8_t *wide, ptrdiff_t pairs) {
-    RowTiles tiles[2];
-    Dots dots;
-    ptrdiff_t first = 0;
-    for (ptrdiff_t row = 0; row < AMX_ROWS; row++) copy_row(band, row, &tiles[0]);
-    for (; first < band.row_count; first += AMX_ROWS) {
-        const RowTiles *now = &tiles[first / AMX_ROWS % 2];
-        order_memory(now);
-        order_memory(folded);
-        _tile_zero(0);
-        _tile_zero(1);
-        _tile_zero(2);
-        _tile_zero(3);
-        for (ptrdiff_t quarter = 0, row = first; quarter < QUARTERS; quarter++) {
-            multiply_quarter(now, folded, quarter);
-            UNROLLED for (int i = 0; i < AMX_ROWS / QUARTERS; i++, row++) {
-                copy_row(band, row + AMX_ROWS, &tiles[1 - first / AMX_ROWS % 2]);
-                finish_row(band, row - AMX_ROWS, &dots, wide, pairs);
-            }
-        }
-        order_memory(&dots);
-        _tile_stored(0, dots.low[0], sizeof(Ints));
-        _tile_stored(1, dots.high[0], sizeof(Ints));
-        _tile_stored(2, dots.low[1], sizeof(Ints));
-        _tile_stored(3, dots.high[1], sizeof(Ints));
-        order_memory(&dots);
+// Tiles 0 to 3 are the dots, 4 and 5 the rows in turn, and 6 and 7 the weights. Tiles are named by literals, hence the
+// macros. A tile of dots is stored only just before its next use, when its last product is long done. The rows are
+// loaded with the hint that they are read once, which leaves the folded weights in the L1 cache.
+#define PRODUCT(dot, rows, weights, half, v, is_signed)                                                                \
+    do {                                                                                                               \
+        _tile_loadd(weights, &folded->half[v][quarter * (STEPS / QUARTERS)], sizeof(Ints));                            \
+        if (quarter == 0 && earlier) _tile_stored(dot, earlier->half[v], sizeof(Ints));                                \
+        if (quarter == 0) _tile_zero(dot);                                                                             \
+        if (is_signed)                                                                                                 \
+            _tile_dpbssd(dot, rows, weights);                                                                          \
+        else                                                                                                           \
+            _tile_dpbsud(dot, rows, weights);                                                                          \
+        finish_pending(layout, pending, factors, quarter * DOT_TILES + (dot));                                         \
+    } while (0)
+
+#define MULTIPLY_QUARTER(index, rows)                                                                                  \
+    do {                                                                                                               \
+        const ptrdiff_t quarter = (index);                                                                             \
+        _tile_stream_loadd(rows, codes + quarter * QUARTER, BLOCK);                                                    \
+        PRODUCT(0, rows, 6, low, 0, false);                                                                            \
+        PRODUCT(1, rows, 7, high, 0, !layout.has_offset);                                                              \
+        look_a_stride_ahead(&band.ahead);                                                                              \
+        PRODUCT(2, rows, 6, low, 1, false);                                                                            \
+        PRODUCT(3, rows, 7, high, 1, !layout.has_offset);                                                              \
+    } while (0)
+
+// While the tiles multiply a bundle, the dots of the one before go to memory, and the vectors finish the one before
+// that.
+ALWAYS_INLINE void add_block(WeightLayout layout, Band band, const Folded *folded) {
+    _Static_assert(PRODUCTS == (int)BUNDLE_ROWS, "a row is finished after each product");
+    Dots dots[2];
+    Factors factors[PANEL_VECTORS];
+    EACH_VECTOR(v) {
+        factors[v].scales = folded->scales[v];
+        if (layout.has_offset) factors[v].offsets = folded->offsets[v];
+        UNROLLED for (ptrdiff_t pair = 0; pair < offset_pairs(layout); pair++) factors[v].suboffsets[pair] =
+            load_plane(folded->subfactors, offset_pairs(layout) + pair, v);
     }
-    for (ptrdiff_t row = first - AMX_ROWS; row < band.row_count; row++) finish_row(band, row, &dots, wide, pairs);
+    order_memory(folded);
+    for (ptrdiff_t bundle = 0; bundle < band.bundle_count; bundle++) {
+        const uint8_t *codes = band.codes + bundle * band.bundle_bytes;
+        Dots *earlier = bundle ? &dots[(bundle - 1) % 2] : NULL;
+        Pending pending = pending_bundle(band, dots, bundle - 2);
+        order_memory(dots);
+        fetch_near((uintptr_t)(codes + BUNDLE_ROWS * BLOCK), BUNDLE_ROWS * summary_bytes(layout));
+        MULTIPLY_QUARTER(0, 5);
+        MULTIPLY_QUARTER(1, 4);
+        MULTIPLY_QUARTER(2, 5);
+        MULTIPLY_QUARTER(3, 4);
+    }
+    Dots *last = &dots[(band.bundle_count - 1) % 2];
+    _tile_stored(0, last->low[0], sizeof(Ints));
+    _tile_stored(1, last->high[0], sizeof(Ints));
+    _tile_stored(2, last->low[1], sizeof(Ints));
+    _tile_stored(3, last->high[1], sizeof(Ints));
+    order_memory(dots);
+    for (ptrdiff_t bundle = band.bundle_count - 2; bundle < band.bundle_count; bundle++)
+        for (ptrdiff_t row = 0; row < BUNDLE_ROWS; row++)
+            finish_pending(layout, pending_bundle(band, dots, bundle), factors, row);
 }
 
+// Without offsets, only a layout's groups matter to add_block.
+static void add_signed_block(int group, Band band, const Folded *folded) {
+    if (group == UNIT_COLUMNS)
+        add_block((WeightLayout){TWO_LEVELS(UNIT_COLUMNS, 8)}, band, folded);
+    else
+        add_block((WeightLayout){TWO_LEVELS(WEIGHT_GROUP_MIN, 8)}, band, folded);
+}
+
+ALWAYS_INLINE void fold_and_add(WeightLayout layout, const CodeTable *lookup, const uint8_t *record, Band band) {
+    if (!layout.subscale_bits) return;
+    Folded folded;
+    fold(layout, lookup, record, &folded);
+    if (layout.has_offset)
+        add_block(layout, band, &folded);
+    else
+        add_signed_block(layout.group, band, &folded);
+}
+
+#define DEFINE_KERNEL(name, few, whole, wide, ...)                                                                     \
+    static void name##_block(const CodeTable *lookup, const uint8_t *record, Band band) {                              \
+        fold_and_add((WeightLayout){__VA_ARGS__}, lookup, record, band);                                               \
+    }
+#define LIST_KERNEL(name, ...) name##_block,
+
+EACH_LAYOUT(DEFINE_KERNEL)
+
+// The last bundle may have more rows than are left. The operand and the sums have room for those, and nobody reads
+// them.
 static void sum_panel(const Matrix *matrix, int panel, const uint8_t *operand, int first_row, int row_count,
                       float *sums) {
+    static void (*const block_kernels[])(const CodeTable *, const uint8_t *, Band) = {EACH_LAYOUT(LIST_KERNEL)};
     WeightLayout layout = matrix->layout;
     if (!layout.subscale_bits) {
         KERNEL(sum_panel)(matrix, panel, operand, first_row, row_count, sums);
         return;
     }
-    alignas(CACHE_LINE) uint8_t wide[2 * PLANE_BYTES + SUBFACTOR_BYTES_MAX + BLOCK * PANEL];
-    Folded folded;
-    ptrdiff_t record_bytes = record_map(layout, PANEL).size, row_bytes = operand_row_bytes(matrix);
-    Band band = {operand + first_row * row_bytes, operand_record_bytes(layout), row_bytes, row_count, sums};
+    ptrdiff_t record_bytes = record_map(layout, PANEL).size, bundles = CEIL_DIV(row_count, BUNDLE_ROWS);
+    Band band = {operand + first_row * operand_row_bytes(matrix),
+                 BUNDLE_ROWS * operand_row_bytes(matrix),
+                 bundles,
+                 sums,
+                 {.stride = (uintptr_t)CEIL_DIV(record_bytes, bundles * QUARTERS)}};
     const uint8_t *record = panel_at(matrix, panel);
-    memset(sums, 0, (size_t)row_count * PANEL * sizeof *sums);
-    for (int column = 0; column < matrix->columns; column += BLOCK) {
-        KERNEL(widen)(matrix, record, wide);
-        record += record_bytes;
-        fetch((uintptr_t)record, record_bytes);
-        fold(layout, wide, &folded);
-        if (!layout.has_offset)
-            add_block(band, &folded, wide, 0);
-        else if (layout.group == UNIT_COLUMNS)
-            add_block(band, &folded, wide, BLOCK / UNIT_COLUMNS / 2);
-        else
-            add_block(band, &folded, wide, BLOCK / WEIGHT_GROUP_MIN / 2);
-        band.operand += TILE_ROWS * band.record_bytes;
+    memset(sums, 0, (size_t)bundles * BUNDLE_ROWS * PANEL * sizeof *sums);
+    for (int column = 0; column < matrix->columns; column += BLOCK, record += record_bytes) {
+        band.ahead.address = (uintptr_t)(record + record_bytes);
+        block_kernels[matrix->layout_index](matrix->lookup, record, band);
+        band.codes += BUNDLE_ROWS * operand_record_bytes(layout);
     }
 }
 
@@ -180,7 +257,7 @@ static Kernels kernels;
 
 // The tiles are given back each time, so that the system need not save them when it switches threads.
 static void multiply(const PanelMatmul *matmul, int panel, int first_row, int row_count) {
-    if (row_count < AMX_ROWS_MIN) {
+    if (row_count < ROWS_MIN) {
         KERNEL(multiply)(matmul, panel, first_row, row_count);
         return;
     }
@@ -192,12 +269,13 @@ static void multiply(const PanelMatmul *matmul, int panel, int first_row, int ro
 static void make_kernels(void) {
     for (int tile = 0; tile < TILE_COUNT; tile++) {
         shapes.row_bytes[tile] = sizeof(Ints);
-        shapes.rows[tile] = AMX_ROWS;
+        shapes.rows[tile] = BUNDLE_ROWS;
     }
     order_memory(&shapes);
     kernels = kernels_avx512;
     kernels.name = "amx";
     kernels.title = "AMX";
+    kernels.band_bytes = BAND_BYTES;
     kernels.multiply = multiply;
 }
 

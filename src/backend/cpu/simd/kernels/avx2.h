@@ -7,7 +7,7 @@
 
 #define SET_TITLE "AVX2"
 
-enum { LANES = 8, TILE_ROWS = 4, ATTEND_STRIPS = 1, SIGNED_DOTS = false };
+enum { LANES = 8, TILE_ROWS = 4, BUNDLE_ROWS = 4, ATTEND_STRIPS = 1, SIGNED_DOTS = false };
 
 typedef float Vec __attribute__((vector_size(32)));
 typedef uint32_t Ints __attribute__((vector_size(32)));

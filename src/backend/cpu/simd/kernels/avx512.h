@@ -7,7 +7,8 @@
 
 #define SET_TITLE "AVX-512 VNNI"
 
-enum { LANES = 16, TILE_ROWS = 8, ATTEND_STRIPS = 4, SIGNED_DOTS = false };
+// A bundle has the rows of an AMX tile, so that those load straight from the operand.
+enum { LANES = 16, TILE_ROWS = 8, BUNDLE_ROWS = 16, ATTEND_STRIPS = 4, SIGNED_DOTS = false };
 
 typedef float Vec __attribute__((vector_size(64)));
 typedef uint32_t Ints __attribute__((vector_size(64)));

@@ -30,8 +30,9 @@ void KERNEL(convolve)(const Convolution *convolution) {
                 vec_store(c.history + (tap - 1) * DELTA_HEAD_SIZE + i, x);
             }
             if (c.bias) sum += vec_load(c.bias + i);
-            vec_store(row + i, vec_silu(sum));
+            vec_store(row + i, sum);
         }
+        KERNEL(silu)(row, DELTA_HEAD_SIZE);
         if (c.length == 0) continue;
         float factor = c.length / sqrtf(sum_of_squares(row, DELTA_HEAD_SIZE) + LENGTH_EPSILON);
         for (ptrdiff_t i = 0; i < DELTA_HEAD_SIZE; i += LANES) vec_store(row + i, vec_load(row + i) * factor);
@@ -55,16 +56,19 @@ ALWAYS_INLINE void advance(const Recurrence *head, ptrdiff_t row, ptrdiff_t firs
     ptrdiff_t stride = head->input_stride;
     const float *query = head->queries + row * stride, *key = head->keys + row * stride;
     const float *value = head->values + row * stride + first_value;
+    float *output = head->output + row * head->output_stride + first_value;
     Lookahead ahead = {(uintptr_t)(slice + SLICE_FLOATS), SLICE * sizeof *slice};
     if (!is_last) {
         fetch_row_ahead(query, stride, HEAD_BYTES);
         fetch_row_ahead(key, stride, HEAD_BYTES);
         fetch_row_ahead(value, stride, SLICE * sizeof *value);
+        fetch_row_ahead(output, head->output_stride, SLICE * sizeof *output);
+        fetch((uintptr_t)(head->output_gates + row * head->gate_stride + first_value), SLICE * sizeof *output);
     }
-    Vec decay = vec_all(head->decays[row]), change[SLICE_VECTORS], output[SLICE_VECTORS];
+    Vec decay = vec_all(head->decays[row]), change[SLICE_VECTORS], sums[SLICE_VECTORS];
     EACH_VECTOR(v) {
         change[v] = vec_fma(-decay, recalled[v], vec_load(value + v * LANES)) * head->strengths[row];
-        output[v] = recalled[v] = vec_all(0);
+        sums[v] = recalled[v] = vec_all(0);
     }
     for (ptrdiff_t k = 0; k < DELTA_HEAD_SIZE; k++, slice += SLICE) {
         if (is_last) look_ahead(&ahead, SLICE * sizeof *slice);
@@ -73,11 +77,11 @@ ALWAYS_INLINE void advance(const Recurrence *head, ptrdiff_t row, ptrdiff_t firs
         EACH_VECTOR(v) {
             Vec cell = vec_fma(change[v], this_key, vec_load(slice + v * LANES) * decay);
             vec_store(slice + v * LANES, cell);
-            output[v] = vec_fma(cell, this_query, output[v]);
+            sums[v] = vec_fma(cell, this_query, sums[v]);
             if (!is_last) recalled[v] = vec_fma(cell, next_key, recalled[v]);
         }
     }
-    EACH_VECTOR(v) vec_store(head->output + row * head->output_stride + first_value + v * LANES, output[v]);
+    EACH_VECTOR(v) vec_store(output + v * LANES, sums[v]);
 }
 
 void KERNEL(recur)(const Recurrence *recurrence) {

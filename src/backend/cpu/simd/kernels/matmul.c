@@ -117,13 +117,14 @@ void KERNEL(sum_panel)(const Matrix *matrix, int panel, const uint8_t *operand, 
     for (int block = 0; block < blocks; block += stretch) {
         const uint8_t *records = panel_at(matrix, panel) + block * record_bytes;
         int count = MIN(stretch, blocks - block);
-        ptrdiff_t skipped = operand_columns_bytes(layout, block * block_columns(layout)) * TILE_ROWS;
         Tile tile = {.matrix = matrix, .columns = count * block_columns(layout), .stream_count = 1};
         tile.ahead = (Lookahead){(uintptr_t)records + (is_read_once ? AHEAD_BYTES : count * record_bytes), stride};
         if (wide_rows > 0) kernels->widen(matrix, records, count, wide);
         for (int row = 0; row < row_count; row += TILE_ROWS) {
             tile.records = row < wide_rows ? wide : records;
-            tile.operand = operand + (first_row + row) * row_bytes + skipped;
+            OperandPlace place = operand_place(layout, row_bytes, first_row + row, block);
+            tile.operand = operand + place.codes;
+            tile.summary = operand + place.summary;
             tile.sums = sums + (ptrdiff_t)row * PANEL;
             (row < wide_rows ? kernels->wide_tile : packed_kernel(kernels, row_count - row))(&tile);
         }
@@ -131,17 +132,20 @@ void KERNEL(sum_panel)(const Matrix *matrix, int panel, const uint8_t *operand, 
     apply_factors(matrix, panel, row_count, sums);
 }
 
-static void write_outputs(const PanelMatmul *matmul, int panel, int first_row, int row_count, const float *sums,
+static void write_outputs(const PanelMatmul *matmul, int panel, int first_row, int row_count, float *sums,
                           const float *up_sums) {
     const PanelMatmul how = *matmul;
     ptrdiff_t first_output = (ptrdiff_t)panel * PANEL;
+    bool is_silu = how.activates && how.activation == ACTIVATION_SILU;
+    if (is_silu) KERNEL(silu)(sums, row_count * PANEL);
     for (ptrdiff_t row = 0; row < row_count; row++) {
         float *output = how.output + (first_row + row) * how.output_stride + first_output;
         const float *factors =
             how.factors ? how.factors + (first_row + row) * how.factor_stride + first_output : up_sums + row * PANEL;
+        fetch((uintptr_t)(output + PANEL), PANEL * sizeof *output); // this thread most likely takes the next panel too
         UNROLLED for (ptrdiff_t i = 0; i < PANEL; i += LANES) {
             Vec sum = vec_load(sums + row * PANEL + i);
-            if (how.activates) sum = vec_activate(how.activation, sum);
+            if (how.activates && !is_silu) sum = vec_activate(how.activation, sum);
             if (how.up || how.factors) sum *= vec_load(factors + i);
             if (how.cap != 0) sum = vec_tanh(sum / how.cap) * how.cap;
             if (how.bias) sum += vec_load(how.bias + first_output + i);
@@ -164,10 +168,6 @@ void KERNEL(multiply)(const PanelMatmul *matmul, int panel, int first_row, int r
     KERNEL(multiply_by)(KERNEL(sum_panel), matmul, panel, first_row, row_count);
 }
 
-void KERNEL(widen)(const Matrix *matrix, const uint8_t *record, uint8_t *wide) {
-    kernels_of(matrix)->widen(matrix, record, 1, wide);
-}
-
 typedef float TileSums[TILE_ROWS * PANEL];
 
 static void sum_streams(const Matrix *matrix, int first, int stride, const uint8_t *operand, int row_count,
@@ -179,6 +179,7 @@ static void sum_streams(const Matrix *matrix, int first, int stride, const uint8
     Tile tile = {
         .records = records,
         .operand = operand,
+        .summary = operand + operand_place(matrix->layout, 0, 0, 0).summary,
         .matrix = matrix,
         .columns = matrix->columns,
         .sums = *sums,
@@ -233,7 +234,7 @@ void KERNEL(read_row)(const Matrix *matrix, int row, float *values) {
             values[column] = float_format_read(layout.floats, record, lane);
             continue;
         }
-        KERNEL(widen)(matrix, record, wide);
+        kernels_of(matrix)->widen(matrix, record, 1, wide);
         if (is_integer(layout))
             read_wide_integers(matrix, wide, lane, values + column);
         else

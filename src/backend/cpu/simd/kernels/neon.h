@@ -8,7 +8,7 @@
 
 #define SET_TITLE "NEON dot-product"
 
-enum { LANES = 4, TILE_ROWS = 4, ATTEND_STRIPS = 1, SIGNED_DOTS = true };
+enum { LANES = 4, TILE_ROWS = 4, BUNDLE_ROWS = 4, ATTEND_STRIPS = 1, SIGNED_DOTS = true };
 
 typedef float32x4_t Vec;
 typedef uint32x4_t Ints;

@@ -18,8 +18,31 @@ void KERNEL(layer_norm)(float *values, const float *weight, const float *bias, f
     KERNEL(add_scaled)(values, bias, 1, count);
 }
 
+// Replaces `count` vectors of values by their SiLU, or multiplies them by that of the gates if there are any.
+ALWAYS_INLINE void apply_silu_abreast(float *values, const float *gates, int count) {
+    const float *inputs = gates ? gates : values;
+    Vec powers[ABREAST];
+    EACH_ABREAST(i) powers[i] = -vec_load(inputs + i * LANES);
+    vec_exps(powers, count);
+    EACH_ABREAST(i) {
+        Vec silu = vec_load(inputs + i * LANES) / (powers[i] + 1.F);
+        vec_store(values + i * LANES, gates ? vec_load(values + i * LANES) * silu : silu);
+    }
+}
+
+ALWAYS_INLINE void apply_silu(float *values, const float *gates, int count) {
+    int i = 0;
+    for (; i + ABREAST * LANES <= count; i += ABREAST * LANES)
+        apply_silu_abreast(values + i, gates ? gates + i : NULL, ABREAST);
+    for (; i < count; i += LANES) apply_silu_abreast(values + i, gates ? gates + i : NULL, 1);
+}
+
+void KERNEL(silu)(float *values, int count) {
+    apply_silu(values, NULL, count);
+}
+
 void KERNEL(gate_by_silu)(float *values, const float *gates, int count) {
-    for (int i = 0; i < count; i += LANES) vec_store(values + i, vec_load(values + i) * vec_silu(vec_load(gates + i)));
+    apply_silu(values, gates, count);
 }
 
 void KERNEL(clamp)(const float *input, const float *gates, RowClamp bounds, int count, float *output) {
@@ -69,23 +92,27 @@ ALWAYS_INLINE int32_t quantize_group(const float *values, int count, float facto
     return (int32_t)ints_sum(sum);
 }
 
-ALWAYS_INLINE void quantize_block(WeightLayout layout, float unit, const float *values, uint8_t *record) {
+ALWAYS_INLINE void quantize_block(WeightLayout layout, float unit, const float *values, uint8_t *codes,
+                                  uint8_t *summary) {
     float range = block_range(layout, values), scale = range * (1.F / 127) * unit;
-    uint8_t *sums = record + layout.block + sizeof scale;
+    uint8_t *sums = summary + sizeof scale;
     // Too small to invert, or not finite; then the scale carries that on to the outputs.
     bool is_degenerate = !(range > 0x1p-100F && range < INFINITY);
-    if (is_degenerate) memset(record, 0, (size_t)operand_record_bytes(layout));
-    memcpy(record + layout.block, &scale, sizeof scale);
-    if (is_degenerate) return;
+    memcpy(summary, &scale, sizeof scale);
+    if (is_degenerate) {
+        memset(codes, 0, (size_t)layout.block);
+        memset(sums, 0, (size_t)summary_bytes(layout) - sizeof scale);
+        return;
+    }
 
     float factor = 127 / range;
     if (layout.subscale_bits) {
         for (int i = 0; i < layout.block; i += layout.group, sums += sizeof(int16_t)) {
-            int16_t sum = (int16_t)quantize_group(values + i, layout.group, factor, record + i);
+            int16_t sum = (int16_t)quantize_group(values + i, layout.group, factor, codes + i);
             memcpy(sums, &sum, sizeof sum);
         }
     } else {
-        int32_t sum = quantize_group(values, layout.block, factor, record);
+        int32_t sum = quantize_group(values, layout.block, factor, codes);
         int32_t start = (code_bias(layout) - layout.code_zero) * sum;
         memcpy(sums, &start, sizeof start);
         memcpy(sums + sizeof start, &(float){(float)sum}, sizeof(float));
@@ -94,12 +121,14 @@ ALWAYS_INLINE void quantize_block(WeightLayout layout, float unit, const float *
 
 void KERNEL(make_operand)(const Matrix *matrix, const float *values, int row, uint8_t *operand) {
     WeightLayout layout = matrix->layout;
-    ptrdiff_t record_bytes = operand_record_bytes(layout), stride = TILE_ROWS * record_bytes;
-    uint8_t *record = operand + (row - row % TILE_ROWS) * operand_row_bytes(matrix) + row % TILE_ROWS * record_bytes;
+    OperandPlace place = operand_place(layout, operand_row_bytes(matrix), row, 0);
+    ptrdiff_t record_bytes = operand_record_bytes(layout);
     const float *end = values + matrix->columns;
     float unit = matrix->lookup ? matrix->lookup->unit : 1;
     if (is_integer(layout))
-        for (; values < end; values += layout.block, record += stride) quantize_block(layout, unit, values, record);
+        for (; values < end; values += layout.block, operand += BUNDLE_ROWS * record_bytes)
+            quantize_block(layout, unit, values, operand + place.codes, operand + place.summary);
     else
-        for (; values < end; values++, record += stride) memcpy(record, values, sizeof *values);
+        for (; values < end; values++, operand += TILE_ROWS * record_bytes)
+            memcpy(operand + place.codes, values, sizeof *values);
 }

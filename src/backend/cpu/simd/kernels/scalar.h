@@ -12,6 +12,7 @@
 enum {
     LANES = 1,
     TILE_ROWS = 2,      // that a matmul multiplies at once
+    BUNDLE_ROWS = 2,    // that lie together in an operand of integers; a multiple of TILE_ROWS
     ATTEND_STRIPS = 1,  // that attention multiplies at once
     SIGNED_DOTS = false // whether dot_step reads the weights' codes as signed
 };

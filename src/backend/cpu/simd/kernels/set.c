@@ -5,6 +5,7 @@ const Kernels KERNEL(kernels) = {
     .title = SET_TITLE,
     .panel_outputs = PANEL,
     .tile_rows = TILE_ROWS,
+    .bundle_rows = BUNDLE_ROWS,
     .normalize = KERNEL(normalize),
     .layer_norm = KERNEL(layer_norm),
     .gate_by_silu = KERNEL(gate_by_silu),

@@ -5,6 +5,7 @@
 
 void KERNEL(normalize)(const float *input, const float *weight, float epsilon, int count, float *output);
 void KERNEL(layer_norm)(float *values, const float *weight, const float *bias, float epsilon, int count);
+void KERNEL(silu)(float *values, int count);
 void KERNEL(gate_by_silu)(float *values, const float *gates, int count);
 void KERNEL(clamp)(const float *input, const float *gates, RowClamp bounds, int count, float *output);
 void KERNEL(gate_by_sigmoid)(float *values, const float *gates, int count);
@@ -21,7 +22,6 @@ typedef void PanelSummer(const Matrix *matrix, int panel, const uint8_t *operand
                          float *sums);
 PanelSummer KERNEL(sum_panel);
 void KERNEL(multiply_by)(PanelSummer *sum_panel, const PanelMatmul *matmul, int panel, int first_row, int row_count);
-void KERNEL(widen)(const Matrix *matrix, const uint8_t *record, uint8_t *wide);
 
 void KERNEL(store_token)(const float *key, const float *value, int head_size, int token, uint16_t *page_head);
 void KERNEL(attend_page)(const Queries *queries, const uint16_t *page_head, int page_position, const uint16_t *next,
@@ -44,6 +44,21 @@ bool KERNEL(all_finite)(const float *logits, int count);
 float KERNEL(greatest)(const float *logits, int count);
 double KERNEL(sum_of_exps)(const float *logits, int count, float greatest, float temperature);
 int KERNEL(find_at_least)(const float *logits, int from, int count, float floor);
+
+// Where a row's block is in an operand, whose operand_row_bytes are `row_bytes`. Floats have no summary.
+typedef struct {
+    ptrdiff_t codes, summary;
+} OperandPlace;
+
+ALWAYS_INLINE OperandPlace operand_place(WeightLayout layout, ptrdiff_t row_bytes, ptrdiff_t row, ptrdiff_t block) {
+    ptrdiff_t together = is_integer(layout) ? BUNDLE_ROWS : TILE_ROWS, within = row & (together - 1);
+    ptrdiff_t start = (row - within) * row_bytes;
+    if (!is_integer(layout))
+        return (OperandPlace){.codes = start + (block * block_columns(layout) * TILE_ROWS + within) * 4};
+    start += block * BUNDLE_ROWS * operand_record_bytes(layout);
+    return (OperandPlace){start + within * layout.block,
+                          start + (ptrdiff_t)BUNDLE_ROWS * layout.block + within * summary_bytes(layout)};
+}
 
 // What is taken off a code so that it fits dot_step.
 ALWAYS_INLINE int code_bias(WeightLayout layout) {

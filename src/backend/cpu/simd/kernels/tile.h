@@ -9,8 +9,8 @@
 enum { FLOAT_STRETCH_COLUMNS = 8 };
 
 typedef struct {
-    const uint8_t *records; // of the panel
-    const uint8_t *operand; // the first row's first record
+    const uint8_t *records;           // of the panel
+    const uint8_t *operand, *summary; // of the first row's first block
     const Matrix *matrix;
     int columns;
     float *sums;     // [row][PANEL], added to
@@ -43,10 +43,9 @@ typedef Ints TileInts[TILE_ROWS][PANEL_VECTORS];
 
 // One block of one panel, and of the rows.
 typedef struct {
-    const uint8_t *record, *operand;
+    const uint8_t *record, *operand, *summary;
     const uint8_t *subfactors; // widened
     RecordMap map;
-    ptrdiff_t row_bytes; // from one row's operand to the next's
 } Block;
 
 // Adds one unit's integer dots, each times its subscale. Each step asks for its share of the bytes ahead, since a core
@@ -66,7 +65,7 @@ ALWAYS_INLINE void add_unit(WeightLayout layout, WeightLayout stored, int rows, 
         Ints codes[PANEL_VECTORS];
         EACH_VECTOR(v) codes[v] = unpack_step(stored, lookup, &units[v], step) ^ bias;
         EACH_SUM(rows, r, v) {
-            Ints activations = ints_load_all(block.operand + r * block.row_bytes + column);
+            Ints activations = ints_load_all(block.operand + r * layout.block + column);
             dots[r][v] = dot_step(step % run ? dots[r][v] : ints_all(0), codes[v], activations);
             if (ends_run && !layout.subscale_bits) totals[r][v] = dot_widen(totals[r][v], dots[r][v]);
         }
@@ -86,7 +85,7 @@ ALWAYS_INLINE void weigh_group_sums(WeightLayout layout, int rows, Block block, 
     EACH_SUM(rows, r, v) weighed[r][v] = ints_all(0);
     for (ptrdiff_t pair = 0; pair < pairs; pair++) {
         EACH_SUM(rows, r, v) {
-            Ints sums = ints_load_all(block.operand + r * block.row_bytes + layout.block + 4 + pair * 4);
+            Ints sums = ints_load_all(block.summary + r * summary_bytes(layout) + 4 + pair * 4);
             weighed[r][v] = pairs_dot(weighed[r][v], load_plane(block.subfactors, suboffsets * pairs + pair, v), sums);
         }
     }
@@ -100,7 +99,7 @@ ALWAYS_INLINE void start_block(WeightLayout layout, int rows, Block block, TileI
         weigh_group_sums(layout, rows, block, false, totals);
         EACH_SUM(rows, r, v) totals[r][v] *= (uint32_t)-layout.code_zero;
     } else {
-        EACH_SUM(rows, r, v) totals[r][v] = ints_load_all(block.operand + r * block.row_bytes + layout.block + 4);
+        EACH_SUM(rows, r, v) totals[r][v] = ints_load_all(block.summary + r * summary_bytes(layout) + 4);
     }
 }
 
@@ -116,7 +115,7 @@ ALWAYS_INLINE void finish_block(WeightLayout layout, FloatFormat format, int row
         if (layout.has_offset) offsets[v] = vec_load_floats(format, block.record + block.map.offsets, v * LANES);
     }
     EACH_SUM(rows, r, v) {
-        const uint8_t *scale = block.operand + r * block.row_bytes + layout.block;
+        const uint8_t *scale = block.summary + r * summary_bytes(layout);
         Vec part = vec_from_signed(totals[r][v]) * scales[v];
         if (layout.has_offset) {
             Vec offset_total = layout.subscale_bits ? vec_from_signed(offset_totals[r][v]) : vec_load_all(scale + 8);
@@ -133,14 +132,16 @@ ALWAYS_INLINE void multiply_integers(WeightLayout layout, WeightLayout stored, i
     alignas(CACHE_LINE) uint8_t subfactors[STREAMS_MAX][SUBFACTOR_BYTES_MAX];
     const bool is_wide = stored.subscale_bits == WIDE_SUBFACTOR_BITS;
     const CodeTable *lookup = tile->matrix->lookup;
-    const Block first = {tile->records, tile->operand, NULL, record_map(stored, PANEL), operand_record_bytes(layout)};
-    const uint8_t *record = first.record, *operand = first.operand;
+    const RecordMap map = record_map(stored, PANEL);
+    const uint8_t *record = tile->records, *operand = tile->operand;
+    const ptrdiff_t to_summary =
+        BUNDLE_ROWS == TILE_ROWS ? (ptrdiff_t)TILE_ROWS * layout.block : tile->summary - operand;
     const ptrdiff_t apart = tile->stream_bytes, units = block_units(layout);
     Lookahead ahead = tile->ahead;
     float *sums = tile->sums;
 #define BLOCK(s)                                                                                                       \
-    ((Block){record + (s) * apart, operand, is_wide ? record + first.map.subfactors : subfactors[s], first.map,        \
-             first.row_bytes})
+    ((Block){record + (s) * apart, operand, operand + to_summary, is_wide ? record + map.subfactors : subfactors[s],   \
+             map})
 #define ADD_UNIT(s, unit, totals)                                                                                      \
     add_unit(layout, stored, rows, lookup, BLOCK(s), unit, ahead.address + (unit) * ahead.stride + (s) * apart,        \
              fetch_bytes, totals)
@@ -161,8 +162,8 @@ ALWAYS_INLINE void multiply_integers(WeightLayout layout, WeightLayout stored, i
             }
         }
         ahead.address += units * ahead.stride;
-        record += first.map.size;
-        operand += TILE_ROWS * first.row_bytes;
+        record += map.size;
+        operand += BUNDLE_ROWS * operand_record_bytes(layout);
     }
 #undef ADD_UNIT
 #undef BLOCK

@@ -75,19 +75,30 @@ ALWAYS_INLINE float vec_first(Vec vec) {
     return value;
 }
 
-// Exactly 1 at 0, and exactly 0 from -88 down. It stops growing at 88.
+// An exponential is a long chain of dependent steps, and a core looks too few instructions ahead to overlap many of
+// them. So loops take this many abreast.
+enum { ABREAST = 4 };
+
+#define EACH_ABREAST(i) UNROLLED for (ptrdiff_t i = 0; i < count; i++)
+
+// Exactly 1 at 0, and exactly 0 from -88 down. It stops growing at 88. `count` is a constant up to ABREAST.
+ALWAYS_INLINE void vec_exps(Vec *x, int count) {
+    static const float series[] = {1.F / 120, 1.F / 24, 1.F / 6, 1.F / 2, 1, 1};
+    Vec rounded[ABREAST], sums[ABREAST];
+    EACH_ABREAST(i) x[i] = vec_min(vec_all(88), vec_max(vec_all(-88), x[i]));
+    EACH_ABREAST(i) rounded[i] = vec_fma(x[i], vec_all((float)M_LOG2E), vec_all(ROUNDER));
+    EACH_ABREAST(i) x[i] = vec_fma(rounded[i] - ROUNDER, vec_all(-0x1.62e43p-1F), x[i]); // log(2), in two parts
+    EACH_ABREAST(i) x[i] = vec_fma(rounded[i] - ROUNDER, vec_all(0x1.05c61p-29F), x[i]);
+    EACH_ABREAST(i) sums[i] = vec_all(1.F / 720);
+    UNROLLED for (size_t term = 0; term < COUNT_OF(series); term++) {
+        EACH_ABREAST(i) sums[i] = vec_fma(sums[i], x[i], vec_all(series[term]));
+    }
+    EACH_ABREAST(i) x[i] = sums[i] * vec_from_bits((vec_bits(rounded[i]) + 127) << 23);
+}
+
 ALWAYS_INLINE Vec vec_exp(Vec x) {
-    x = vec_min(vec_all(88), vec_max(vec_all(-88), x));
-    Vec rounded = vec_fma(x, vec_all((float)M_LOG2E), vec_all(ROUNDER)), twos = rounded - ROUNDER;
-    x = vec_fma(twos, vec_all(-0x1.62e43p-1F), x); // log(2), in two parts
-    x = vec_fma(twos, vec_all(0x1.05c61p-29F), x);
-    Vec sum = vec_fma(x, vec_all(1.F / 720), vec_all(1.F / 120));
-    sum = vec_fma(sum, x, vec_all(1.F / 24));
-    sum = vec_fma(sum, x, vec_all(1.F / 6));
-    sum = vec_fma(sum, x, vec_all(1.F / 2));
-    sum = vec_fma(sum, x, vec_all(1));
-    sum = vec_fma(sum, x, vec_all(1));
-    return sum * vec_from_bits((vec_bits(rounded) + 127) << 23);
+    vec_exps(&x, 1);
+    return x;
 }
 
 ALWAYS_INLINE Vec vec_times_sigmoid(Vec value, Vec gate) {
@@ -155,6 +166,11 @@ ALWAYS_INLINE void fetch(uintptr_t address, ptrdiff_t bytes) {
     UNROLLED for (ptrdiff_t i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch((const void *)(address + i), 0, 2);
 }
 
+// The same, into the L1 cache, for what is in the L2 already.
+ALWAYS_INLINE void fetch_near(uintptr_t address, ptrdiff_t bytes) {
+    UNROLLED for (ptrdiff_t i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch((const void *)(address + i), 0, 3);
+}
+
 // Asks for one of `shares` even shares of those bytes.
 ALWAYS_INLINE void fetch_share(uintptr_t address, ptrdiff_t bytes, int share, int shares) {
     ptrdiff_t lines = CEIL_DIV(bytes, CACHE_LINE), first = lines * share / shares, end = lines * (share + 1) / shares;
@@ -169,5 +185,11 @@ typedef struct {
 // Asks for `bytes`, and moves on by the stride.
 ALWAYS_INLINE void look_ahead(Lookahead *ahead, ptrdiff_t bytes) {
     fetch(ahead->address, bytes);
+    ahead->address += ahead->stride;
+}
+
+// Asks for a whole stride, and moves on.
+ALWAYS_INLINE void look_a_stride_ahead(Lookahead *ahead) {
+    for (uintptr_t done = 0; done < ahead->stride; done += CACHE_LINE) fetch(ahead->address + done, CACHE_LINE);
     ahead->address += ahead->stride;
 }
