@@ -2,6 +2,7 @@
 #include "base/log.h"
 #include "engine/speculative/draft_policy.h"
 #include "engine_rig.h"
+#include "model/drafters/common_head.h"
 #include "rig.h"
 #include "support/temporary.h"
 #include "synthetic.h"
@@ -441,6 +442,7 @@ TEST(wide_rounds_copy_an_earlier_reply_and_keep_its_bits) {
     check_copies(path_of("gemma.gguf").text, false);
 }
 
+enum { WIDE = 200000 }; // a vocabulary that has a short head
 static atomic_int steps_by_program[PROGRAM_COUNT];
 
 static void count_programs(const Step *step) {
@@ -450,7 +452,7 @@ static void count_programs(const Step *step) {
 // Biases leave the noise a choice of two tokens, which the drafter then makes as the model does, if it has their rows.
 // A common token at the vocabulary's end has another row's noise, so it comes alone.
 TEST(mtp_drafts_common_tokens_with_a_short_head_and_others_with_the_whole) {
-    enum { WIDE = 200000, LENGTH = 24 };
+    enum { LENGTH = 24 };
     SyntheticShape wide = hybrid;
     wide.vocabulary = WIDE;
     synthetic_write(path_of("wide.gguf").text, &wide, WEIGHT_Q8_0, true);
@@ -471,6 +473,39 @@ TEST(mtp_drafts_common_tokens_with_a_short_head_and_others_with_the_whole) {
         assert_int_equal(steps_by_program[PROGRAM_DRAFT] > 0, i == 2);
     }
     on_step = NULL;
+    engine_stop(engine);
+}
+
+static atomic_int last_drafts, uncommon_drafts;
+
+static void count_drafts_by_kind(const Step *step) {
+    for (int row = 1; step->program == PROGRAM_MAIN && row < step->sample_count; row++) {
+        int32_t token = step->spans->tokens[row];
+        last_drafts += token >= WIDE - COMMON_LAST_TOKENS;
+        uncommon_drafts += common_head_row(WIDE, token) < 0;
+    }
+}
+
+// The vocabulary's last tokens have other rows in the short head. A bias has the drafter take one wherever it can.
+TEST(dflash_drafts_from_the_short_head_and_heeds_biases) {
+    SyntheticShape wide = hybrid;
+    SyntheticDrafter drafter = dspark;
+    wide.vocabulary = drafter.stack.vocabulary = WIDE;
+    Path model = path_of("wide-model.gguf"), dflash = path_of("wide-dspark.gguf");
+    synthetic_write(model.text, &wide, WEIGHT_Q8_0, true);
+    synthetic_write_drafter(dflash.text, &wide, &drafter, WEIGHT_Q8_0, true);
+    Engine *engine = rig_engine(model.text, (EngineOptions){.draft = {dflash.text, 6, false}});
+    LogitBias biases[COMMON_LAST_TOKENS];
+    for (int i = 0; i < COMMON_LAST_TOKENS; i++) biases[i] = (LogitBias){WIDE - 1 - i, 1e5F};
+    int32_t prompt[4];
+    Run run = long_run(prompt, COUNT_OF(prompt), 1, 12);
+    run.request.sampling =
+        (Sampling){.top_p = 1, .repeat_penalty = 1, .biases = biases, .bias_count = COUNT_OF(biases)};
+    on_step = count_drafts_by_kind;
+    run_alone(engine, &run);
+    on_step = NULL;
+    assert_int_equal(uncommon_drafts, 0);
+    assert_true(4 * last_drafts > run.result.draft_tokens);
     engine_stop(engine);
 }
 
@@ -575,6 +610,7 @@ int main(void) {
         cmocka_unit_test(a_resumed_request_accepts_as_many_drafts_as_a_cold_one),
         cmocka_unit_test(a_reply_that_ends_on_drafts_is_cached_whole),
         cmocka_unit_test(mtp_drafts_common_tokens_with_a_short_head_and_others_with_the_whole),
+        cmocka_unit_test(dflash_drafts_from_the_short_head_and_heeds_biases),
         cmocka_unit_test(wide_rounds_copy_an_earlier_reply_and_keep_its_bits),
         cmocka_unit_test(a_stop_during_the_last_round_still_ends_the_request),
         cmocka_unit_test(a_failed_allocation_ends_only_its_request),
