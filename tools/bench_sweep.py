@@ -46,10 +46,17 @@ def time_steps(arguments: argparse.Namespace, model: str, tasks: list[str]) -> d
     shape, _, kind = model.partition(":")
     settings = [f"type={kind or 'Q4_K'}", f"seconds={arguments.seconds}", f"device={arguments.device}"]
     settings += [f"layers={arguments.layers}"] if arguments.layers else []
-    done = subprocess.run([arguments.step_bench, shape, *settings, *tasks], capture_output=True, text=True, check=False)
-    if done.returncode:
-        print(f"{model} failed: {done.stderr.strip()[:200]}", flush=True)
-    return {task: float(time) for task, time in TIMED.findall(done.stdout)}
+    command = [arguments.step_bench, shape, *settings, *tasks]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            output = process.communicate(timeout=arguments.timeout)[0]
+        except subprocess.TimeoutExpired:
+            process.kill()
+            output = process.communicate()[0]
+    times = {task: float(time) for task, time in TIMED.findall(output)}
+    if missing := [task for task in tasks if task not in times]:
+        print(f"{model} did not finish {len(missing)} tasks, from {missing[0]} on", flush=True)
+    return times
 
 
 def sweep_steps(arguments: argparse.Namespace) -> Sweeps:
@@ -115,8 +122,9 @@ def main() -> None:
     parser.add_argument("--rows", type=numbers, default=ROWS)
     parser.add_argument("--streams", type=numbers, default=STREAMS)
     parser.add_argument("--depths", type=numbers, default=DEPTHS)
-    parser.add_argument("--layers", type=int, default=12, help="of each shape; 0 for all (default: 12)")
+    parser.add_argument("--layers", type=int, default=6, help="of each shape; 0 for all (default: 6)")
     parser.add_argument("--seconds", type=float, default=0.01, help="that each step is timed for (default: 0.01)")
+    parser.add_argument("--timeout", type=float, help="seconds after which a shape's further steps are left out")
     parser.add_argument("--api-streams", type=numbers, default=[1, 8])
     parser.add_argument("--tokens", type=int, default=160, help="of each reply (default: 160)")
     parser.add_argument("--device", default="auto")

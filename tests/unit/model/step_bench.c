@@ -55,7 +55,8 @@ static double time_rounds(const Bench *bench, int streams, int rows, bool is_pre
     Sequence sequences[RIG_WIDE_MAX];
     Piece pieces[RIG_WIDE_MAX];
     for (int i = 0; i < streams; i++) {
-        sequences[i] = sequence_at(bench, (uint64_t)i, depth, rows);
+        sequences[i] =
+            depth ? sequence_at(bench, (uint64_t)i, depth, rows) : rig_sequence(&bench->rig, (uint64_t)i, rows);
         pieces[i] = (Piece){&sequences[i], rows, rows};
     }
     double best = INFINITY, stop = clock_seconds() + bench->seconds;
