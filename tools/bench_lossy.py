@@ -89,7 +89,7 @@ def measure_divergence(arguments: argparse.Namespace) -> None:
 def measure_recall(arguments: argparse.Namespace) -> None:
     print(f"| Flags | Facts recalled at {arguments.depth:,} tokens |\n|---|---|")
     for option in ["", *arguments.options]:
-        with hearth(arguments.hearth, str(KINDLING), *shlex.split(option)) as server:
+        with hearth(arguments.hearth, arguments.kindling, *shlex.split(option)) as server:
             right = sum(recalled(server, number, arguments.depth) for number in range(arguments.passages))
         print(f"| {option or 'none'} | {right} of {arguments.passages * FACTS} |", flush=True)
 
@@ -110,6 +110,7 @@ def main() -> None:
     parser.add_argument("options", nargs="*", metavar="OPTION", default=["--kv-type q8", "--kv-type turbo4"])
     parser.add_argument("--hearth", default=str(ROOT / "build/hearth"))
     parser.add_argument("--model", help="for the divergence, such as SmolLM2's folder; without it, only the recall")
+    parser.add_argument("--kindling", default=str(KINDLING), help="for the recall, such as synth_fp8.py's")
     parser.add_argument("--passages", type=int, default=2, help="of prose and code by turns")
     parser.add_argument("--length", type=int, default=2048, help="of a passage, for the divergence")
     parser.add_argument("--positions", type=int, default=256, help="that are compared, at a passage's end")

@@ -8,7 +8,7 @@ import argparse
 import json
 import math
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -21,7 +21,7 @@ from synth_types import Type, random
 
 BITS, GROUP = 4, 64
 MIDDLE_CODE, CODE_DEVIATION = 7.5, math.sqrt(255 / 12)
-ITEM_BYTES = {"BF16": 2, "U32": 4}
+ITEM_BYTES = {"BF16": 2, "U32": 4, "F32": 4, "F8_E4M3": 1}
 
 # By GGUF's names.
 TRUNK_NAMES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
@@ -48,7 +48,7 @@ class Stored(NamedTuple):
     name: str
     dtype: str
     dimensions: tuple[int, ...]
-    make: Callable[[], bytes]
+    make: Callable[[], Iterable[bytes | memoryview]]
 
     @property
     def size(self) -> int:
@@ -63,8 +63,8 @@ def module_name(gguf_name: str) -> str:
     return f"language_model.model.layers.{layer}.{LAYER_NAMES[role]}"
 
 
-def bfloat16(spec: Spec) -> bytes:
-    return (content(spec).view(np.uint32) >> 16).astype("<u2").tobytes()
+def bfloat16(spec: Spec) -> Iterator[bytes]:
+    yield (content(spec).view(np.uint32) >> 16).astype("<u2").tobytes()
 
 
 def stored_tensors(gguf_name: str, spec: Spec) -> Iterator[Stored]:
@@ -79,13 +79,12 @@ def stored_tensors(gguf_name: str, spec: Spec) -> Iterator[Stored]:
     rows, columns = spec.dimensions
     scale = spec.gain * columns**-0.5 / CODE_DEVIATION
     code_bytes, groups = rows * columns * BITS // 8, (rows, columns // GROUP)
-    yield Stored(f"{module}.weight", "U32", (rows, columns * BITS // 32), partial(random.bytes, code_bytes))
+    yield Stored(f"{module}.weight", "U32", (rows, columns * BITS // 32), lambda: [random.bytes(code_bytes)])
     for part, value in (("scales", scale), ("biases", -MIDDLE_CODE * scale)):
         yield Stored(f"{module}.{part}", "BF16", groups, partial(bfloat16, Spec(groups, value)))
 
 
-def write_tensors(path: Path, shape: Qwen) -> None:
-    tensors = [each for name, spec in shape.tensors(Type.Q4_0).items() for each in stored_tensors(name, spec)]
+def write_tensors(path: Path, tensors: list[Stored]) -> None:
     header: dict[str, object] = {"__metadata__": {"format": "mlx"}}
     offset = 0
     for tensor in tensors:
@@ -96,10 +95,11 @@ def write_tensors(path: Path, shape: Qwen) -> None:
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for tensor in tensors:
-            file.write(tensor.make())
+            file.writelines(tensor.make())
 
 
-def write_folder(folder: Path, shape: Qwen) -> None:
+def write_settings(folder: Path, shape: Qwen) -> None:
+    """All of a folder but its tensors."""
     folder.mkdir(exist_ok=True)
     for name in ("chat_template.jinja", "tokenizer_config.json"):
         shutil.copyfile(KINDLING / name, folder / name)
@@ -115,7 +115,12 @@ def write_folder(folder: Path, shape: Qwen) -> None:
     first = len(tokenizer["model"]["vocab"]) + len(tokenizer["added_tokens"])
     tokenizer["model"]["vocab"] |= {text: i for i, text in enumerate(padding_tokens(first, shape.vocab_size), first)}
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    write_tensors(folder / "model.safetensors", shape)
+
+
+def write_folder(folder: Path, shape: Qwen) -> None:
+    write_settings(folder, shape)
+    tensors = [each for name, spec in shape.tensors(Type.Q4_0).items() for each in stored_tensors(name, spec)]
+    write_tensors(folder / "model.safetensors", tensors)
 
 
 def dense_qwen(name: str) -> Qwen:

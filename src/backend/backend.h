@@ -100,6 +100,7 @@ struct Backend {
     bool shares_host_memory; // it is a device whose memory is taken from the host's RAM, so the two have one budget
     bool has_int8;           // it is a GPU that can multiply with the CPU's bits, and so can spill matrices
     bool prefers_int8;       // and that is its faster way
+    bool has_fp8;            // it is a GPU that can multiply FP8 matrices by rows that it rounds to FP8
     int preferred_rows;      // the prefill chunk that it is fastest with
     int threads;             // that have scratch memory of their own
     Backend *const *parts;   // if it is made of others
@@ -118,6 +119,7 @@ typedef struct {
         const char *kernels; // its own
         int fixed_share;     // 0 to follow the measured rates
     } helper;
+    bool is_fp8; // of one that `has_fp8`; not with int8
     // Of a portable GPU:
     const char *pipeline_folder; // where compiled pipelines are kept; may be NULL
     bool compiles_lazily;        // each at its first launch, and not as the back end is prepared

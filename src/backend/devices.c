@@ -127,6 +127,7 @@ static bool probe(BackendOptions options, DeviceFacts *device, Error *error) {
     device->shares_host_memory = backend->shares_host_memory;
     device->has_int8 = backend->has_int8;
     device->prefers_int8 = backend->prefers_int8;
+    device->has_fp8 = backend->has_fp8;
     device->preferred_rows = backend->preferred_rows;
     device->threads = backend->threads;
     backend->table->destroy(backend);

@@ -14,8 +14,8 @@ typedef struct {
     int proportion; // of the layers, where the list gives one
 
     // Once it is probed:
-    bool shares_host_memory;     // it is a GPU whose memory is taken from the host's RAM
-    bool has_int8, prefers_int8; // as in Backend
+    bool shares_host_memory;              // it is a GPU whose memory is taken from the host's RAM
+    bool has_int8, prefers_int8, has_fp8; // as in Backend
     size_t available;
     size_t available_at_start; // when this process first looked, so before it had loaded anything there
     size_t held_back;          // of that, what the placement leaves unused so that layers stay where they were

@@ -56,6 +56,7 @@ typedef struct {
     Key tower_key; // names all that decides an image's rows, but for the image
     int context, prefill_chunk, parallel;
     const char *backend_description, *arithmetic_id;
+    bool is_fp8; // the arithmetic, which is lossy
     KvType kv_type;
     bool drafts_by_lookup;
     MemoryPlan plan;

@@ -53,6 +53,9 @@ typedef struct Tensor {
     // If set, `data` holds floats, which are quantized as they are read. The type and size are those of the result.
     bool is_converted;
     FloatFormat source_floats;
+    // What a model's loader knows of a matrix's use.
+    bool is_layer_projection; // it only multiplies rows, in one of the model's layers and outside its mixture
+    bool is_projection_part;  // it is among the parts of an OP_PROJECT, and in no other op
     // If set, it has no bytes of its own, and its row r is row chosen_rows[r] of this one.
     const struct Tensor *whole;
     const int32_t *chosen_rows;

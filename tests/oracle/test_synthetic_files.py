@@ -9,6 +9,7 @@ import gguf
 import mlx.core as mx
 import pytest
 from harness import BINARY, ROOT, Server
+from safetensors.torch import load_file
 
 SHAPE = {
     "num_hidden_layers": 4,
@@ -48,6 +49,15 @@ def test_an_mlx_folder_has_weights_of_the_usual_size_and_a_token_for_every_id(sh
     assert (head.mean().item(), head.std().item()) == pytest.approx((0, 1), abs=0.02)
     with Server(tmp_path / "mlx") as server:
         assert server.call("/detokenize", {"tokens": [4607]})["content"] == " w4607"
+
+
+def test_an_fp8_folder_has_weights_of_the_usual_size(shape, tmp_path):
+    tool("synth_fp8.py", shape, tmp_path / "fp8")
+    tensors = load_file(tmp_path / "fp8/model.safetensors")
+    name = "language_model.model.layers.0.mlp.down_proj.weight"
+    scales = tensors[f"{name}_scale_inv"].repeat_interleave(128, 0).repeat_interleave(128, 1)
+    down = tensors[name].float() * scales * math.sqrt(512)
+    assert (down.mean().item(), down.std().item()) == pytest.approx((0, 1), abs=0.05)
 
 
 def test_each_format_is_timed(shape):

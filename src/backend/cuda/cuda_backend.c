@@ -19,6 +19,8 @@ enum {
 static Matrix *matrix_create(GpuBackend *backend, const Tensor *tensor, Error *error) {
     Int8 *int8 = &((Lowering *)backend)->int8;
     if (int8_takes(int8, tensor)) return int8_add_matrix(int8, tensor, error);
+    if (((Lowering *)backend)->fp8.is_on && fp8_scaling(tensor))
+        return fp8_add_matrix(&backend->uploader, tensor, error);
     return weights_add_matrix(&backend->uploader, tensor, error);
 }
 
@@ -80,15 +82,22 @@ static bool has_slow_f16(int generation) {
 static void describe(Backend *backend, const CudaDevice *device, const BackendOptions *options) {
     KvType kv_type = options->kv_type;
     const char *set = device->launch.hopper ? "hopper" : "portable";
+    const char *arithmetic = options->is_int8 ? "int8" : options->is_fp8 ? "fp8" : "";
     bool is_lossy = kv_type != KV_F16;
     backend->preferred_rows = device->launch.hopper ? HOPPER_ROWS : PORTABLE_ROWS;
     backend->has_int8 = true;
+    backend->has_fp8 = device->launch.hopper;
     backend->prefers_int8 = has_slow_f16(device->generation);
-    snprintf(backend->description, sizeof backend->description, "%s (cuda:%d), %s kernels%s", device->gpu.name,
-             device->index, set, options->is_int8 ? ", int8" : "");
-    snprintf(backend->arithmetic_id, sizeof backend->arithmetic_id, "cuda-%d-sm%d-%s%s%s%s", ARITHMETIC_VERSION,
-             device->generation, set, options->is_int8 ? "-int8" : "", is_lossy ? "-" : "",
+    snprintf(backend->description, sizeof backend->description, "%s (cuda:%d), %s kernels%s%s", device->gpu.name,
+             device->index, set, *arithmetic ? ", " : "", arithmetic);
+    snprintf(backend->arithmetic_id, sizeof backend->arithmetic_id, "cuda-%d-sm%d-%s%s%s%s%s", ARITHMETIC_VERSION,
+             device->generation, set, *arithmetic ? "-" : "", arithmetic, is_lossy ? "-" : "",
              is_lossy ? kv_type_name(kv_type) : "");
+}
+
+static bool check_arithmetic(const Backend *backend, const BackendOptions *options, Error *error) {
+    if (!options->is_fp8 || (backend->has_fp8 && !options->is_int8)) return true;
+    return FAIL(error, STATUS_UNSUPPORTED, "FP8 needs Hopper's own kernels, and does not go with int8");
 }
 
 Backend *cuda_backend_open(int device_index, const BackendOptions *options, Error *error) {
@@ -104,7 +113,8 @@ Backend *cuda_backend_open(int device_index, const BackendOptions *options, Erro
     backend->experts.overread_bytes = EXPERT_OVERREAD_BYTES;
     describe(&backend->base, device, options);
     Int8 *int8 = &((Lowering *)backend)->int8;
-    if (int8_open(int8, backend, &device->launch, options, error) &&
+    ((Lowering *)backend)->fp8.is_on = options->is_fp8;
+    if (check_arithmetic(&backend->base, options, error) && int8_open(int8, backend, &device->launch, options, error) &&
         (!int8->options.helper.is_on || cuda_device_sleep_in_waits(device, error)))
         return &backend->base;
     backend->base.table->destroy(&backend->base);

@@ -17,7 +17,7 @@
 #include "backend/cuda/sample/sample.h"
 
 static bool is_matmul(const Instruction *instruction) {
-    if (!instruction || instruction->int8 || instruction->only_stages) return false;
+    if (!instruction || instruction->int8 || instruction->fp8 || instruction->only_stages) return false;
     OpKind kind = instruction->op->kind;
     return kind == OP_PROJECT || kind == OP_PROJECT_GATED || kind == OP_PROJECT_ADD || kind == OP_PROJECT_SET ||
            kind == OP_PROJECT_GELU || kind == OP_SAMPLE;
@@ -153,7 +153,7 @@ static const Instruction *find_mixer(const Instruction *instruction, Mixer *mixe
         write = &instruction->op->stream_write, instruction = instruction->next;
     const Instruction *at[COUNT_OF(kinds)];
     for (size_t i = 0; i < COUNT_OF(kinds); i++, instruction = instruction->next) {
-        if (!instruction || instruction->int8 || instruction->op->kind != kinds[i]) return NULL;
+        if (!instruction || instruction->int8 || instruction->fp8 || instruction->op->kind != kinds[i]) return NULL;
         at[i] = instruction;
     }
     const StreamNorm *norm = &at[NORM]->op->stream_norm;
@@ -228,11 +228,19 @@ static cudaError_t launch_sample(const Lowering *lowering, GpuEncoder *encoder, 
     return sample_launch(launch, step, logits_of(lowering), vocabulary, lowering->sample_scratch);
 }
 
+static cudaError_t launch_fp8(const Lowering *lowering, const Instruction *instruction, const DeviceStep *step,
+                              bool *staged) {
+    *staged = instruction->fp8->only_rounds;
+    return fp8_launch(lowering->launch, &lowering->fp8, instruction->fp8, step->shape.row_count,
+                      *staged ? &instruction->next->matmul.staging : NULL);
+}
+
 static cudaError_t launch_instruction(Lowering *lowering, GpuEncoder *encoder, const Instruction *instruction,
                                       const DeviceStep *step, bool *staged) {
     const Launch *launch = lowering->launch;
     const Workload *workload = &lowering->backend.workload;
     const Op *op = instruction->op;
+    if (instruction->fp8) return launch_fp8(lowering, instruction, step, staged);
     if (instruction->int8 && op->kind != OP_SAMPLE && op->kind != OP_MIX_EXPERTS)
         return int8_launch(instruction->int8, encoder, step);
     if (instruction->only_stages)

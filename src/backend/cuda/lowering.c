@@ -228,12 +228,13 @@ static void lower(Lowerer *lowerer, const Op *op) {
 static void lower_piece(Lowerer *lowerer, const Piece *piece, Instruction *instruction) {
     const Op *op = piece->op;
     lowerer->instruction = instruction;
-    if (!piece->call || op->kind == OP_MIX_EXPERTS) lower(lowerer, op);
+    if (!(piece->call || piece->fp8) || op->kind == OP_MIX_EXPERTS) lower(lowerer, op);
     if (op->kind == OP_SAMPLE)
         lowerer->sample_bytes =
             MAX(lowerer->sample_bytes, sample_scratch_bytes(lowerer->workload, op->head.matrix->outputs));
     instruction->op = op;
     instruction->int8 = piece->call;
+    instruction->fp8 = piece->fp8;
     // DFlash2's stream grows as large as Gemma's. It lies in the model's rows, whose own staging must keep its bits.
     if (op->kind == OP_MIX && op->mix.side) lowerer->mixed = op->mix.output;
     instruction->is_scaled = lowerer->mixed && instruction->residual == lowerer->mixed;
@@ -289,8 +290,12 @@ bool lowering_build(Lowering *lowering, Error *error) {
     ExpertStream *experts = &lowering->backend.experts;
     Lowerer lowerer = {.lowering = lowering, .workload = workload, .error = error, .ok = true};
     lowering->ring_offset = slab_sizes_part_ends(&lowering->slabs, false).state;
-    const Piece *pieces[PROGRAM_COUNT];
+    Piece *pieces[PROGRAM_COUNT];
     if (!int8_plan(&lowering->int8, pieces, error)) return false;
+    for (int i = 0; i < PROGRAM_COUNT; i++)
+        if (!fp8_plan(&lowering->fp8, &lowering->backend.gpu.arena, &workload->programs[i], pieces[i], error))
+            return false;
+    if (!fp8_allocate(&lowering->fp8, &lowering->backend, error)) return false;
     for (RowsLink *link = lowering->rows; link; link = link->next)
         allocate_rows(&lowerer, &link->rows, workload_row_capacity(workload, &link->rows));
     for (int i = 0; i < PROGRAM_COUNT; i++)

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backend/cuda/attention/attention.h"
+#include "backend/cuda/fp8/calls.h"
 #include "backend/cuda/int8/plan.h"
 #include "backend/cuda/matmul/matmul.h"
 #include "backend/cuda/moe/moe.h"
@@ -16,6 +17,7 @@ typedef struct Instruction {
     bool is_scaled;           // a matmul stages them as row_sum.h says, though no sum writes them
     bool only_stages;         // for the next instruction, which is the op's matmul
     const Int8Call *int8;     // NULL unless the op has integer weights in that arithmetic
+    const Fp8Call *fp8;       // likewise, for FP8 weights
     union {
         Matmul matmul; // also of a sample; complete but for its row count, its `next_slices` and the logits
         MoeCall moe;
@@ -27,6 +29,7 @@ typedef struct {
     GpuBackend backend;
     const Launch *launch;
     Int8 int8;
+    Fp8 fp8;
     struct RowsLink *rows;
     Instruction *programs[PROGRAM_COUNT]; // each has one for each op, and any further ones of an op follow by `next`
     size_t ring_offset;                   // in a state

@@ -71,6 +71,21 @@ static bool find_devices(const EngineOptions *options, bool wants_all, Devices *
     return !last->is_device || !place_needs_cpu(&options->place) || devices_add_cpu(&options->backend, devices, error);
 }
 
+// Asked for by name, a lossy arithmetic is either used or refused, since replies would not show that it was ignored.
+static bool check_fp8(const EngineOptions *options, const ModelInfo *model, const Devices *devices, Error *error) {
+    if (options->place.arithmetic != ARITHMETIC_FP8) return true;
+    if (!model->has_fp8_projections)
+        return FAIL(error, STATUS_UNSUPPORTED,
+                    "--arithmetic fp8 needs an FP8 checkpoint with a scale for each matrix, each output or each block "
+                    "of 128 by 128");
+    for (const DeviceFacts *device = devices->items; device < devices->items + devices->count; device++)
+        if (!device->has_fp8 && (device->is_device || device == devices->items))
+            return FAIL(error, STATUS_UNSUPPORTED,
+                        "--arithmetic fp8 needs CUDA's Hopper kernels, as on an H100 or H200, and %s does not run them",
+                        device->name);
+    return true;
+}
+
 static void place(const EngineOptions *options, bool has_disk, const EngineInfo *info, const ModelInfo *model,
                   bool has_drafts, LoadChoices *choices) {
     PlaceProblem problem = {.info = model,
@@ -153,6 +168,7 @@ bool choose_load(const Checkpoint *checkpoint, const EngineOptions *options, boo
         if (!find_devices(options, true, &choices->devices, error)) return false;
         place(options, has_disk, info, &info->model, has_drafts, choices);
     }
+    if (!check_fp8(options, &info->model, &choices->devices, error)) return false;
     if (drafts->is_optional && draft_setup_source(drafts)) {
         ModelInfo bare = info->model;
         bare.drafter = (DrafterInfo){0};

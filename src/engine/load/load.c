@@ -85,6 +85,7 @@ static Backend *open_backend(const BackendOptions *options, const LoadChoices *c
     if (sizes->on_device == sizes->parts[sizes->part_count - 1].device.is_device)
         own = devices_options(options, &choices->devices, sizes->on_device ? 0 : choices->devices.count - 1);
     own.is_int8 = sizes->placement.is_int8;
+    own.is_fp8 = sizes->placement.is_fp8;
     own.helper.is_on = sizes->placement.cpu_helps;
     own.helper.kernels = devices_options(options, &choices->devices, choices->devices.count - 1).kernels;
     char list[PARTS_MAX * DEVICE_NAME_SIZE];
@@ -191,6 +192,7 @@ static bool load_model(Scheduler *scheduler, EngineInfo *info, const Checkpoint 
     info->context = MIN(info->context, info->plan.longest_context);
     info->backend_description = backend->description;
     info->arithmetic_id = backend->arithmetic_id;
+    info->is_fp8 = sizes.placement.is_fp8;
     info->drafts_by_lookup = drafts->uses_repeats;
 
     scheduler->max_samples = limits.max_samples;

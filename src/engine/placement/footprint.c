@@ -22,6 +22,7 @@ enum {
     STREAM_FLOATS_PER_HIDDEN = 5,     // with those of each residual stream, if it has several
     INT8_FLOATS_PER_HIDDEN = 14,      // with int8 they may be as many as this, and
     INT8_FLOATS_PER_OPERAND = 3,      // this many for each column of the widest operand
+    FP8_COLUMNS_PER_FLOAT = 3,        // of the residual and that operand, rounded to FP8 with their scales
     SPILL_SLOT_LAYERS = 2,            // whose spilled weights are on their way at once
     GPU_EXPERT_FLOATS_PER_HIDDEN = 1, // and those of each expert that it chooses
     CPU_EXPERT_FLOATS_PER_HIDDEN = 2,
@@ -73,13 +74,16 @@ static void place_layer(ModelSizes *sizes, const ModelInfo *info, int index) {
         sizes->for_devices += layer->expert_bytes + layer->expert_bytes / REPACKING_SHARE;
 }
 
-static size_t estimate_scratch(const ModelInfo *info, const PartSizes *part, size_t column_bytes, bool is_int8) {
-    bool on_device = part->device.is_device;
+static size_t estimate_scratch(const ModelInfo *info, const PartSizes *part, size_t column_bytes,
+                               const Placement *placement) {
+    bool on_device = part->device.is_device, is_int8 = placement->is_int8;
     int experts = info->experts.layers ? info->experts.chosen + 1 : 0;
     int floats = ROW_FLOATS_PER_HIDDEN;
     if (on_device && is_int8)
         floats =
             MAX(floats, INT8_FLOATS_PER_HIDDEN + INT8_FLOATS_PER_OPERAND * info->widest_operand / info->hidden_size);
+    if (on_device && placement->is_fp8)
+        floats += CEIL_DIV(info->hidden_size + info->widest_operand, FP8_COLUMNS_PER_FLOAT * info->hidden_size);
     floats += info->streams * STREAM_FLOATS_PER_HIDDEN;
     floats += experts * (on_device && !is_int8 ? GPU_EXPERT_FLOATS_PER_HIDDEN : CPU_EXPERT_FLOATS_PER_HIDDEN);
     return (size_t)floats * column_bytes + part->weights / REPACKING_SHARE +
@@ -137,7 +141,7 @@ ModelSizes sizes_estimate(const ModelInfo *info, const Devices *devices, const M
     int used_parts = 0;
     for (PartSizes *part = sizes.parts; part < sizes.parts + sizes.part_count; part++) {
         if (!part->weights && (part > sizes.parts || !sizes.spilled)) continue;
-        part->scratch = estimate_scratch(info, part, column_bytes, limits->placement.is_int8);
+        part->scratch = estimate_scratch(info, part, column_bytes, &limits->placement);
         used_parts++;
     }
     sizes.parts[0].scratch += logit_bytes + slot_bytes;

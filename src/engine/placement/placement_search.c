@@ -268,7 +268,8 @@ static bool try_spilling(Search *search) {
     const DeviceFacts *gpu = search->devices.items;
     bool moves_experts = problem->info->experts.layers && (options->cpu_experts || options->experts == EXPERTS_CPU);
     if (search->gpu_count != 1 || !gpu->has_int8 || gpu->shares_host_memory || search->is_fixed || moves_experts ||
-        options->arithmetic == ARITHMETIC_F16 || !(problem->info->spillable_bytes + problem->info->table_bytes))
+        options->arithmetic == ARITHMETIC_F16 || options->arithmetic == ARITHMETIC_FP8 ||
+        !(problem->info->spillable_bytes + problem->info->table_bytes))
         return false;
     int cached_layers = MIN(CACHED_LAYERS, problem->info->layers / 2);
     return try_spilling_at(search, PACE_LINK, cached_layers) || try_spilling_at(search, PACE_GPU, cached_layers) ||
@@ -310,6 +311,7 @@ static Search begin_search(const PlaceProblem *problem, int first_device, int co
     search.placement.is_int8 =
         devices->items[0].has_int8 &&
         (arithmetic == ARITHMETIC_AUTO ? devices->items[0].prefers_int8 : arithmetic == ARITHMETIC_INT8);
+    search.placement.is_fp8 = devices->items[0].has_fp8 && arithmetic == ARITHMETIC_FP8;
     if (!search.has_cpu) return search;
 
     int layers = layer_count(&search), gpu_layers = problem->options.gpu_layers;

@@ -11,11 +11,12 @@ typedef enum {
     EXPERTS_CPU,
 } ExpertChoice;
 
-// Of a GPU that has both.
+// Of a GPU that has a choice.
 typedef enum {
     ARITHMETIC_AUTO, // int8 if that is the card's faster one, or if the model spills
     ARITHMETIC_F16,
     ARITHMETIC_INT8,
+    ARITHMETIC_FP8, // as F16, but for the matrices of backend/fp8_scaling.h
 } Arithmetic;
 
 typedef struct {

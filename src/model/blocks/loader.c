@@ -1,6 +1,7 @@
 #include "model/blocks/loader.h"
 
 #include "backend/cpu/weights/panels.h"
+#include "backend/fp8_scaling.h"
 #include "base/os/file.h"
 
 #include <inttypes.h>
@@ -174,11 +175,13 @@ void *loader_hold(Loader *loader, Tensor *matrix) {
 static const Matrix *hand_over(Loader *loader, const Tensor *matrix, bool is_table) {
     if (loader->failed) return NULL;
     int share = spilled_share(loader, matrix, is_table);
+    Tensor held = *matrix;
+    held.is_layer_projection = loader->layer && !loader->in_moe && !is_table;
+    if (fp8_scaling(&held)) loader->info->has_fp8_projections = true;
     if (!loader->backend)
         return keep_shape(loader, &(MatrixShape){(int)matrix->rows, (int)matrix->columns}, sizeof(MatrixShape));
     if (loader->backend->has_int8) loader->backend->table->choose_spill(loader->backend, share);
-    Tensor held = *matrix; // once, for all the back end's threads
-    void *bytes = loader_hold(loader, &held);
+    void *bytes = loader_hold(loader, &held); // once, for all the back end's threads
     if (loader->failed) return NULL;
     Matrix *created = loader->backend->table->matrix_create(placed_backend(loader), &held, loader->error);
     free(bytes);

@@ -11,8 +11,8 @@ typedef struct {
     int offload_part;
     int streamed_layers;       // the experts of so many of the first layers stream
     size_t expert_cache_bytes; // on each part that has such
-    // The arithmetic of the GPUs that have both.
-    bool is_int8;
+    // The arithmetic of the GPUs that have a choice; with neither, it is f16.
+    bool is_int8, is_fp8;
     // Only on a single GPU, with int8:
     int spilled_share;  // of the outputs of the model's integer matrices, which stay in RAM
     bool spills_tables; // all of the integer tables do, which are read a row at a time

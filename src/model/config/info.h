@@ -94,6 +94,7 @@ typedef struct {
     size_t type_bytes[WEIGHT_TYPE_COUNT]; // the same, by type
     size_t table_bytes;                   // of those: the integer matrices that are only looked up
     size_t spillable_bytes;               // and the other integer matrices, but the routed experts
+    bool has_fp8_projections;             // that the FP8 arithmetic can multiply
     Quantization quantization;            // if any matrix was quantized as it loaded; sizes are those of the results
     size_t kv_bytes_per_token, state_bytes;
     ModelSampling sampling;

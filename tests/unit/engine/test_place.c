@@ -280,6 +280,21 @@ TEST(int8_is_for_cards_that_prefer_it_and_models_that_spill) {
     expect_refusal(&problem, "on cuda:0", "--device auto");
 }
 
+TEST(fp8_spills_no_matrix_and_counts_its_rounded_rows) {
+    ModelInfo info = dense_model();
+    PlaceProblem problem = problem_with_int8(&info, "cuda,cpu", 24000, 32);
+    problem.devices.items[0].has_fp8 = true;
+    assert_false(placement_of(&problem).is_fp8);
+    size_t plain_scratch = place_model(&problem).sizes.scratch;
+    problem.options.arithmetic = ARITHMETIC_FP8;
+    assert_true(place_model(&problem).sizes.scratch > plain_scratch);
+
+    problem.devices.items[0].available_at_start = problem.devices.items[0].available = 12000 * MIB;
+    PlacedModel found = place_model(&problem);
+    assert_true(found.sizes.placement.is_fp8 && !found.sizes.placement.is_int8 && cpu_layers(found) > 0);
+    assert_int_equal(found.sizes.spilled, 0);
+}
+
 TEST(layers_go_to_the_cpu_where_the_kv_does_not_fit) {
     ModelInfo info = dense_model();
     PlaceProblem problem = problem_with_int8(&info, "cuda,cpu", 8000, 32);
@@ -551,6 +566,7 @@ int main(void) {
         cmocka_unit_test(experts_stream_from_ram_or_else_move_to_the_cpu),
         cmocka_unit_test(experts_stream_from_disk_on_the_cpu),
         cmocka_unit_test(int8_is_for_cards_that_prefer_it_and_models_that_spill),
+        cmocka_unit_test(fp8_spills_no_matrix_and_counts_its_rounded_rows),
         cmocka_unit_test(layers_go_to_the_cpu_where_the_kv_does_not_fit),
         cmocka_unit_test(experts_spill_before_any_other_matrix),
         cmocka_unit_test(spilling_refuses_no_context_that_layers_allow_and_keeps_every_limit),

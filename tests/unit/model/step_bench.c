@@ -15,7 +15,7 @@ static const char usage[] =
     "            seconds (a timing's least), layers (of a shape)\n"
     "            draft (a path; with a shape also mtp or dflash2), save-draft (where to keep such a synthetic one)\n"
     "            cache (MiB; all experts stream through that much), kv (f16, q8, turbo4)\n"
-    "            arithmetic (f16, int8), spill (percent of the matrices that stay in RAM), helper (percent; 0 to "
+    "            arithmetic (f16, int8, fp8), spill (percent of the matrices that stay in RAM), helper (percent; 0 to "
     "measure)\n"
     "  TASK      prefill:TOKENS[@DEPTH]  decode:STREAMS[@DEPTH]  rows:ROWS[@DEPTH] (of one sequence, all drawn)\n"
     "            round:ROWS[@DEPTH] (the drafter's steps, then the model's check)\n"
@@ -256,6 +256,7 @@ int main(int argc, char **argv) {
                          .threads = (int)strtol(setting(argv, "threads", "0"), NULL, 10),
                          .kv_type = kv_type,
                          .is_int8 = strcmp(setting(argv, "arithmetic", "f16"), "int8") == 0,
+                         .is_fp8 = strcmp(setting(argv, "arithmetic", "f16"), "fp8") == 0,
                          .helper = {setting(argv, "helper", NULL), .fixed_share = share_setting(argv, "helper")}});
     int chunk = (int)strtol(setting(argv, "chunk", "0"), NULL, 10);
     Bench bench = {.chunk = chunk ? MAX(chunk, TAIL) : backend->preferred_rows,

@@ -38,7 +38,7 @@ typedef struct {
 } Int8Input;
 
 // What an op does in this arithmetic, beyond what the op itself says.
-typedef struct {
+typedef struct Int8Call {
     MailTask task;
     Int8 *int8;
     const Op *op;

@@ -45,7 +45,7 @@ static Rows *spare_rows(Planner *planner, SpareKind kind, int width) {
 static void add_piece(Planner *planner, const Op *op, const Int8Call *call) {
     if (planner->ok && planner->piece->op)
         planner->piece = planner->piece->next = keep(planner, &(Piece){0}, sizeof(Piece));
-    if (planner->ok) *planner->piece = (Piece){op, call, NULL};
+    if (planner->ok) *planner->piece = (Piece){.op = op, .call = call};
 }
 
 static void add_op(Planner *planner, const Op *op) {
@@ -182,7 +182,7 @@ static bool feeds_only_next(const Op *op, const Op *end) {
     return true;
 }
 
-static const Piece *plan_program(Planner *planner, const Program *program) {
+static Piece *plan_program(Planner *planner, const Program *program) {
     Piece *pieces = ARENA_NEW(&planner->int8->backend->gpu.arena, Piece, (size_t)program->count + 1);
     if (!pieces) planner->ok = FAIL_NO_MEMORY(planner->error);
     planner->last_use = NULL;
@@ -217,7 +217,7 @@ static bool start_helper(Planner *planner) {
     return mail_server_start(&backend->mail, &backend->gpu, int8->options.helper.fixed_share, planner->error);
 }
 
-bool int8_plan(Int8 *int8, const Piece *pieces[PROGRAM_COUNT], Error *error) {
+bool int8_plan(Int8 *int8, Piece *pieces[PROGRAM_COUNT], Error *error) {
     Planner planner = {.int8 = int8, .error = error, .ok = true};
     for (int i = 0; i < PROGRAM_COUNT; i++) pieces[i] = plan_program(&planner, &int8->backend->workload.programs[i]);
     int8->operands = allocate(&planner, GPU_MEMORY_DEVICE, int8->needs.operands);

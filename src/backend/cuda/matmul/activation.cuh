@@ -4,11 +4,14 @@
 #include "backend/operations.h"
 
 // SiLU and GELU are both x times a logistic, as (1 + tanh(u)) / 2 is that of 2u.
+__device__ __forceinline__ float activation_logit(Activation activation, float x) {
+    constexpr float LINEAR = 1.5957691216F, CUBIC = LINEAR * 0.044715F;
+    return activation == ACTIVATION_GELU_TANH ? x * fmaf(CUBIC * x, x, LINEAR) : x;
+}
+
 __device__ __forceinline__ float activate(Activation activation, float x) {
     if (activation == ACTIVATION_RELU_SQUARED) return fmaxf(x, 0) * x;
-    constexpr float LINEAR = 1.5957691216F, CUBIC = LINEAR * 0.044715F;
-    float logit = activation == ACTIVATION_GELU_TANH ? x * fmaf(CUBIC * x, x, LINEAR) : x;
-    return __fdividef(x, 1 + __expf(-logit));
+    return __fdividef(x, 1 + __expf(-activation_logit(activation, x)));
 }
 
 // The normal distribution's tail is formula 26.2.17 of Abramowitz and Stegun, which is within 1e-7.

@@ -61,10 +61,12 @@ static void put_lossy(ApiCall *call) {
     KvType kv_type = engine_info(call->model->engine)->kv_type;
     bool is_sparse = generation_reply(call->generation)->job.dropped_tokens > 0;
     Quantization quantization = engine_info(call->model->engine)->model.quantization;
-    if (kv_type == KV_F16 && !is_sparse && !quantization) return;
+    bool is_fp8 = engine_info(call->model->engine)->is_fp8;
+    if (kv_type == KV_F16 && !is_sparse && !quantization && !is_fp8) return;
     char name[32];
     snprintf(name, sizeof name, "kv-type=%s", kv_type_name(kv_type));
     json_begin_array(&call->json, "lossy");
+    if (is_fp8) json_put_text(&call->json, NULL, "arithmetic=fp8");
     if (kv_type != KV_F16) json_put_text(&call->json, NULL, name);
     if (quantization) json_put_text(&call->json, NULL, quantization == QUANTIZE_Q8 ? "quantize=q8" : "quantize=q4");
     if (is_sparse) json_put_text(&call->json, NULL, "sparse-prefill");
