@@ -64,6 +64,7 @@ const DeviceKind device_kinds[] = {
      .is_gpu = true,
      .kernels = (const char *const[]){"portable", NULL},
      .has_driver = has_cuda_driver,
+     .keeps_open_chunks = true,
      .open = open_cuda},
     {.name = "vulkan",
      .is_gpu = true,

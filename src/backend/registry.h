@@ -13,6 +13,7 @@ typedef struct {
     bool is_portable;
     bool beats_cpu;         // even an integrated one, so that needs no timing
     bool streams_from_disk; // where its memory is the host's, experts that stream stay in their files
+    bool keeps_open_chunks; // of the delta rule, in its states
     // Refuses a software device, which is used only where --device gives its number. NULL if the kind has none.
     bool (*check_gpu)(int index, Error *error);
     // Fails with STATUS_NOT_FOUND where this build, the driver or the machine has no such device.

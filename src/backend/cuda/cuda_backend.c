@@ -41,10 +41,11 @@ static Experts *experts_create(GpuBackend *backend, const ExpertWeights *weights
 static SlabSizes size_slabs(const Workload *workload, KvType kv_type) {
     size_t drafter_page = attention_page_bytes(workload, kv_type, ATTENTION_DRAFTER);
     size_t ring = (size_t)workload->drafter.ring_width * RING_POSITIONS * sizeof(float);
+    size_t state = workload->mamba.heads ? workload->state_bytes[STATE_RECURRENT] : delta_rule_state_bytes(workload);
     size_t journal = workload->mamba.heads ? mamba_journal_bytes(workload) : delta_rule_journal_bytes(workload);
     return (SlabSizes){.bytes = {[SLAB_PAGE] = attention_page_bytes(workload, kv_type, ATTENTION_GLOBAL) + drafter_page,
                                  [SLAB_WINDOW] = attention_page_bytes(workload, kv_type, ATTENTION_WINDOW),
-                                 [SLAB_STATE] = workload->state_bytes[STATE_RECURRENT] + ring,
+                                 [SLAB_STATE] = state + ring,
                                  [SLAB_JOURNAL] = journal},
                        .drafter_bytes = {[SLAB_PAGE] = drafter_page, [SLAB_STATE] = ring}};
 }

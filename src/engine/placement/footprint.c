@@ -1,6 +1,7 @@
 #include "engine/placement/footprint.h"
 
 #include "backend/gpu/op_limits.h"
+#include "backend/program/open_chunk.h"
 #include "model/encoders/encoder.h"
 
 #include <math.h>
@@ -52,8 +53,14 @@ static void add_up(ModelSizes *sizes) {
     }
 }
 
-static size_t layer_slab_bytes(const ModelInfo *info, SlabKind kind) {
-    if (kind == SLAB_STATE) return info->state_bytes / (size_t)MAX(info->delta_layers, 1);
+static size_t layer_state_bytes(const ModelInfo *info, const DeviceFacts *device) {
+    bool has_open_chunk = device->is_device && device->kind->keeps_open_chunks && !info->mamba.heads;
+    return info->state_bytes / (size_t)MAX(info->delta_layers, 1) +
+           (has_open_chunk ? open_chunk_bytes(info->delta_key_heads, info->delta_value_heads) : 0);
+}
+
+static size_t layer_slab_bytes(const ModelInfo *info, const DeviceFacts *device, SlabKind kind) {
+    if (kind == SLAB_STATE) return layer_state_bytes(info, device);
     if (kind == SLAB_WINDOW) return PAGE_TOKENS * info->window.bytes_per_token / (size_t)info->window.layers;
     return PAGE_TOKENS * info->kv_bytes_per_token / (size_t)info->attention_layers;
 }
@@ -66,7 +73,8 @@ static void place_layer(ModelSizes *sizes, const ModelInfo *info, int index) {
     sizes->parts[0].weights -= layer->weight_bytes;
     home->weights += layer->weight_bytes - layer->moe_bytes;
     mixer->weights += layer->moe_bytes;
-    if (layer->keeps_slab) home->slab_bytes[layer->slab_kind] += layer_slab_bytes(info, layer->slab_kind);
+    if (layer->keeps_slab)
+        home->slab_bytes[layer->slab_kind] += layer_slab_bytes(info, &home->device, layer->slab_kind);
     if (index >= placement->streamed_layers || !layer->expert_bytes) return;
     mixer->weights -= layer->expert_bytes;
     mixer->expert_cache = placement->expert_cache_bytes;

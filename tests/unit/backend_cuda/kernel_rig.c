@@ -161,11 +161,23 @@ uint16_t *run_in_large_steps(const SequenceOperation *operation) {
     return outputs;
 }
 
+static void assert_step_gives(const SequenceOperation *operation, DeviceSpan *spans, int count,
+                              const uint16_t *expected) {
+    size_t width = operation->output->width;
+    uint16_t *outputs = host_zeroed(STEP_ROWS_MAX * width * sizeof *outputs);
+    run_step(operation, spans, count, outputs);
+    for (const DeviceSpan *span = spans; span < spans + count; span++)
+        for (int row = 0; row < span->row_count; row++)
+            if (memcmp(outputs + (span->first_row + row) * width, expected + (span->first_position + row) * width,
+                       width * sizeof *outputs) != 0)
+                fail_msg("other bits in row %d of %d from position %d, among %d spans", row, span->row_count,
+                         span->first_position, count);
+    free(outputs);
+}
+
 void assert_same_in_any_steps(const SequenceOperation *operation, const uint16_t *expected, Random *random) {
     enum { SEQUENCES = 3, LARGEST = STEP_ROWS_MAX / SEQUENCES };
     static const int size_bounds[] = {1, 1, 1, 3, 8, 20, 40, 150, LARGEST};
-    size_t width = operation->output->width;
-    uint16_t *outputs = host_zeroed(STEP_ROWS_MAX * width * sizeof *outputs);
     DeviceSpan sequences[SEQUENCES];
     for (int i = 0; i < SEQUENCES; i++) sequences[i] = operation->start_sequence(operation->owner);
 
@@ -179,15 +191,27 @@ void assert_same_in_any_steps(const SequenceOperation *operation, const uint16_t
             if (left == 0 || random_below(random, 1 + i) > 0) continue;
             spans[count++] = next_span(&sequences[i], MIN(longest_span(operation, rows), left), random);
         }
-        run_step(operation, spans, count, outputs);
-        for (const DeviceSpan *span = spans; span < spans + count; span++)
-            for (int row = 0; row < span->row_count; row++)
-                if (memcmp(outputs + (span->first_row + row) * width, expected + (span->first_position + row) * width,
-                           width * sizeof *outputs) != 0)
-                    fail_msg("other bits in row %d of %d from position %d, among %d spans", row, span->row_count,
-                             span->first_position, count);
+        assert_step_gives(operation, spans, count, expected);
     }
-    free(outputs);
+}
+
+void assert_same_from_snapshots(const SequenceOperation *operation, const uint16_t *expected) {
+    static const int row_counts[] = {43, 64, 117}, stops[] = {INLINE_SNAPSHOT_ROWS_MIN, 37, 38, 53, 96};
+    DeviceSpan span = operation->start_sequence(operation->owner);
+    InlineSnapshot snapshots[COUNT_OF(stops)];
+    for (size_t i = 0; i < COUNT_OF(stops); i++)
+        snapshots[i] = (InlineSnapshot){stops[i], operation->start_sequence(operation->owner).state};
+    span.snapshots = device_copy(snapshots, sizeof snapshots);
+    for (size_t i = 0; i < COUNT_OF(row_counts); span.first_position += row_counts[i++]) {
+        span.row_count = row_counts[i], span.snapshot_count = 0;
+        for (size_t k = 0; k < COUNT_OF(stops); k++) span.snapshot_count += stops[k] < span.row_count;
+        assert_step_gives(operation, &span, 1, expected);
+        for (int k = 0; k < span.snapshot_count; k++) {
+            DeviceSpan resumed = {
+                .state = snapshots[k].state, .first_position = span.first_position + stops[k], .row_count = 20};
+            assert_step_gives(operation, &resumed, 1, expected);
+        }
+    }
 }
 
 double relative_error(const uint16_t *output, const double *expected, int width) {

@@ -55,5 +55,8 @@ uint16_t *run_in_large_steps(const SequenceOperation *operation);
 // they have a journal, spans end in tentative rows, of which only some are kept.
 void assert_same_in_any_steps(const SequenceOperation *operation, const uint16_t *expected, Random *random);
 
+// Takes inline snapshots in spans of several sizes, and requires those same bits of the rows that resume from each.
+void assert_same_from_snapshots(const SequenceOperation *operation, const uint16_t *expected);
+
 // |output - expected| / |expected|, for one row of outputs.
 double relative_error(const uint16_t *output, const double *expected, int width);

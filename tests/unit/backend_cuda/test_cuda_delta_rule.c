@@ -1,6 +1,7 @@
 // The delta rule against a reference in double, and against itself in steps of every size.
-// An argument sets the length, for runs under compute-sanitizer.
+// An argument sets the length, of 300 or more, for runs under compute-sanitizer.
 #include "backend/cuda/deltanet/delta_rule.h"
+#include "backend/program/open_chunk.h"
 #include "kernel_rig.h"
 
 #include <math.h>
@@ -18,9 +19,10 @@ typedef struct {
     float *constants[CONSTANT_COUNT];
     Vector vectors[CONSTANT_COUNT];
     void *scratch;
+    const Launch *launch;
 } Setup;
 
-static Launch launch;
+static Launch kernel_sets[2]; // the card's best, and the portable one
 static int length = 4200;
 
 static void set_up(Setup *setup, int key_heads, int value_heads, bool tiled, Random *random) {
@@ -65,7 +67,7 @@ static DeviceSpan start_sequence(const void *owner) {
 static void launch_layers(const void *owner, const DeviceStep *step) {
     const Setup *setup = owner;
     for (DeltaRule rule = setup->rule; rule.layer < LAYERS; rule.layer++)
-        CUDA_OK(delta_rule_launch(&launch, step, &setup->workload, &rule, setup->scratch));
+        CUDA_OK(delta_rule_launch(setup->launch, step, &setup->workload, &rule, setup->scratch));
 }
 
 static double sigmoid(double x) {
@@ -118,14 +120,22 @@ static void assert_near_reference(const Setup *setup, const uint16_t *outputs, i
 
 static void check_shape(int key_heads, int value_heads, bool tiled) {
     Random random = {11};
-    Setup setup;
+    Setup setup = {.launch = kernel_sets};
     set_up(&setup, key_heads, value_heads, tiled, &random);
     SequenceOperation operation = {setup.inputs,   INPUT_COUNT,   &setup.output, length,
                                    start_sequence, launch_layers, &setup,        0};
     uint16_t *outputs = run_in_large_steps(&operation);
     assert_near_reference(&setup, outputs, 1);
     assert_near_reference(&setup, outputs, value_heads - 2);
-    assert_same_in_any_steps(&operation, outputs, &random);
+    for (size_t i = 0; i < COUNT_OF(kernel_sets); i++) {
+        setup.launch = &kernel_sets[i];
+        assert_same_in_any_steps(&operation, outputs, &random);
+        assert_same_from_snapshots(&operation, outputs);
+    }
+
+    size_t plain_floats = (size_t)HEAD * (value_heads * HEAD + (2 * key_heads + value_heads) * (DELTA_CONV_WIDTH - 1));
+    assert_int_equal(delta_rule_state_bytes(&setup.workload), // as the memory plan foresees
+                     LAYERS * (plain_floats * sizeof(float) + open_chunk_bytes(key_heads, value_heads)));
 
     free(outputs);
     for (int i = 0; i < INPUT_COUNT; i++) free(setup.inputs[i].host);
@@ -147,7 +157,7 @@ TEST(grouped_heads_are_right_and_exact) {
 
 int main(int argument_count, char **arguments) {
     if (argument_count > 1) length = (int)strtol(arguments[1], NULL, 10);
-    launch = kernel_launch_open(false);
+    for (size_t i = 0; i < COUNT_OF(kernel_sets); i++) kernel_sets[i] = kernel_launch_open(i > 0);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(tiled_heads_are_right_and_exact),
         cmocka_unit_test(grouped_heads_are_right_and_exact),

@@ -1,4 +1,4 @@
-// The gated delta rule, token by token, with the same bits for any chunking.
+// The gated delta rule, in chunks that are aligned to absolute positions, with the same bits for any spans.
 #pragma once
 
 #include "backend/backend.h"

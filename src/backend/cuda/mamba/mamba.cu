@@ -8,7 +8,7 @@ extern "C" {
 #include "base/error.h"
 }
 
-#include "backend/cuda/deltanet/delta_math.cuh"
+#include "backend/cuda/deltanet/recurrent.cuh"
 #include "backend/cuda/mamba/mamba.h"
 #include "backend/program/mamba_shape.h"
 
@@ -48,12 +48,6 @@ struct MambaJob {
         return ((const float *)span.state)[history + (row + span.unfolded_count + HISTORY) * channels + column];
     }
 };
-
-// A span's stops are its snapshots, and then the end of its firm rows, where its own state is stored.
-__device__ __forceinline__ InlineSnapshot stop_of(const DeviceSpan &span, int index) {
-    if (index < span.snapshot_count) return span.snapshots[index];
-    return {index == span.snapshot_count ? span.row_count - span.tentative_count : INT_MAX, (Slab *)span.state};
-}
 
 // A thread takes one column of some rows. The one with the first rows alone reads the history and the journal, and
 // afterwards writes them.
@@ -172,7 +166,7 @@ template <int CELLS> struct ScanBlock {
         for (int t = threadIdx.x / VALUES, value = threadIdx.x % VALUES; t < BATCH; t += THREADS / VALUES) {
             const float4 *parts = (const float4 *)&staged.parts[t][value % 2][value / 2 * SHARES];
             float4 a = parts[0], b = parts[1];
-            float sum = sum_of_shares({a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w});
+            float sum = ((a.x + a.y) + (a.z + a.w)) + ((b.x + b.y) + (b.z + b.w));
             float y = fmaf(skip, ((const float *)&staged.rows[buffer][t][X])[value], sum);
             if (t < count) job.mixed_row(blockIdx.y, span.first_row + first + t)[first_value + value] = y;
         }
