@@ -113,10 +113,12 @@ struct Ring {
         full().await(lap);
     }
 
-    // By a whole warp, which counts as one spender.
+    // By a whole warp, which counts as one spender. Its last loads from the stage may still be queued behind another
+    // block's misses. A plain arrival would overtake them, and so could the next bulk copy. This one queues behind
+    // them.
     __device__ __forceinline__ void release() {
         __syncwarp();
-        if (threadIdx.x % 32 == 0) spent().arrive();
+        if (threadIdx.x % 32 == 0) spent().arrive_after_copies();
         advance();
     }
 };

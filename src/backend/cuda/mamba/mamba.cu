@@ -1,6 +1,5 @@
 // Three kernels serve spans of any length: the convolution, the scan, and the gated norm. Only the first touches the
-// history and the journal, and only the second the matrices. None overlaps with its neighbours: when they did, wide
-// models lost their exactness on an H100, which `step_bench nemotron-9B exact:300` shows.
+// history and the journal, and only the second the matrices.
 //
 // A layer's state is f32 { matrices [value][cell], history [HISTORY][channel], oldest first }. Rows count from a span's
 // first, and those that it folds in are negative.
@@ -52,17 +51,19 @@ struct MambaJob {
 // A thread takes one column of some rows. The one with the first rows alone reads the history and the journal, and
 // afterwards writes them.
 __global__ void __launch_bounds__(THREADS) convolve_kernel(DeviceStep step, const __grid_constant__ MambaJob job) {
-    wait_for_earlier_kernels();
+    let_next_kernel_start();
     DeviceSpan span = step.spans[blockIdx.z];
     int column = blockIdx.x * THREADS + threadIdx.x, head = column - job.channels;
     int first = blockIdx.y ? blockIdx.y * MIX_ROWS : -span.unfolded_count;
     int end = min((blockIdx.y + 1) * MIX_ROWS, span.row_count);
-    if (head >= job.shape.heads || first >= end) return;
+    if (head >= job.shape.heads || first >= end) return wait_for_earlier_kernels();
     float4 taps = head < 0 ? job.convolution[column] : float4{job.decay_rate[head]};
     float bias = head < 0 ? job.convolution_bias[column] : job.step_bias[head], before[HISTORY] = {};
+    if (blockIdx.y) wait_for_earlier_kernels();
 #pragma unroll
     for (int i = 0; i < HISTORY; i++)
         if (head < 0) before[i] = job.raw(span, first - HISTORY + i, column);
+    if (!blockIdx.y) wait_for_earlier_kernels();
 
 #pragma unroll 1
     for (; first < end; first += MIX_ROWS) {
@@ -179,6 +180,7 @@ template <int CELLS> struct ScanBlock {
         int columns[2] = {column_of(threadIdx.x), column_of(THREADS + threadIdx.x)}, stops = 0;
         float skip = job.skip[(first_value + threadIdx.x % VALUES) / job.shape.head_size];
         InlineSnapshot stop = stop_of(span, 0);
+        wait_for_earlier_kernels();
         fetch(-span.unfolded_count, 0, columns);
 #pragma unroll 1
         for (int first = -span.unfolded_count, buffer = 0; first < span.row_count; first += BATCH, buffer ^= 1) {
@@ -211,14 +213,14 @@ template <int CELLS> struct ScanBlock {
 template <int CELLS>
 __global__ void __launch_bounds__(THREADS) scan_kernel(DeviceStep step, const __grid_constant__ MambaJob job) {
     __shared__ typename ScanBlock<CELLS>::Staged staged;
-    wait_for_earlier_kernels();
+    let_next_kernel_start();
     ScanBlock<CELLS>{job, staged, step.spans[blockIdx.y]}.run();
 }
 
 // A block takes one group of one row.
 __global__ void __launch_bounds__(THREADS) gated_norm_kernel(DeviceStep step, const __grid_constant__ MambaJob job) {
     __shared__ float warp_squares[THREADS / 32];
-    wait_for_earlier_kernels();
+    let_next_kernel_start();
     int row = blockIdx.x, group_quads = job.width / job.shape.groups / 4;
     int first = blockIdx.y * group_quads + threadIdx.x, end = (blockIdx.y + 1) * group_quads;
     const float4 *y = (const float4 *)job.mixed_row(step.rows[row].span, row);
@@ -228,6 +230,7 @@ __global__ void __launch_bounds__(THREADS) gated_norm_kernel(DeviceStep step, co
         return float4{x.x * silu(gate.x), x.y * silu(gate.y), x.z * silu(gate.z), x.w * silu(gate.w)};
     };
     float4 weight = ((const float4 *)job.norm_weight)[min(first, end - 1)];
+    wait_for_earlier_kernels();
     float4 x = first < end ? gated(first) : float4{};
     float squares = squares_over_warp(x);
     for (int quad = first + THREADS; quad - (int)threadIdx.x < end; quad += THREADS)
