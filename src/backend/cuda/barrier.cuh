@@ -24,6 +24,15 @@ __device__ __forceinline__ void prefetch_to_l2(const void *from, int bytes) {
 #endif
 }
 
+// True in one lane of a whole warp. The compiler knows that, and keeps what the lane does free of loops over lanes.
+__device__ __forceinline__ bool is_elected() {
+    int elected = threadIdx.x % 32 == 0;
+#if __CUDA_ARCH__ >= 900
+    asm volatile("{\n.reg .pred one;\nelect.sync _|one, 0xffffffff;\nselp.s32 %0, 1, 0, one;\n}" : "=r"(elected));
+#endif
+    return elected;
+}
+
 struct Barrier {
     uint32_t address;
 
@@ -54,13 +63,37 @@ struct Barrier {
 #endif
     }
 
+    // By a whole warp, which counts as one arrival.
+    __device__ __forceinline__ void arrive_once() const {
+#if __CUDA_ARCH__ >= 900
+        asm volatile(
+            "{\n.reg .pred one;\nelect.sync _|one, 0xffffffff;\n@one mbarrier.arrive.shared.b64 _, [%0];\n}" ::"r"(
+                address)
+            : "memory");
+#endif
+    }
+
     // Hopper's copy engine. The phase waits for these bytes too, so call it before the last arrival.
     // Bytes that are READ_ONCE leave L2 first, and so do not push out the activations and the prefetched weights.
     template <bool READ_ONCE = false>
     __device__ __forceinline__ void start_bulk_copy(uint32_t to, const void *from, int bytes) const {
 #if __CUDA_ARCH__ >= 900
-#define BULK_COPY                                                                                                      \
-    "mbarrier.expect_tx.shared.b64 [%3], %2;\ncp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+        asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+        start_expected_copy<READ_ONCE>(to, from, bytes);
+#endif
+    }
+
+    // The same for several copies, whose bytes are announced together.
+    __device__ __forceinline__ void arrive_expecting(int bytes) const {
+#if __CUDA_ARCH__ >= 900
+        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+#endif
+    }
+
+    template <bool READ_ONCE = false>
+    __device__ __forceinline__ void start_expected_copy(uint32_t to, const void *from, int bytes) const {
+#if __CUDA_ARCH__ >= 900
+#define BULK_COPY "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
 #define OPERANDS "r"(to), "l"(from), "r"(bytes), "r"(address)
         if constexpr (READ_ONCE)
             asm volatile("{\n.reg .b64 policy;\ncreatepolicy.fractional.L2::evict_first.b64 policy;\n" BULK_COPY
@@ -103,6 +136,11 @@ struct Ring {
 
     __device__ __forceinline__ void advance() {
         if (++stage == stages) stage = 0, lap ^= 1;
+    }
+
+    // The place up to a lap ago. Before the first, there is no data to wait for.
+    __device__ __forceinline__ Ring back(int steps) const {
+        return {barriers, stages, stage - steps + (stage < steps ? stages : 0), lap ^ (stage < steps)};
     }
 
     __device__ __forceinline__ void await_room() const {

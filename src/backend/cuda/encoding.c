@@ -7,6 +7,7 @@
 #include "backend/cuda/int8/dense.h"
 #include "backend/cuda/int8/mixture.h"
 #include "backend/cuda/mamba/mamba.h"
+#include "backend/cuda/matmul/gemm_plan.h"
 #include "backend/cuda/matmul/gemv_plan.h"
 #include "backend/cuda/rows/encoder_rows.h"
 #include "backend/cuda/rows/mixer.h"
@@ -15,13 +16,6 @@
 #include "backend/cuda/rows/row_sum.h"
 #include "backend/cuda/rows/streams.h"
 #include "backend/cuda/sample/sample.h"
-
-static bool is_matmul(const Instruction *instruction) {
-    if (!instruction || instruction->int8 || instruction->fp8 || instruction->only_stages) return false;
-    OpKind kind = instruction->op->kind;
-    return kind == OP_PROJECT || kind == OP_PROJECT_GATED || kind == OP_PROJECT_ADD || kind == OP_PROJECT_SET ||
-           kind == OP_PROJECT_GELU || kind == OP_SAMPLE;
-}
 
 static bool needs_staging(const Instruction *instruction) {
     return is_matmul(instruction) && instruction->matmul.kind != MATMUL_ADD;
@@ -41,6 +35,9 @@ static Matmul bind_matmul(const Lowering *lowering, const Instruction *instructi
     Matmul matmul = instruction->matmul;
     matmul.row_count = instruction->op->kind == OP_SAMPLE ? shape->sample_count : shape->row_count;
     matmul.next_slices = lowering->next_slices;
+    matmul.shares = lowering->shares;
+    matmul.carries = lowering->carries;
+    matmul.carry_flags = lowering->carry_flags;
     if (instruction->op->kind == OP_SAMPLE) matmul.parts[0].output = logits_of(lowering);
     return matmul;
 }
@@ -49,15 +46,34 @@ static bool next_stages_its_rows(const Instruction *instruction) {
     return needs_staging(instruction->next) && instruction->next->residual == instruction->residual;
 }
 
-// With few rows, a matmul that adds can stage the sum for the instruction after it, which saves a kernel.
-static bool stages_for_next(const Lowering *lowering, const Instruction *instruction, const StepShape *shape) {
+// A kernel that adds can stage the sum for the instruction after it, which saves a kernel.
+static bool may_stage_for_next(const Lowering *lowering, const Instruction *instruction, const StepShape *shape) {
     const Instruction *next = instruction->next;
-    if (needs_staging(instruction) || !next_stages_its_rows(instruction) || next->residual->is_summed ||
-        next->is_scaled)
-        return false;
-    Matmul matmul = bind_matmul(lowering, next, shape);
+    return !needs_staging(instruction) && next_stages_its_rows(instruction) && !next->residual->is_summed &&
+           !next->is_scaled && bind_matmul(lowering, next, shape).row_count == shape->row_count;
+}
+
+// Those for few rows leave no row scales, which only matmul_gemv can do without.
+static bool stages_for_next(const Lowering *lowering, const Instruction *instruction, const StepShape *shape) {
+    if (!may_stage_for_next(lowering, instruction, shape)) return false;
+    Matmul matmul = bind_matmul(lowering, instruction->next, shape);
     GemvPlan plan;
-    return matmul.row_count == shape->row_count && gemv_plan(lowering->launch, &matmul, NULL, &plan);
+    return gemv_plan(lowering->launch, &matmul, NULL, &plan);
+}
+
+static cudaError_t launch_gemm(const Lowering *lowering, const Instruction *instruction, Matmul *matmul,
+                               const StepShape *shape, bool *staged) {
+    const Launch *launch = lowering->launch;
+    if (!launch->hopper) return matmul_gemm_portable(launch, matmul);
+    const Instruction *after = instruction->next;
+    while (after && !is_matmul(after) && after->op->kind != OP_MIX_EXPERTS) after = after->next;
+    Matmul next = is_matmul(after) ? bind_matmul(lowering, after, shape) : (Matmul){0};
+    GemmPlan plan = gemm_plan(launch, matmul);
+    cudaError_t status = matmul_gemm_hopper(launch, matmul, &plan, next.row_count > GEMV_ROWS_MAX ? &next : NULL);
+    if (status != cudaSuccess || !plan.has_shares) return status;
+    *staged = may_stage_for_next(lowering, instruction, shape);
+    if (*staged) matmul->staging = instruction->next->matmul.staging;
+    return add_shares(launch, matmul);
 }
 
 // `*staged` says whether its input is staged already, and then whether the next one's is.
@@ -81,7 +97,7 @@ static cudaError_t launch_matmul(const Lowering *lowering, const Instruction *in
         *staged = true;
     }
     if (is_gemv) return matmul_gemv(launch, &matmul, &plan);
-    return launch->hopper ? matmul_gemm_hopper(launch, &matmul) : matmul_gemm_portable(launch, &matmul);
+    return launch_gemm(lowering, instruction, &matmul, &step->shape, staged);
 }
 
 static cudaError_t launch_sum(const Launch *launch, const Instruction *instruction, const DeviceStep *step,

@@ -5,6 +5,7 @@
 #include "backend/cuda/deltanet/delta_rule.h"
 #include "backend/cuda/driver.h"
 #include "backend/cuda/mamba/mamba.h"
+#include "backend/cuda/matmul/gemm_plan.h"
 #include "backend/cuda/rows/row_sum.h"
 #include "backend/cuda/rows/streams.h"
 #include "backend/cuda/sample/sample.h"
@@ -22,13 +23,20 @@ typedef struct {
     Instruction *instruction; // of the op that is being lowered
     // The most that any operation needs.
     size_t next_slice_bytes, attention_bytes[ATTENTION_SCRATCHES], delta_bytes, sample_bytes, moe_bytes;
-    size_t index_bytes, span_bytes;
+    size_t index_bytes, span_bytes, share_bytes, carry_bytes;
     // In this program:
     StreamUse *last_use;
     const Rows *mixed; // that a RowMix has added to
     Error *error;
     bool ok;
 } Lowerer;
+
+bool is_matmul(const Instruction *instruction) {
+    if (!instruction || instruction->int8 || instruction->fp8 || instruction->only_stages) return false;
+    OpKind kind = instruction->op->kind;
+    return kind == OP_PROJECT || kind == OP_PROJECT_GATED || kind == OP_PROJECT_ADD || kind == OP_PROJECT_SET ||
+           kind == OP_PROJECT_GELU || kind == OP_SAMPLE;
+}
 
 Rows *lowering_add_rows(Lowering *lowering, RowsRole role, int width, Error *error) {
     if (role == ROWS_RESIDUAL && width % TILE_OUTPUTS != 0)
@@ -224,6 +232,14 @@ static void lower(Lowerer *lowerer, const Op *op) {
     }
 }
 
+static void count_gemm_scratch(Lowerer *lowerer, const Instruction *instruction) {
+    const Launch *launch = lowerer->lowering->launch;
+    const Matmul *matmul = &instruction->matmul;
+    int rows = instruction->op->kind == OP_SAMPLE ? lowerer->workload->max_samples : matmul->input.capacity;
+    lowerer->share_bytes = MAX(lowerer->share_bytes, gemm_share_bytes(matmul, rows));
+    lowerer->carry_bytes = MAX(lowerer->carry_bytes, gemm_carry_bytes(launch, matmul, rows));
+}
+
 // Of a piece with integer weights, only the sampling and the routing are this file's.
 static void lower_piece(Lowerer *lowerer, const Piece *piece, Instruction *instruction) {
     const Op *op = piece->op;
@@ -238,6 +254,7 @@ static void lower_piece(Lowerer *lowerer, const Piece *piece, Instruction *instr
     // DFlash2's stream grows as large as Gemma's. It lies in the model's rows, whose own staging must keep its bits.
     if (op->kind == OP_MIX && op->mix.side) lowerer->mixed = op->mix.output;
     instruction->is_scaled = lowerer->mixed && instruction->residual == lowerer->mixed;
+    if (is_matmul(instruction) && lowerer->lowering->launch->hopper) count_gemm_scratch(lowerer, instruction);
 }
 
 // A drafter's projection with few outputs leaves most warps idle, unless it has slices as a matmul that adds does.
@@ -301,6 +318,12 @@ bool lowering_build(Lowering *lowering, Error *error) {
     for (int i = 0; i < PROGRAM_COUNT; i++)
         lower_program(&lowerer, &lowering->programs[i], &workload->programs[i], pieces[i]);
     lowering->next_slices = allocate(&lowerer, lowerer.next_slice_bytes);
+    if (lowerer.share_bytes) lowering->shares = allocate(&lowerer, lowerer.share_bytes);
+    if (lowerer.carry_bytes) {
+        lowering->carries = allocate(&lowerer, lowerer.carry_bytes);
+        lowering->carry_flags =
+            allocate(&lowerer, (size_t)lowering->launch->multiprocessors * GEMM_WORKERS_MAX * sizeof(int));
+    }
     for (int i = 0; i < ATTENTION_SCRATCHES; i++)
         lowering->attention_scratch[i] = allocate(&lowerer, lowerer.attention_bytes[i]);
     lowering->index_scratch = allocate(&lowerer, lowerer.index_bytes);

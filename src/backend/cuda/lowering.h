@@ -19,7 +19,7 @@ typedef struct Instruction {
     const Int8Call *int8;     // NULL unless the op has integer weights in that arithmetic
     const Fp8Call *fp8;       // likewise, for FP8 weights
     union {
-        Matmul matmul; // also of a sample; complete but for its row count, its `next_slices` and the logits
+        Matmul matmul; // also of a sample; complete but for its row count, its scratch and the logits
         MoeCall moe;
     };
 } Instruction;
@@ -34,12 +34,15 @@ typedef struct {
     Instruction *programs[PROGRAM_COUNT]; // each has one for each op, and any further ones of an op follow by `next`
     size_t ring_offset;                   // in a state
     SlabSizes slabs;
-    void *next_slices, *index_scratch;
+    void *next_slices, *shares, *carries, *carry_flags, *index_scratch;
     void *attention_scratch[ATTENTION_SCRATCHES];
     void *delta_scratch, *sample_scratch, *moe_scratch;
     void *span_scratch;
     ExpertMoves *expert_moves; // NULL unless experts stream
 } Lowering;
+
+// Whether it has a `matmul`. It may be NULL.
+bool is_matmul(const Instruction *instruction);
 
 // The rows get their memory from lowering_build.
 Rows *lowering_add_rows(Lowering *lowering, RowsRole role, int width, Error *error);

@@ -8,7 +8,7 @@
 #include <math.h>
 #include <stdio.h>
 
-enum { ROWS = 150, TOKENS = 333, PART_COUNT = 4, MIXED = -1 };
+enum { ROWS = 150, ROWS_MAX = 2200, TOKENS = 333, PART_COUNT = 4, MIXED = -1 };
 enum { SIDE = 256, FIRST_FACTOR = 21, FACTOR_COUNT = SIDE + 32 };
 enum { TABLE, GATE, UP, DOWN, FACTORS, SIDE_GATE, SIDE_DOWN, HEAD, FIRST_PART, MATRIX_COUNT = FIRST_PART + PART_COUNT };
 
@@ -18,7 +18,7 @@ static const int part_outputs[PART_COUNT] = {4, 48, 1100, 77};
 // embed, a feed-forward block, a narrow one whose factors the first has set, a projection, and the head.
 typedef struct {
     Backend *backend;
-    int layout, hidden, wide;
+    int layout, hidden, wide, rows;
     int outputs[MATRIX_COUNT], columns[MATRIX_COUNT];
     float *weights[MATRIX_COUNT], *norm, *bias;
     const Matrix *matrices[MATRIX_COUNT];
@@ -26,7 +26,7 @@ typedef struct {
     GatedProjection gated, side;
     Projection projection;
     Head head;
-    int32_t tokens[ROWS];
+    int32_t tokens[ROWS_MAX];
 } Net;
 
 static void forward(const void *model, Pass *pass) {
@@ -78,11 +78,11 @@ static Rows *add_rows(const Net *net, RowsRole role, int width) {
     return rows;
 }
 
-static void net_open(Net *net, const char *kernels, int layout, int hidden, int wide) {
+static void net_open(Net *net, const char *kernels, int layout, int hidden, int wide, int rows) {
     Random random = {(uint64_t)(layout + hidden + wide)};
     Error error;
     *net = (Net){cuda_backend_open(0, &(BackendOptions){.kernels = kernels}, &error), .layout = layout,
-                 .hidden = hidden, .wide = wide};
+                 .hidden = hidden, .wide = wide, .rows = rows};
     assert_ok(net->backend, error);
     add_matrix(net, &random, TABLE, layout, TOKENS, hidden);
     add_matrix(net, &random, GATE, layout, wide, hidden);
@@ -114,9 +114,9 @@ static void net_open(Net *net, const char *kernels, int layout, int hidden, int 
         net->projection.parts[i].output = add_rows(net, ROWS_PROJECTED, part_outputs[i]);
     }
     net->projection.parts[PART_COUNT - 1].bias = add_vector(net, &random, part_outputs[PART_COUNT - 1], &net->bias);
-    for (int i = 0; i < ROWS; i++) net->tokens[i] = i ? random_below(&random, TOKENS) : TOKENS - 1;
+    for (int i = 0; i < rows; i++) net->tokens[i] = i ? random_below(&random, TOKENS) : TOKENS - 1;
     static Arena arena;
-    Workload workload = {.max_rows = ROWS, .max_spans = 1, .max_samples = ROWS, .max_positions = ROWS};
+    Workload workload = {.max_rows = rows, .max_spans = 1, .max_samples = rows, .max_positions = rows};
     assert_ok(workload_record(&workload, PROGRAM_MAIN, forward, net, &arena, &error) &&
                   net->backend->table->prepare(net->backend, &workload, &error),
               error);
@@ -137,11 +137,11 @@ typedef struct {
 static Results run_rows(const Net *net, int first, int count, int sample_count) {
     Results results = {0};
     for (int i = HEAD; i < MATRIX_COUNT; i++) results.of[i] = floats(count, net->outputs[i]);
-    static Sample samples[ROWS];
-    static Sampled sampled[ROWS];
+    static Sample samples[ROWS_MAX];
+    static Sampled sampled[ROWS_MAX];
     for (int i = 0; i < sample_count; i++)
         samples[i] = (Sample){.top_p = 1, .raw_logits = results.of[HEAD] + (size_t)(count - sample_count + i) * TOKENS};
-    Slab *pages[CEIL_DIV(ROWS, PAGE_TOKENS)] = {0};
+    Slab *pages[CEIL_DIV(ROWS_MAX, PAGE_TOKENS)] = {0};
     Span span = {.tokens = net->tokens + first, .row_count = count, .pages = pages, .sample_count = sample_count};
     Step step = {&span, 1, count, .samples = samples, .sampled = sampled, .sample_count = sample_count};
     Error error;
@@ -224,11 +224,12 @@ static void check_same_bits(const Net *net, const Results *all, int first, int c
 
 // Both sets of kernels must give the bits that the first gives for all rows at once.
 static void check_net(int layout, int hidden, int wide) {
-    static const int counts[] = {1, 1, 1, 2, 7, 8, 9, 16, 17, 32, 33, 64, 64, 65, 129}; // repeats replay a graph
+    static const int counts[] = {1,  1,  1,  2,  7,  8,  9,   16,  17,
+                                 32, 33, 64, 64, 65, 96, 100, 128, 129}; // repeats replay a graph
     Results all = {0};
     for (int portable = 0; portable < 2; portable++) {
         Net net;
-        net_open(&net, portable ? "portable" : "auto", layout, hidden, wide);
+        net_open(&net, portable ? "portable" : "auto", layout, hidden, wide, ROWS);
         if (!portable) all = run_rows(&net, 0, ROWS, ROWS);
         for (int row = 0; !portable && row < ROWS; row += 149) check_against_reference(&net, &all, row);
         for (int i = 0; i < (int)COUNT_OF(counts); i++) check_same_bits(&net, &all, i, counts[i], counts[i]);
@@ -261,6 +262,22 @@ TEST(mixed_layouts_and_several_rounds) {
     check_net(MIXED, 1536, 21504);
 }
 
+// On Hopper these row counts choose between shares and whole chains, cut chains between blocks inside and between
+// slices, and end in a short group of row tiles. The portable kernel does none of that.
+TEST(many_rows) {
+    static const int counts[] = {24, 48, 120, 200, 256, 300, 512, 700, 1100, 2048, ROWS_MAX};
+    Net net;
+    net_open(&net, "portable", WEIGHT_Q4_K, 4608, 3328, ROWS_MAX);
+    Results all = run_rows(&net, 0, ROWS_MAX, ROWS_MAX);
+    check_against_reference(&net, &all, ROWS_MAX - 1);
+    net_close(&net);
+    net_open(&net, "auto", WEIGHT_Q4_K, 4608, 3328, ROWS_MAX);
+    for (int i = 0; i < (int)COUNT_OF(counts); i++)
+        check_same_bits(&net, &all, ROWS_MAX - counts[i], counts[i], counts[i]);
+    net_close(&net);
+    results_free(&all);
+}
+
 int main(int argc, char **argv) {
     int count = 0;
     if (cudaGetDeviceCount(&count) != cudaSuccess || count == 0) return puts("skipped: no GPU"), EXIT_SKIPPED;
@@ -269,6 +286,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(every_layout),
         cmocka_unit_test(columns_that_end_inside_a_record),
         cmocka_unit_test(mixed_layouts_and_several_rounds),
+        cmocka_unit_test(many_rows),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

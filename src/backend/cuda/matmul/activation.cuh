@@ -1,6 +1,7 @@
 // The activation functions.
 #pragma once
 
+#include "backend/cuda/warp.cuh"
 #include "backend/operations.h"
 
 // SiLU and GELU are both x times a logistic, as (1 + tanh(u)) / 2 is that of 2u.
@@ -11,7 +12,7 @@ __device__ __forceinline__ float activation_logit(Activation activation, float x
 
 __device__ __forceinline__ float activate(Activation activation, float x) {
     if (activation == ACTIVATION_RELU_SQUARED) return fmaxf(x, 0) * x;
-    return __fdividef(x, 1 + __expf(-activation_logit(activation, x)));
+    return x * logistic(activation_logit(activation, x));
 }
 
 // The normal distribution's tail is formula 26.2.17 of Abramowitz and Stegun, which is within 1e-7.

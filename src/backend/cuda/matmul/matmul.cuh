@@ -51,11 +51,15 @@ __device__ __forceinline__ float2 bias_pair(const MatmulPart &part, int output) 
     return {at(output), at(output + 1)};
 }
 
+__device__ __forceinline__ float2 plain_pair(float2 values, float row_scale, float2 bias) {
+    return {fmaf(values.x, row_scale, bias.x), fmaf(values.y, row_scale, bias.y)};
+}
+
 __device__ __forceinline__ void store_plain(const MatmulPart &part, int row, int output, float2 values, float row_scale,
                                             float2 bias) {
     int outputs = part.matrix.outputs;
     float *to = part.output + (size_t)row * outputs + output;
-    float2 result = {fmaf(values.x, row_scale, bias.x), fmaf(values.y, row_scale, bias.y)};
+    float2 result = plain_pair(values, row_scale, bias);
     if (outputs % 2 == 0) {
         if (output < outputs) *(float2 *)to = result;
     } else {
@@ -70,7 +74,7 @@ __device__ __forceinline__ uint32_t gate_pair(Activation activation, float2 valu
 }
 
 __device__ __forceinline__ uint32_t gelu_pair(Activation activation, float2 values, float row_scale, float2 bias) {
-    float2 x = {fmaf(values.x, row_scale, bias.x), fmaf(values.y, row_scale, bias.y)};
+    float2 x = plain_pair(values, row_scale, bias);
     return activation == ACTIVATION_GELU_TANH ? gate_pair(ACTIVATION_GELU_TANH, x, 1)
                                               : operand_pair(gelu_by_erf(x.x), gelu_by_erf(x.y));
 }

@@ -11,6 +11,8 @@
 enum {
     GEMV_ROWS_MAX = 16,
     SLICES_MAX = 4,
+    STRIP_TILES = 4, // of outputs, which a warpgroup multiplies together
+    PENDING_ROW_SCALE = -1,
     ROW_CAPACITY_UNIT = 128, // kernels read operands in whole tiles of rows
 };
 
@@ -22,7 +24,7 @@ typedef struct {
     float epsilon;
     float *squares; // [row][square_stride]: sums of x^2 over each 16 columns, then zeros
     int square_stride;
-    float *row_scales; // [row]: 1 / rms(x); only stage_residual writes it
+    float *row_scales; // [row]: 1 / rms(x); from stage_residual; add_shares leaves PENDING_ROW_SCALE
     bool applies_silu; // in place of all that, the operand is the SiLU of x. Only matmul_gemv stages so
 } Staging;
 
@@ -49,14 +51,23 @@ typedef struct {
     const float *factors; // [row][factor_stride]
     int factor_stride;
     bool replaces; // MATMUL_ADD adds to zeros, and not to what the output held
-    // Where the input came from. For MATMUL_ADD, where matmul_gemv stages the sum, if `operand.data` is set.
+    // Where the input came from. For MATMUL_ADD, where matmul_gemv or add_shares stages the sum, if `operand.data` is
+    // set.
     Staging staging;
     int records, slice_records, slice_count;
-    int *next_slices; // [tile of rows][tile of outputs]: the slice that may add next; zero between kernels
+    // Scratch of the kernels for many rows. The counters and flags are zero between kernels.
+    int *next_slices; // [tile of rows][tile of outputs]: the slice that may add next, in the portable kernel
+    float *shares;    // [slice - 1][row][output]: what the slices after the first leave for add_shares
+    float *carries;   // [block][warp]: the sums of a chain that the next block goes on with; may be NULL
+    int *carry_flags; // [block][warp]
 } Matmul;
 
 PORTABLE_INLINE int tile_count(const Matrix *matrix) {
     return CEIL_DIV(matrix->outputs, TILE_OUTPUTS);
+}
+
+PORTABLE_INLINE int strip_count(const Matrix *matrix) {
+    return CEIL_DIV(tile_count(matrix), STRIP_TILES);
 }
 
 // The parts that write outputs of their own.
@@ -75,7 +86,6 @@ PORTABLE_INLINE int lone_block_bytes(const Launch *launch) {
     return launch->dependent_launch ? launch->shared_bytes_max / 2 : 0;
 }
 
-LAUNCHER matmul_gemm_hopper(const Launch *launch, const Matmul *matmul);
 LAUNCHER matmul_gemm_portable(const Launch *launch, const Matmul *matmul);
 
 LAUNCHER embed_tokens(const Launch *launch, const DeviceStep *step, const Matrix *table, const Rows *residual);
@@ -83,6 +93,9 @@ LAUNCHER embed_tokens(const Launch *launch, const DeviceStep *step, const Matrix
 // With `samples_only`, row i of the staging is the row of sample i.
 LAUNCHER stage_residual(const Launch *launch, const DeviceStep *step, const Rows *residual, const Staging *staging,
                         bool samples_only);
+
+// Adds a matmul's shares to its output in order, and stages the sum if `staging.operand.data` is set.
+LAUNCHER add_shares(const Launch *launch, const Matmul *matmul);
 
 // Fails if the device has no code that it can run. Says whether that code is sm_90a's.
 LAUNCHER probe_kernels(bool *hopper);

@@ -24,7 +24,8 @@ __device__ __forceinline__ void settle_fragments(uint32_t (&fragments)[4][4]) {
 #define FIRST_32 FIRST_24 ", %24, %25, %26, %27, %28, %29, %30, %31"
 #define FIRST_40 FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
 #define FIRST_48 FIRST_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
-#define FIRST_64 FIRST_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define FIRST_56 FIRST_48 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define FIRST_64 FIRST_56 ", %56, %57, %58, %59, %60, %61, %62, %63"
 #define WGMMA(rows, sum_list, factor_list)                                                                             \
     "wgmma.mma_async.sync.aligned.m64n" #rows "k16.f32.f16.f16 {" sum_list "}, " factor_list ", 1, 1, 1, 0;"
 
@@ -42,16 +43,23 @@ __device__ __forceinline__ void start_step(float (*sums)[4], const uint32_t (&we
         asm volatile(WGMMA(80, FIRST_40, "{%40, %41, %42, %43}, %44") : SUMS_8(0), SUMS_2(8) : FACTORS);
     else if constexpr (GROUPS == 12)
         asm volatile(WGMMA(96, FIRST_48, "{%48, %49, %50, %51}, %52") : SUMS_8(0), SUMS_4(8) : FACTORS);
+    else if constexpr (GROUPS == 14)
+        asm volatile(WGMMA(112, FIRST_56, "{%56, %57, %58, %59}, %60") : SUMS_8(0), SUMS_4(8), SUMS_2(12) : FACTORS);
     else
         asm volatile(WGMMA(128, FIRST_64, "{%64, %65, %66, %67}, %68") : SUMS_8(0), SUMS_8(8) : FACTORS);
 }
 
+// The low word of a matrix descriptor. Adding bytes / 16 moves it.
+__device__ __forceinline__ uint32_t describe_lines(uint32_t lines) {
+    return (lines / 16 & 0x3fff) | 1 << 16;
+}
+
 // Adds to the sums of the first GROUPS groups of 8 rows, and waits for them.
 template <int GROUPS, int QUARTERS = 1, int QUARTER_BYTES = 0>
-__device__ __forceinline__ void multiply_quarters(float (*sums)[4], const uint32_t (*fragments)[4][4], uint32_t lines) {
-    // A matrix descriptor, in units of 16 bytes: 128-byte swizzle, the stride between groups of 8 rows, the start.
-    constexpr uint64_t SHAPE = 1ULL << 62 | (uint64_t)(SWIZZLE_BYTES / 16) << 32 | 1 << 16;
-    uint32_t start = lines / 16 & 0x3fff;
+__device__ __forceinline__ void multiply_described(float (*sums)[4], const uint32_t (*fragments)[4][4],
+                                                   uint32_t start) {
+    // The high word: a 128-byte swizzle, and the stride between groups of 8 rows.
+    constexpr uint64_t SHAPE = 1ULL << 62 | (uint64_t)(SWIZZLE_BYTES / 16) << 32;
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
     for (int step = 0; step < 4 * QUARTERS; step++)
@@ -60,6 +68,11 @@ __device__ __forceinline__ void multiply_quarters(float (*sums)[4], const uint32
     asm volatile("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;" ::: "memory");
 #pragma unroll
     for (int group = 0; group < GROUPS; group++) asm volatile("" : SUMS_1(group)); // read only after the wait
+}
+
+template <int GROUPS, int QUARTERS = 1, int QUARTER_BYTES = 0>
+__device__ __forceinline__ void multiply_quarters(float (*sums)[4], const uint32_t (*fragments)[4][4], uint32_t lines) {
+    multiply_described<GROUPS, QUARTERS, QUARTER_BYTES>(sums, fragments, describe_lines(lines));
 }
 
 #endif

@@ -4,7 +4,7 @@
 
 namespace {
 
-constexpr int EMBED_THREADS = RECORD_COLUMNS / QUARTER_COLUMNS * 32, STAGE_THREADS = 256;
+constexpr int EMBED_THREADS = RECORD_COLUMNS / QUARTER_COLUMNS * 32, STAGE_THREADS = 256, SHARE_THREADS = 512;
 
 // A warp unpacks one quarter of the token's tile, and four of its lanes hold the token's weights.
 __global__ void embed_kernel(DeviceStep step, Matrix table, Rows residual) {
@@ -60,7 +60,49 @@ __global__ void stage_kernel(DeviceStep step, Rows residual, Staging staging, bo
     if (threadIdx.x == 0) staging.row_scales[row] = scale;
 }
 
+// It is spread thinly, so that its blocks fit beside those of the matmuls before and after it.
+__global__ void __maxnreg__(40) shares_kernel(const __grid_constant__ Matmul matmul) {
+    let_next_kernel_start();
+    const Staging &staging = matmul.staging;
+    int width = matmul.parts[0].matrix.outputs, count = matmul.row_count * width;
+#pragma unroll 1
+    for (int index = 4 * (blockIdx.x * blockDim.x + threadIdx.x); index < count; index += 4 * gridDim.x * blockDim.x) {
+        int row = (unsigned)index / width, column = index - row * width;
+        float4 weight = staging.weight ? __ldg((const float4 *)(staging.weight + column)) : float4{1, 1, 1, 1};
+        float4 *place = (float4 *)(matmul.parts[0].output + index), shares[SLICES_MAX];
+        wait_for_earlier_kernels();
+        float4 x = __ldcg(place);
+#pragma unroll
+        for (int slice = 1; slice < SLICES_MAX; slice++)
+            if (slice < matmul.slice_count)
+                shares[slice] = __ldcg((const float4 *)(matmul.shares + (slice - 1) * count + index));
+#pragma unroll
+        for (int slice = 1; slice < SLICES_MAX; slice++)
+            if (slice < matmul.slice_count)
+                x = {add_to_residual(x.x, shares[slice].x), add_to_residual(x.y, shares[slice].y),
+                     add_to_residual(x.z, shares[slice].z), add_to_residual(x.w, shares[slice].w)};
+        *place = x;
+        if (!staging.operand.data) continue;
+        float square = pair_square(x.x, x.y) + pair_square(x.z, x.w);
+        unsigned lanes = ~0U >> (32 - min(32, (count - index) / 4 + (int)threadIdx.x % 32));
+        square += __shfl_xor_sync(lanes, square, 1);
+        square += __shfl_xor_sync(lanes, square, 2);
+        if (column % TILE_OUTPUTS == 0) staging.squares[row * staging.square_stride + column / TILE_OUTPUTS] = square;
+        if (column == 0) staging.row_scales[row] = PENDING_ROW_SCALE;
+        operand_store<4>(staging.operand, row, column,
+                         {x.x * weight.x, x.y * weight.y, x.z * weight.z, x.w * weight.w});
+    }
+}
+
 } // namespace
+
+LAUNCHER add_shares(const Launch *launch, const Matmul *matmul) {
+    int runs = matmul->row_count * matmul->parts[0].matrix.outputs / 4;
+    int blocks = MIN(launch->multiprocessors * (matmul->row_count > 64 ? 4 : 1), CEIL_DIV(runs, 128)),
+        turns = CEIL_DIV(runs, blocks * SHARE_THREADS);
+    Grid grid = {(unsigned)blocks, (unsigned)ROUND_UP(CEIL_DIV(runs, blocks * turns), 32)};
+    return launch_kernel<shares_kernel>(launch, grid, *matmul);
+}
 
 LAUNCHER embed_tokens(const Launch *launch, const DeviceStep *step, const Matrix *table, const Rows *residual) {
     dim3 blocks(step->shape.row_count, CEIL_DIV(table->columns, RECORD_COLUMNS));

@@ -16,6 +16,28 @@ template <int BYTES> __device__ __forceinline__ void prefetch_run(const uint8_t 
         if (offset + lane * 128 < BYTES) prefetch_line(run + offset + lane * 128);
 }
 
+template <typename Weights, int PLACE = 0>
+__device__ __forceinline__ void unpack_place(const uint8_t *unit, unsigned place, unsigned lane,
+                                             uint32_t (&fragments)[4][4]) {
+    if constexpr (PLACE + 1 < Weights::UNIT_QUARTERS)
+        if (place != PLACE) return unpack_place<Weights, PLACE + 1>(unit, place, lane, fragments);
+    Weights weights;
+    weights.load(unit, PLACE, lane);
+    weights.expand(PLACE, fragments);
+}
+
+// A quarter of a run of units in shared memory.
+__device__ __forceinline__ void unpack_any(int packing, const uint8_t *run, unsigned quarter,
+                                           uint32_t (&fragments)[4][4]) {
+    unsigned lane = fresh_lane();
+    with_packing(packing, [&](auto empty) {
+        using Weights = decltype(empty);
+        constexpr int QUARTERS = Weights::UNIT_QUARTERS;
+        const uint8_t *unit = QUARTERS == 4 ? run : run + quarter / QUARTERS * Weights::UNIT_BYTES;
+        unpack_place<Weights>(unit, quarter % QUARTERS, lane, fragments);
+    });
+}
+
 // Of the packings from FIRST on.
 template <int FIRST = 0> struct TileReader {
     const uint8_t *unit;
