@@ -1,7 +1,7 @@
 // Attention's items with wgmma. One warp takes items and feeds a ring of key and value tiles by bulk copies; each of
 // one or two warpgroups takes 64 queries. A head of size 512 is too wide for one, so two take a half each of the same
 // queries, with tiles of their own, and add up their scores. Lossy tiles arrive as codes, which one more
-// warpgroup expands in place.
+// warpgroup expands in place. Two more warps wait for a chained item's turn and pass it on, as each takes a trip to L2.
 #include "backend/cuda/attention/codes.cuh"
 #include "backend/cuda/attention/softmax.cuh"
 #include "backend/cuda/attention/wgmma.cuh"
@@ -23,7 +23,8 @@ template <int HEAD_SIZE, Mode MODE, bool LOSSY> struct Shape {
     static constexpr bool MOVES_REGISTERS = WARPS + EXPANDERS > 4; // which only whole warpgroups can
     static constexpr int CONSUMER_REGISTERS = WARPS + EXPANDERS > 8 ? 216 : 232;
     static constexpr int THREADS = 32 * (WARPS + EXPANDERS) + (MOVES_REGISTERS ? 128 : 32);
-    static constexpr int SLOTS = PARTS > 1 ? 4 : MIN(224 * (int)KIB / TILE_BYTES - QUERIES / 64, 12);
+    static constexpr int SLOTS = PARTS > 1 ? 4
+                                           : MIN(224 * (int)KIB / TILE_BYTES - QUERIES / 64, LOSSY &&CHAINS ? 11 : 12);
 
     struct Shared {
         char queries[PARTS * CHUNKS][QUERIES * LINE_BYTES];
@@ -32,6 +33,8 @@ template <int HEAD_SIZE, Mode MODE, bool LOSSY> struct Shape {
         Barrier slot_filled[SLOTS], slot_free[SLOTS], item_ready, queries_free;
         Item items[2]; // by the item's parity; no queries means the end
         int heads[2];
+        Weighting merged[2][CHAINS ? QUERIES : 1]; // of the segments before the item
+        Barrier turn_come[2], turn_done[2];
         struct alignas(16) {
             __half scales[PAGE_TOKENS];
             Barrier arrived;
@@ -224,6 +227,44 @@ template <typename S> struct Feeder {
     }
 };
 
+// Calls body(index, the line of its first query's sums, its counter, item) for each item, by a whole warp.
+template <typename S, typename Body>
+__device__ __forceinline__ void follow_items(const AttentionJob &job, typename S::Shared &shared, Body body) {
+    for (unsigned index = 0;; index++) {
+        shared.item_ready.wait(index);
+        Item item = shared.items[index % 2];
+        int head = shared.heads[index % 2];
+        if (item.query_count == 0) return;
+        shared.queries_free.arrive();
+        body(index, (size_t)head * job.sum_lines + item.sum_line,
+             job.merged_segments + head * job.query_lines + item.query_line, item);
+    }
+}
+
+template <typename S> __device__ __forceinline__ void await_turns(const AttentionJob &job, typename S::Shared &shared) {
+    follow_items<S>(job, shared, [&](unsigned index, size_t line, const int *merged_segments, const Item &item) {
+        if (item.segment > 0) {
+            wait_for_segments(merged_segments, item.segment);
+            Weighting merged[S::QUERIES / 32];
+#pragma unroll
+            for (int i = 0; i < S::QUERIES / 32; i++)
+                merged[i] =
+                    load_weighting(job.weightings + line + min(32 * i + (int)threadIdx.x % 32, item.query_count - 1));
+#pragma unroll
+            for (int i = 0; i < S::QUERIES / 32; i++) shared.merged[index % 2][32 * i + threadIdx.x % 32] = merged[i];
+        }
+        shared.turn_come[index % 2].arrive();
+    });
+}
+
+template <typename S> __device__ __forceinline__ void pass_turns(const AttentionJob &job, typename S::Shared &shared) {
+    follow_items<S>(job, shared, [&](unsigned index, size_t, int *merged_segments, const Item &item) {
+        shared.turn_done[index % 2].wait(index / 2);
+        if (threadIdx.x % 32 == 0) publish_segments(merged_segments, item.segment + 1);
+        __syncwarp();
+    });
+}
+
 // Run by each warpgroup.
 template <typename S> struct Consumer {
     const AttentionJob &job;
@@ -313,7 +354,8 @@ template <typename S> struct Consumer {
     }
 
     // A page's softmax runs beside the sums of the page before it.
-    __device__ __forceinline__ void run_item(const Item &item, const int &head) {
+    __device__ __forceinline__ void run_item(unsigned index) {
+        const Item &item = shared.items[index % 2];
         Softmax softmax(job, item, 16 * warp);
         int key_count = __shfl_sync(ALL_LANES, item.key_count, 0);
         unsigned keys = next_tile();
@@ -340,32 +382,27 @@ template <typename S> struct Consumer {
         start_summing(values);
         softmax.finish();
 
-        Destination destination(job, item, head, 16 * warp, part * S::CHUNKS * LINE_VALUES);
-        int *merged_segments = job.merged_segments + head * job.query_lines + item.query_line + 16 * warp;
-        bool has_queries = 16 * warp < item.query_count, merges = S::CHAINS && has_queries && item.segment > 0;
+        Destination destination(job, item, shared.heads[index % 2], 16 * warp, part * S::CHUNKS * LINE_VALUES);
+        bool merges = S::CHAINS && item.segment > 0;
         Weighting merged[2] = {};
-        if (merges) {
-            wait_for_segments(merged_segments, item.segment);
-            destination.load_weightings(merged);
+        if constexpr (S::CHAINS) {
+            shared.turn_come[index % 2].wait(index / 2);
+            for (int i = 0; i < 2; i++) merged[i] = shared.merged[index % 2][16 * warp + threadIdx.x % 32 / 4 + 8 * i];
         }
-        __syncwarp();
-        if (S::CHAINS) meet_partner();
         finish_summing(values);
         if (merges)
             destination.merge<true>(sums, softmax, merged);
         else
             destination.store(sums, softmax);
         __syncwarp();
-        if (S::CHAINS) meet_partner();
-        if (S::CHAINS && has_queries && part == 0 && threadIdx.x % 32 == 0)
-            publish_segments(merged_segments, item.segment + 1);
+        if (S::CHAINS) release(shared.turn_done[index % 2]);
     }
 
     __device__ __forceinline__ void run() {
         for (unsigned index = 0;; index++) {
             shared.item_ready.wait(index);
             if (__all_sync(ALL_LANES, shared.items[index % 2].query_count == 0)) break;
-            run_item(shared.items[index % 2], shared.heads[index % 2]);
+            run_item(index);
         }
     }
 };
@@ -387,7 +424,9 @@ __global__ void __launch_bounds__(S::THREADS, 1) items_kernel(const __grid_const
         for (Barrier &barrier : shared.slot_filled) barrier.init(MAX(S::EXPANDERS, 1));
         for (Barrier &barrier : shared.slot_free) barrier.init(S::PART_WARPS);
         shared.item_ready.init(1);
-        shared.queries_free.init(32 * S::WARPS); // every thread reads the items
+        for (Barrier &barrier : shared.turn_come) barrier.init(32);
+        for (Barrier &barrier : shared.turn_done) barrier.init(S::WARPS);
+        shared.queries_free.init(32 * (S::WARPS + (S::CHAINS ? 2 : 0))); // every thread reads the items
         asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     }
     __syncthreads();
@@ -395,6 +434,10 @@ __global__ void __launch_bounds__(S::THREADS, 1) items_kernel(const __grid_const
         if (S::MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
         int helper = warp_index() - S::WARPS;
         if (helper == S::EXPANDERS) Feeder<S>{job, shared}.run(job.lists[MODE], totals);
+        if constexpr (S::CHAINS) {
+            if (helper == S::EXPANDERS + 1) await_turns<S>(job, shared);
+            if (helper == S::EXPANDERS + 2) pass_turns<S>(job, shared);
+        }
         if constexpr (S::EXPANDERS > 0) {
             if (helper < S::EXPANDERS)
                 with_codes(job.kv_type, [&](auto codes) { expand_tiles<S, decltype(codes)>(shared, helper); });
