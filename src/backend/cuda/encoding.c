@@ -49,7 +49,7 @@ static bool next_stages_its_rows(const Instruction *instruction) {
 // A kernel that adds can stage the sum for the instruction after it, which saves a kernel.
 static bool may_stage_for_next(const Lowering *lowering, const Instruction *instruction, const StepShape *shape) {
     const Instruction *next = instruction->next;
-    return !needs_staging(instruction) && next_stages_its_rows(instruction) && !next->residual->is_summed &&
+    return next && !needs_staging(instruction) && next_stages_its_rows(instruction) && !next->residual->is_summed &&
            !next->is_scaled && bind_matmul(lowering, next, shape).row_count == shape->row_count;
 }
 
@@ -67,7 +67,7 @@ static cudaError_t launch_gemm(const Lowering *lowering, const Instruction *inst
     if (!launch->hopper) return matmul_gemm_portable(launch, matmul);
     const Instruction *after = instruction->next;
     while (after && !is_matmul(after) && after->op->kind != OP_MIX_EXPERTS) after = after->next;
-    Matmul next = is_matmul(after) ? bind_matmul(lowering, after, shape) : (Matmul){0};
+    Matmul next = after && is_matmul(after) ? bind_matmul(lowering, after, shape) : (Matmul){0};
     GemmPlan plan = gemm_plan(launch, matmul);
     cudaError_t status = matmul_gemm_hopper(launch, matmul, &plan, next.row_count > GEMV_ROWS_MAX ? &next : NULL);
     if (status != cudaSuccess || !plan.has_shares) return status;

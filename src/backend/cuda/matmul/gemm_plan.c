@@ -52,7 +52,7 @@ static GemmPlan cut_items(const Launch *launch, const Matmul *matmul, int row_cl
         plan.bands = CEIL_DIV(tiles, plan.band_tiles);
     }
     plan.item_count = plan.bands * band_items;
-    plan.block_count = MIN(plan.item_count, blocks);
+    plan.block_count = MAX(MIN(plan.item_count, blocks), 1);
     plan.whole_rounds = CEIL_DIV(plan.item_count, blocks);
     if (carries && plan.item_count % plan.block_count) plan.whole_rounds -= 2;
     return plan;
