@@ -107,7 +107,7 @@ void draft_costs_observe(DraftCosts *costs, DraftRound round) {
     StreamCosts *own = &costs->by_streams[stream_class(round.streams)];
     int from = last.streams + last.drafts, to = round.streams + round.drafts;
     bool is_like_last = round.streams == last.streams && last.seconds > 0;
-    bool was_trial = is_trial_due(costs, round.streams);
+    bool was_trial = is_like_last && is_trial_due(costs, round.streams);
     bool is_telling = is_like_last && are_far_apart(from, to);
     costs->unmeasured_rounds =
         was_trial || (is_telling && own->trials > 1) || !round.drafts ? 0 : costs->unmeasured_rounds + 1;
