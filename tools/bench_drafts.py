@@ -35,7 +35,8 @@ def stream(server: Server, prompt: list[int], tokens: int, drafts: bool, scope: 
                 timings = event.get("timings", timings)
                 pieces += (choice["text"] for choice in event["choices"])
                 count += sum(choice["text"].count("w") for choice in event["choices"])
-                arrivals.append((time.monotonic(), count))
+                if count:  # a long prefill sends empty chunks
+                    arrivals.append((time.monotonic(), count))
     return Reply("".join(pieces), timings, arrivals)
 
 
