@@ -216,7 +216,7 @@ static void add_drafts(Scheduler *scheduler, const RowClaim *claims) {
         if (claims[i].is_decoding) decoding[count++] = scheduler->jobs[i];
     }
     Error error;
-    if (!speculation_draft(&scheduler->speculation, scheduler->cache, decoding, count, spans, &error))
+    if (!speculation_draft(&scheduler->speculation, decoding, count, spans, &error))
         log_warning("a step goes without the drafter: %s", error.message);
 }
 
@@ -313,6 +313,13 @@ static void commit(Scheduler *scheduler, Batch *batch) {
     }
 }
 
+static bool run_step(Scheduler *scheduler, const Batch *batch, Error *error) {
+    Backend *backend = scheduler->backend;
+    if (!backend->table->submit(backend, &batch->step, error)) return false;
+    speculation_begin_replies(&scheduler->speculation, scheduler->cache, batch);
+    return backend_wait(backend, error);
+}
+
 // Returns the seconds that it took.
 static double score_prompts(Scheduler *scheduler, const Batch *batch) {
     double start = clock_seconds();
@@ -375,8 +382,7 @@ Tick scheduler_tick(Scheduler *scheduler) {
     speculation_foresee_edits(&scheduler->speculation, &batch);
     Error error;
     double step_start = clock_seconds();
-    Backend *backend = scheduler->backend;
-    if (backend->table->submit(backend, &batch.step, &error) && backend_wait(backend, &error)) {
+    if (run_step(scheduler, &batch, &error)) {
         double end = clock_seconds();
         commit(scheduler, &batch);
         double scoring_seconds = score_prompts(scheduler, &batch);

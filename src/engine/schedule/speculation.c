@@ -14,17 +14,27 @@ static void follow_clears(EarlierReplies *earlier, const Cache *cache) {
     if (earlier && cache_was_cleared(cache, earlier->oldest_epoch)) earlier_replies_clear(earlier);
 }
 
-// A drafter that goes on from the model's hidden state finds none for rows that are still to be computed again.
-static DraftChoice describe_job(Speculation *speculation, const Cache *cache, Job *job) {
-    if (!job->wants_drafts || job->has_ended) return (DraftChoice){0};
-    if (!job->drafts.has_begun) {
-        static const Acceptance unknown[SOURCE_COUNT];
-        draft_stream_begin(&job->drafts,
-                           key_equal(speculation->recent_scope, job->scope) ? speculation->recent : unknown);
-        follow_clears(speculation->earlier, cache);
-        if (speculation->uses_repeats) // without memory, it finds no repeats
-            repeats_create(&job->drafts.repeats, job->token_count, speculation->earlier, job->scope);
+static void begin_drafts(Speculation *speculation, const Cache *cache, Job *job) {
+    static const Acceptance unknown[SOURCE_COUNT];
+    draft_stream_begin(&job->drafts, key_equal(speculation->recent_scope, job->scope) ? speculation->recent : unknown);
+    follow_clears(speculation->earlier, cache);
+    Repeats *repeats = &job->drafts.repeats; // without memory, it finds none
+    if (speculation->uses_repeats && repeats_create(repeats, job->token_count, speculation->earlier, job->scope))
+        repeats_index(repeats, job->tokens, job->token_count);
+}
+
+void speculation_begin_replies(Speculation *speculation, const Cache *cache, const Batch *batch) {
+    for (int i = 0; speculation->max_samples && i < batch->step.span_count; i++) {
+        Job *job = batch->jobs[i];
+        bool has_room = job->token_limit - job->token_count > 2; // for the first token, and a round with a draft
+        if (batch->spans[i].sample_count && job->wants_drafts && has_room && !job->drafts.has_begun)
+            begin_drafts(speculation, cache, job);
     }
+}
+
+// A drafter that goes on from the model's hidden state finds none for rows that are still to be computed again.
+static DraftChoice describe_job(const Speculation *speculation, Job *job) {
+    if (!job->drafts.has_begun || job->has_ended) return (DraftChoice){0};
     const DrafterInfo *drafter = drafter_of(speculation);
     bool has_drafter = drafter->width && (job->redo_count == 0 || drafter->kind == DRAFTER_DFLASH);
     int limit = MIN(job->redo_count ? TENTATIVE_ROWS_MAX : COPY_DRAFTS_MAX, job->token_limit - job->token_count - 1);
@@ -53,8 +63,7 @@ static bool reserve_drafts(const DrafterInfo *drafter, Job *job, DraftChoice *ch
     return true;
 }
 
-bool speculation_draft(Speculation *speculation, const Cache *cache, Job *const *jobs, int job_count, int samples,
-                       Error *error) {
+bool speculation_draft(Speculation *speculation, Job *const *jobs, int job_count, int samples, Error *error) {
     speculation->round = (DraftRound){0};
     if (speculation->max_samples == 0 || job_count == 0) return true;
     const DrafterInfo *drafter = drafter_of(speculation);
@@ -62,7 +71,7 @@ bool speculation_draft(Speculation *speculation, const Cache *cache, Job *const 
                           model_info(speculation->model)->state_bytes > 0 || drafter->ring_bytes > 0};
     DraftChoice choices[ENGINE_PARALLEL_MAX];
     for (int i = 0; i < job_count; i++) {
-        choices[i] = describe_job(speculation, cache, jobs[i]);
+        choices[i] = describe_job(speculation, jobs[i]);
         limits.rows = MAX(limits.rows - jobs[i]->redo_count, 0);
     }
     if (speculation->fixed_width)

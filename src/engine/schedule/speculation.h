@@ -20,10 +20,13 @@ typedef struct {
     DraftRound round;                // the one under way
 } Speculation;
 
+// Readies the jobs whose first token this step samples. A long prompt takes milliseconds to index, so call it while the
+// step runs.
+void speculation_begin_replies(Speculation *speculation, const Cache *cache, const Batch *batch);
+
 // Puts each job's drafts after its tokens, reserves their rows, and sets its `draft_count`. `samples` is how many the
 // step has without them. A job that has no room goes without; an error is the drafter's step failing.
-bool speculation_draft(Speculation *speculation, const Cache *cache, Job *const *jobs, int job_count, int samples,
-                       Error *error);
+bool speculation_draft(Speculation *speculation, Job *const *jobs, int job_count, int samples, Error *error);
 
 // Gives the rows after drafts their own penalties, unless those would be too many to hold.
 void speculation_foresee_edits(Speculation *speculation, Batch *batch);

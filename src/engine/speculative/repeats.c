@@ -69,7 +69,7 @@ static void try_near_last_copy(Search *search) {
         try_place(search, (TokenPlace){copied.reply, copied.next + ahead}, 1, RESUME_BONUS);
 }
 
-static void index_new_tokens(Repeats *repeats, const int32_t *tokens, int count) {
+void repeats_index(Repeats *repeats, const int32_t *tokens, int count) {
     for (; repeats->indexed < count; repeats->indexed++) {
         int next = repeats->indexed;
         if (next >= REPEAT_SHORT) *slot_for(repeats, tokens + next, REPEAT_SHORT) = next;
@@ -90,7 +90,7 @@ static void write_repeat(const Search *search, Repeat *repeat) {
 }
 
 void repeats_find(Repeats *repeats, const int32_t *tokens, int count, Repeat *repeat) {
-    index_new_tokens(repeats, tokens, count);
+    repeats_index(repeats, tokens, count);
     Search search = {.repeats = repeats, .tokens = tokens, .count = count};
     const int32_t *end = tokens + count;
     try_near_last_copy(&search);

@@ -28,5 +28,6 @@ bool repeats_create(Repeats *repeats, int prompt_count, const EarlierReplies *ea
                     Key scope); // false without memory
 void repeats_free(Repeats *repeats);
 
-// `tokens` only ever grows.
+// `tokens` only ever grows. The second does the first too.
+void repeats_index(Repeats *repeats, const int32_t *tokens, int count);
 void repeats_find(Repeats *repeats, const int32_t *tokens, int count, Repeat *repeat);
