@@ -107,11 +107,14 @@ struct Backend {
     int part_count;
 };
 
+enum { WIDE_BLOCK_BYTES = 138 };
+
 typedef struct {
     const char *device;  // "auto" or NULL, a name such as "cpu", "cuda" or "cuda:1" (see registry.h), or a list of them
     const char *kernels; // "auto" or NULL; on the CPU "scalar", "avx2", "avx512" or "neon"; on a GPU "portable"
     int threads;         // 0 for the host's cores
     KvType kv_type;
+    bool may_widen; // types with a grid may take up to WIDE_BLOCK_BYTES for 256 weights, with the same results
     // Of a GPU that `has_int8`:
     bool is_int8;
     struct {

@@ -2,6 +2,8 @@
 
 #include "formats/codebook_grids.h"
 
+#include <string.h>
+
 static const CodebookTable tables[CODEBOOK_COUNT] = {
     [CODEBOOK_E2M1] = {.levels = BOTH_SIGNS(0, 1, 2, 3, 4, 6, 8, 12), .unit = 0.5F},
     [CODEBOOK_IQ4] = {.levels = IQ4_LEVELS, .unit = 1},
@@ -20,9 +22,20 @@ const CodebookTable *codebook_table(Codebook codebook) {
 
 void codebook_spell(Codebook codebook, const uint16_t *entries, const uint8_t *signs, size_t count, uint8_t *codes) {
     const CodebookTable *table = &tables[codebook];
-    for (size_t first = 0; first < count; first += (size_t)table->entry_codes, entries++) {
-        int sign_bits = signs[first / 8] >> first % 8;
-        for (int i = 0; i < table->entry_codes; i++)
-            *codes++ = (uint8_t)(codebook_entry_code(table, *entries, i) | (sign_bits >> i & 1) * CODE_SIGN);
+    for (size_t run = 0; run < count / 8; run++) {
+        uint64_t bytes = table->grid[*entries++];
+        if (table->entry_codes == 4) {
+            bytes |= (uint64_t)table->grid[*entries++] << 32;
+            bytes = (bytes | bytes << 8) & 0x00ff00ff00ff00ff;
+            bytes = (bytes | bytes << 4) & 0x0f0f0f0f0f0f0f0f;
+        } else {
+            bytes = (bytes | bytes << 24) & 0x000000ff000000ff;
+            bytes = (bytes | bytes << 12) & 0x000f000f000f000f;
+            bytes = (bytes | bytes << 6) & 0x0303030303030303;
+        }
+        // Each byte keeps its own bit of the signs, which the sum carries to its top.
+        uint64_t own = signs[run] * UINT64_C(0x0101010101010101) & 0x8040201008040201;
+        bytes |= ((own + 0x7f7f7f7f7f7f7f7f) >> 7 & 0x0101010101010101) * CODE_SIGN;
+        memcpy(codes + 8 * run, &bytes, sizeof bytes);
     }
 }

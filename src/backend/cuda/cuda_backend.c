@@ -112,6 +112,8 @@ Backend *cuda_backend_open(int device_index, const BackendOptions *options, Erro
     if (!backend) return NULL;
     ((Lowering *)backend)->launch = &device->launch;
     backend->experts.overread_bytes = EXPERT_OVERREAD_BYTES;
+    // GeForce chips unpack a grid as fast as their memory delivers it.
+    backend->uploader.widens_grids = options->may_widen && !has_slow_f16(device->generation);
     describe(&backend->base, device, options);
     Int8 *int8 = &((Lowering *)backend)->int8;
     ((Lowering *)backend)->fp8.is_on = options->is_fp8;

@@ -9,6 +9,7 @@ enum { UPLOAD_THREADS_MAX = 32 };
 typedef struct {
     Gpu *gpu;
     int thread_count;
+    bool widens_grids;                     // as BackendOptions allows
     size_t bytes;                          // of the weights on the device
     GpuMemory buffers[UPLOAD_THREADS_MAX]; // pinned, one for each thread
 } Uploader;

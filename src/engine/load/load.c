@@ -179,7 +179,10 @@ static bool load_model(Scheduler *scheduler, EngineInfo *info, const Checkpoint 
     else if (choices->tower_note.text[0])
         log_info("%s", choices->tower_note.text);
     name_idle_options(options, &info->model, &choices->devices);
-    Backend *backend = scheduler->backend = open_backend(&options->backend, choices, error);
+    BackendOptions wanted = options->backend;
+    wanted.may_widen = place_is_whole(&sizes) &&
+                       plan_can_spare(&sizes, has_disk, options->memory, info->context, sizes_widening(&info->model));
+    Backend *backend = scheduler->backend = open_backend(&wanted, choices, error);
     if (!backend) return false;
 
     host_trim_heap(); // reading a tokenizer leaves much behind

@@ -250,6 +250,17 @@ ModelSizes sizes_measure(const ModelSizes *estimate, const ModelInfo *info, cons
     return sizes;
 }
 
+size_t sizes_widening(const ModelInfo *info) {
+    size_t growth = 0;
+    for (WeightType type = 0; type < WEIGHT_TYPE_COUNT; type++) {
+        WeightLayout layout = weight_type_layout(type);
+        if (!codebook_has_grid(layout.codebook)) continue;
+        size_t block_bytes = tensor_stored_bytes(type, layout, (size_t)layout.block);
+        growth += info->type_bytes[type] / block_bytes * (WIDE_BLOCK_BYTES - block_bytes);
+    }
+    return growth;
+}
+
 // Resuming needs the snapshot and its copy at once, each with the pages that it lies in.
 static size_t resuming_bytes(const ModelSizes *sizes) {
     return (size_t)(2 + sizes->spare_states) * sizes->state_bytes + sizes->page_bytes + sizes->window_bytes;

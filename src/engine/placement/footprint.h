@@ -59,6 +59,8 @@ size_t sizes_measure_scorer(const Backend *backend);
 
 size_t sizes_estimate_tower(const TowerInfo *tower, const DeviceFacts *device); // it is never measured, so it errs high
 
+size_t sizes_widening(const ModelInfo *info); // the most that BackendOptions.may_widen adds to the weights
+
 size_t sizes_of_sequence(const ModelSizes *sizes, int context); // its slabs, with those that it needs to resume
 int sizes_longest_context(const ModelSizes *sizes, size_t slab_bytes);
 

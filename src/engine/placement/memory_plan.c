@@ -17,6 +17,7 @@ enum {
     REPLY_LOG_SHARE = 64,
     STAGED_PAGES_MAX = 64,
 
+    SPARE_SHARE = 6, // of the slabs' room
     SHARE_SEARCH_STEPS = 24,
 };
 
@@ -145,6 +146,12 @@ static Domain divide(const ModelSizes *sizes, bool has_disk, MemoryLimits limits
 
 size_t plan_part_slabs(const MemoryPlan *plan, int part) {
     return (size_t)((double)plan->slabs * part_slab_share(&plan->sizes, &plan->sizes.parts[part]));
+}
+
+bool plan_can_spare(const ModelSizes *sizes, bool has_disk, MemoryLimits limits, int context, size_t bytes) {
+    MemoryPlan plan;
+    divide(sizes, has_disk, limits, &plan);
+    return bytes <= plan.slabs / SPARE_SHARE && sizes_longest_context(sizes, plan.slabs - bytes) >= context;
 }
 
 bool plan_host_fits(const ModelSizes *sizes, bool has_disk, MemoryLimits limits, int context) {

@@ -56,6 +56,9 @@ size_t plan_part_slabs(const MemoryPlan *plan, int part);
 bool plan_memory(const ModelSizes *sizes, bool has_disk, MemoryLimits limits, int context, MemoryPlan *plan,
                  Error *error);
 
+// Whether the weights can grow by `bytes`, and leave the slabs nearly all of their room and `context` tokens.
+bool plan_can_spare(const ModelSizes *sizes, bool has_disk, MemoryLimits limits, int context, size_t bytes);
+
 // Whether the host has room for its share of that, whatever the GPUs have.
 bool plan_host_fits(const ModelSizes *sizes, bool has_disk, MemoryLimits limits, int context);
 

@@ -80,9 +80,9 @@ static double time_rows(Backend *backend, int rows, int rounds) {
     return best / BLOCKS;
 }
 
-static void time_layout(const char *kernels, const char *name, int index) {
+static void time_layout(const char *kernels, const char *name, int index, bool is_wide) {
     Error error;
-    Backend *backend = cuda_backend_open(0, &(BackendOptions){.kernels = kernels}, &error);
+    Backend *backend = cuda_backend_open(0, &(BackendOptions){.kernels = kernels, .may_widen = is_wide}, &error);
     assert_ok(backend, error);
     Tensor stored = random_tensor_with_layout(&(Random){1}, layout_type(index), layout_at(index), WIDE, HIDDEN, 0.014F);
     Net net;
@@ -108,7 +108,8 @@ int main(int argc, char **argv) {
             snprintf(name, sizeof name, "MLX-%d-%d", layout_at(index).code_bits, layout_at(index).group);
         bool wanted = argc == 2 && index != WEIGHT_MLX_AFFINE;
         for (int i = 2; i < argc; i++) wanted |= strcmp(argv[i], name) == 0;
-        if (wanted) time_layout(argv[1], name, index);
+        if (wanted) time_layout(argv[1], name, index, false);
+        if (wanted && codebook_has_grid(layout_at(index).codebook)) time_layout(argv[1], "  widened", index, true);
     }
     return 0;
 }

@@ -78,11 +78,11 @@ static Rows *add_rows(const Net *net, RowsRole role, int width) {
     return rows;
 }
 
-static void net_open(Net *net, const char *kernels, int layout, int hidden, int wide, int rows) {
+static void net_open(Net *net, BackendOptions options, int layout, int hidden, int wide, int rows) {
     Random random = {(uint64_t)(layout + hidden + wide)};
     Error error;
-    *net = (Net){cuda_backend_open(0, &(BackendOptions){.kernels = kernels}, &error), .layout = layout,
-                 .hidden = hidden, .wide = wide, .rows = rows};
+    *net =
+        (Net){cuda_backend_open(0, &options, &error), .layout = layout, .hidden = hidden, .wide = wide, .rows = rows};
     assert_ok(net->backend, error);
     add_matrix(net, &random, TABLE, layout, TOKENS, hidden);
     add_matrix(net, &random, GATE, layout, wide, hidden);
@@ -222,16 +222,18 @@ static void check_same_bits(const Net *net, const Results *all, int first, int c
     results_free(&some);
 }
 
-// Both sets of kernels must give the bits that the first gives for all rows at once.
+// Both sets of kernels must give the bits that the first gives for all rows at once, and so must widened grids.
 static void check_net(int layout, int hidden, int wide) {
     static const int counts[] = {1,  1,  1,  2,  7,  8,  9,   16,  17,
                                  32, 33, 64, 64, 65, 96, 100, 128, 129}; // repeats replay a graph
     Results all = {0};
-    for (int portable = 0; portable < 2; portable++) {
+    static const BackendOptions sets[] = {{.kernels = "auto"}, {.kernels = "portable"}, {.may_widen = true}};
+    bool has_grid = layout != MIXED && codebook_has_grid(layout_at(layout).codebook);
+    for (int set = 0; set < 2 + has_grid; set++) {
         Net net;
-        net_open(&net, portable ? "portable" : "auto", layout, hidden, wide, ROWS);
-        if (!portable) all = run_rows(&net, 0, ROWS, ROWS);
-        for (int row = 0; !portable && row < ROWS; row += 149) check_against_reference(&net, &all, row);
+        net_open(&net, sets[set], layout, hidden, wide, ROWS);
+        if (set == 0) all = run_rows(&net, 0, ROWS, ROWS);
+        for (int row = 0; set == 0 && row < ROWS; row += 149) check_against_reference(&net, &all, row);
         for (int i = 0; i < (int)COUNT_OF(counts); i++) check_same_bits(&net, &all, i, counts[i], counts[i]);
         check_same_bits(&net, &all, 3, 5, 2);
         check_same_bits(&net, &all, 3, 40, 3);
@@ -240,8 +242,17 @@ static void check_net(int layout, int hidden, int wide) {
     results_free(&all);
 }
 
-TEST(every_layout) {
-    for (int layout = 0; layout < LAYOUT_COUNT; layout++) check_net(layout, 512, 1280);
+static void check_layouts(bool with_grid) {
+    for (int layout = 0; layout < LAYOUT_COUNT; layout++)
+        if (codebook_has_grid(layout_at(layout).codebook) == with_grid) check_net(layout, 512, 1280);
+}
+
+TEST(every_layout_without_a_grid) {
+    check_layouts(false);
+}
+
+TEST(grids_narrow_and_wide) {
+    check_layouts(true);
 }
 
 TEST(columns_that_end_inside_a_record) {
@@ -267,11 +278,11 @@ TEST(mixed_layouts_and_several_rounds) {
 TEST(many_rows) {
     static const int counts[] = {24, 48, 120, 200, 256, 300, 512, 700, 1100, 2048, ROWS_MAX};
     Net net;
-    net_open(&net, "portable", WEIGHT_Q4_K, 4608, 3328, ROWS_MAX);
+    net_open(&net, (BackendOptions){.kernels = "portable"}, WEIGHT_Q4_K, 4608, 3328, ROWS_MAX);
     Results all = run_rows(&net, 0, ROWS_MAX, ROWS_MAX);
     check_against_reference(&net, &all, ROWS_MAX - 1);
     net_close(&net);
-    net_open(&net, "auto", WEIGHT_Q4_K, 4608, 3328, ROWS_MAX);
+    net_open(&net, (BackendOptions){.kernels = "auto"}, WEIGHT_Q4_K, 4608, 3328, ROWS_MAX);
     for (int i = 0; i < (int)COUNT_OF(counts); i++)
         check_same_bits(&net, &all, ROWS_MAX - counts[i], counts[i], counts[i]);
     net_close(&net);
@@ -283,7 +294,8 @@ int main(int argc, char **argv) {
     if (cudaGetDeviceCount(&count) != cudaSuccess || count == 0) return puts("skipped: no GPU"), EXIT_SKIPPED;
     if (argc > 1) cmocka_set_test_filter(argv[1]);
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(every_layout),
+        cmocka_unit_test(every_layout_without_a_grid),
+        cmocka_unit_test(grids_narrow_and_wide),
         cmocka_unit_test(columns_that_end_inside_a_record),
         cmocka_unit_test(mixed_layouts_and_several_rounds),
         cmocka_unit_test(many_rows),

@@ -43,25 +43,34 @@ static void check_row(const Tensor *tensor, int row, const float *actual) {
     }
 }
 
-static void check_unpacking(const Tensor *tensor) {
+typedef struct {
+    float weights[RECORDS][TILE_OUTPUTS][RECORD_COLUMNS], scales[TILE_OUTPUTS];
+} Unpacked;
+
+static void pack_and_unpack(const Tensor *tensor, int index, Unpacked *unpacked) {
     static _Alignas(16) uint8_t tile[TILE_OUTPUTS * COLUMNS * 2];
-    static float weights[RECORDS][TILE_OUTPUTS][RECORD_COLUMNS];
-    int index;
-    Packing packing = packing_of(tensor->layout, &index);
+    Packing packing = packing_numbered(index);
     TensorRows rows;
     Error error;
     assert_ok(tensor_rows_create(&rows, tensor, TILE_OUTPUTS, &error), error);
     assert_ok(tensor_read_rows(tensor, 0, tensor->rows, &rows, &error), error);
-    float scales[TILE_OUTPUTS], values[COLUMNS];
     memset(tile, 0, sizeof tile);
     memset(tile, 0xff, packing_tile_bytes(packing, (int)tensor->columns)); // every byte is written
-    repack_tile(tensor, packing, &rows, (int)tensor->rows, tile, scales);
+    repack_tile(tensor, packing, &rows, (int)tensor->rows, tile, unpacked->scales);
     tensor_rows_destroy(&rows);
     for (ptrdiff_t record = 0; record < RECORDS; record++)
-        host_warp_unpack(index, tile + record * packing_record_bytes(packing), weights[record]);
+        host_warp_unpack(index, tile + record * packing_record_bytes(packing), unpacked->weights[record]);
+}
+
+static void check_unpacking(const Tensor *tensor) {
+    static Unpacked unpacked;
+    int index;
+    packing_of(tensor->layout, &index);
+    pack_and_unpack(tensor, index, &unpacked);
+    float values[COLUMNS];
     for (int row = 0; row < TILE_OUTPUTS; row++) {
         for (int i = 0; i < COLUMNS; i++)
-            values[i] = weights[i / RECORD_COLUMNS][row][i % RECORD_COLUMNS] * scales[row];
+            values[i] = unpacked.weights[i / RECORD_COLUMNS][row][i % RECORD_COLUMNS] * unpacked.scales[row];
         check_row(tensor, row, values);
     }
 }
@@ -74,6 +83,29 @@ TEST(the_kernels_unpack_every_type_to_its_values) {
         int rows = i % 2 ? 11 : TILE_OUTPUTS, columns = COLUMNS - i % 2 * weight_column_multiple(type, layout);
         Tensor tensor = random_tensor_with_layout(&random, type, layout, rows, columns, i % 2 ? 40 : 0.02F);
         check_unpacking(&tensor);
+        random_tensor_free(&tensor);
+    }
+}
+
+// Random bytes give scales of every size, also those whose weights underflow.
+TEST(a_widened_grid_unpacks_to_the_same_halves) {
+    static Unpacked narrow, wide;
+    Random random = {3};
+    for (int i = 0, index; i < LAYOUT_COUNT; i++) {
+        Packing packing = packing_of(layout_at(i), &index);
+        assert_int_equal(packing_widen(index) != index, packing_has_grid(packing));
+        if (!packing_has_grid(packing)) continue;
+        assert_true(packing_record_bytes(packing_numbered(packing_widen(index))) <= TILE_OUTPUTS * WIDE_BLOCK_BYTES);
+        Tensor tensor = random_tensor_with_layout(&random, layout_type(i), layout_at(i), 15, COLUMNS, 1);
+        for (size_t byte = 0; byte < tensor.stored_bytes / 2; byte++)
+            ((uint8_t *)tensor.data.memory)[byte] = (uint8_t)(random_bits(&random) & 0xbf); // which keeps them finite
+        pack_and_unpack(&tensor, index, &narrow);
+        pack_and_unpack(&tensor, packing_widen(index), &wide);
+        assert_memory_equal(narrow.scales, wide.scales, sizeof narrow.scales);
+        for (int at = 0; at < RECORDS * TILE_OUTPUTS; at++)
+            for (int column = 0; column < RECORD_COLUMNS; column++)
+                assert_true(narrow.weights[at % RECORDS][at / RECORDS][column] ==
+                            wide.weights[at % RECORDS][at / RECORDS][column]);
         random_tensor_free(&tensor);
     }
 }
@@ -126,6 +158,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_type_packs_within_three_percent),
         cmocka_unit_test(the_kernels_unpack_every_type_to_its_values),
+        cmocka_unit_test(a_widened_grid_unpacks_to_the_same_halves),
         cmocka_unit_test(nvfp4_keeps_its_factors_and_scales_of_any_size_and_sign),
         cmocka_unit_test(an_unknown_layout_has_no_packing),
         cmocka_unit_test(weights_outside_the_range_of_f16_keep_their_values),

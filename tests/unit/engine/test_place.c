@@ -95,6 +95,26 @@ TEST(a_model_that_fits_one_gpu_stays_there) {
     expect_plan(&problem, "layers 0-18 on cuda:1; layers 19-63 on cuda:0");
 }
 
+TEST(grids_are_widened_only_with_memory_to_spare) {
+    ModelInfo info = dense_model();
+    info.type_bytes[WEIGHT_Q4_K] = GIB;
+    assert_int_equal(sizes_widening(&info), 0);
+    info.type_bytes[WEIGHT_IQ3_S] = 110 * (100 * MIB);
+    size_t growth = sizes_widening(&info);
+    assert_int_equal(growth, 28 * (100 * MIB));
+    static const struct {
+        size_t gpu_mib;
+        int context;
+        bool spares;
+    } cases[] = {{80000, 262144, true}, {24000, 4096, false}, {35500, 4096, true}, {35500, 262144, false}};
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        PlaceProblem problem = problem_on(&info, "cuda:0,cpu", &cases[i].gpu_mib, 32);
+        PlacedModel found = place_model(&problem);
+        assert_true(found.longest_context >= cases[i].context);
+        assert_int_equal(plan_can_spare(&found.sizes, true, problem.limits, cases[i].context, growth), cases[i].spares);
+    }
+}
+
 TEST(gpus_are_filled_evenly_before_the_cpu_gets_anything) {
     ModelInfo info = dense_model();
     PlaceProblem problem = problem_on(&info, "cuda:0,cuda:1,cpu", (size_t[]){16000, 16000}, 32);
@@ -558,6 +578,7 @@ TEST(a_bad_list_of_devices_is_refused) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_model_that_fits_one_gpu_stays_there),
+        cmocka_unit_test(grids_are_widened_only_with_memory_to_spare),
         cmocka_unit_test(gpus_are_filled_evenly_before_the_cpu_gets_anything),
         cmocka_unit_test(the_cpu_takes_what_leaves_room_for_a_useful_context),
         cmocka_unit_test(small_changes_in_free_memory_move_no_layer),

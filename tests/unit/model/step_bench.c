@@ -12,7 +12,7 @@ static const char usage[] =
     "            gemma-E2B, gemma-E4B, gemma-26B-A4B, gemma-31B, next-80B-A3B, Flash-Next, nemotron-9B,\n"
     "            nemotron-30B-A3B, or a small one of synthetic_shapes.c\n"
     "  SETTING   type (Q4_K, Q8_0, BF16, ..., mixed, published), device, kernels, threads, chunk\n"
-    "            seconds (a timing's least), layers (of a shape)\n"
+    "            seconds (a timing's least), layers (of a shape), grids (narrow, wide)\n"
     "            draft (a path; with a shape also mtp or dflash2), save-draft (where to keep such a synthetic one)\n"
     "            cache (MiB; all experts stream through that much), kv (f16, q8, turbo4)\n"
     "            arithmetic (f16, int8, fp8), spill (percent of the matrices that stay in RAM), helper (percent; 0 to "
@@ -255,6 +255,7 @@ int main(int argc, char **argv) {
                          .kernels = setting(argv, "kernels", NULL),
                          .threads = (int)strtol(setting(argv, "threads", "0"), NULL, 10),
                          .kv_type = kv_type,
+                         .may_widen = strcmp(setting(argv, "grids", "narrow"), "wide") == 0,
                          .is_int8 = strcmp(setting(argv, "arithmetic", "f16"), "int8") == 0,
                          .is_fp8 = strcmp(setting(argv, "arithmetic", "f16"), "fp8") == 0,
                          .helper = {setting(argv, "helper", NULL), .fixed_share = share_setting(argv, "helper")}});

@@ -28,12 +28,13 @@ static bool describe_part(const Tensor *tensors, int count, Matrix *matrix, Erro
 }
 
 // A tile that ends inside a record is read on, so zeros follow the last.
-static bool lay_out(Experts *experts, ExpertLayout *layout, Error *error) {
+static bool lay_out(const Uploader *uploader, Experts *experts, ExpertLayout *layout, Error *error) {
     size_t size = 0;
     for (int part = 0; part < EXPERT_PARTS; part++) {
         Matrix *matrix = &experts->parts[part];
         if (!layout->tensors[part]) continue;
         if (!describe_part(layout->tensors[part], experts->count, matrix, error)) return false;
+        weights_choose_width(uploader, matrix);
         size_t tiles = (size_t)tile_count(matrix);
         size_t read_bytes = (size_t)CEIL_DIV(matrix->columns, RECORD_COLUMNS) * (size_t)matrix->record_bytes;
         layout->tile_offsets[part] = size;
@@ -67,8 +68,8 @@ static bool repack_experts(const void *context, int first, int count, uint8_t *b
     for (int expert = first; expert < first + count; expert++, bytes += experts->expert_bytes)
         for (int part = 0; part < EXPERT_PARTS; part++)
             if (layout->tensors[part] &&
-                !weights_repack(layout->tensors[part] + expert, 0, tile_count(&experts->parts[part]),
-                                bytes + layout->tile_offsets[part],
+                !weights_repack(layout->tensors[part] + expert, &experts->parts[part], 0,
+                                tile_count(&experts->parts[part]), bytes + layout->tile_offsets[part],
                                 (float *)(void *)(bytes + layout->scale_offsets[part]), error))
                 return false;
     return true;
@@ -107,7 +108,8 @@ Experts *experts_load(Uploader *uploader, ExpertStream *stream, const ExpertWeig
     *experts = (Experts){.count = source->count};
     ExpertLayout layout = {.experts = experts, .tensors = {source->gate, source->up, source->down}};
     GpuMemory home;
-    if (!lay_out(experts, &layout, error) || !experts_allocate(uploader, stream, source, experts, &home, error))
+    if (!lay_out(uploader, experts, &layout, error) ||
+        !experts_allocate(uploader, stream, source, experts, &home, error))
         return NULL;
     for (int part = 0; part < EXPERT_PARTS; part++) {
         experts->parts[part].tiles = experts->home + layout.tile_offsets[part];

@@ -45,6 +45,7 @@ typedef enum {
 } Scaling;
 
 // With a grid, `bits` counts only the low bytes of its entries' numbers, and these two say what else a unit holds.
+// A grid's type also has a wide packing, with 4 bits for each code. That gives the same f16 weights without a look-up.
 typedef struct {
     int bits, group;
     Scaling scaling;
@@ -89,9 +90,13 @@ typedef struct {
     AFFINE_PACKINGS(X, 31, 3)                                                                                          \
     AFFINE_PACKINGS(X, 34, 5)                                                                                          \
     AFFINE_PACKINGS(X, 37, 6)                                                                                          \
-    X(40, 8, 64, SCALING_HALF, 0, CODEBOOK_E4M3, 0, 0)
+    X(40, 8, 64, SCALING_HALF, 0, CODEBOOK_E4M3, 0, 0)                                                                 \
+    X(41, 4, 32, SCALING_NESTED, 4, CODEBOOK_IQ3_S, 0, 0)                                                              \
+    X(42, 4, 32, SCALING_NESTED, 4, CODEBOOK_IQ3_XXS, 0, 0)                                                            \
+    X(43, 4, 16, SCALING_NESTED, 4, CODEBOOK_IQ2_S, 0, 0)                                                              \
+    X(44, 4, 16, SCALING_NESTED, 4, CODEBOOK_IQ1_M, 0, 0)
 
-enum { MOST_USED_PACKINGS = 14, PACKING_COUNT = 41 };
+enum { MOST_USED_PACKINGS = 14, FIRST_WIDE_PACKING = 41, PACKING_COUNT = 45 };
 
 PACKING_INLINE bool packing_is_nested(Packing packing) {
     return packing.scaling >= SCALING_NESTED;
@@ -102,7 +107,12 @@ PACKING_INLINE bool packing_has_offsets(Packing packing) {
 }
 
 PACKING_INLINE bool packing_has_grid(Packing packing) {
-    return packing.codebook >= CODEBOOK_IQ3_S;
+    return packing.codebook >= CODEBOOK_IQ3_S && packing.bits < 4;
+}
+
+// Wide IQ3_S is masked out of its word where it reads this much too large, which its stored scales make up for.
+PACKING_INLINE int packing_level_factor(Packing packing) {
+    return packing.codebook == CODEBOOK_IQ3_S && packing.bits == 4 ? 8 : 1;
 }
 
 PACKING_INLINE int packing_unit_columns(Packing packing) {
@@ -163,7 +173,7 @@ PACKING_INLINE int packing_odd_factor(Packing packing) {
 
 // What a weight of zero unpacks to before it is scaled.
 PACKING_INLINE int packing_zero(Packing packing) {
-    if (packing.codebook) return packing.codebook == CODEBOOK_IQ4 ? 128 : packing.bits == 1 ? 64 : 0;
+    if (packing.codebook) return packing.codebook == CODEBOOK_IQ4 ? 128 : packing.codebook >= CODEBOOK_IQ2_S ? 64 : 0;
     return packing_has_offsets(packing) ? 0 : packing.bits == 2 ? 1 : 1 << (packing.bits - 1);
 }
 

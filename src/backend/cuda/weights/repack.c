@@ -16,15 +16,27 @@ static bool packing_holds(Packing packing, const WeightLayout *layout) {
            (float_format_size(layout->floats) == 1) == (packing.scaling == SCALING_BYTE);
 }
 
-int packing_find(const WeightLayout *layout, Packing *packing) {
+Packing packing_numbered(int index) {
 #define ENTRY(index, ...) [index] = {__VA_ARGS__},
-    static const Packing packings[] = {PACKINGS(ENTRY)};
+    static const Packing packings[PACKING_COUNT] = {PACKINGS(ENTRY)};
 #undef ENTRY
-    for (int index = 0; index < (int)COUNT_OF(packings); index++) {
-        *packing = packings[index];
+    return packings[index];
+}
+
+int packing_find(const WeightLayout *layout, Packing *packing) {
+    for (int index = 0; index < FIRST_WIDE_PACKING; index++) {
+        *packing = packing_numbered(index);
         if (packing_holds(*packing, layout)) return index;
     }
     return -1;
+}
+
+// Codebooks with the same levels follow each other, and share the wide packing of the first.
+int packing_widen(int index) {
+    Codebook codebook = packing_numbered(index).codebook;
+    for (int wide = PACKING_COUNT - 1; wide >= FIRST_WIDE_PACKING; wide--)
+        if (packing_numbered(wide).codebook <= codebook) return wide;
+    return index;
 }
 
 size_t packing_tile_bytes(Packing packing, int columns) {
@@ -69,7 +81,8 @@ static bool has_negative_bytes(const uint8_t *bytes, size_t count) {
 static Output output_at(const Tensor *tensor, const TensorRows *rows, size_t row) {
     const WeightLayout *layout = &tensor->layout;
     size_t columns = (size_t)tensor->columns, float_size = float_format_size(layout->floats);
-    Output output = {.format = layout->floats, .columns = (int)columns};
+    Output output = {
+        .format = layout->floats, .codebook = layout->codebook, .group = layout->group, .columns = (int)columns};
     if (!layout->code_bits) {
         output.floats = (const char *)rows->floats + row * columns * float_size;
         return output;
@@ -140,9 +153,10 @@ static void six_bit_affine_fields(const Output *output, int first, uint32_t halv
 // The stream of `count` groups' subscales from `first` on, with their suboffsets or their signs if they have such.
 static void stream_fields(const Output *output, Packing packing, int first, int count, uint32_t *halves) {
     int bits = packing.subscale_bits, width = output->suboffsets ? 2 * bits : bits, filled = 0;
+    int halved = output->group > packing.group;
     uint32_t pending = 0;
     for (int group = first; group < first + count; group++) {
-        int subscale = (int)output->subscales[group];
+        int subscale = (int)output->subscales[group >> halved];
         int field = output->suboffsets ? subscale | output->suboffsets[group] << bits
                     : output->entries  ? subscale / 2
                                        : subscale + (1 << (bits - 1));
@@ -153,7 +167,7 @@ static void stream_fields(const Output *output, Packing packing, int first, int 
         pending >>= 16;
         filled -= 16;
     }
-    for (int i = 0; output->signs && !packing.sign_planes && i < count; i++)
+    for (int i = 0; packing_has_grid(packing) && !packing.sign_planes && i < count; i++)
         pending |= (output->signs[(first + i) * packing.group / 8] & 1U) << filled++;
     if (filled) *halves = pending;
 }
@@ -210,6 +224,7 @@ void repack_tile(const Tensor *tensor, Packing packing, const TensorRows *rows, 
         if (row >= row_count) continue;
         outputs[row] = output_at(tensor, rows, (size_t)row);
         output_scales[row] = choose_factors(&outputs[row], &tensor->layout, row % 2 ? packing_odd_factor(packing) : 1);
+        outputs[row].scale_factor /= (float)packing_level_factor(packing);
         if (rows->factors) output_scales[row] *= rows->factors[row];
     }
     int unit_columns = packing_unit_columns(packing), unit_bytes = packing_unit_bytes(packing);

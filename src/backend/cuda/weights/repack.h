@@ -4,8 +4,13 @@
 #include "backend/cuda/weights/packing.h"
 #include "formats/tensor.h"
 
+Packing packing_numbered(int index);
+
 // Returns the index in PACKINGS, or -1 if none holds this layout.
 int packing_find(const WeightLayout *layout, Packing *packing);
+
+// The index of the wide packing for a grid's, and otherwise the same.
+int packing_widen(int index);
 
 size_t packing_tile_bytes(Packing packing, int columns);
 

@@ -16,7 +16,10 @@ static void flip_signs(const Output *output, Packing packing, int column, uint8_
 static inline void gather_codes(const Output *output, Packing packing, int column, uint32_t words[STEPS][4]) {
     uint8_t codes[QUARTER_COLUMNS] = {0}, ordered[QUARTER_COLUMNS];
     int count = output->columns - column;
-    if (count >= QUARTER_COLUMNS)
+    if (output->entries)
+        codebook_spell(output->codebook, output->entries + column / codebook_table(output->codebook)->entry_codes,
+                       output->signs + column / 8, QUARTER_COLUMNS, codes);
+    else if (count >= QUARTER_COLUMNS)
         memcpy(codes, output->codes + column, QUARTER_COLUMNS);
     else if (count > 0)
         memcpy(codes, output->codes + column, (size_t)count);
@@ -48,6 +51,27 @@ static inline uint32_t choices_word(uint32_t even, uint32_t odd) {
     return (word & 0xff0000ff) | (word & 0x0000ff00) << 8 | (word >> 8 & 0x0000ff00);
 }
 
+// With the signs moved down to bit 2.
+static inline uint32_t few_choices_word(uint32_t even, uint32_t odd) {
+    uint32_t word = choices_word(even, odd);
+    return (word & 0x33333333) | (word >> 1 & 0x44444444);
+}
+
+static inline uint32_t odd_numbers_word(uint32_t even, uint32_t odd) {
+    uint32_t codes = even | odd << 4, sizes = codes & 0x77777777, signs = codes & 0x88888888;
+    return (sizes << 4 | sizes >> 28) | (signs << 12 | signs >> 20);
+}
+
+FOLDED uint32_t nibbles_word(Codebook codebook, int extra, uint32_t even, uint32_t odd) {
+    switch (codebook) {
+    case CODEBOOK_E2M1: return e2m1_word(even, odd);
+    case CODEBOOK_IQ4: return choices_word(even, odd);
+    case CODEBOOK_IQ3_S: return odd_numbers_word(even, odd);
+    case CODEBOOK_IQ2_S: return few_choices_word(even, odd);
+    default: return (even & 0x0f0f0f0f) | (odd << (4 - extra) & 0xf0f0f0f0);
+    }
+}
+
 // A lane's word of each of four arrays.
 static inline void store_plane(const uint32_t *restrict a, const uint32_t *restrict b, const uint32_t *restrict c,
                                const uint32_t *restrict d, uint8_t *to) {
@@ -70,14 +94,9 @@ static void pack_bytes(PairCodes *codes, Codebook codebook, size_t lane, uint8_t
 
 FOLDED void pack_nibbles(const PairCodes *codes, Codebook codebook, int extra, size_t lane, uint8_t *quarter) {
     uint32_t words[STEPS][4];
-    for (int step = 0; step < STEPS; step++) {
-        for (int t = 0; t < 4; t++) {
-            uint32_t even = codes->even[step][t], odd = codes->odd[step][t];
-            words[step][t] = codebook == CODEBOOK_E2M1  ? e2m1_word(even, odd)
-                             : codebook == CODEBOOK_IQ4 ? choices_word(even, odd)
-                                                        : (even & 0x0f0f0f0f) | (odd << (4 - extra) & 0xf0f0f0f0);
-        }
-    }
+    for (int step = 0; step < STEPS; step++)
+        for (int t = 0; t < 4; t++)
+            words[step][t] = nibbles_word(codebook, extra, codes->even[step][t], codes->odd[step][t]);
     store_plane(words[0], words[1], words[2], words[3], quarter + lane * 16);
 }
 
@@ -133,8 +152,12 @@ static void pack_quarter(const Output pair[2], Packing packing, int column, size
     case 4:
         if (packing.codebook == CODEBOOK_E2M1)
             pack_nibbles(&codes, CODEBOOK_E2M1, 0, lane, quarter);
-        else if (packing.codebook == CODEBOOK_IQ4)
+        else if (packing.codebook == CODEBOOK_IQ4 || packing.codebook == CODEBOOK_IQ3_XXS)
             pack_nibbles(&codes, CODEBOOK_IQ4, 0, lane, quarter);
+        else if (packing.codebook == CODEBOOK_IQ3_S)
+            pack_nibbles(&codes, CODEBOOK_IQ3_S, 0, lane, quarter);
+        else if (packing.codebook >= CODEBOOK_IQ2_S)
+            pack_nibbles(&codes, CODEBOOK_IQ2_S, 0, lane, quarter);
         else
             pack_nibbles(&codes, CODEBOOK_NONE, 0, lane, quarter);
         break;

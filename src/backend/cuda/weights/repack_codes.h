@@ -13,6 +13,8 @@ typedef struct {
     const int8_t *subscales;
     const uint16_t *entries;
     FloatFormat format;
+    Codebook codebook;
+    int group;   // of the source, which a wide packing may halve
     int columns; // 0 if it only pads its tile
     float scale_factor, offset_factor;
     bool flips_signs; // some scale is negative where the packing's cannot be, so the group's codes take its sign

@@ -71,6 +71,13 @@ template <int INDEX> struct Codes {
             } else if constexpr (CODEBOOK == CODEBOOK_IQ4) {
                 look_up_levels(words[step], fragment[0], fragment[1]);
                 look_up_levels(words[step] >> 16, fragment[2], fragment[3]);
+            } else if constexpr (CODEBOOK == CODEBOOK_IQ3_S) {
+                isolate_odd_numbers(words[step], fragment);
+            } else if constexpr (CODEBOOK == CODEBOOK_IQ3_XXS) {
+                look_up_sizes(words[step], fragment);
+            } else if constexpr (CODEBOOK >= CODEBOOK_IQ2_S) {
+                spread_bytes(pick_few_levels(words[step]), fragment[0], fragment[1]);
+                spread_bytes(pick_few_levels(words[step] >> 16), fragment[2], fragment[3]);
             } else if constexpr (BITS == 8) {
                 spread_bytes(words[2 * step], fragment[0], fragment[2]);
                 spread_bytes(words[2 * step + 1], fragment[1], fragment[3]);
@@ -78,6 +85,19 @@ template <int INDEX> struct Codes {
                 isolate_fields(step, fragment);
             }
         }
+    }
+
+    // Four levels of IQ2 or IQ1, as bytes above the packing's zero. A nibble has its sign in bit 2.
+    LANE_INLINE static uint32_t pick_few_levels(uint32_t choices) {
+        constexpr int ZERO = packing_zero(packing_at(INDEX));
+        constexpr uint32_t LEVELS[2] = {level_bytes(CODEBOOK, 0, 1, ZERO), level_bytes(CODEBOOK, CODE_SIGN, 1, ZERO)};
+        return pick_bytes(in_register(LEVELS[0]), LEVELS[1], choices);
+    }
+
+    // Four levels of IQ3 without their signs, as bytes.
+    LANE_INLINE static uint32_t pick_sizes(uint32_t choices) {
+        constexpr uint32_t SIZES[2] = {level_bytes(CODEBOOK, 0, 1, 0), level_bytes(CODEBOOK, 4, 1, 0)};
+        return pick_bytes(in_register(SIZES[0]), SIZES[1], choices);
     }
 
   private:
@@ -119,6 +139,20 @@ template <int INDEX> struct Codes {
         fragment[0] = word & CODES, fragment[1] = word << 3 & CODES;
         fragment[2] = select_bits(SIGNS, word << 1, word << 6) & CODES;
         fragment[3] = select_bits(SIGNS, word << 2, word << 9) & CODES;
+    }
+
+    // Rotating by a nibble at a time brings a code's sign to the top of each half, and its other bits to bits 4-6.
+    LANE_INLINE static void isolate_odd_numbers(uint32_t word, uint32_t (&fragment)[4]) {
+#pragma unroll
+        for (int i = 0; i < 4; i++) fragment[i] = select_bits(0x80708070, rotate_right(word, 4 * i), 0x00080008);
+    }
+
+    LANE_INLINE static void look_up_sizes(uint32_t word, uint32_t (&fragment)[4]) {
+        uint32_t choices = word & 0x77777777, sizes[2] = {pick_sizes(choices), pick_sizes(choices >> 16)};
+        uint32_t signs[2] = {word << 4 & 0x80808080, word & 0x80808080};
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            fragment[i] = pick_bytes(sizes[i / 2], signs[i % 2], 0x5240 + i % 2 * 0x101 + i / 2 * 0x2020);
     }
 
     // Of four nibbles. Each half of the table is a set of bytes under 128, and so yields zeros for the other's codes.

@@ -10,7 +10,6 @@ template <int INDEX> struct GridCodes {
     static constexpr int NARROW_BITS = HIGH_BITS * BITS % 2, WIDE_BITS = HIGH_BITS - NARROW_BITS;
     static constexpr int SIGNS_START = packing_signs_start(packing_at(INDEX));
     static constexpr int HIGH_START = packing_high_start(packing_at(INDEX));
-    static constexpr int ZERO = packing_zero(packing_at(INDEX));
     static constexpr Codebook CODEBOOK = packing_at(INDEX).codebook;
 
     Codes<INDEX> low;
@@ -83,11 +82,10 @@ template <int INDEX> struct GridCodes {
     // Of a step, where an entry has 4 codes. The lane's are at column 8 * (t % 2) + 4 * (t / 2).
     LANE_INLINE void isolate_fours(int quarter, int step, uint32_t first, uint32_t second,
                                    uint32_t (&fragment)[4]) const {
-        constexpr uint32_t SIZES[2] = {level_bytes(CODEBOOK, 0, 1, 0), level_bytes(CODEBOOK, 4, 1, 0)};
         uint32_t codes = traded_entries(quarter, step, 1);
 #pragma unroll
         for (int odd = 0; odd < 2; odd++) {
-            uint32_t sizes = pick_bytes(in_register(SIZES[0]), SIZES[1], codes >> 16 * odd);
+            uint32_t sizes = low.pick_sizes(codes >> 16 * odd);
             uint32_t bits = pick_bytes(first, second, odd ? 0x7632 : 0x5410);
             uint32_t negative = bits << (7 - packing_sign_bit(quarter % 2 * 8 + 2 * step)) & 0x80808080;
             fragment[odd] = pick_bytes(sizes, negative, 0x6140);
@@ -99,7 +97,6 @@ template <int INDEX> struct GridCodes {
     // nibble j of an output's half holds this lane's two codes of lane j's entry.
     LANE_INLINE void isolate_eights(int quarter, int half, uint32_t first, uint32_t second,
                                     uint32_t (*fragments)[4]) const {
-        constexpr uint32_t LEVELS[2] = {level_bytes(CODEBOOK, 0, 1, ZERO), level_bytes(CODEBOOK, CODE_SIGN, 1, ZERO)};
         uint32_t bytes = traded_entries(quarter, half, 2);
         uint32_t other = rotate_right(swap_with_lane(bytes, 1), t % 2 ? 4 : 28);
         uint32_t codes = select_bits(t % 2 ? 0xf0f0f0f0 : 0x0f0f0f0f, bytes, other), choices[2];
@@ -111,8 +108,8 @@ template <int INDEX> struct GridCodes {
         }
 #pragma unroll
         for (int odd = 0; odd < 2; odd++) {
-            uint32_t firsts = pick_bytes(in_register(LEVELS[0]), LEVELS[1], choices[0] >> 16 * odd);
-            uint32_t seconds = pick_bytes(in_register(LEVELS[0]), LEVELS[1], choices[1] >> 16 * odd);
+            uint32_t firsts = low.pick_few_levels(choices[0] >> 16 * odd);
+            uint32_t seconds = low.pick_few_levels(choices[1] >> 16 * odd);
 #pragma unroll
             for (int j = 0; j < 4; j++) // levels are under 128, so their top bit makes a byte of zeros
                 fragments[j % 2][j / 2 * 2 + odd] = pick_bytes(firsts, seconds, 0x8480 + j * 0x101);

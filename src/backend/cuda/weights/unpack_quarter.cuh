@@ -24,9 +24,10 @@ template <int INDEX> struct Quarter {
     LANE_INLINE void load(const uint8_t *record, int quarter, unsigned lane) {
         constexpr int TOGETHER = HEADER_WORDS & ~1;
         const uint8_t *unit = record + quarter / UNIT_QUARTERS * UNIT_BYTES;
+        auto own = (const uint32_t *)unit + lane / 4 * TOGETHER;
 #pragma unroll
         for (int i = 0; i < TOGETHER; i += 2) // in pairs, so that those of other quarters are left out
-            load_words<2>(header + i, unit + lane / 4 * TOGETHER * 4 + i * 4);
+            load_words<2>(header + i, (const uint8_t *)(own + i));
         load_words<HEADER_WORDS - TOGETHER>(header + TOGETHER, unit + 8 * TOGETHER * 4 + lane / 4 * 4);
         codes.load(unit, quarter % UNIT_QUARTERS, lane);
     }
@@ -79,7 +80,7 @@ template <int INDEX> struct Quarter {
             return shift(header[group / 2], group % 2 ? -1 : 7) & 0x7f807f80;
         } else if constexpr (SCALING == SCALING_AFFINE) {
             return header[2 * group];
-        } else if constexpr (HAS_OFFSETS || HAS_GRID) {
+        } else if constexpr (HAS_OFFSETS || Codes<INDEX>::CODEBOOK >= CODEBOOK_IQ3_S) {
             uint32_t unit = header[HEADER_WORDS - 1 - HAS_OFFSETS];
             uint32_t above_64 = HAS_OFFSETS ? select_bits(FIELD, affine_field(group, false), SIXTY_FOUR)
                                             : select_bits(FIELD << 1, field(group, 5), SIXTY_FOUR | 0x100010);

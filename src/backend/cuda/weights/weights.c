@@ -5,14 +5,12 @@
 
 #include <stdlib.h>
 
-bool weights_repack(const Tensor *tensor, int first_tile, int tile_count, uint8_t *tiles, float *output_scales,
-                    Error *error) {
-    Packing packing;
-    packing_find(&tensor->layout, &packing);
-    size_t tile_bytes = packing_tile_bytes(packing, (int)tensor->columns);
+bool weights_repack(const Tensor *tensor, const Matrix *matrix, int first_tile, int tile_count, uint8_t *tiles,
+                    float *output_scales, Error *error) {
+    Packing packing = packing_numbered(matrix->packing);
     TensorRows rows = {0};
     bool ok = tensor_rows_create(&rows, tensor, TILE_OUTPUTS, error);
-    for (int i = 0; ok && i < tile_count; i++, tiles += tile_bytes, output_scales += TILE_OUTPUTS) {
+    for (int i = 0; ok && i < tile_count; i++, tiles += matrix->tile_bytes, output_scales += TILE_OUTPUTS) {
         int first_row = (first_tile + i) * TILE_OUTPUTS, row_count = MIN(TILE_OUTPUTS, (int)tensor->rows - first_row);
         ok = tensor_read_rows(tensor, first_row, row_count, &rows, error);
         if (ok) repack_tile(tensor, packing, &rows, row_count, tiles, output_scales);
@@ -23,13 +21,14 @@ bool weights_repack(const Tensor *tensor, int first_tile, int tile_count, uint8_
 
 typedef struct {
     const Tensor *tensor;
+    const Matrix *matrix;
     float *output_scales; // gathered on the host, and sent after the tiles
 } MatrixSource;
 
 static bool repack_tiles(const void *context, int first, int count, uint8_t *tiles, Error *error) {
     const MatrixSource *source = context;
-    return weights_repack(source->tensor, first, count, tiles, source->output_scales + (size_t)first * TILE_OUTPUTS,
-                          error);
+    return weights_repack(source->tensor, source->matrix, first, count, tiles,
+                          source->output_scales + (size_t)first * TILE_OUTPUTS, error);
 }
 
 static bool upload_matrix(Uploader *uploader, const Tensor *tensor, Matrix *matrix, Error *error) {
@@ -41,12 +40,18 @@ static bool upload_matrix(Uploader *uploader, const Tensor *tensor, Matrix *matr
     matrix->tiles = cuda_pointer(memory);
     matrix->output_scales = cuda_pointer(scales);
 
-    MatrixSource source = {tensor, calloc(1, scale_bytes)};
+    MatrixSource source = {tensor, matrix, calloc(1, scale_bytes)};
     if (!source.output_scales) return FAIL_NO_MEMORY(error);
     Upload upload = {memory, matrix->tile_bytes, (int)tiles, repack_tiles, &source};
     bool ok = upload_pieces(uploader, &upload, error) && upload_bytes(uploader, scales, source.output_scales, error);
     free(source.output_scales);
     return ok;
+}
+
+static void set_packing(Matrix *matrix, int index) {
+    matrix->packing = index;
+    matrix->tile_bytes = packing_tile_bytes(packing_numbered(index), matrix->columns);
+    matrix->record_bytes = packing_record_bytes(packing_numbered(index));
 }
 
 bool weights_describe(const Tensor *tensor, Matrix *matrix, Error *error) {
@@ -60,18 +65,21 @@ bool weights_describe(const Tensor *tensor, Matrix *matrix, Error *error) {
         return FAIL(error, STATUS_TOO_LARGE, "%s is %lld by %lld, and the GPU kernels take 1 to %d by 1 to %d",
                     tensor->name, (long long)tensor->rows, (long long)tensor->columns, MATRIX_OUTPUTS_MAX,
                     MATRIX_COLUMNS_MAX);
-    *matrix = (Matrix){.tile_bytes = packing_tile_bytes(packing, (int)tensor->columns),
-                       .outputs = (int)tensor->rows,
-                       .columns = (int)tensor->columns,
-                       .packing = index,
-                       .record_bytes = packing_record_bytes(packing)};
+    *matrix = (Matrix){.outputs = (int)tensor->rows, .columns = (int)tensor->columns};
+    set_packing(matrix, index);
     return true;
+}
+
+void weights_choose_width(const Uploader *uploader, Matrix *matrix) {
+    if (uploader->widens_grids) set_packing(matrix, packing_widen(matrix->packing));
 }
 
 Matrix *weights_add_matrix(Uploader *uploader, const Tensor *tensor, Error *error) {
     Matrix *matrix = ARENA_NEW(&uploader->gpu->arena, Matrix, 1);
     if (!matrix) return FAIL_NULL(error, STATUS_NO_MEMORY, "out of memory");
-    return weights_describe(tensor, matrix, error) && upload_matrix(uploader, tensor, matrix, error) ? matrix : NULL;
+    if (!weights_describe(tensor, matrix, error)) return NULL;
+    weights_choose_width(uploader, matrix);
+    return upload_matrix(uploader, tensor, matrix, error) ? matrix : NULL;
 }
 
 Vector *weights_add_vector(Uploader *uploader, const float *values, size_t count, Error *error) {

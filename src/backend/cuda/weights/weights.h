@@ -13,6 +13,9 @@ Vector *weights_add_vector(Uploader *uploader, const float *values, size_t count
 // Fills in all of a matrix but its addresses, or refuses the tensor.
 bool weights_describe(const Tensor *tensor, Matrix *matrix, Error *error);
 
+// Gives a described matrix its wide packing, if it has one and the uploader asks for that.
+void weights_choose_width(const Uploader *uploader, Matrix *matrix);
+
 // Reads and packs some tiles of a tensor that weights_describe has accepted.
-bool weights_repack(const Tensor *tensor, int first_tile, int tile_count, uint8_t *tiles, float *output_scales,
-                    Error *error);
+bool weights_repack(const Tensor *tensor, const Matrix *matrix, int first_tile, int tile_count, uint8_t *tiles,
+                    float *output_scales, Error *error);
