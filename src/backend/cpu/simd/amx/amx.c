@@ -155,7 +155,8 @@ ALWAYS_INLINE Pending pending_bundle(Band band, const Dots *dots, ptrdiff_t bund
         _tile_stream_loadd(rows, codes + quarter * QUARTER, BLOCK);                                                    \
         PRODUCT(0, rows, 6, low, 0, false);                                                                            \
         PRODUCT(1, rows, 7, high, 0, !layout.has_offset);                                                              \
-        look_a_stride_ahead(&band.ahead);                                                                              \
+        fetch_any(band.ahead.address, band.ahead.stride);                                                              \
+        band.ahead.address += band.ahead.stride;                                                                       \
         PRODUCT(2, rows, 6, low, 1, false);                                                                            \
         PRODUCT(3, rows, 7, high, 1, !layout.has_offset);                                                              \
     } while (0)

@@ -42,7 +42,7 @@ ALWAYS_INLINE WeightLayout completed(WeightLayout layout, const Matrix *matrix) 
         multiply_tile(layout, layout, TILE_ROWS, 1, lookahead_bytes(name), tile);                                      \
     }                                                                                                                  \
     MAY_BE_UNUSED static inline void name##_wide_tile(Tile *tile) {                                                    \
-        multiply_tile(name, widened(name), TILE_ROWS, 1, lookahead_bytes(name) / 2, tile);                             \
+        multiply_tile(name, widened(name), TILE_ROWS, 1, 0, tile);                                                     \
     }                                                                                                                  \
     MAY_BE_UNUSED static inline void name##_widen(const Matrix *matrix, const uint8_t *records, int count,             \
                                                   uint8_t *to) {                                                       \
@@ -118,6 +118,7 @@ void KERNEL(sum_panel)(const Matrix *matrix, int panel, const uint8_t *operand, 
         const uint8_t *records = panel_at(matrix, panel) + block * record_bytes;
         int count = MIN(stretch, blocks - block);
         Tile tile = {.matrix = matrix, .columns = count * block_columns(layout), .stream_count = 1};
+        tile.bundle_bytes = BUNDLE_ROWS * row_bytes;
         tile.ahead = (Lookahead){(uintptr_t)records + (is_read_once ? AHEAD_BYTES : count * record_bytes), stride};
         if (wide_rows > 0) kernels->widen(matrix, records, count, wide);
         for (int row = 0; row < row_count; row += TILE_ROWS) {

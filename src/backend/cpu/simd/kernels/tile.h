@@ -6,11 +6,15 @@
 
 #include <stdalign.h>
 
-enum { FLOAT_STRETCH_COLUMNS = 8 };
+enum {
+    FLOAT_STRETCH_COLUMNS = 8,
+    SHORT_STRIDE_BYTES = 16, // a lookahead that moves less is served once a block, and not once a unit
+};
 
 typedef struct {
     const uint8_t *records;           // of the panel
     const uint8_t *operand, *summary; // of the first row's first block
+    ptrdiff_t bundle_bytes;           // from there to the next bundle's, which is fetched meanwhile
     const Matrix *matrix;
     int columns;
     float *sums;     // [row][PANEL], added to
@@ -126,7 +130,8 @@ ALWAYS_INLINE void finish_block(WeightLayout layout, FloatFormat format, int row
     }
 }
 
-// Streams alternate by blocks, or by units where a block has subfactors.
+// Streams alternate by blocks, or by units where a block has subfactors. Each unit asks for `fetch_bytes` of weights,
+// or with 0 for the lookahead's stride. A tile of byte codes is one of many, so it also asks for its successor's rows.
 ALWAYS_INLINE void multiply_integers(WeightLayout layout, WeightLayout stored, int rows, int streams,
                                      ptrdiff_t fetch_bytes, Tile *tile) {
     alignas(CACHE_LINE) uint8_t subfactors[STREAMS_MAX][SUBFACTOR_BYTES_MAX];
@@ -139,14 +144,23 @@ ALWAYS_INLINE void multiply_integers(WeightLayout layout, WeightLayout stored, i
     const ptrdiff_t apart = tile->stream_bytes, units = block_units(layout);
     Lookahead ahead = tile->ahead;
     float *sums = tile->sums;
+    const bool fetches_rows = rows == TILE_ROWS && stored_bits(stored) == 8;
+    const bool fetches_by_block = !fetch_bytes && ahead.stride < SHORT_STRIDE_BYTES;
+    const ptrdiff_t bundle_bytes = tile->bundle_bytes, unit_bytes = (ptrdiff_t)rows * unit_steps(layout) * STEP_COLUMNS;
 #define BLOCK(s)                                                                                                       \
     ((Block){record + (s) * apart, operand, operand + to_summary, is_wide ? record + map.subfactors : subfactors[s],   \
              map})
 #define ADD_UNIT(s, unit, totals)                                                                                      \
-    add_unit(layout, stored, rows, lookup, BLOCK(s), unit, ahead.address + (unit) * ahead.stride + (s) * apart,        \
-             fetch_bytes, totals)
+    do {                                                                                                               \
+        uintptr_t weights = ahead.address + (unit) * ahead.stride + (s) * apart;                                       \
+        if (!fetch_bytes && !fetches_by_block) fetch_any(weights, ahead.stride);                                       \
+        if (fetches_rows) fetch_near((uintptr_t)operand + bundle_bytes + (unit) * unit_bytes, unit_bytes);             \
+        add_unit(layout, stored, rows, lookup, BLOCK(s), unit, weights, fetch_bytes, totals);                          \
+    } while (0)
     for (int left = tile->columns; left > 0; left -= layout.block) {
         TileInts totals[STREAMS_MAX];
+        if (fetches_by_block) fetch_any(ahead.address, units * ahead.stride);
+        if (fetches_rows) fetch_near((uintptr_t)operand + bundle_bytes + to_summary, rows * summary_bytes(layout));
         if (layout.subscale_bits) {
             EACH_STREAM(s) {
                 if (!is_wide) widen_subfactors(stored, record + s * apart, subfactors[s]);

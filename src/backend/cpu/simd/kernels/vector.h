@@ -166,6 +166,11 @@ ALWAYS_INLINE void fetch(uintptr_t address, ptrdiff_t bytes) {
     UNROLLED for (ptrdiff_t i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch((const void *)(address + i), 0, 2);
 }
 
+// The same, where `bytes` is no constant.
+ALWAYS_INLINE void fetch_any(uintptr_t address, uintptr_t bytes) {
+    _Pragma("GCC unroll 1") for (uintptr_t i = 0; i < bytes; i += CACHE_LINE) fetch(address + i, CACHE_LINE);
+}
+
 // The same, into the L1 cache, for what is in the L2 already.
 ALWAYS_INLINE void fetch_near(uintptr_t address, ptrdiff_t bytes) {
     UNROLLED for (ptrdiff_t i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch((const void *)(address + i), 0, 3);
@@ -185,11 +190,5 @@ typedef struct {
 // Asks for `bytes`, and moves on by the stride.
 ALWAYS_INLINE void look_ahead(Lookahead *ahead, ptrdiff_t bytes) {
     fetch(ahead->address, bytes);
-    ahead->address += ahead->stride;
-}
-
-// Asks for a whole stride, and moves on.
-ALWAYS_INLINE void look_a_stride_ahead(Lookahead *ahead) {
-    for (uintptr_t done = 0; done < ahead->stride; done += CACHE_LINE) fetch(ahead->address + done, CACHE_LINE);
     ahead->address += ahead->stride;
 }
