@@ -12,6 +12,7 @@ enum {
     // So many rows take as long to compute as their weights take to cross the link, or nearly.
     LINK_CHUNK_MIN = 2048,
     LINK_EXPERT_CHUNK_MIN = 4096,
+    QUICK_DEVICE_ROWS = 2048,    // a device that prefers fewer would take too long over a mixture's long chunk
     SMALLER_IMAGE_TOKENS = 1024, // where memory is short
 };
 
@@ -154,6 +155,26 @@ static bool add_tower(const Checkpoint *checkpoint, const EngineOptions *options
     return true;
 }
 
+// An expert of a long chunk has enough rows to fill the tensor cores. A window's ring would grow with the chunk, for
+// every stream.
+static void try_long_chunks(const EngineOptions *options, bool has_disk, EngineInfo *info, bool has_drafts,
+                            LoadChoices *choices) {
+    const DeviceFacts *first = choices->devices.items;
+    if (options->prefill_chunk || !info->model.experts.layers || info->model.window.size || !first->is_device ||
+        first->kind->is_portable || first->preferred_rows < QUICK_DEVICE_ROWS)
+        return;
+    EngineOptions with_long_chunks = *options;
+    with_long_chunks.prefill_chunk = ENGINE_CHUNK_MAX;
+    LoadChoices longer = *choices;
+    place(&with_long_chunks, has_disk, info, &info->model, has_drafts, &longer);
+    const ModelSizes *before = &choices->placed.sizes, *after = &longer.placed.sizes;
+    if (!after->on_device || !place_is_whole(before) || !place_is_whole(after) ||
+        !plan_can_spare(before, has_disk, options->memory, info->context, after->scratch - before->scratch))
+        return;
+    *choices = longer;
+    info->prefill_chunk = with_long_chunks.prefill_chunk;
+}
+
 bool choose_load(const Checkpoint *checkpoint, const EngineOptions *options, bool has_disk, EngineInfo *info,
                  DraftSetup *drafts, LoadChoices *choices, Error *error) {
     *choices = (LoadChoices){0};
@@ -183,6 +204,7 @@ bool choose_load(const Checkpoint *checkpoint, const EngineOptions *options, boo
     }
     if (!add_tower(checkpoint, options, has_disk, info, has_drafts, choices, error)) return false;
     info->prefill_chunk = chunk_for(info, options, &choices->devices, choices->placed.pace);
+    try_long_chunks(options, has_disk, info, has_drafts, choices);
     return true;
 }
 
