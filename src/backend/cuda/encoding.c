@@ -218,8 +218,9 @@ static cudaError_t launch_moe(Lowering *lowering, GpuEncoder *encoder, const Ins
                               const StepShape *shape, bool *staged) {
     const Moe *moe = instruction->moe.moe;
     MoeJob job = moe_job(moe, instruction->residual, shape->row_count, lowering->moe_scratch);
-    *staged = !instruction->int8 && !moe->output && moe_gemv_fits(lowering->launch, &job) &&
-              stages_for_next(lowering, instruction, shape);
+    *staged = !instruction->int8 && !moe->output &&
+              (moe_gemv_fits(lowering->launch, &job) ? stages_for_next(lowering, instruction, shape)
+                                                     : may_stage_for_next(lowering, instruction, shape));
     if (*staged) job.staging = instruction->next->matmul.staging;
     MoeStreaming streaming = {&lowering->backend.experts, lowering->expert_moves, encoder};
     if (instruction->int8) return int8_mix(instruction->int8, &instruction->moe, &job, &streaming);

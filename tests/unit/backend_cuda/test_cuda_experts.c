@@ -8,7 +8,7 @@
 #include <math.h>
 #include <stdio.h>
 
-enum { ROWS = 300, LAYERS_MAX = 4, PROBE_OUTPUTS = 48, GATE = 0, UP, DOWN, PARTS };
+enum { ROWS = 800, LAYERS_MAX = 4, PROBE_OUTPUTS = 48, GATE = 0, UP, DOWN, PARTS };
 
 static const float EPSILON = 1e-6F;
 
@@ -18,7 +18,8 @@ typedef struct {
     int hidden, width, count, chosen, shared_width;
     WeightType types[2][PARTS]; // of the routed experts, and of the shared one
     bool has_shared_gate;
-    bool is_gemmas; // GELU, scales, a norm for the router, weights among all, a huge input, and an output of its own
+    bool is_gemmas;    // GELU, scales, a norm for the router, weights among all, a huge input, and an output of its own
+    bool is_nemotrons; // a squared ReLU and no ups, and sigmoids that a bias joins for the choice
     RouterKind router;
     int layers; // 0 for one. They have the same weights
 } Shape;
@@ -28,7 +29,7 @@ typedef struct {
     Shape shape;
     Tensor table, probe;
     Tensor experts[PARTS][EXPERTS_MAX + 1]; // the shared one is last
-    float *router, *norm, *router_norm, *scales;
+    float *router, *norm, *router_norm, *scales, *bias;
 } Source;
 
 // embed, the MoE blocks, and a projection that reads what the last of them has staged.
@@ -75,6 +76,7 @@ static Source *source_create(Shape shape) {
     source->norm = random_floats(&random, hidden, 1, 0.5F);
     source->router_norm = random_floats(&random, hidden, 1, 0.5F);
     source->scales = random_floats(&random, shape.count, 2, 1);
+    source->bias = random_floats(&random, shape.count, 4, 0.2F);
     return source;
 }
 
@@ -87,6 +89,7 @@ static void source_free(Source *source) {
     free(source->norm);
     free(source->router_norm);
     free(source->scales);
+    free(source->bias);
     free(source);
 }
 
@@ -121,7 +124,7 @@ static Rows *add_rows(Backend *backend, RowsRole role, int width) {
 static ExpertWeights weights_of(const Source *source, bool streams) {
     return (ExpertWeights){.count = source->shape.count,
                            .gate = source->experts[GATE],
-                           .up = source->experts[UP],
+                           .up = source->shape.is_nemotrons ? NULL : source->experts[UP],
                            .down = source->experts[DOWN],
                            .router = source->router,
                            .has_shared_gate = source->shape.has_shared_gate,
@@ -146,9 +149,13 @@ static Moe add_moe(const Net *net, bool streams) {
         moe.activation = ACTIVATION_GELU_TANH;
         moe.output = net->result;
     }
+    if (shape->is_nemotrons) {
+        moe.choice_bias = add_vector(backend, source->bias, shape->count);
+        moe.activation = ACTIVATION_RELU_SQUARED;
+    }
     if (shape->shared_width) {
         moe.shared.gate = add_matrix(backend, &source->experts[GATE][shape->count]);
-        moe.shared.up = add_matrix(backend, &source->experts[UP][shape->count]);
+        if (!shape->is_nemotrons) moe.shared.up = add_matrix(backend, &source->experts[UP][shape->count]);
         moe.shared.down = add_matrix(backend, &source->experts[DOWN][shape->count]);
     }
     return moe;
@@ -223,6 +230,7 @@ static void add_expert(const Source *source, int expert, double weight, const fl
     for (int i = 0; i < source->experts[UP][expert].rows; i++) {
         double x = gate[i], gelu = x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
         up[i] *= (float)(source->shape.is_gemmas ? gelu : x / (1 + exp(-x)));
+        if (source->shape.is_nemotrons) up[i] = (float)(fmax(x, 0) * x);
     }
     float *result = matmul(&source->experts[DOWN][expert], up);
     for (int i = 0; i < source->shape.hidden; i++) sum[i] += (float)(weight * result[i]);
@@ -238,11 +246,16 @@ static void add_moe_reference(const Source *source, const float *x, float *sum) 
     double odds[EXPERTS_MAX + 1] = {0}, total = 0;
     for (int i = 0; i <= shape->count; i++)
         odds[i] = exp(dot(source->router + (size_t)i * (size_t)shape->hidden, routed, shape->hidden));
+    double keys[EXPERTS_MAX];
+    for (int i = 0; i < shape->count; i++) {
+        if (shape->is_nemotrons) odds[i] /= 1 + odds[i];
+        keys[i] = odds[i] + (shape->is_nemotrons ? source->bias[i] : 0);
+    }
     bool is_chosen[EXPERTS_MAX] = {0};
     for (int i = 0; i < shape->count; i++) {
         int rank = 0;
         for (int other = 0; other < shape->count; other++)
-            rank += odds[other] > odds[i] || (odds[other] == odds[i] && other < i);
+            rank += keys[other] > keys[i] || (keys[other] == keys[i] && other < i);
         is_chosen[i] = rank < shape->chosen;
         if (is_chosen[i] || shape->is_gemmas) total += odds[i];
     }
@@ -282,8 +295,8 @@ static void check_same_bits(const Net *net, const float *all, int first, int cou
 }
 
 static void check_row_counts(const Net *net, const float *all) {
-    static const int counts[] = {1,  1,  1, 2,  5,   16,   17, 17, 17,
-                                 64, 65, 1, 97, 129, ROWS, 1,  1,  3}; // repeats replay a graph
+    // Each kernel has counts on both sides of its limits, and repeats replay a graph.
+    static const int counts[] = {1, 1, 1, 2, 3, 5, 7, 16, 17, 17, 17, 25, 64, 1, 97, 129, 300, ROWS, 1, 1, 4};
     for (int i = 0; i < (int)COUNT_OF(counts); i++) check_same_bits(net, all, MIN(11 * i, ROWS - counts[i]), counts[i]);
 }
 
@@ -323,6 +336,14 @@ static void published_shapes(void **state) {
     check_shape((Shape){3072, 1024, 16, 8, 1024, ALL_OF(WEIGHT_Q6_K), .has_shared_gate = true});
     check_shape((Shape){2048, 768, 20, 8, .types = ALL_OF(WEIGHT_Q4_K)});
     check_shape((Shape){2816, 704, 32, 8, .types = {{WEIGHT_Q4_K, WEIGHT_Q4_K, WEIGHT_Q5_0}}, .is_gemmas = true});
+    check_shape((Shape){2688, 1856, 12, 6, 3712, ALL_OF(WEIGHT_Q8_0), .is_nemotrons = true});
+    check_shape((Shape){2560,
+                        640,
+                        24,
+                        10,
+                        640,
+                        {{WEIGHT_Q2_0, WEIGHT_Q2_0, WEIGHT_Q2_0}, {WEIGHT_Q4_K, WEIGHT_Q4_K, WEIGHT_Q8_0}},
+                        .has_shared_gate = true});
 }
 
 static void extreme_shapes(void **state) {

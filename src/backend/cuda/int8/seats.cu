@@ -14,20 +14,23 @@ __global__ void __launch_bounds__(ROUND_THREADS)
     let_next_kernel_start();
     wait_for_earlier_kernels();
     int row = blockIdx.x, rank = threadIdx.x;
-    float mean = mean_square(job.input + (size_t)row * job.width, job.width);
-    if (blockIdx.y) return round_row(rows, row, row, norm_scale(mean, job.norm.epsilon), 0, ROUND_WARPS);
+    if (blockIdx.y) {
+        float mean = mean_square(job.input + (size_t)row * job.width, job.width);
+        return round_row(rows, row, row, norm_scale(mean, job.norm.epsilon), 0, ROUND_WARPS);
+    }
+    __shared__ RowScores scores;
+    scores.load(job, row);
+    __syncthreads();
     if (rank >= 32) return;
-    if (rank == 0) job.scratch.scales[row] = job.router_norm.weight ? norm_scale(mean, job.router_norm.epsilon) : 1;
-    __syncwarp();
-    with_ranking(job, row, job.chosen, [&](const auto &ranking) {
-        float weight = ranking.weight();
-        if (rank >= job.chosen) return;
-        int seat = row * job.chosen + rank, place = atomicAdd(job.scratch.counters + ranking.expert, 1);
-        job.scratch.weights[seat] = weight;
-        job.scratch.members[(size_t)ranking.expert * job.row_count + place] = seat;
-        if (place == 0) seats.used[atomicAdd(job.scratch.counters + EXPERTS_MAX, 1)] = ranking.expert;
-        if (seats.host_places) seats.host_places[seat] = -1;
-    });
+    Ranking ranking = {job, scores};
+    ranking.fill_slots(job.chosen);
+    float weight = ranking.weight();
+    if (rank >= job.chosen) return;
+    int seat = row * job.chosen + rank, place = atomicAdd(job.scratch.counters + ranking.expert, 1);
+    job.scratch.weights[seat] = weight;
+    job.scratch.members[(size_t)ranking.expert * job.row_count + place] = seat;
+    if (place == 0) seats.used[atomicAdd(job.scratch.counters + EXPERTS_MAX, 1)] = ranking.expert;
+    if (seats.host_places) seats.host_places[seat] = -1;
 }
 
 // A thread stands for an expert. The CPU gets the oldest of the misses, so that the link brings those into the cache
@@ -88,7 +91,7 @@ __global__ void __launch_bounds__(ADDING_THREADS) int8_add_kernel(const __grid_c
     auto quad = [&](const float *rows, int index) {
         return (const float4 *)(rows + (size_t)index * job.width + column);
     };
-    float shared_weight = Ranking<4>{job, row, 0, __ldcg(job.scratch.scales + row)}.shared_weight();
+    float shared_weight = shared_expert_weight(job, row);
     if (seats.exchange) mail_await(seats.exchange, seats.mailbox), let_next_kernel_start();
     if (column == job.width) return;
     float4 total = {}, before = {}, shared = {};

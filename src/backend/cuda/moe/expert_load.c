@@ -3,7 +3,9 @@
 #include "backend/cuda/driver.h"
 #include "backend/cuda/moe/job.h"
 #include "backend/cuda/weights/weights.h"
+#include "base/half.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -45,19 +47,30 @@ static bool lay_out(const Uploader *uploader, Experts *experts, ExpertLayout *la
     return true;
 }
 
+static uint16_t nearest_bf16(float value) {
+    return (uint16_t)((float_bits(value) + (isnan(value) ? 0 : 0x8000)) >> 16);
+}
+
+static void place_router_weight(RouterBlock *block, size_t output, size_t column, float weight) {
+    size_t step = column / STEP_COLUMNS, lane = output / 2 * 4 + column % STEP_COLUMNS / 4;
+    size_t place = column % 4 / 2 * 4 + output % 2 * 2 + column % 2;
+    uint16_t larger = block->halves[step][0][lane][place] = nearest_bf16(weight);
+    block->halves[step][1][lane][place] = nearest_bf16(weight - float_from_bf16(larger));
+}
+
 static bool load_router(Uploader *uploader, Experts *experts, const float *router, Error *error) {
-    size_t rows = (size_t)experts->count + experts->has_shared_gate, stride = ROUND_UP(rows, ROUTER_COUNT_UNIT);
-    size_t quads = (size_t)experts->parts[EXPERT_GATE].columns / 4;
-    size_t count = ROUND_UP(4 * quads, SEGMENT_COLUMNS) * stride;
-    float *transposed = calloc(count, sizeof *transposed);
-    if (!transposed) return FAIL_NO_MEMORY(error);
-    for (size_t quad = 0; quad < quads; quad++)
-        for (size_t row = 0; row < rows; row++)
-            memcpy(transposed + (quad * stride + row) * 4, router + (row * quads + quad) * 4, 4 * sizeof *router);
-    const Vector *vector = weights_add_vector(uploader, transposed, count, error);
-    free(transposed);
-    experts->router = vector ? vector->values : NULL;
-    experts->router_stride = (int)stride;
+    size_t outputs = (size_t)experts->count + experts->has_shared_gate, tiles = CEIL_DIV(outputs, TILE_OUTPUTS);
+    size_t width = (size_t)experts->width, count = CEIL_DIV(width, SEGMENT_COLUMNS) * tiles;
+    RouterBlock *blocks = calloc(count, sizeof *blocks);
+    if (!blocks) return FAIL_NO_MEMORY(error);
+    for (size_t output = 0; output < outputs; output++)
+        for (size_t column = 0; column < width; column++)
+            place_router_weight(&blocks[column / SEGMENT_COLUMNS * tiles + output / TILE_OUTPUTS],
+                                output % TILE_OUTPUTS, column % SEGMENT_COLUMNS, router[output * width + column]);
+    const Vector *vector = weights_add_vector(uploader, (void *)blocks, count * sizeof *blocks / sizeof(float), error);
+    free(blocks);
+    experts->router = vector ? (void *)vector->values : NULL;
+    experts->router_stride = (int)tiles * TILE_OUTPUTS;
     return vector;
 }
 

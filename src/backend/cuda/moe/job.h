@@ -1,15 +1,14 @@
 // A mixture of experts as its kernels see it, and their launchers.
 //
-// One arithmetic, whichever kernels run. A score is a chain of f32 FMAs over each segment of columns; the segments of a
-// slice are added in order, and then the slices. An expert's matmuls are those of matmul.h, each in one chain, and
-// its result is rounded as an operand is. A row's results are added slot by slot.
+// One arithmetic, whichever kernels run. A score is a chain of tensor-core steps over each segment of columns; the
+// segments of a slice are added in order, and then the slices. An expert's matmuls are those of matmul.h, each in one
+// chain, and its result is rounded as an operand is. A row's results are added slot by slot.
 #pragma once
 
 #include "backend/cuda/matmul/matmul.h"
 #include "backend/cuda/moe/experts.h"
 
 enum {
-    SEGMENT_COLUMNS = 64,
     SLICE_SEGMENTS = 8,
     SLICE_COLUMNS = SLICE_SEGMENTS * SEGMENT_COLUMNS,
     SLOTS_MAX = CHOSEN_EXPERTS_MAX + 1,
@@ -19,23 +18,27 @@ enum {
 // this one after another.
 typedef struct {
     uint16_t *inputs;  // f16 [row][width], normed, and scaled as an operand
-    float *scales;     // [row]: 1 / rms for the router, or 1 if it has no norm
-    float *scores;     // [slice][row][router_stride], before the row's scale
+    float *squares;    // [row][slice]: the sum of the input's squares
+    float *scores;     // [row][slice][router_stride], before the row's scale
     float *weights;    // [row][slot]
     uint16_t *gated;   // f16 [row][slot][the expert's width in whole tiles]
     uint16_t *results; // f16 [row][slot][width]
     int *members;      // [expert][row_count]: the row * SLOTS_MAX + slot of each who chose it, in any order
-    int *counters;     // [expert] of members, then the grouped kernels' two tickets; routing zeroes them
+    int *counters;     // [expert] of members, and then those below; routing zeroes them
 } MoeScratch;
 
-enum { MOE_COUNTERS = EXPERTS_MAX + 2 };
+enum {
+    TAKEN_COUNTER = EXPERTS_MAX, // of the items or tickets that blocks have taken
+    GATED_COUNTERS,              // [expert, and then the shared one] of the parts of `gated` that are done
+    MOE_COUNTERS = GATED_COUNTERS + EXPERTS_MAX + 1,
+};
 
 typedef struct {
     Matrix parts[2][EXPERT_PARTS]; // of the first routed expert, and of the shared one
     size_t expert_bytes;
     const ptrdiff_t *shifts; // [expert] from the first, if they stream
     int count, chosen, slots, width, row_count;
-    const float *router;
+    const RouterBlock *router;
     int router_stride, score_slices;
     bool has_shared_gate, renormalizes;
     struct MoeNorm {
@@ -56,21 +59,17 @@ PORTABLE_INLINE int gated_columns(const MoeJob *job, int slot) {
     return (MIN(slot, job->chosen) * tile_count(&job->parts[0][EXPERT_GATE]) + shared) * TILE_OUTPUTS;
 }
 
-// Of the downs, or else of the gates and ups.
-PORTABLE_INLINE int largest_record_bytes(const MoeJob *job, bool of_downs) {
+PORTABLE_INLINE int largest_record_bytes(const MoeJob *job) {
     int bytes = 0;
-    for (int part = of_downs ? EXPERT_DOWN : EXPERT_GATE; part <= (of_downs ? EXPERT_DOWN : EXPERT_UP); part++)
+    for (int part = 0; part < EXPERT_PARTS; part++)
         bytes = MAX(bytes, MAX(job->parts[0][part].record_bytes, job->parts[1][part].record_bytes));
     return bytes;
 }
 
-// Leaves whole scores, and the inputs and the scales.
-LAUNCHER route_few(const Launch *launch, const MoeJob *job);
+// Leaves the scores and the squares.
+LAUNCHER moe_route(const Launch *launch, const MoeJob *job);
 
-// Leaves scores by slices.
-LAUNCHER route_many(const Launch *launch, const MoeJob *job);
-
-// Leaves the inputs, the scales, the weights, and each expert's members.
+// Leaves the inputs, the weights, and each expert's members.
 LAUNCHER choose_experts(const Launch *launch, const MoeJob *job);
 
 #ifdef __cplusplus
@@ -78,7 +77,7 @@ extern "C"
 #endif
     bool moe_gemv_fits(const Launch *launch, const MoeJob *job);
 
-// All that follows route_few, with each row and slot on its own.
+// All that follows moe_route, with each row and slot on its own.
 LAUNCHER moe_gemv(const Launch *launch, const MoeJob *job);
 
 // All that follows choose_experts, with the members of each expert together.

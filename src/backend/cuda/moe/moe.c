@@ -3,10 +3,7 @@
 #include "backend/cuda/driver.h"
 #include "backend/cuda/int8/weights.h"
 
-enum {
-    FEW_ROUTED_ROWS_MAX = 64,
-    SCRATCH_ALIGNMENT = 256,
-};
+enum { SCRATCH_ALIGNMENT = 256 };
 
 // The program's checker knows only the experts' count and width.
 bool moe_check(const Moe *moe, const Rows *residual, Error *error) {
@@ -64,7 +61,7 @@ static size_t lay_out_scratch(MoeJob *job, uint8_t *scratch) {
     MoeScratch *parts = &job->scratch;
     parts->counters = take(scratch, &used, MOE_COUNTERS * sizeof(int));
     parts->inputs = take(scratch, &used, rows * width * sizeof(uint16_t));
-    parts->scales = take(scratch, &used, rows * sizeof(float));
+    parts->squares = take(scratch, &used, rows * (size_t)job->score_slices * sizeof(float));
     parts->scores = take(scratch, &used, rows * (size_t)(job->score_slices * job->router_stride) * sizeof(float));
     parts->weights = take(scratch, &used, rows * slots * sizeof(float));
     parts->members = take(scratch, &used, rows * (size_t)job->count * sizeof(int));
@@ -82,14 +79,9 @@ size_t moe_scratch_bytes(const Moe *moe, int max_rows) {
 MoeJob moe_job(const Moe *moe, const Rows *residual, int row_count, void *scratch) {
     MoeJob job = describe(moe, row_count);
     lay_out_scratch(&job, scratch);
-    if (row_count <= FEW_ROUTED_ROWS_MAX) job.score_slices = 1;
     job.input = residual->data;
     job.output = moe->output ? moe->output->data : residual->data;
     return job;
-}
-
-cudaError_t moe_route(const Launch *launch, const MoeJob *job) {
-    return job->row_count <= FEW_ROUTED_ROWS_MAX ? route_few(launch, job) : route_many(launch, job);
 }
 
 // The stream's own failures are kept in the encoder's commands, which then ignore the status returned here.

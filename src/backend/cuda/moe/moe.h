@@ -24,9 +24,8 @@ typedef struct {
     GpuEncoder *encoder;
 } MoeStreaming;
 
-// The parts of moe_launch that do not depend on the arithmetic. The last two go around the matmuls of experts that
-// stream, once the job's counters say which are chosen.
-cudaError_t moe_route(const Launch *launch, const MoeJob *job);
+// The parts of moe_launch that go around the matmuls of experts that stream, in either arithmetic, once the job's
+// counters say which are chosen.
 cudaError_t moe_fetch(const Launch *launch, const StreamUse *use, const MoeJob *job, const MoeStreaming *streaming);
 void moe_release(const StreamUse *use, const MoeJob *job, const MoeStreaming *streaming);
 

@@ -3,8 +3,7 @@
 // A warp multiplies one tile by one row, from a ring of its own in shared memory. The kernel runs twice. In the first
 // run a block has some pairs of a gate's tile and an up's. In the second a block has one tile of the down of each slot,
 // and fetches those while the first still runs. Where experts have no up, the first run's warps each take a gate.
-// Each block ranks the row's scores for itself, which is sooner done than
-// a kernel for that.
+// Each block ranks the row's scores for itself, which is sooner done than a kernel for that.
 #include "backend/cuda/matmul/staging.cuh"
 #include "backend/cuda/moe/moe.cuh"
 
@@ -14,13 +13,14 @@ namespace {
 constexpr int STAGES_MAX = 4, STAGES_LEAST = 3;
 // On a multiprocessor, where both runs are to fit at once.
 constexpr int GATED_RING_BYTES = 112 << 10, DOWN_RING_BYTES = 84 << 10;
+constexpr int GEMV_EXPERT_ROWS_MAX = 4; // more are quicker in groups
 constexpr int RECORD_INPUT_BYTES = RECORD_COLUMNS * sizeof(__half);
 
 struct Exchange {
     uint64_t barriers[SLOTS_MAX][STAGES_MAX];
     uint32_t pairs[SLOTS_MAX][TILE_OUTPUTS / 2];
-    ptrdiff_t shifts[SLOTS_MAX];
     float weights[SLOTS_MAX];
+    RowScores scores;
 };
 
 // Shared memory holds the inputs, which in the second run are each warp's own, and then the rings.
@@ -28,7 +28,9 @@ struct Plan {
     bool is_down, bulk_copies;
     int pair_count; // of a row, in the first run
     int pair_warps; // 2, or 1 without ups
-    int input_bytes, stages, stage_bytes;
+    int input_bytes;
+    int ring_bytes;   // of a warp. In the second run the last ring, which is the shared expert's, may be longer
+    int stages[2][2]; // [is_shared][is_up]
     Grid grid;
 };
 
@@ -39,7 +41,7 @@ struct Warp {
     int index, lane, row;
     uint8_t *inputs, *ring;
     uint32_t barriers = __shfl_sync(~0U, shared_offset(exchange.barriers[index]), 0); // or the loop would work it out
-    int records, record_bytes, packing;
+    int records, record_bytes, packing, stages;
     const uint8_t *weights;
     float2 scales;
 
@@ -48,50 +50,27 @@ struct Warp {
     }
 
     __device__ __forceinline__ uint8_t *stage_at(int stage) const {
-        return ring + stage * plan.stage_bytes;
-    }
-
-    __device__ __forceinline__ void create_barriers() const {
-        if (lane < plan.stages) barrier(lane).create(plan.bulk_copies ? 1 : 32);
-#if __CUDA_ARCH__ >= 900
-        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#endif
-        __syncwarp();
+        return ring + stage * record_bytes;
     }
 
     __device__ __forceinline__ void fetch(int record, int stage) const {
-        uint32_t to = shared_offset(stage_at(stage));
-        const uint8_t *from = weights + record * record_bytes;
-        if (!plan.bulk_copies) {
-#pragma unroll 1
-            for (int offset = lane * 16; offset < record_bytes; offset += 32 * 16)
-                start_copy(to + offset, from + offset);
-            barrier(stage).arrive_after_copies();
-        } else if (lane == 0) {
-            barrier(stage).start_bulk_copy<true>(to, from, record_bytes);
-            barrier(stage).arrive();
-        }
+        fetch_record(plan.bulk_copies, barrier(stage), stage_at(stage), weights + record * record_bytes, record_bytes);
     }
 
-    __device__ __forceinline__ void start_weights(const Matrix &matrix, int tile) {
-        records = CEIL_DIV(matrix.columns, RECORD_COLUMNS), record_bytes = matrix.record_bytes;
-        packing = matrix.packing, weights = matrix.tiles + tile * matrix.tile_bytes;
+    __device__ __forceinline__ void start_weights(const Matrix &matrix, ptrdiff_t shift, int tile) {
+        weights = matrix.tiles + shift + tile * matrix.tile_bytes;
 #pragma unroll 1
-        for (int record = 0; record < min(records, plan.stages); record++) fetch(record, record);
-        scales = __ldcg((const float2 *)(matrix.output_scales + tile * TILE_OUTPUTS) + lane / 4);
+        for (int record = 0; record < min(records, stages); record++) fetch(record, record);
+        scales = __ldcg((const float2 *)(shifted(matrix, shift).output_scales + tile * TILE_OUTPUTS) + lane / 4);
     }
 
-    // By `threads` threads, of which this is `thread`.
-    __device__ __forceinline__ void start_inputs(const uint16_t *from, int columns, int thread, int threads) const {
+    // It does not wait for copies of weights.
+    __device__ __forceinline__ void load_gated(const uint16_t *from, int columns) const {
 #pragma unroll 1
-        for (int column = thread * 8; column < ROUND_UP(columns, RECORD_COLUMNS); column += threads * 8)
+        for (int column = lane * 8; column < ROUND_UP(columns, RECORD_COLUMNS); column += 32 * 8)
             start_copy_or_zeros(shared_offset(inputs) + 2 * column, from + column, column < columns);
-        asm volatile("cp.async.commit_group;" ::: "memory");
-    }
-
-    // It does not wait for copies of weights that began later.
-    __device__ __forceinline__ static void await_inputs() {
-        asm volatile("cp.async.wait_group 0;" ::: "memory");
+        asm volatile("cp.async.commit_group;\ncp.async.wait_group 0;" ::: "memory");
+        __syncwarp();
     }
 
     // All eight rows of the tensor cores' step are the one row. Returns the values of outputs 2 * (lane / 4) and the
@@ -113,21 +92,23 @@ struct Warp {
                     multiply_two_steps(sums, fragments, line + q * OPERAND_LINE_BYTES);
                     multiply_two_steps(sums, fragments + 2, line + q * OPERAND_LINE_BYTES + 64);
                 }
-                __syncwarp();
-                if (record + plan.stages < records) fetch(record + plan.stages, stage);
-                if (++stage == plan.stages) stage = 0, lap ^= 1;
+                settle_sums(sums);
+                if (record + stages < records) fetch(record + stages, stage);
+                if (++stage == stages) stage = 0, lap ^= 1;
             }
         });
         return pair_values(sums, 0, scales);
     }
 
-    __device__ __forceinline__ void rank(int slots) const {
-        with_ranking(job, row, slots, [&](const auto &ranking) {
-            if (lane < slots) exchange.shifts[lane] = expert_shift(job, ranking.expert);
-            if (!plan.is_down) return;
+    __device__ __forceinline__ int expert_of(int slot) const {
+        bool weighs = plan.is_down && index == 0;
+        Ranking ranking = {job, exchange.scores};
+        ranking.fill_slots(weighs ? job.chosen : slot + 1);
+        if (weighs) {
             float weight = ranking.weight();
             if (lane < job.slots) exchange.weights[lane] = weight;
-        });
+        }
+        return __shfl_sync(~0U, ranking.expert, slot);
     }
 
     __device__ __forceinline__ void finish_gated(float2 values, int pair) const {
@@ -138,7 +119,7 @@ struct Warp {
             if (holds_values) gated[lane / 4] = gate_pair(job.activation, values, 1);
             return;
         }
-        if (index % 2 == EXPERT_GATE && holds_values) gate = gate_pair(job.activation, values, 1);
+        if (index % 2 == EXPERT_GATE && lane % 4 == 0) gate = gate_pair(job.activation, values, 1);
         __syncthreads();
         if (index % 2 == EXPERT_UP && holds_values) gated[lane / 4] = gated_pair(gate, values, 1);
     }
@@ -164,42 +145,40 @@ struct Warp {
 
     // The second run starts once the first has waited for the scores, and so may read them at once.
     __device__ __forceinline__ void run() {
-        // The blocks that have a pair more take those that can start soonest: the shared expert's, then the first
-        // slots'.
-        int tiles = tile_count(&job.parts[0][EXPERT_GATE]), shared_tiles = plan.pair_count - job.chosen * tiles;
-        int block = blockIdx.x, even = plan.pair_count / gridDim.x, wide = plan.pair_count % gridDim.x;
-        auto first_of = [&](int i) { return i * even + min(i, wide) - shared_tiles; };
-        int place = first_of(block) + (index >> (plan.pair_warps - 1)),
-            pair = place < 0 ? place + plan.pair_count : place;
+        // The pairs that some blocks have more than others are the shared expert's, which can start soonest.
+        int tiles = tile_count(&job.parts[0][EXPERT_GATE]);
+        int pair = blockIdx.x + (index >> (plan.pair_warps - 1)) * gridDim.x;
         int slot = plan.is_down ? index : min(pair / tiles, job.chosen);
-        int ranked_slots = plan.is_down ? job.chosen : CEIL_DIV(first_of(block + 1), tiles);
-        int part = plan.is_down ? EXPERT_DOWN : index & (plan.pair_warps - 1),
-            tile = plan.is_down ? block : pair - slot * tiles;
-        bool is_shared = slot == job.chosen, works = plan.is_down || place < first_of(block + 1);
-        create_barriers();
-        if (works && is_shared) start_weights(job.parts[1][part], tile);
-        if (!plan.is_down) {
-            wait_for_earlier_kernels();
-            if (index > 0)
-                start_inputs(job.scratch.inputs + (size_t)row * job.width, job.width, threadIdx.x - 32,
-                             blockDim.x - 32);
-        }
-        let_next_kernel_start();
-        if (index == 0 && ranked_slots > 0) rank(ranked_slots);
-        await_inputs();
-        __syncthreads();
-        if (works && !is_shared) start_weights(shifted(job.parts[0][part], exchange.shifts[slot]), tile);
-
+        int tile = plan.is_down ? blockIdx.x : pair - slot * tiles;
+        bool is_shared = slot == job.chosen, works = plan.is_down || pair < plan.pair_count;
+        const Matrix &matrix = job.parts[is_shared][plan.is_down ? EXPERT_DOWN : index & (plan.pair_warps - 1)];
+        records = works ? CEIL_DIV(matrix.columns, RECORD_COLUMNS) : 0;
+        record_bytes = matrix.record_bytes, packing = matrix.packing;
+        stages = plan.stages[is_shared][!plan.is_down && index & (plan.pair_warps - 1)];
+        create_record_barriers(plan.bulk_copies, barriers, stages);
+        if (works && is_shared) start_weights(matrix, 0, tile);
         float2 before = {}, weight = {1, 1};
+        RowInput<3> input = {job, row, (int)blockDim.x};
         if (plan.is_down) {
             if (index == 0 && job.staging.weight)
                 weight = __ldg((const float2 *)(job.staging.weight + tile * TILE_OUTPUTS) + lane / 4);
             if (index == 0 && job.output == job.input) before = __ldcg((const float2 *)(job.input + output_index()));
+        } else {
+            input.load_weights();
+            wait_for_earlier_kernels();
+            input.load();
+        }
+        exchange.scores.load(job, row);
+        __syncthreads();
+        let_next_kernel_start();
+        if (works && !is_shared) start_weights(matrix, expert_shift(job, expert_of(slot)), tile);
+        if (plan.is_down) {
             const uint16_t *gated = gated_of(job, row, slot);
             wait_for_earlier_kernels();
-            start_inputs(gated, ROUND_UP(job.parts[is_shared][part].columns, TILE_OUTPUTS), lane, 32);
-            await_inputs();
-            __syncwarp();
+            load_gated(gated, ROUND_UP(matrix.columns, TILE_OUTPUTS));
+        } else {
+            input.store(exchange.scores.input_scale, (uint2 *)inputs, ROUND_UP(job.width, RECORD_COLUMNS));
+            __syncthreads();
         }
         float2 values = works ? multiply() : float2{};
         if (plan.is_down)
@@ -209,34 +188,44 @@ struct Warp {
     }
 };
 
-__global__ void __maxnreg__(64)
+__global__ void __maxnreg__(96)
     gemv_experts_kernel(const __grid_constant__ MoeJob job, const __grid_constant__ Plan plan) {
     extern __shared__ __align__(128) uint8_t shared[];
     __shared__ Exchange exchange;
     int warp = warp_index(), lane = threadIdx.x % 32;
     uint8_t *inputs = shared + (plan.is_down ? warp : 0) * plan.input_bytes;
     uint8_t *rings = shared + (plan.is_down ? job.slots : 1) * plan.input_bytes;
-    Warp{job, plan, exchange, warp, lane, (int)blockIdx.y, inputs, rings + warp * plan.stages * plan.stage_bytes}.run();
+    Warp{job, plan, exchange, warp, lane, (int)blockIdx.y, inputs, rings + warp * plan.ring_bytes}.run();
 }
 
 int pair_warps(const MoeJob &job) {
     return job.activation == ACTIVATION_RELU_SQUARED ? 1 : 2;
 }
 
-// It has no stages if not even one fits. A block has at least two warps, since one ranks while others fetch the inputs.
+// It has no rings if not even one stage fits. A block has at least two warps, as RowScores needs.
 Plan plan_run(const Launch &launch, const MoeJob &job, bool is_down, int row_blocks) {
     Plan plan = {is_down, launch.hopper, gated_columns(&job, job.slots) / TILE_OUTPUTS, pair_warps(job)};
     int columns = is_down ? MAX(job.parts[0][EXPERT_DOWN].columns, job.parts[1][EXPERT_DOWN].columns) : job.width;
     int records = CEIL_DIV(columns, RECORD_COLUMNS),
         warps = is_down ? job.slots : MAX(plan.pair_warps * CEIL_DIV(plan.pair_count, row_blocks), 2);
-    plan.stage_bytes = largest_record_bytes(&job, is_down);
     plan.input_bytes = records * RECORD_INPUT_BYTES;
-    int all_inputs = (is_down ? warps : 1) * plan.input_bytes, all_stages = warps * plan.stage_bytes;
+    int all_inputs = (is_down ? warps : 1) * plan.input_bytes, largest = 0;
+    for (const auto &parts : job.parts)
+        largest = MAX(largest, is_down ? parts[EXPERT_DOWN].record_bytes
+                                       : MAX(parts[EXPERT_GATE].record_bytes, parts[EXPERT_UP].record_bytes));
     int rounds = CEIL_DIV(row_blocks * job.row_count, launch.multiprocessors);
-    int wanted = MAX((is_down ? DOWN_RING_BYTES : GATED_RING_BYTES) / rounds / all_stages, STAGES_LEAST);
-    int fitting = (launch.shared_bytes_max - (int)ROUND_UP(sizeof(Exchange), 128) - all_inputs) / all_stages;
-    plan.stages = MIN(MIN(wanted, STAGES_MAX), MIN(records, fitting));
-    int shared_bytes = all_inputs + plan.stages * all_stages;
+    int wanted = MAX((is_down ? DOWN_RING_BYTES : GATED_RING_BYTES) / rounds / warps, STAGES_LEAST * largest);
+    int room = MIN(wanted, (launch.shared_bytes_max - (int)ROUND_UP(sizeof(Exchange), 128) - all_inputs) / warps);
+    int last_ring_bytes = 0;
+    for (int i = 0; i < 4 && room >= largest; i++) {
+        const Matrix &matrix = job.parts[i / 2][is_down ? EXPERT_DOWN : i % 2];
+        if (!matrix.outputs) continue;
+        int stages = MIN(MIN(room / matrix.record_bytes, CEIL_DIV(matrix.columns, RECORD_COLUMNS)), STAGES_MAX);
+        plan.stages[i / 2][i % 2] = stages;
+        last_ring_bytes = MAX(last_ring_bytes, stages * matrix.record_bytes);
+        if (!is_down || i < 2) plan.ring_bytes = last_ring_bytes;
+    }
+    int shared_bytes = all_inputs + (warps - 1) * plan.ring_bytes + last_ring_bytes;
     // The first run leaves no room for a second block of its own, and beside it for only one of the second run.
     if (rounds == 1) shared_bytes = MAX(shared_bytes, lone_block_bytes(&launch) / (is_down ? 2 : 1));
     plan.grid = {dim3(row_blocks, job.row_count), warps * 32U, (size_t)shared_bytes};
@@ -249,7 +238,7 @@ Plan plan_gated(const Launch &launch, const MoeJob &job) {
         row_blocks = MIN(launch.multiprocessors / job.row_count, pairs);
     if (row_blocks * (SLOTS_MAX / pair_warps(job)) >= pairs) {
         Plan plan = plan_run(launch, job, false, row_blocks);
-        if (plan.stages >= STAGES_LEAST) return plan;
+        if (plan.stages[0][0] >= STAGES_LEAST) return plan;
     }
     return plan_run(launch, job, false, CEIL_DIV(pairs * pair_warps(job), 4));
 }
@@ -261,8 +250,8 @@ Plan plan_down(const Launch &launch, const MoeJob &job) {
 } // namespace
 
 bool moe_gemv_fits(const Launch *launch, const MoeJob *job) {
-    return job->row_count <= GEMV_ROWS_MAX && plan_gated(*launch, *job).stages > 0 &&
-           plan_down(*launch, *job).stages > 0;
+    return job->row_count <= GEMV_EXPERT_ROWS_MAX && plan_gated(*launch, *job).ring_bytes > 0 &&
+           plan_down(*launch, *job).ring_bytes > 0;
 }
 
 LAUNCHER moe_gemv(const Launch *launch, const MoeJob *job) {

@@ -1,5 +1,5 @@
 // Filling the residual stream from the embedding table, and staging it as a matmul's input.
-#include "backend/cuda/matmul/matmul.cuh"
+#include "backend/cuda/matmul/staging.cuh"
 #include "backend/cuda/rows/row_sum.h"
 
 namespace {
@@ -29,35 +29,13 @@ __global__ void embed_kernel(DeviceStep step, Matrix table, Rows residual) {
     }
 }
 
-__device__ void load_eight(float (&values)[8], const float *from) {
-    *(float4 *)values = __ldcg((const float4 *)from);
-    *(float4 *)(values + 4) = __ldcg((const float4 *)from + 1);
-}
-
 __global__ void stage_kernel(DeviceStep step, Rows residual, Staging staging, bool samples_only) {
     let_next_kernel_start();
     int row = samples_only ? step.rows[blockIdx.x].sample : blockIdx.x;
     wait_for_earlier_kernels();
     if (row < 0) return;
     const float *values = (const float *)residual.data + (size_t)blockIdx.x * residual.width;
-    for (int column = threadIdx.x * 8; column < residual.width; column += STAGE_THREADS * 8) {
-        alignas(16) float x[8], weight[8] = {1, 1, 1, 1, 1, 1, 1, 1};
-        load_eight(x, values + column);
-        if (staging.weight) load_eight(weight, staging.weight + column);
-        float square =
-            (pair_square(x[0], x[1]) + pair_square(x[2], x[3])) + (pair_square(x[4], x[5]) + pair_square(x[6], x[7]));
-        int lanes = min(32, (residual.width - column) / 8 + (int)threadIdx.x % 32);
-        square += __shfl_xor_sync(~0U >> (32 - lanes), square, 1);
-        if (column % TILE_OUTPUTS == 0)
-            staging.squares[(size_t)row * staging.square_stride + column / TILE_OUTPUTS] = square;
-#pragma unroll
-        for (int i = 0; i < 8; i++) x[i] *= weight[i];
-        operand_store(staging.operand, row, column, x);
-    }
-    __syncthreads();
-    if (threadIdx.x >= 32) return;
-    float scale = staged_row_scale(staging, row, threadIdx.x);
-    if (threadIdx.x == 0) staging.row_scales[row] = scale;
+    stage_row(staging, row, residual.width, [&](int column, float (&x)[8]) { load_eight(x, values + column); });
 }
 
 // It is spread thinly, so that its blocks fit beside those of the matmuls before and after it.
