@@ -3,9 +3,11 @@
 // Attention can also take the shape of Gemma 4 31B's global or window layers.
 //
 //     attention_bench [--portable] [q8|turbo4] [gemma-global|gemma-window] [QUERIES DEPTH]...
+//     attention_bench [--portable] delta
 #include "backend/cuda/attention/attention.h"
 #include "backend/cuda/deltanet/delta_rule.h"
 #include "backend/cuda/sample/sample.h"
+#include "backend/program/open_chunk.h"
 #include "kernel_rig.h"
 
 #include <math.h>
@@ -13,7 +15,7 @@
 #include <stdlib.h>
 
 enum { KEY_HEADS = 16, VALUE_HEADS = 48, VOCABULARY = 248320 };
-enum { STREAMS = 8, SAMPLE_REPEATS = 16 };
+enum { SAMPLE_REPEATS = 16 };
 
 typedef struct {
     const char *name;
@@ -178,28 +180,32 @@ static void bench_delta_rule(void) {
                       .b = &b,
                       .output = &output};
     void *scratch = device_filled(delta_rule_scratch_bytes(&workload), 0);
-    DeviceSpan spans[STREAMS];
-    for (int i = 0; i < STREAMS; i++)
+    DeviceSpan spans[STEP_SPANS_MAX];
+    for (int i = 0; i < STEP_SPANS_MAX; i++)
         spans[i] = (DeviceSpan){.state = device_filled(delta_rule_state_bytes(&workload), 0),
-                                .journal = device_filled(delta_rule_journal_bytes(&workload), 0),
-                                .first_position = 100};
+                                .journal = device_filled(delta_rule_journal_bytes(&workload), 0)};
 
-    printf("delta rule\n%8s %8s %8s %12s %24s\n", "spans", "rows", "lag", "us a layer", "us a token, all layers");
-    static const int steps[][3] = {{1, 1, 0},  {1, 8, 0},  {1, 8, 4},   {STREAMS, 1, 0},
-                                   {1, 16, 0}, {1, 17, 0}, {1, 128, 0}, {1, STEP_ROWS_MAX, 0}};
+    // A short step's time depends on where in a chunk it starts, so each place is timed.
+    printf("delta rule\n%8s %8s %8s %12s\n", "spans", "rows", "lag", "us a layer");
+    static const int steps[][3] = {{1, 1, 0}, {1, 8, 4},  {1, 16, 4}, {1, 32, 0},  {1, 64, 0},
+                                   {8, 1, 0}, {32, 1, 0}, {64, 1, 0}, {1, 200, 0}, {1, STEP_ROWS_MAX, 0}};
     for (size_t i = 0; i < COUNT_OF(steps); i++) {
-        for (int j = 0; j < STREAMS; j++) {
-            spans[j].row_count = steps[i][1];
-            spans[j].unfolded_count = steps[i][2];
-            spans[j].tentative_count = spans[j].unfolded_count ? spans[j].row_count - 1 : 0;
+        int places = steps[i][0] < DELTA_CHUNK_ROWS && steps[i][1] <= 32 ? DELTA_CHUNK_ROWS : 1;
+        double time = 0;
+        for (int place = 0; place < places; place++) {
+            for (int j = 0; j < steps[i][0]; j++) {
+                spans[j].first_position = PAGE_TOKENS + place + j;
+                spans[j].row_count = steps[i][1];
+                spans[j].unfolded_count = steps[i][2];
+                spans[j].tentative_count = spans[j].unfolded_count ? spans[j].row_count - 1 : 0;
+            }
+            DeviceStep step = device_step(spans, steps[i][0]);
+            begin_graph();
+            for (rule.layer = 0; rule.layer < workload.delta_layers; rule.layer++)
+                CUDA_OK(delta_rule_launch(&launch, &step, &workload, &rule, scratch));
+            time += time_graph();
         }
-        DeviceStep step = device_step(spans, steps[i][0]);
-        begin_graph();
-        for (rule.layer = 0; rule.layer < workload.delta_layers; rule.layer++)
-            CUDA_OK(delta_rule_launch(&launch, &step, &workload, &rule, scratch));
-        double time = time_graph();
-        printf("%8d %8d %8d %12.1f %24.1f\n", steps[i][0], steps[i][1], steps[i][2], time / workload.delta_layers,
-               time / step.shape.row_count);
+        printf("%8d %8d %8d %12.1f\n", steps[i][0], steps[i][1], steps[i][2], time / places / workload.delta_layers);
     }
     device_free_all();
 }
@@ -252,6 +258,11 @@ int main(int argument_count, char **arguments) {
     Shape shape = shapes[0];
     int first = 1;
     while (first < argument_count && take_setting(arguments[first], &portable, &shape)) first++;
+    if (first + 1 == argument_count && strcmp(arguments[first], "delta") == 0) {
+        launch = kernel_launch_open(portable);
+        bench_delta_rule();
+        return EXIT_SUCCESS;
+    }
     Point asked[64];
     int count = 0;
     for (int i = first; i < argument_count; i += 2) {
@@ -261,7 +272,7 @@ int main(int argument_count, char **arguments) {
             depth > workload.max_positions - queries) {
             fprintf(stderr,
                     "usage: attention_bench [--portable] [q8|turbo4] [gemma-global|gemma-window] "
-                    "[QUERIES DEPTH]..., with up to %d queries, %d positions\n",
+                    "[delta | QUERIES DEPTH...], with up to %d queries, %d positions\n",
                     STEP_ROWS_MAX, workload.max_positions);
             return EXIT_FAILURE;
         }

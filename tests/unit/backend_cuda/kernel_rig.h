@@ -20,7 +20,7 @@ float *random_floats(Random *random, size_t count, float centre, float spread); 
 Vector device_vector(const float *values, size_t count);
 Rows device_rows(RowsRole role, int width, int capacity);
 
-enum { STEP_SPANS_MAX = 16, STEP_ROWS_MAX = 2048 };
+enum { STEP_SPANS_MAX = 64, STEP_ROWS_MAX = 2048 };
 
 // Fills in the spans' first rows and uploads the tables, which stay valid until the next call.
 DeviceStep device_step(DeviceSpan *spans, int span_count);

@@ -2,6 +2,7 @@
 // An argument sets the length, of 300 or more, for runs under compute-sanitizer.
 #include "backend/cuda/deltanet/delta_rule.h"
 #include "backend/program/open_chunk.h"
+#include "base/half.h"
 #include "kernel_rig.h"
 
 #include <math.h>
@@ -22,14 +23,24 @@ typedef struct {
     const Launch *launch;
 } Setup;
 
-static Launch kernel_sets[2]; // the card's best, and the portable one
+// The card's best kernels, the portable ones, and the best as on a card so small that blocks must take turns.
+static Launch kernel_sets[3];
 static int length = 4200;
 
-static void set_up(Setup *setup, int key_heads, int value_heads, bool tiled, Random *random) {
+// Keys that are nearly alike make a chunk's triangular system hard, and small values come near the end of f16's range.
+static void make_hard(float *qkv, int channels, int first_value) {
+    for (size_t i = (size_t)POOL_ROWS * channels; i-- > 0;)
+        qkv[i] = (int)(i % channels) < first_value ? qkv[i % channels] + 0.05F * qkv[i] : 0.01F * qkv[i];
+}
+
+static void set_up(Setup *setup, int key_heads, int value_heads, bool tiled, bool is_hard, Random *random) {
     int channels = (2 * key_heads + value_heads) * HEAD;
     int widths[] = {channels, value_heads * HEAD, value_heads, value_heads};
-    for (int i = 0; i < INPUT_COUNT; i++)
-        setup->inputs[i] = input_pool(random_floats(random, (size_t)POOL_ROWS * widths[i], 0, 3), widths[i]);
+    for (int i = 0; i < INPUT_COUNT; i++) {
+        float *values = random_floats(random, (size_t)POOL_ROWS * widths[i], 0, 3);
+        if (is_hard && i == QKV) make_hard(values, channels, 2 * key_heads * HEAD);
+        setup->inputs[i] = input_pool(values, widths[i]);
+    }
     int counts[] = {channels * DELTA_CONV_WIDTH, value_heads, value_heads, HEAD};
     const float centres[] = {0, -0.02F, 0, 1}, spreads[] = {0.5F, 0.02F, 2, 0.5F};
     for (int i = 0; i < CONSTANT_COUNT; i++) {
@@ -91,11 +102,13 @@ static void convolve(const Setup *setup, int position, int head, double *result)
     }
 }
 
+// Nearly all of the error must be that of rounding the outputs to f16.
 static void assert_near_reference(const Setup *setup, const uint16_t *outputs, int head) {
     static double matrix[HEAD][HEAD];
     memset(matrix, 0, sizeof matrix);
     int key_heads = setup->rule.key_heads, value_heads = setup->rule.value_heads;
     int key_head = setup->rule.tiled_heads ? head % key_heads : head / (value_heads / key_heads);
+    double squares = 0, rounding_squares = 0;
     for (int position = 0; position < length; position++) {
         double query[HEAD], key[HEAD], value[HEAD], result[HEAD];
         convolve(setup, position, key_head, query);
@@ -115,13 +128,18 @@ static void assert_near_reference(const Setup *setup, const uint16_t *outputs, i
         for (int i = 0; i < HEAD; i++) result[i] *= scale * setup->constants[NORM_WEIGHT][i] * z[i] * sigmoid(z[i]);
         double error = relative_error(outputs + ((size_t)position * value_heads + head) * HEAD, result, HEAD);
         if (!(error < 1e-3)) fail_msg("head %d at position %d is off by %g", head, position, error);
+        uint16_t rounded[HEAD];
+        for (int i = 0; i < HEAD; i++) rounded[i] = f16_from_float((float)(result[i] / 16));
+        squares += error * error, rounding_squares += pow(relative_error(rounded, result, HEAD), 2);
     }
+    double growth = sqrt(squares / rounding_squares);
+    if (!(growth < 1.01)) fail_msg("head %d is off by %g times its rounding", head, growth);
 }
 
-static void check_shape(int key_heads, int value_heads, bool tiled) {
+static void check_shape(int key_heads, int value_heads, bool tiled, bool is_hard) {
     Random random = {11};
     Setup setup = {.launch = kernel_sets};
-    set_up(&setup, key_heads, value_heads, tiled, &random);
+    set_up(&setup, key_heads, value_heads, tiled, is_hard, &random);
     SequenceOperation operation = {setup.inputs,   INPUT_COUNT,   &setup.output, length,
                                    start_sequence, launch_layers, &setup,        0};
     uint16_t *outputs = run_in_large_steps(&operation);
@@ -144,23 +162,29 @@ static void check_shape(int key_heads, int value_heads, bool tiled) {
 }
 
 TEST(tiled_heads_are_right_and_exact) {
-    check_shape(16, 48, true);
-    check_shape(2, 4, true);
-    check_shape(2, 16, true);
+    check_shape(16, 48, true, false);
+    check_shape(2, 4, true, false);
+    check_shape(2, 16, true, false);
 }
 
 TEST(grouped_heads_are_right_and_exact) {
-    check_shape(3, 3, false);
-    check_shape(2, 6, false);
-    check_shape(2, 10, false);
+    check_shape(3, 3, false, false);
+    check_shape(2, 6, false, false);
+    check_shape(2, 10, false, false);
+}
+
+TEST(alike_keys_and_small_values_lose_no_accuracy) {
+    check_shape(2, 4, true, true);
 }
 
 int main(int argument_count, char **arguments) {
     if (argument_count > 1) length = (int)strtol(arguments[1], NULL, 10);
-    for (size_t i = 0; i < COUNT_OF(kernel_sets); i++) kernel_sets[i] = kernel_launch_open(i > 0);
+    for (size_t i = 0; i < COUNT_OF(kernel_sets); i++) kernel_sets[i] = kernel_launch_open(i == 1);
+    kernel_sets[2].multiprocessors = 2;
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(tiled_heads_are_right_and_exact),
         cmocka_unit_test(grouped_heads_are_right_and_exact),
+        cmocka_unit_test(alike_keys_and_small_values_lose_no_accuracy),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -115,6 +115,15 @@ TEST(grids_are_widened_only_with_memory_to_spare) {
     }
 }
 
+TEST(a_state_on_cuda_has_room_for_its_open_chunk) {
+    ModelInfo info = dense_model();
+    info.delta_key_heads = 16, info.delta_value_heads = 48;
+    PlaceProblem problem = problem_on(&info, "cuda,cpu", (size_t[]){24000}, 32);
+    assert_int_equal(place_model(&problem).sizes.state_bytes, 48 * (3 * MIB + 486 * KIB));
+    problem = problem_on(&info, "vulkan,cpu", (size_t[]){24000}, 32);
+    assert_int_equal(place_model(&problem).sizes.state_bytes, 48 * (3 * MIB));
+}
+
 TEST(gpus_are_filled_evenly_before_the_cpu_gets_anything) {
     ModelInfo info = dense_model();
     PlaceProblem problem = problem_on(&info, "cuda:0,cuda:1,cpu", (size_t[]){16000, 16000}, 32);
@@ -579,6 +588,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_model_that_fits_one_gpu_stays_there),
         cmocka_unit_test(grids_are_widened_only_with_memory_to_spare),
+        cmocka_unit_test(a_state_on_cuda_has_room_for_its_open_chunk),
         cmocka_unit_test(gpus_are_filled_evenly_before_the_cpu_gets_anything),
         cmocka_unit_test(the_cpu_takes_what_leaves_room_for_a_useful_context),
         cmocka_unit_test(small_changes_in_free_memory_move_no_layer),

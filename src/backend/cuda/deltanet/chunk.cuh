@@ -187,7 +187,7 @@ struct KeyMixer {
 // A warp's WARP_VALUES values for each row of a chunk, as two tiles of sums. In a tile, lane 4g + c has [0] and [1] of
 // value 2g, and [2] and [3] of value 2g + 1. [0] and [2] are of row 2c, and the others of the row after it.
 struct ChunkRows {
-    float tiles[2][4];
+    alignas(16) float tiles[2][4];
 
     __device__ __forceinline__ static int row(int tile, int odd) {
         return 8 * tile + threadIdx.x % 4 * 2 + odd;
@@ -202,40 +202,35 @@ struct ChunkRows {
     }
 };
 
-// Rows of values in shared memory, padded so that the lanes of ChunkRows meet different banks.
-template <int VALUES> struct PaddedRow {
-    float4 quads[VALUES / 4 + 1];
+// A head's values in shared memory, padded so that the lanes of ChunkRows meet different banks.
+struct PaddedRow {
+    float4 quads[HEAD_QUADS + 1];
 
     __device__ __forceinline__ float2 &pair(int value) {
         return ((float2 *)quads)[value / 2];
     }
 };
 
-struct ValueMixer {
-    float4 taps[2];
+// What the convolution reads for a lane's part of ChunkRows.
+struct RawValues {
+    float2 pairs[2][HISTORY + 2];
 
-    __device__ __forceinline__ ValueMixer(const float4 *head_taps, int warp) {
-        const float4 *own = head_taps + ChunkRows::first_value(warp);
-        taps[0] = own[0], taps[1] = own[1];
+    // `pair_at` counts rows from HISTORY before the chunk.
+    template <typename Pair> __device__ __forceinline__ void load(Pair pair_at) {
+#pragma unroll
+        for (int tile = 0; tile < 2; tile++)
+#pragma unroll
+            for (int i = 0; i < HISTORY + 2; i++) pairs[tile][i] = pair_at(ChunkRows::row(tile, 0) + i);
     }
 
-    // `warp` counts among those whose values the window has.
-    template <int VALUES>
-    __device__ __forceinline__ ChunkRows mix(PaddedRow<VALUES> (&window)[WINDOW], int warp) const {
+    __device__ __forceinline__ ChunkRows mix(float4 first_taps, float4 second_taps) const {
         ChunkRows values;
 #pragma unroll
-        for (int tile = 0; tile < 2; tile++) {
-            float2 raw[HISTORY + 2];
-#pragma unroll
-            for (int i = 0; i < HISTORY + 2; i++)
-                raw[i] = window[ChunkRows::row(tile, 0) + i].pair(ChunkRows::first_value(warp));
-#pragma unroll
-            for (int i = 0; i < 2; i++) {
-                values.tiles[tile][i] =
-                    VALUE_SCALE * convolve(taps[0], raw[i].x, raw[i + 1].x, raw[i + 2].x, raw[i + 3].x);
-                values.tiles[tile][2 + i] =
-                    VALUE_SCALE * convolve(taps[1], raw[i].y, raw[i + 1].y, raw[i + 2].y, raw[i + 3].y);
-            }
+        for (int i = 0; i < 4; i++) {
+            const float2 *raw = pairs[i / 2] + i % 2;
+            values.tiles[i / 2][i % 2] = VALUE_SCALE * convolve(first_taps, raw[0].x, raw[1].x, raw[2].x, raw[3].x);
+            values.tiles[i / 2][2 + i % 2] =
+                VALUE_SCALE * convolve(second_taps, raw[0].y, raw[1].y, raw[2].y, raw[3].y);
         }
         return values;
     }
@@ -322,9 +317,7 @@ struct Cells {
         for (int i = 0; i < TILES; i++) to[32 * i] = {tiles[i][0], tiles[i][1], tiles[i][2], tiles[i][3]};
     }
 
-    // Before the first chunk has ended they are zeros, whatever the state holds.
-    __device__ __forceinline__ void resume(const float4 *from, const DeviceSpan &span) {
-        bool continues = span.first_position - span.unfolded_count >= CHUNK;
+    __device__ __forceinline__ void resume(const float4 *from, bool continues) {
 #pragma unroll
         for (int i = 0; i < TILES; i++) set(i, continues ? __ldcs(from + 32 * i) : float4{});
     }

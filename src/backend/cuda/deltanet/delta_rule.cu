@@ -17,6 +17,7 @@ DeltaJob job_for(const Workload *workload, ScratchParts &parts) {
     job.history_readers = parts.take<unsigned>((size_t)workload->max_spans * job.key_heads);
     job.zeros = parts.take<float4>(HEAD_QUADS);
     size_t chunks = long_span_chunks(workload->max_rows, workload->max_spans);
+    job.chunk_readers = parts.take<int>(chunks * job.key_heads);
     job.tiles = parts.take<KeyTile>(chunks * job.key_heads);
     job.chunk_weights = parts.take<ChunkWeights>(chunks * job.value_heads);
     return job;

@@ -39,6 +39,11 @@ __device__ __forceinline__ int first_chunk_start(const DeviceSpan &span) {
     return -span.unfolded_count - rows_open_at(span, -span.unfolded_count);
 }
 
+// Before the first chunk has ended they are zeros, whatever the state holds.
+__device__ __forceinline__ bool has_matrices(const DeviceSpan &span) {
+    return span.first_position - span.unfolded_count >= CHUNK;
+}
+
 struct DeltaJob {
     int key_heads, value_heads;
     int ratio;                           // the value heads of a key head, its members
@@ -53,6 +58,7 @@ struct DeltaJob {
     Rows output;
     unsigned *history_readers;          // [span][key head], zero between kernels
     const float4 *zeros;                // a head of them
+    int *chunk_readers;                 // [chunk][key head] that have yet to fetch it; zero until it is prepared
     struct KeyTile *tiles;              // of long spans: [chunk][key head]
     struct ChunkWeights *chunk_weights; // [chunk][value head]
 
@@ -109,16 +115,13 @@ struct DeltaJob {
         return (float2 *)(journal_row(span, row) + row_quads());
     }
 
-    // Rows that are not there count as zeros. No result needs the queries from further back.
-    __device__ static bool has_row(const DeviceSpan &span, int row, int part) {
-        return row < span.row_count && row >= -span.first_position && (part != QUERY || row >= -HISTORY);
-    }
-
     __device__ const float4 *own_row(const DeviceSpan &span, int row, Heads heads, int part) const {
         return qkv + ((span.first_row + row) * row_quads() + first_quad(heads, part));
     }
 
+    // Rows that are not there count as zeros. No result needs the queries from further back than HISTORY.
     __device__ const float4 *raw_row(const DeviceSpan &span, int row, Heads heads, int part) const {
+        if (row >= span.row_count || row < -span.first_position || (part == QUERY && row < -HISTORY)) return zeros;
         if (row >= 0) return own_row(span, row, heads, part);
         if (row >= -span.unfolded_count) return journal_row(span, row) + first_quad(heads, part);
         return kept_row(span, span.state, first_chunk_start(span), row, heads, part);

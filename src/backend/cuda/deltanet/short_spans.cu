@@ -1,5 +1,5 @@
-// The delta rule over short spans, in one kernel with a block for each value head of a span. It computes the open chunk
-// anew from its raw rows, and writes the matrix only when a chunk ends.
+// The delta rule over short spans, in one kernel where a block takes one value head of one span at a time. It computes
+// the open chunk anew from its raw rows, and writes the matrix only when a chunk ends.
 #include "backend/cuda/deltanet/hopper.cuh"
 
 namespace {
@@ -15,7 +15,7 @@ constexpr int FIRST_GRAM_WARP = WARPS - GRAM_WARPS;
 struct Staged {
     KeyTile tile;
     union {
-        PaddedRow<HEAD> window[WINDOW], results[CHUNK];
+        PaddedRow window[WINDOW], results[CHUNK];
         float4 solvers_cells[Cells::TILES][32];
     };
     union {
@@ -30,6 +30,7 @@ struct Staged {
     // Where the last rows are to be kept, if anywhere.
     float4 *targets[PART_COUNT][KEPT_SLOTS];
     float2 *gate_targets[KEPT_SLOTS];
+    DeviceSpan spans[2]; // of this item and the next
     bool is_last_reader;
 };
 
@@ -46,13 +47,37 @@ template <int BARRIER, int COUNT> __device__ __forceinline__ void meet(bool wait
         asm volatile("barrier.arrive %0, %1;" ::"n"(BARRIER), "n"(32 * COUNT) : "memory");
 }
 
+// One value head of one span.
+struct Item {
+    int span, member;
+    Heads heads;
+
+    __device__ __forceinline__ Item(const DeltaJob &job, unsigned index) {
+        unsigned group = index / job.ratio;
+        span = group / job.key_heads, member = index - group * job.ratio;
+        heads = job.heads(group - span * job.key_heads, member);
+    }
+
+    __device__ __forceinline__ void prefetch_state(const DeltaJob &job, const DeviceSpan &of) const {
+        int kept_bytes = (HISTORY + rows_open_at(of, -of.unfolded_count)) * HEAD * sizeof(float);
+        prefetch_to_l2(job.kept_rows(of.state, heads, VALUE), kept_bytes);
+        if (member == 0) {
+            prefetch_to_l2(job.kept_rows(of.state, heads, KEY), kept_bytes);
+            prefetch_to_l2(job.kept_rows(of.state, heads, QUERY), HISTORY * HEAD * sizeof(float));
+        }
+        prefetch_to_l2(job.kept_gates(of.state, heads.value), CHUNK * sizeof(float2));
+        prefetch_to_l2(job.matrix(of.state, heads.value), HEAD * HEAD * sizeof(float));
+    }
+};
+
 // Rows are known by their slots here, and a chunk by its first slot less HISTORY.
 template <bool HOPPER> struct Block {
     const DeltaJob &job;
     Staged &staged;
+    Item item;
     int lane = threadIdx.x % 32, warp = warp_index();
     int order = (warp + WARPS - 1) % WARPS; // in which warps take rows, with the solver last
-    Heads heads = job.heads(blockIdx.y, blockIdx.x);
+    Heads heads = item.heads;
     int first_own, end_own, step_row_offset; // from a slot to a row of the step
     int first_kept, stored_after;            // the chunk after which the matrix is stored, if there is one
     void *state;
@@ -83,8 +108,7 @@ template <bool HOPPER> struct Block {
             int slot = min(first + lane, SLOTS - 1), row = oldest + slot;
             bool is_kept = slot >= first_kept && slot < end_own;
             if (part < PART_COUNT) {
-                staged.sources[part][slot] =
-                    job.has_row(span, row, part) ? job.raw_row(span, row, heads, part) : job.zeros;
+                staged.sources[part][slot] = job.raw_row(span, row, heads, part);
                 if (is_kept) staged.targets[part][slot - first_kept] = job.row_target(span, stop, row, heads, part);
             } else {
                 GateSources sources = job.gate_sources(span, max(row, start), heads.value);
@@ -95,7 +119,6 @@ template <bool HOPPER> struct Block {
         // The keys and gates of the rows that a chunk lacks must be finite.
         for (int t = warp; t < CHUNK; t += WARPS) staged.tile.store(KEY, t, {});
         if (threadIdx.x < CHUNK) staged.gates[threadIdx.x] = {};
-        __syncthreads();
     }
 
     __device__ __forceinline__ float4 raw_quad(int part, int slot) const {
@@ -114,7 +137,7 @@ template <bool HOPPER> struct Block {
         float decay_rate = job.decay_rate[heads.value], decay_bias = job.decay_bias[heads.value];
         if (query_count > 0) wait_for_earlier_kernels();
 
-        float4 raw[HISTORY + 2];
+        float4 raw[HISTORY + 2] = {};
         auto load_pair = [&] {
 #pragma unroll
             for (int i = 0; i < HISTORY + 2; i++) raw[i] = raw_quad(part, min(first - HISTORY + i, end - 1));
@@ -156,7 +179,10 @@ template <bool HOPPER> struct Block {
             start_recall<true>(cells, staged.tile, recalled), finish_products(recalled.tiles);
         else
             cells.recall(staged.tile, recalled);
-        values = ValueMixer(staged.value_taps, warp).mix(staged.window, warp);
+        int value = ChunkRows::first_value(warp);
+        RawValues raw;
+        raw.load([&](int slot) { return staged.window[slot].pair(value); });
+        values = raw.mix(staged.value_taps[value], staged.value_taps[value + 1]);
     }
 
     // Calls `meanwhile` while z is on its way, and after that the chunk's weights are there.
@@ -207,8 +233,8 @@ template <bool HOPPER> struct Block {
     // old rows are needed by several blocks, so the last to come here writes the new ones.
     __device__ __forceinline__ void keep_rows() const {
         constexpr int KEEPERS = WARPS - 1, ROUNDS = CEIL_DIV(KEPT_SLOTS, KEEPERS);
-        float4 raw[ROUNDS][PART_COUNT];
-        float gates[ROUNDS];
+        float4 raw[ROUNDS][PART_COUNT] = {};
+        float gates[ROUNDS] = {};
 #pragma unroll
         for (int i = 0, slot = first_kept + order; i < ROUNDS; i++, slot += KEEPERS) {
             if (slot >= end_own) break;
@@ -216,9 +242,9 @@ template <bool HOPPER> struct Block {
             for (int part = 0; part < PART_COUNT; part++) raw[i][part] = raw_quad(part, slot);
             gates[i] = load_global(staged.gate_sources[lane % 2][slot]);
         }
-        unsigned *readers = job.history_readers + (blockIdx.z * job.key_heads + heads.key);
+        unsigned *readers = job.history_readers + (item.span * job.key_heads + heads.key);
         if (threadIdx.x == 32 * GRAM_WARPS - 1)
-            staged.is_last_reader = atomicInc(readers, gridDim.x - 1) == gridDim.x - 1;
+            staged.is_last_reader = atomicInc(readers, job.ratio - 1) == job.ratio - 1;
         meet<3, KEEPERS>();
         bool keeps_shared = staged.is_last_reader;
 #pragma unroll
@@ -235,13 +261,15 @@ template <bool HOPPER> struct Block {
     }
 
     // A block that `starts_early` takes the rows before the span apart, while the kernel before it still runs.
-    __device__ __forceinline__ void run(bool starts_early) {
+    // It does `midway` once it has all its rows.
+    template <typename Work> __device__ __forceinline__ void run(bool starts_early, Work midway) {
         int chunk = 0;
 #pragma unroll 1
         for (int first = HISTORY, end;; first = end) {
             end = min(chunk + WINDOW, starts_early && first < first_own ? first_own : end_own);
             take_rows(chunk, first, end);
             if (end < min(chunk + WINDOW, end_own)) continue;
+            if (end == end_own) midway();
             multiply(end == chunk + WINDOW);
             if (end < chunk + WINDOW) break;
             end_chunk(chunk);
@@ -258,48 +286,52 @@ template <bool HOPPER> struct Block {
     }
 };
 
-__device__ __forceinline__ void prefetch_state(const DeltaJob &job, const DeviceSpan &span, Heads heads) {
-    int kept_bytes = (HISTORY + rows_open_at(span, -span.unfolded_count)) * HEAD * sizeof(float);
-    prefetch_to_l2(job.kept_rows(span.state, heads, VALUE), kept_bytes);
-    if (blockIdx.x == 0) {
-        prefetch_to_l2(job.kept_rows(span.state, heads, KEY), kept_bytes);
-        prefetch_to_l2(job.kept_rows(span.state, heads, QUERY), HISTORY * HEAD * sizeof(float));
-    }
-    prefetch_to_l2(job.kept_gates(span.state, heads.value), CHUNK * sizeof(float2));
-    prefetch_to_l2(job.matrix(span.state, heads.value), HEAD * HEAD * sizeof(float));
-}
-
-// Loads that wait for memory hold up all others of their multiprocessor, so states are brought to L2 first. The first
-// blocks do so for themselves, and each for the one that starts half a round later, `spans_ahead` on.
+// A block takes every so many items. Loads that wait for memory hold up all others of their multiprocessor, so each
+// state is brought to L2 first: the first item's while the block sleeps, and the others' during the item before.
 template <bool HOPPER>
 __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-    short_span_kernel(DeviceStep step, const __grid_constant__ DeltaJob job, int spans_ahead) {
+    short_span_kernel(DeviceStep step, const __grid_constant__ DeltaJob job) {
     constexpr int PREFETCH_NANOSECONDS = 1000;
     __shared__ __align__(KeyTile::ALIGNMENT) Staged staged;
     let_next_kernel_start();
-    DeviceSpan span = step.spans[blockIdx.z], later = step.spans[min(blockIdx.z + spans_ahead, gridDim.z - 1)];
-    asm volatile("" ::"l"(span.state), "l"(span.journal), "r"(span.first_position), "r"(span.unfolded_count),
-                 "l"(later.state), "r"(later.first_position), "r"(later.unfolded_count)); // all in one trip
-    if (span.row_count > SHORT_SPAN_ROWS) return wait_for_earlier_kernels();
-    if constexpr (COMPILES_HOPPER || !HOPPER) {
-        Block<HOPPER> block = {job, staged};
-        bool starts_early = blockIdx.z < spans_ahead;
-        if (HOPPER && threadIdx.x == 32 && starts_early) prefetch_state(job, span, block.heads);
-        if (HOPPER && threadIdx.x == 96 && blockIdx.z + spans_ahead < gridDim.z)
-            prefetch_state(job, later, block.heads);
-        block.start_constants();
-        block.plan(span);
-        if (HOPPER && starts_early) __nanosleep(PREFETCH_NANOSECONDS);
-        block.cells.resume(Cells::place(job, span.state, block.heads.value, block.warp), span);
-        block.run(starts_early);
-    }
+    unsigned item_count = step.shape.span_count * job.value_heads;
+    auto start_span = [&](unsigned index, int place) {
+        if (threadIdx.x < sizeof(DeviceSpan) / 8 && index < item_count)
+            asm volatile(
+                "cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(shared_offset(&staged.spans[place]) + 8 * threadIdx.x),
+                "l"((const uint64_t *)&step.spans[index / job.value_heads] + threadIdx.x)
+                : "memory");
+    };
+    start_span(blockIdx.x, 0);
+    start_span(blockIdx.x + gridDim.x, 1);
+    if constexpr (COMPILES_HOPPER || !HOPPER)
+#pragma unroll 1
+        for (unsigned index = blockIdx.x, place = 0; index < item_count; index += gridDim.x, place ^= 1) {
+            finish_copies();
+            Block<HOPPER> block = {job, staged, Item(job, index)};
+            const DeviceSpan &span = staged.spans[place];
+            bool is_first = index == blockIdx.x, is_short = __any_sync(ALL_LANES, span.row_count <= SHORT_SPAN_ROWS);
+            bool continues = has_matrices(span);
+            if (HOPPER && is_first && threadIdx.x == 32) block.item.prefetch_state(job, span);
+            if (is_short) block.start_constants(), block.plan(span);
+            __syncthreads();
+            start_span(index + 2 * gridDim.x, place);
+            if (!is_short) continue;
+            if (HOPPER && is_first) __nanosleep(PREFETCH_NANOSECONDS);
+            block.cells.resume(Cells::place(job, block.state, block.heads.value, block.warp), continues);
+            block.run(is_first, [&] {
+                if (HOPPER && block.warp == 3 && block.lane == 0 && index + gridDim.x < item_count)
+                    Item(job, index + gridDim.x).prefetch_state(job, staged.spans[place ^ 1]);
+            });
+        }
+    wait_for_earlier_kernels();
 }
 
 } // namespace
 
 cudaError_t delta_short_spans_launch(const Launch *launch, const DeviceStep &step, const DeltaJob &job) {
-    Grid grid = {dim3(job.ratio, job.key_heads, step.shape.span_count), THREADS};
-    int spans_ahead = CEIL_DIV(launch->multiprocessors, job.value_heads);
-    return launch->hopper ? launch_kernel<short_span_kernel<true>>(launch, grid, step, job, spans_ahead)
-                          : launch_kernel<short_span_kernel<false>>(launch, grid, step, job, spans_ahead);
+    Grid grid = {(unsigned)MIN(step.shape.span_count * job.value_heads, RESIDENT_BLOCKS * launch->multiprocessors),
+                 THREADS};
+    return launch->hopper ? launch_kernel<short_span_kernel<true>>(launch, grid, step, job)
+                          : launch_kernel<short_span_kernel<false>>(launch, grid, step, job);
 }
