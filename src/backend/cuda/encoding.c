@@ -245,19 +245,12 @@ static cudaError_t launch_sample(const Lowering *lowering, GpuEncoder *encoder, 
     return sample_launch(launch, step, logits_of(lowering), vocabulary, lowering->sample_scratch);
 }
 
-static cudaError_t launch_fp8(const Lowering *lowering, const Instruction *instruction, const DeviceStep *step,
-                              bool *staged) {
-    *staged = instruction->fp8->only_rounds;
-    return fp8_launch(lowering->launch, &lowering->fp8, instruction->fp8, step->shape.row_count,
-                      *staged ? &instruction->next->matmul.staging : NULL);
-}
-
 static cudaError_t launch_instruction(Lowering *lowering, GpuEncoder *encoder, const Instruction *instruction,
                                       const DeviceStep *step, bool *staged) {
     const Launch *launch = lowering->launch;
     const Workload *workload = &lowering->backend.workload;
     const Op *op = instruction->op;
-    if (instruction->fp8) return launch_fp8(lowering, instruction, step, staged);
+    if (instruction->fp8) return fp8_launch(launch, &lowering->fp8, instruction->fp8, step->shape.row_count);
     if (instruction->int8 && op->kind != OP_SAMPLE && op->kind != OP_MIX_EXPERTS)
         return int8_launch(instruction->int8, encoder, step);
     if (instruction->only_stages)

@@ -23,7 +23,8 @@ enum {
     STREAM_FLOATS_PER_HIDDEN = 5,     // with those of each residual stream, if it has several
     INT8_FLOATS_PER_HIDDEN = 14,      // with int8 they may be as many as this, and
     INT8_FLOATS_PER_OPERAND = 3,      // this many for each column of the widest operand
-    FP8_COLUMNS_PER_FLOAT = 3,        // of the residual and that operand, rounded to FP8 with their scales
+    FP8_FLOATS_PER_HIDDEN = 1,        // with FP8 there is also the residual, rounded in two ways, and
+    FP8_COLUMNS_PER_FLOAT = 3,        // the widest operand
     SPILL_SLOT_LAYERS = 2,            // whose spilled weights are on their way at once
     GPU_EXPERT_FLOATS_PER_HIDDEN = 1, // and those of each expert that it chooses
     CPU_EXPERT_FLOATS_PER_HIDDEN = 2,
@@ -91,7 +92,7 @@ static size_t estimate_scratch(const ModelInfo *info, const PartSizes *part, siz
         floats =
             MAX(floats, INT8_FLOATS_PER_HIDDEN + INT8_FLOATS_PER_OPERAND * info->widest_operand / info->hidden_size);
     if (on_device && placement->is_fp8)
-        floats += CEIL_DIV(info->hidden_size + info->widest_operand, FP8_COLUMNS_PER_FLOAT * info->hidden_size);
+        floats += FP8_FLOATS_PER_HIDDEN + CEIL_DIV(info->widest_operand, FP8_COLUMNS_PER_FLOAT * info->hidden_size);
     floats += info->streams * STREAM_FLOATS_PER_HIDDEN;
     floats += experts * (on_device && !is_int8 ? GPU_EXPERT_FLOATS_PER_HIDDEN : CPU_EXPERT_FLOATS_PER_HIDDEN);
     return (size_t)floats * column_bytes + part->weights / REPACKING_SHARE +

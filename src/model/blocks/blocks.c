@@ -41,7 +41,9 @@ Norm load_input_norm(Loader *loader) {
 }
 
 void load_projection_part(Loader *loader, Projection *projection, TensorName name, int outputs, Rows *output) {
-    projection->parts[projection->part_count].matrix = load_matrix(loader, name, outputs, loader->config->hidden_size);
+    Tensor part = loader_matrix(loader, name, outputs, loader->config->hidden_size);
+    part.is_projection_part = true;
+    projection->parts[projection->part_count].matrix = loader_hand_over(loader, &part);
     projection->parts[projection->part_count++].output = output;
 }
 

@@ -62,6 +62,7 @@ static void load_grouped_parts(Loader *loader, Projection *input, TensorName nam
             order[taken++] = row / runs[i].count * group_rows + first + row % runs[i].count;
         if (!runs[i].output) continue;
         Tensor view = tensor_view_chosen_rows(&whole, order, taken);
+        view.is_projection_part = true;
         input->parts[input->part_count].matrix = loader_hand_over(loader, &view);
         input->parts[input->part_count++].output = runs[i].output;
         taken = 0;

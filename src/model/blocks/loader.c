@@ -177,7 +177,7 @@ static const Matrix *hand_over(Loader *loader, const Tensor *matrix, bool is_tab
     int share = spilled_share(loader, matrix, is_table);
     Tensor held = *matrix;
     held.is_layer_projection = loader->layer && !loader->in_moe && !is_table;
-    if (fp8_scaling(&held)) loader->info->has_fp8_projections = true;
+    if (held.type == WEIGHT_FP8 && fp8_scaling(&held)) loader->info->has_fp8_projections = true;
     if (!loader->backend)
         return keep_shape(loader, &(MatrixShape){(int)matrix->rows, (int)matrix->columns}, sizeof(MatrixShape));
     if (loader->backend->has_int8) loader->backend->table->choose_spill(loader->backend, share);

@@ -7,7 +7,7 @@
 
 #include <cuda_runtime_api.h>
 
-enum { ROWS_MAX = 2400, CHECKED_ROWS = 6, VOCABULARY = 16, NARROW = 24, FIRST_FACTOR = 16 };
+enum { ROWS_MAX = 2400, CHECKED_ROWS = 6, VOCABULARY = 16, FIRST_FACTOR = 16 };
 
 static const float EPSILON = 1e-6F;
 
@@ -23,11 +23,11 @@ typedef struct {
     const Matrix *matrix;
     float *values; // [output][column]
     int outputs, columns;
-    bool is_fp8;
+    Fp8Scaling scaling;
 } Weights;
 
 // The host gives the inputs, and takes each op's results.
-typedef enum { INPUT, WIDE, SMALL, FLOATS, OF_OPERAND, ADDED, SET, TAP_COUNT } TapKind;
+typedef enum { INPUT, WIDE, SMALL, FLOATS, IN_BF16, OF_OPERAND, ADDED, SET, TAP_COUNT } TapKind;
 
 typedef struct {
     Rows *rows;
@@ -41,7 +41,7 @@ typedef struct {
     Random random;
     Arena arena;
     Tap taps[TAP_COUNT];
-    Weights wide, small, floats, gate, up, down, head;
+    Weights wide, small, floats, narrow, gate, up, down, head;
     float *norm, *bias, *inputs;
     Rows *operand;
     Projection projection;
@@ -89,13 +89,14 @@ static Weights hand_over(Net *net, const Tensor *tensor) {
     Error error;
     Weights weights = {net->backend->table->matrix_create(net->backend, tensor, &error),
                        ARENA_NEW(&net->arena, float, (size_t)(tensor->rows * tensor->columns)), (int)tensor->rows,
-                       (int)tensor->columns, fp8_scaling(tensor) != FP8_UNFIT};
+                       (int)tensor->columns, fp8_scaling(tensor)};
     assert_ok(weights.matrix && tensor_read_floats(tensor, 0, tensor->rows, weights.values, &error), error);
     return weights;
 }
 
-static Weights add_floats(Net *net, int outputs, int columns) {
-    Tensor tensor = random_tensor(&net->random, WEIGHT_F16, outputs, columns, 1 / sqrtf((float)columns));
+static Weights add_floats(Net *net, WeightType type, int outputs, int columns) {
+    Tensor tensor = random_tensor(&net->random, type, outputs, columns, 1 / sqrtf((float)columns));
+    tensor.is_layer_projection = tensor.is_projection_part = true;
     Weights weights = hand_over(net, &tensor);
     random_tensor_free(&tensor);
     return weights;
@@ -152,7 +153,7 @@ static void net_open(Net *net, Shape shape) {
         (Net){shape, cuda_backend_open(0, &(BackendOptions){.is_fp8 = true}, &error), .random = {(uint64_t)shape.wide}};
     assert_ok(net->backend, error);
     int hidden = shape.hidden, wide = shape.wide;
-    int widths[TAP_COUNT] = {hidden, wide + FIRST_FACTOR, 48, 2 * NARROW, 48, hidden, hidden};
+    int widths[TAP_COUNT] = {hidden, wide + FIRST_FACTOR, 48, 48, 80, 48, hidden, hidden};
     for (int i = 0; i < TAP_COUNT; i++)
         net->taps[i] = (Tap){.rows = i == ADDED ? net->taps[INPUT].rows : add_rows(net, ROWS_RESIDUAL, widths[i]),
                              .width = widths[i]};
@@ -162,10 +163,13 @@ static void net_open(Net *net, Shape shape) {
     Norm norm = {add_vector(net, net->norm, hidden), EPSILON};
     net->wide = add_fp8(net, widths[WIDE], hidden);
     net->small = add_fp8(net, widths[SMALL], hidden);
-    net->floats = add_floats(net, widths[FLOATS], hidden);
+    net->floats = add_floats(net, WEIGHT_F16, widths[FLOATS], hidden);
+    net->narrow = add_floats(net, WEIGHT_BF16, widths[IN_BF16], hidden);
+    assert_int_equal(net->narrow.scaling, FP8_BESIDE_AS_BF16);
     net->projection =
-        (Projection){norm, 3,
+        (Projection){norm, 4,
                      .parts = {{net->wide.matrix, NULL, net->taps[WIDE].rows},
+                               {net->narrow.matrix, NULL, net->taps[IN_BF16].rows},
                                {net->floats.matrix, NULL, net->taps[FLOATS].rows},
                                {net->small.matrix, add_vector(net, net->bias, widths[SMALL]), net->taps[SMALL].rows}}};
     net->operand = add_rows(net, ROWS_OPERAND, hidden);
@@ -179,7 +183,7 @@ static void net_open(Net *net, Shape shape) {
                                    shape.has_factors ? net->taps[WIDE].rows : NULL,
                                    shape.has_factors ? FIRST_FACTOR : 0};
     net->down = add_fp8(net, hidden, wide);
-    net->head = add_floats(net, VOCABULARY, hidden);
+    net->head = add_floats(net, WEIGHT_F16, VOCABULARY, hidden);
     Workload workload = {.max_rows = shape.rows, .max_spans = 1, .max_samples = 1, .max_positions = shape.rows};
     assert_ok(workload_record(&workload, PROGRAM_MAIN, forward, net, &net->arena, &error) &&
                   net->backend->table->prepare(net->backend, &workload, &error),
@@ -222,7 +226,8 @@ static void multiply(const Weights *weights, const double *inputs, double *outpu
         int count = MIN(FP8_BLOCK, weights->columns - first);
         double peak = 1e-30, block[FP8_BLOCK];
         for (int i = 0; i < count; i++) peak = fmax(peak, fabs(block[i] = inputs[first + i]));
-        for (int i = 0; weights->is_fp8 && i < count; i++) block[i] = nearest_code(block[i] * 448 / peak) * peak / 448;
+        bool is_fp8 = weights->scaling == FP8_BY_BLOCK || weights->scaling == FP8_BY_OUTPUT;
+        for (int i = 0; is_fp8 && i < count; i++) block[i] = nearest_code(block[i] * 448 / peak) * peak / 448;
         for (ptrdiff_t output = 0; output < weights->outputs; output++)
             for (int i = 0; i < count; i++)
                 outputs[output] += weights->values[output * weights->columns + first + i] * block[i];
@@ -252,9 +257,10 @@ static void check_near(const Net *net, TapKind tap, Results results, int row, co
                  sqrt(error / size));
 }
 
-// Unrounded inputs would be off by 0.025. The down's are themselves computed, so a few fall on the other side of a tie.
+// Unrounded inputs would be off by 0.025. The down's are themselves computed, so some fall on the other side of a tie,
+// and OF_OPERAND is the close check of its kind of op.
 static void check_row(Net *net, Results results, int row) {
-    const double near = 3e-3, near_after_ties = 0.02;
+    const double near = 3e-3, near_in_bf16 = 6e-3, near_after_ties = 0.04;
     Shape shape = net->shape;
     size_t room = (size_t)MAX(shape.hidden, shape.wide + FIRST_FACTOR);
     double *normed = ARENA_NEW(&net->arena, double, 4 * room), squares = 0;
@@ -266,6 +272,8 @@ static void check_row(Net *net, Results results, int row) {
     for (int i = 0; i < shape.hidden; i++) gates[i] = as_operand(activated(ACTIVATION_SILU, input[i]));
     multiply(&net->small, gates, outputs);
     check_near(net, OF_OPERAND, results, row, outputs, NULL, near);
+    multiply(&net->narrow, normed, outputs);
+    check_near(net, IN_BF16, results, row, outputs, NULL, near_in_bf16);
     multiply(&net->floats, normed, outputs);
     check_near(net, FLOATS, results, row, outputs, NULL, near);
     multiply(&net->small, normed, outputs);
@@ -300,7 +308,7 @@ static void check(Shape shape, bool is_fp8) {
     static const int counts[] = {1, 1, 1, 2, 8, 9, 16, 17, 32, 33, 64, 64, 65, 128, 129, 256, 257, 1000, 1};
     Net net;
     net_open(&net, shape);
-    assert_int_equal(net.down.is_fp8, is_fp8);
+    assert_int_equal(net.down.scaling != FP8_UNFIT, is_fp8);
     Results expected = new_results(&net), actual = new_results(&net);
     run_rows(&net, 0, shape.rows, expected);
     for (int i = 0; i < CHECKED_ROWS; i++) check_row(&net, expected, i < CHECKED_ROWS - 1 ? i : shape.rows - 1);

@@ -37,31 +37,32 @@ static bool feeds_only_next(const Program *program, const Liveness *liveness, in
     return true;
 }
 
-// Leaves a projection's FP8 parts to `own`. Returns an op for the others, without the norm, or NULL if there are none.
-static const Op *divide_projection(Arena *arena, Op *own) {
-    Op others = {OP_PROJECT, own->input, .projection = {.part_count = 0}};
-    Projection all = own->projection;
-    own->projection.part_count = 0;
+// Leaves to `own` the parts of a projection that these kernels take. Returns a piece for the others, or NULL.
+static Piece *divide_projection(Arena *arena, Op *own) {
+    Op others = *own;
+    Projection all = own->projection, *kept = &own->projection;
+    kept->part_count = others.projection.part_count = 0;
     for (int i = 0; i < all.part_count; i++) {
-        Projection *to = fp8_weights(all.parts[i].matrix) ? &own->projection : &others.projection;
-        to->parts[to->part_count++] = all.parts[i];
+        const Fp8Weights *weights = fp8_weights(all.parts[i].matrix);
+        Projection *to = weights ? kept : &others.projection;
+        int place = weights && weights->is_bf16 ? 0 : to->part_count;
+        memmove(to->parts + place + 1, to->parts + place, (size_t)(to->part_count++ - place) * sizeof *to->parts);
+        to->parts[place] = all.parts[i];
     }
-    return others.projection.part_count ? arena_copy(arena, &others, sizeof others) : NULL;
+    if (!others.projection.part_count) return NULL;
+    return arena_copy(arena, &(Piece){.op = arena_copy(arena, &others, sizeof others)}, sizeof(Piece));
 }
 
 static bool plan_op(Fp8 *fp8, Arena *arena, Fp8Call call, Piece *piece, Error *error) {
     if (!check_op(piece->op, error)) return false;
     Op own = *piece->op;
-    const Op *others = own.kind == OP_PROJECT ? divide_projection(arena, &own) : NULL;
+    int blocks = CEIL_DIV(own.input->width, FP8_BLOCK);
     Fp8Buffer *buffer = reads_operand(&own) ? &fp8->operands : &fp8->residuals;
-    buffer->blocks = MAX(buffer->blocks, CEIL_DIV(own.input->width, FP8_BLOCK));
+    buffer->blocks = MAX(buffer->blocks, blocks);
+    if (own.kind == OP_PROJECT) piece->next = divide_projection(arena, &own);
+    if (own.kind == OP_PROJECT && fp8_weights(own.projection.parts[0].matrix)->is_bf16)
+        fp8->bf16_residuals.blocks = MAX(fp8->bf16_residuals.blocks, 2 * blocks);
     call.op = arena_copy(arena, &own, sizeof own);
-    if (others) {
-        const Fp8Call *rest = arena_copy(arena, &(Fp8Call){.op = call.op, .only_multiplies = true}, sizeof call);
-        Piece *last = arena_copy(arena, &(Piece){.op = call.op, .fp8 = rest}, sizeof *last);
-        piece->next = arena_copy(arena, &(Piece){.op = others, .next = last}, sizeof *last);
-        call.only_rounds = true;
-    }
     piece->fp8 = arena_copy(arena, &call, sizeof call);
     return !arena->failed || FAIL_NO_MEMORY(error);
 }
@@ -92,7 +93,8 @@ static bool allocate_buffer(Fp8Buffer *buffer, GpuBackend *backend, Error *error
 }
 
 bool fp8_allocate(Fp8 *fp8, GpuBackend *backend, Error *error) {
-    return allocate_buffer(&fp8->residuals, backend, error) && allocate_buffer(&fp8->operands, backend, error);
+    return allocate_buffer(&fp8->residuals, backend, error) && allocate_buffer(&fp8->bf16_residuals, backend, error) &&
+           allocate_buffer(&fp8->operands, backend, error);
 }
 
 static void add_part(Fp8Matmul *matmul, const Matrix *matrix, const Vector *bias, const Rows *output) {
@@ -104,7 +106,7 @@ static Fp8Matmul matmul_of(const Fp8 *fp8, const Fp8Call *call, int row_count) {
     const Op *op = call->op;
     Fp8Matmul matmul = {.kind = op->kind == OP_PROJECT_ADD ? FP8_ADD : FP8_PLAIN,
                         .row_count = row_count,
-                        .blocks = CEIL_DIV(op->input->width, FP8_BLOCK),
+                        .bf16_input = fp8->bf16_residuals.rows,
                         .input = reads_operand(op) ? fp8->operands.rows : fp8->residuals.rows};
     if (reads_operand(op)) add_part(&matmul, op->matrix, NULL, op->output);
     for (int i = 0; op->kind == OP_PROJECT && i < op->projection.part_count; i++)
@@ -126,24 +128,24 @@ static Fp8Matmul matmul_of(const Fp8 *fp8, const Fp8Call *call, int row_count) {
     return matmul;
 }
 
-static cudaError_t round_residual(const Launch *launch, const Op *op, const Fp8Matmul *matmul, const Staging *staging) {
+static cudaError_t round_residual(const Launch *launch, const Op *op, const Fp8Matmul *matmul) {
     Norm norm = op->kind == OP_PROJECT ? op->projection.norm : op->gated.norm;
     Fp8Norm job = {.residual = *op->input,
                    .weight = norm.weight ? norm.weight->values : NULL,
                    .epsilon = norm.epsilon,
                    .rounded = matmul->input};
-    if (staging) job.operand = staging->operand, job.operand_scales = staging->row_scales;
+    if (matmul->parts[0].weights.is_bf16) job.bf16 = matmul->bf16_input;
     return fp8_round_residual(launch, &job, matmul->row_count);
 }
 
-cudaError_t fp8_launch(const Launch *launch, const Fp8 *fp8, const Fp8Call *call, int row_count,
-                       const Staging *staging) {
+cudaError_t fp8_launch(const Launch *launch, const Fp8 *fp8, const Fp8Call *call, int row_count) {
     Fp8Matmul matmul = matmul_of(fp8, call, row_count);
     bool is_few = row_count <= FP8_FEW_ROWS_MAX;
-    if (is_few) matmul.input.capacity = ROUND_UP(row_count, FP8_FEW_ROWS_UNIT);
+    if (is_few) matmul.input.capacity = matmul.bf16_input.capacity = ROUND_UP(row_count, FP8_FEW_ROWS_UNIT);
     cudaError_t status = cudaSuccess;
-    if (!call->only_multiplies && (is_few || !call->is_rounded_before))
-        status = reads_operand(call->op) ? fp8_round_operand(launch, call->op->input, &matmul.input, row_count)
-                                         : round_residual(launch, call->op, &matmul, staging);
-    return status != cudaSuccess || call->only_rounds ? status : (is_few ? fp8_gemv : fp8_gemm)(launch, &matmul);
+    if (!reads_operand(call->op))
+        status = round_residual(launch, call->op, &matmul);
+    else if (is_few || !call->is_rounded_before)
+        status = fp8_round_operand(launch, call->op->input, &matmul.input, row_count);
+    return status != cudaSuccess ? status : (is_few ? fp8_gemv : fp8_gemm)(launch, &matmul);
 }

@@ -2,11 +2,10 @@
 #pragma once
 
 #include "backend/cuda/fp8/weights.h"
-#include "backend/cuda/matmul/matmul.h"
 #include "backend/cuda/piece.h"
 #include "backend/gpu/gpu_backend.h"
 
-// All calls share one place for rounded residuals, and one for rounded operands.
+// All calls share one place for each kind of input.
 typedef struct {
     Fp8Rows rows;
     int blocks; // the most that a call needs
@@ -15,14 +14,11 @@ typedef struct {
 // What the FP8 arithmetic keeps in a back end.
 typedef struct {
     bool is_on;
-    Fp8Buffer residuals, operands;
+    Fp8Buffer residuals, bf16_residuals, operands;
 } Fp8;
 
-// A projection that also has other matrices is three pieces. The first rounds the rows, and stages them with their norm
-// for the second, which is the others' and which the third's first reads of weights overlap.
 typedef struct Fp8Call {
     const Op *op; // with only its FP8 matrices
-    bool only_rounds, only_multiplies;
     // A gated projection whose result only the next op reads rounds it too, where fp8_gemm runs. Both are marked.
     bool rounds_for_next, is_rounded_before;
 } Fp8Call;
@@ -33,6 +29,4 @@ bool fp8_plan(Fp8 *fp8, Arena *arena, const Program *program, Piece *pieces, Err
 // After all programs are planned.
 bool fp8_allocate(Fp8 *fp8, GpuBackend *backend, Error *error);
 
-// `staging` is the next piece's, if the call only rounds.
-cudaError_t fp8_launch(const Launch *launch, const Fp8 *fp8, const Fp8Call *call, int row_count,
-                       const Staging *staging);
+cudaError_t fp8_launch(const Launch *launch, const Fp8 *fp8, const Fp8Call *call, int row_count);

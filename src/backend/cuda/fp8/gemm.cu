@@ -25,7 +25,7 @@ struct Shared {
 // A band is a cluster's rows, and a cell is a band times two strips. The cells after the first `whole_cells` are two
 // items each, so that a last round which would leave half of the clusters idle takes half as long.
 struct Schedule {
-    int cluster, bands, strips, pairs, whole_cells, item_count;
+    int cluster, bands, pairs, whole_cells, item_count;
 };
 
 Schedule schedule_items(const Launch &launch, const Fp8Matmul &matmul) {
@@ -34,13 +34,13 @@ Schedule schedule_items(const Launch &launch, const Fp8Matmul &matmul) {
     int bands = CEIL_DIV(matmul.row_count, cluster * TILE_ROWS), strips = run_count(matmul, FP8_STRIP);
     int pairs = matmul.kind == FP8_GATED ? strips : CEIL_DIV(strips, 2), cells = bands * pairs, last = cells % clusters;
     int halved = matmul.kind != FP8_GATED && 2 * last <= clusters ? last : 0;
-    return {cluster, bands, strips, pairs, cells - halved, cells + halved};
+    return {cluster, bands, pairs, cells - halved, cells + halved};
 }
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 constexpr int DOTS = FP8_STRIP / 2; // of a thread
-constexpr int SWEEP_BANDS = 8; // their inputs stay in L2 while all weights pass
+constexpr int SWEEP_BANDS = 8;      // their inputs stay in L2 while all weights pass
 
 struct Item {
     int first_row, strip_count; // it may have no strips
@@ -55,10 +55,10 @@ __device__ __forceinline__ Item item_at(const Fp8Matmul &matmul, const Schedule 
     int first_row = (band * schedule.cluster + blockIdx.x % schedule.cluster) * TILE_ROWS;
     if (matmul.kind == FP8_GATED)
         return {first_row, matmul.part_count, {{0, pair * FP8_STRIP}, {matmul.part_count - 1, pair * FP8_STRIP}}};
-    int first = 2 * pair + past % 2, last = schedule.strips - 1;
-    return {first_row,
-            min(index < schedule.whole_cells ? 2 : 1, schedule.strips - first),
-            {run_at(matmul, FP8_STRIP, min(first, last)), run_at(matmul, FP8_STRIP, min(first + 1, last))}};
+    int first = 2 * pair + past % 2;
+    OutputRun strips[2] = {run_at(matmul, FP8_STRIP, first), run_at(matmul, FP8_STRIP, first + 1)};
+    bool is_whole = index < schedule.whole_cells && !strips[1].is_empty;
+    return {first_row, strips[0].is_empty ? 0 : 1 + is_whole, {strips[0], is_whole ? strips[1] : strips[0]}};
 }
 
 template <typename Body>
@@ -88,30 +88,32 @@ __device__ __forceinline__ void fetch_item(const Fp8Matmul &matmul, const Item &
                                            Ring &ring) {
     const uint8_t *codes[2] = {run_codes(matmul, item.strips[0]), run_codes(matmul, item.strips[1])};
     const float *scales[2] = {run_scales(matmul, item.strips[0]), run_scales(matmul, item.strips[1])};
+    const Fp8Rows &input = run_input(matmul, item.strips[0]);
+    int blocks = run_weights(matmul, item.strips[0]).blocks;
 #pragma unroll 1
-    for (int block = 0; block < matmul.blocks; block++, ring.advance()) {
+    for (int block = 0; block < blocks; block++, ring.advance()) {
         float2 weight_scales = {__ldg(scales[0] + block), __ldg(scales[1] + block)};
         auto &lines = shared.lines[ring.stage];
         auto &stage_scales = shared.scales[ring.stage];
-        size_t line = line_index(matmul.input, block, item.first_row);
+        size_t line = line_index(input, block, item.first_row);
         Barrier full = ring.full();
         ring.await_room();
 #pragma unroll
         for (int i = 0; i < 2; i++) {
             if (i == item.strip_count) break;
             auto to = [&](int tile) { return shared_offset(lines.weights[i]) + tile * TILE_BYTES; };
-            auto from = [&](int tile) { return codes[i] + (tile * matmul.blocks + block) * TILE_BYTES; };
+            auto from = [&](int tile) { return codes[i] + (tile * blocks + block) * TILE_BYTES; };
             if (cluster > 1) {
                 share_tile(full, to(blockIdx.x % CLUSTER_MAX), from(blockIdx.x % CLUSTER_MAX));
             } else {
-                copy_expected(full, to(0), from(0), TILE_BYTES);
-                copy_expected(full, to(1), from(1), TILE_BYTES);
+                full.start_expected_copy(to(0), from(0), TILE_BYTES);
+                full.start_expected_copy(to(1), from(1), TILE_BYTES);
             }
         }
-        copy_expected(full, shared_offset(lines.inputs), matmul.input.codes + line * FP8_BLOCK, sizeof lines.inputs);
-        copy_expected(full, shared_offset(stage_scales.inputs), matmul.input.scales + line, sizeof stage_scales.inputs);
+        full.start_expected_copy(shared_offset(lines.inputs), input.codes + line * FP8_BLOCK, sizeof lines.inputs);
+        full.start_expected_copy(shared_offset(stage_scales.inputs), input.scales + line, sizeof stage_scales.inputs);
         *(float2 *)stage_scales.weights = weight_scales;
-        arrive_expecting(full, sizeof lines.inputs + sizeof stage_scales.inputs + item.strip_count * STRIP_BYTES);
+        full.arrive_expecting(sizeof lines.inputs + sizeof stage_scales.inputs + item.strip_count * STRIP_BYTES);
     }
 }
 
@@ -138,54 +140,38 @@ struct Worker {
         return 16 * run + lane % 4 * 4;
     }
 
-    // A stage is written by both blocks, so each is told.
-    __device__ __forceinline__ void release() {
-        if (lane < cluster)
-            asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(ring.spent().address + to_told)
-                         : "memory");
+    // A stage is written by both blocks, so each is told. An arrival could overtake the loads of the stage's scales, so
+    // it depends on a value that was computed from them, in a way that changes nothing.
+    __device__ __forceinline__ void release(float from_scales) {
+        asm volatile("{\n.reg .s32 lane;\n.reg .pred tells;\nmin.s32 lane, %1, 0;\nmax.s32 lane, lane, %2;\n"
+                     "setp.lt.s32 tells, lane, %3;\n@tells mbarrier.arrive.shared::cluster.b64 _, [%0];\n}" ::"r"(
+                         ring.spent().address + to_told),
+                     "r"(__float_as_int(from_scales)), "r"(lane), "r"(cluster)
+                     : "memory");
         ring.advance();
     }
 
-    // What a block's dots need, once it has arrived.
-    struct Arrival {
-        SharedLines inputs, weights;
-        float scales[2][2]; // [strip][lower]
-    };
-
-    __device__ __forceinline__ Arrival await_block(const Ring &place) const {
-        auto &scales = shared.scales[place.stage];
-        constexpr uint32_t UNITS = sizeof *shared.lines / 16;
-        Arrival arrival = {{first_inputs.start + place.stage * UNITS}, {first_weights.start + place.stage * UNITS}};
-        place.await_data();
-#pragma unroll
-        for (int i = 0; i < 4; i++)
-            arrival.scales[i / 2][i % 2] = scales.inputs[tile_row(i % 2)] * scales.weights[i / 2];
-        return arrival;
-    }
-
-    template <int STRIPS> __device__ __forceinline__ void multiply() {
+    template <int STRIPS, bool BF16 = false> __device__ __forceinline__ void multiply(int blocks) {
 #pragma unroll
         for (int i = 0; i < 2 * DOTS; i++) totals[i / DOTS][i % DOTS] = 0;
         float dots[DOTS];
-        Arrival now = await_block(ring);
-#pragma unroll 1
-        for (int left = matmul.blocks; left > 0; left--) {
-            Arrival next = now;
+#pragma unroll 2
+        for (int left = blocks; left > 0; left--) {
+            uint32_t stage = ring.stage * (sizeof *shared.lines / 16);
+            SharedLines inputs = {first_inputs.start + stage}, weights = {first_weights.start + stage};
+            const auto &scales = shared.scales[ring.stage];
+            ring.await_data();
+            float row_scales[2] = {scales.inputs[tile_row(0)], scales.inputs[tile_row(1)]};
+            float weight_scales[2] = {scales.weights[0], scales.weights[1]};
 #pragma unroll
             for (int strip = 0; strip < STRIPS; strip++) {
-                start_dots(dots, now.inputs, now.weights + strip * STRIP_BYTES);
-                if (strip == STRIPS - 1 && left > 1) {
-                    Ring ahead = ring;
-                    ahead.advance();
-                    next = await_block(ahead);
-                }
+                start_dots<BF16>(dots, inputs, weights + strip * STRIP_BYTES);
+                float both[2] = {row_scales[0] * weight_scales[strip], row_scales[1] * weight_scales[strip]};
                 await_dots(dots);
-                if (strip == STRIPS - 1) release();
+                if (strip == STRIPS - 1) release(both[0] + both[1]);
 #pragma unroll
-                for (int i = 0; i < DOTS; i++)
-                    totals[strip][i] = fmaf(dots[i], now.scales[strip][i / 2 % 2], totals[strip][i]);
+                for (int i = 0; i < DOTS; i++) totals[strip][i] = fmaf(dots[i], both[i / 2 % 2], totals[strip][i]);
             }
-            now = next;
         }
     }
 
@@ -276,10 +262,13 @@ struct Worker {
     }
 
     __device__ __forceinline__ void work(const Item &item) {
+        const Fp8Weights &weights = run_weights(matmul, item.strips[0]);
         if (item.strip_count == 2)
-            multiply<2>();
+            multiply<2>(weights.blocks);
+        else if (weights.is_bf16)
+            multiply<1, true>(weights.blocks);
         else
-            multiply<1>();
+            multiply<1>(weights.blocks);
 #pragma unroll
         for (int strip = 0; strip < 2; strip++) {
             if (strip == item.strip_count) break;
@@ -305,7 +294,7 @@ __global__ void __launch_bounds__(THREADS, 1)
     meet_cluster();
     let_next_kernel_start();
     wait_for_earlier_kernels();
-    int warp = __shfl_sync(~0U, threadIdx.x / 32, 0);
+    int warp = warp_index();
     if (warp >= 4 * GROUPS) {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
         if (threadIdx.x == GROUPS * GROUP_THREADS) {
@@ -340,8 +329,7 @@ __global__ void __launch_bounds__(THREADS, 1)
 
 LAUNCHER fp8_gemm(const Launch *launch, const Fp8Matmul *matmul) {
     Schedule schedule = schedule_items(*launch, *matmul);
-    unsigned cluster = schedule.cluster,
-             clusters = MIN(schedule.item_count, launch->multiprocessors / schedule.cluster);
-    return launch_kernel<gemm_kernel>(launch, {clusters * cluster, THREADS, sizeof(Shared), cluster}, *matmul,
-                                      schedule);
+    int clusters = MIN(schedule.item_count, launch->multiprocessors / schedule.cluster);
+    Grid grid = {(unsigned)(clusters * schedule.cluster), THREADS, sizeof(Shared), (unsigned)schedule.cluster};
+    return launch_kernel<gemm_kernel>(launch, grid, *matmul, schedule);
 }

@@ -7,16 +7,19 @@
 //
 // A line is a block's codes for one row or output. Its eight pieces of 16 bytes are permuted by XOR with the line's
 // number % 8, so any run of lines is one plain copy away from the tensor cores' swizzled tile in shared memory.
+//
+// A BF16 matrix and its input have lines of 64 columns, and so twice the blocks. All else is the same.
 #pragma once
 
 #include "backend/cuda/launch.h"
 #include "backend/fp8_scaling.h"
 
 enum {
-    FP8_TILE = FP8_STRIP / 2, // outputs whose lines lie together
-    FP8_FEW_ROWS_MAX = 64,    // that fp8_gemv takes
-    FP8_FEW_ROWS_UNIT = 8,    // it needs an input whose capacity is the row count, rounded up to this
-    FP8_CAPACITY_UNIT = 256   // fp8_gemm reads whole tiles of rows
+    FP8_BF16_BLOCK = FP8_BLOCK / 2, // columns
+    FP8_TILE = FP8_STRIP / 2,       // outputs whose lines lie together
+    FP8_FEW_ROWS_MAX = 64,          // that fp8_gemv takes
+    FP8_FEW_ROWS_UNIT = 8,          // it needs an input whose capacity is the row count, rounded up to this
+    FP8_CAPACITY_UNIT = 256         // fp8_gemm reads whole tiles of rows
 };
 
 typedef struct {
@@ -24,6 +27,8 @@ typedef struct {
     const uint8_t *codes;       // lines [tile][block][FP8_TILE] of whole strips, with zeros past the matrix's edges
     const float *block_scales;  // [strip][block]
     const float *output_scales; // NULL, or a last factor for each output of whole strips
+    int blocks;
+    bool is_bf16;
 } Fp8Weights;
 
 // The output that a strip's line holds. In this order, a thread of fp8_gemm gets four neighbours.
@@ -52,9 +57,9 @@ typedef struct {
 
 typedef struct {
     Fp8Kind kind;
-    int row_count, blocks, part_count;
-    Fp8Part parts[PROJECTION_PARTS_MAX];
-    Fp8Rows input;
+    int row_count, part_count;
+    Fp8Part parts[PROJECTION_PARTS_MAX]; // any in BF16 come first
+    Fp8Rows input, bf16_input;
     Activation activation;
     const float *factors; // [row][factor_stride]
     int factor_stride;
@@ -78,9 +83,7 @@ typedef struct {
     const float *weight; // NULL: no norm
     float epsilon;
     Fp8Rows rounded;
-    // If it has data, the same values also go to this operand, for float matrices, and ones to its rows' scales.
-    Rows operand;
-    float *operand_scales;
+    Fp8Rows bf16; // if it has codes, the same rows go here too. Its blocks' scales are all the norm's 1 / rms
 } Fp8Norm;
 
 LAUNCHER fp8_round_residual(const Launch *launch, const Fp8Norm *norm, int row_count);

@@ -2,6 +2,8 @@
 #include "backend/cuda/fp8/round.cuh"
 #include "backend/cuda/warp.cuh"
 
+#include <cuda_bf16.h>
+
 namespace {
 
 constexpr int THREADS = 256, WARPS = THREADS / 32;
@@ -45,6 +47,10 @@ __global__ void __launch_bounds__(THREADS) residual_kernel(const __grid_constant
             BlockRounding rounding(__uint_as_float(__reduce_max_sync(ALL_LANES, __float_as_uint(peak))));
             *(uint32_t *)code_address(norm.rounded, block, row, 4 * lane) =
                 rounding.codes(float2{y.x, y.y}, float2{y.z, y.w});
+            __nv_bfloat162 pairs[2] = {__floats2bfloat162_rn(y.x, y.y), __floats2bfloat162_rn(y.z, y.w)};
+            if (norm.bf16.codes)
+                *(uint2 *)code_address(norm.bf16, 2 * block + lane / 16, row, lane % 16 * 8) = {*(uint32_t *)&pairs[0],
+                                                                                                *(uint32_t *)&pairs[1]};
             if (lane == 0) scales[block] = rounding.scale;
         }
     }
@@ -57,14 +63,8 @@ __global__ void __launch_bounds__(THREADS) residual_kernel(const __grid_constant
     float row_scale = norm.weight ? rsqrtf(sum / (float)width + norm.epsilon) : 1;
     for (int block = threadIdx.x; block < blocks; block += THREADS)
         norm.rounded.scales[line_index(norm.rounded, block, row)] = scales[block] * row_scale;
-    if (!norm.operand.data) return;
-    if (threadIdx.x == 0) norm.operand_scales[row] = 1;
-#pragma unroll BATCH
-    for (int column = 4 * threadIdx.x; column < width; column += 4 * THREADS) {
-        float4 y = weighted(norm, column, __ldcg((const float4 *)(values + column)));
-        operand_store<4>(norm.operand, row, column,
-                         {y.x * row_scale, y.y * row_scale, y.z * row_scale, y.w * row_scale});
-    }
+    for (int block = threadIdx.x; norm.bf16.codes && block < 2 * blocks; block += THREADS)
+        norm.bf16.scales[line_index(norm.bf16, block, row)] = row_scale;
 }
 
 constexpr int LINE_LANES = FP8_BLOCK / 8, PASS_ROWS = THREADS / LINE_LANES, PASSES = 4;

@@ -12,33 +12,52 @@ constexpr int LINES_ALIGNMENT = 8 * FP8_BLOCK; // the swizzle repeats after this
 constexpr int GROUP_LINES = 64, GROUP_THREADS = 128;
 constexpr int STEP_BYTES = 32, BLOCK_STEPS = FP8_BLOCK / STEP_BYTES;
 
-// A part's outputs in runs of `size`, numbered through all parts that write outputs.
+// A part's outputs in runs of `size`, numbered through all parts that write outputs. A run in BF16 is twice the work,
+// so an empty one follows it.
 struct OutputRun {
     int part, first_output;
+    bool is_empty;
 };
+
+__host__ __device__ __forceinline__ int run_count(const Fp8Weights &weights, int size) {
+    return CEIL_DIV(weights.outputs, size) << weights.is_bf16;
+}
 
 __host__ __device__ __forceinline__ int run_count(const Fp8Matmul &matmul, int size) {
     int count = 0;
-    for (int i = 0; i < fp8_output_parts(&matmul); i++) count += CEIL_DIV(matmul.parts[i].weights.outputs, size);
+    for (int i = 0; i < fp8_output_parts(&matmul); i++) count += run_count(matmul.parts[i].weights, size);
     return count;
 }
 
+// Those past the last are empty too.
 __device__ __forceinline__ OutputRun run_at(const Fp8Matmul &matmul, int size, int index) {
-    int part = 0;
 #pragma unroll 1
-    for (int count; index >= (count = CEIL_DIV(matmul.parts[part].weights.outputs, size)); part++) index -= count;
-    return {part, index * size};
+    for (int part = 0; part < fp8_output_parts(&matmul); part++) {
+        const Fp8Weights &weights = matmul.parts[part].weights;
+        if (index < run_count(weights, size))
+            return {part, (index >> weights.is_bf16) * size, weights.is_bf16 && index % 2};
+        index -= run_count(weights, size);
+    }
+    return {0, 0, true};
+}
+
+__device__ __forceinline__ const Fp8Weights &run_weights(const Fp8Matmul &matmul, OutputRun run) {
+    return matmul.parts[run.part].weights;
+}
+
+__device__ __forceinline__ const Fp8Rows &run_input(const Fp8Matmul &matmul, OutputRun run) {
+    return run_weights(matmul, run).is_bf16 ? matmul.bf16_input : matmul.input;
 }
 
 constexpr int TILE_BYTES = FP8_TILE * FP8_BLOCK; // of one block
 
 // For the first block. The next one's are TILE_BYTES on.
 __device__ __forceinline__ const uint8_t *run_codes(const Fp8Matmul &matmul, OutputRun run) {
-    return matmul.parts[run.part].weights.codes + (size_t)run.first_output * matmul.blocks * FP8_BLOCK;
+    return run_weights(matmul, run).codes + (size_t)run.first_output * run_weights(matmul, run).blocks * FP8_BLOCK;
 }
 
 __device__ __forceinline__ const float *run_scales(const Fp8Matmul &matmul, OutputRun run) {
-    return matmul.parts[run.part].weights.block_scales + run.first_output / FP8_STRIP * matmul.blocks;
+    return run_weights(matmul, run).block_scales + run.first_output / FP8_STRIP * run_weights(matmul, run).blocks;
 }
 
 // What stands in for an up's product, where a gate has none.
@@ -55,17 +74,6 @@ __device__ __forceinline__ float activate_quickly(Activation activation, float x
     float half = x / 2, tanh;
     asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(activation_logit(activation, x) / 2));
     return fmaf(half, tanh, half);
-}
-
-// Arrives, and has the phase wait for this many bytes of copies too.
-__device__ __forceinline__ void arrive_expecting(Barrier barrier, int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier.address), "r"(bytes) : "memory");
-}
-
-__device__ __forceinline__ void copy_expected(Barrier barrier, uint32_t to, const void *from, int bytes) {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
-                 "l"(from), "r"(bytes), "r"(barrier.address)
-                 : "memory");
 }
 
 // Lines in shared memory, as a factor of each step.
@@ -96,23 +104,25 @@ struct SharedLines {
 #define LIST_32 LIST_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define LIST_48 LIST_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
 #define LIST_64 LIST_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define FP8_WGMMA(n, dot_list, factor_list)                                                                            \
-    "wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.e4m3.e4m3 {" dot_list "}, " factor_list ", 1, 1;"
+#define WGMMA(n, shape, dot_list, factor_list, ending)                                                                 \
+    "wgmma.mma_async.sync.aligned.m64n" #n shape " {" dot_list "}, " factor_list ending
+#define START_STEP(n, dot_list, factor_list, ...)                                                                      \
+    if constexpr (COUNT == n / 2 && BF16)                                                                              \
+        asm volatile(WGMMA(n, "k16.f32.bf16.bf16", dot_list, factor_list, ", 1, 1, 0, 0;")                             \
+                     : __VA_ARGS__                                                                                     \
+                     : "l"(a), "l"(b), "n"((int)ADDS));                                                                \
+    if constexpr (COUNT == n / 2 && !BF16)                                                                             \
+    asm volatile(WGMMA(n, "k32.f32.e4m3.e4m3", dot_list, factor_list, ", 1, 1;")                                       \
+                 : __VA_ARGS__                                                                                         \
+                 : "l"(a), "l"(b), "n"((int)ADDS))
 
-template <bool ADDS, int COUNT>
+template <bool BF16, bool ADDS, int COUNT>
 __device__ __forceinline__ void start_step(float (&dots)[COUNT], uint64_t a, uint64_t b) {
-#define FACTORS "l"(a), "l"(b), "n"((int)ADDS)
-    if constexpr (COUNT == 4)
-        asm volatile(FP8_WGMMA(8, LIST_4, "%4, %5, %6") : DOTS_4(0) : FACTORS);
-    else if constexpr (COUNT == 8)
-        asm volatile(FP8_WGMMA(16, LIST_8, "%8, %9, %10") : DOTS_8(0) : FACTORS);
-    else if constexpr (COUNT == 16)
-        asm volatile(FP8_WGMMA(32, LIST_16, "%16, %17, %18") : DOTS_16(0) : FACTORS);
-    else if constexpr (COUNT == 32)
-        asm volatile(FP8_WGMMA(64, LIST_32, "%32, %33, %34") : DOTS_32(0) : FACTORS);
-    else
-        asm volatile(FP8_WGMMA(128, LIST_64, "%64, %65, %66") : DOTS_32(0), DOTS_32(32) : FACTORS);
-#undef FACTORS
+    START_STEP(8, LIST_4, "%4, %5, %6", DOTS_4(0));
+    START_STEP(16, LIST_8, "%8, %9, %10", DOTS_8(0));
+    START_STEP(32, LIST_16, "%16, %17, %18", DOTS_16(0));
+    START_STEP(64, LIST_32, "%32, %33, %34", DOTS_32(0));
+    START_STEP(128, LIST_64, "%64, %65, %66", DOTS_32(0), DOTS_32(32));
 }
 
 template <int COUNT> __device__ __forceinline__ void pin(float (&dots)[COUNT]) {
@@ -121,13 +131,13 @@ template <int COUNT> __device__ __forceinline__ void pin(float (&dots)[COUNT]) {
 }
 
 // Starts on one block's dots, of the 64 lines of `first` with the 2 * COUNT lines of `second`.
-template <int COUNT>
+template <bool BF16, int COUNT>
 __device__ __forceinline__ void start_dots(float (&dots)[COUNT], SharedLines first, SharedLines second) {
     pin(dots);
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-    start_step<false>(dots, first[0], second[0]);
+    start_step<BF16, false>(dots, first[0], second[0]);
 #pragma unroll
-    for (int step = 1; step < BLOCK_STEPS; step++) start_step<true>(dots, first[step], second[step]);
+    for (int step = 1; step < BLOCK_STEPS; step++) start_step<BF16, true>(dots, first[step], second[step]);
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
