@@ -77,7 +77,9 @@ __device__ __forceinline__ void multiply_bands(Rings rings, int warp) {
     int lane = rings.lane;
     Turn turn = {warp / 4};
     if (turn.warpgroup == WARPGROUPS - 1) turn.pass_on();
-    rings.for_each_pass([&](const Ticket &ticket, int rows, int pass, const Band &band) {
+    // With all packings in it, this is too large for the compiler to inline by itself, and a call would serialize
+    // wgmma.
+    rings.for_each_pass([&](const Ticket &ticket, int rows, int pass, const Band &band) __attribute__((always_inline)) {
         int output = (band.first_tile + min(warp, band.tiles - 1)) * TILE_OUTPUTS + lane / 4 * 2;
         float2 scales = __ldcg((const float2 *)(shifted(band.matrix, ticket.shift).output_scales + output));
         float sums[ROWS / 8][4] = {};
