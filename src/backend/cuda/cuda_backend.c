@@ -11,7 +11,7 @@
 #include <string.h>
 
 enum {
-    ARITHMETIC_VERSION = 1, // raise it whenever a kernel's bits or a slab's layout change
+    ARITHMETIC_VERSION = 2, // raise it whenever a kernel's bits or a slab's layout change
     HOPPER_ROWS = 2048,
     PORTABLE_ROWS = 1024,
 };
