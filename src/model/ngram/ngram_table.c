@@ -9,8 +9,8 @@
 #include <stdlib.h>
 
 enum {
-    AHEAD_ROWS_MAX = 2048,
-    BATCH_ROWS = 16, // that one thread asks the disk for at once. A step of no more rows starts no thread
+    AHEAD_ROWS_MAX = 8192, // the longest chunk
+    BATCH_ROWS = 16,       // that one thread asks the disk for at once. A step of no more rows starts no thread
     SHARDS_MAX = 4096,
 };
 
