@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(ADDING_THREADS, 2) add_results_kernel(const __
 } // namespace
 
 LAUNCHER moe_grouped(const Launch *launch, const MoeJob *job) {
-    constexpr int BAND_MEMBERS_MAX = 20; // of an expert on average; with more, wgmma is quicker
+    constexpr int BAND_MEMBERS_MAX = 17; // of an expert on average; with more, wgmma is quicker
     bool has_many = launch->hopper && job->row_count * job->chosen > BAND_MEMBERS_MAX * job->count;
     cudaError_t status = has_many ? experts_by_wgmma(launch, *job) : experts_by_bands(launch, *job);
     Grid grid = {(unsigned)job->row_count, ADDING_THREADS};

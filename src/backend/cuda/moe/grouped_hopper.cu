@@ -6,9 +6,11 @@
 
 namespace {
 
-constexpr int THREADS = (WARPS + GATHERING_WARPS + 1) * 32, WARPGROUPS = WARPS / 4;
+constexpr int THREADS = (WARPS + GATHERING_WARPS + 1) * 32;
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+constexpr int WARPGROUPS = WARPS / 4;
 
 // Warpgroups multiply in turn. Left alone they fall into step, and all unpack while the tensor cores idle.
 struct Turn {
