@@ -61,7 +61,9 @@ cudaError_t delta_rule_launch(const Launch *launch, const DeviceStep *step, cons
     job.output = *rule->output;
 
     cudaError_t status = cudaSuccess;
-    if (step->shape.shortest_span <= SHORT_SPAN_ROWS) status = delta_short_spans_launch(launch, *step, job);
-    if (!status && step->shape.longest_span > SHORT_SPAN_ROWS) status = delta_long_spans_launch(launch, *step, job);
+    if (step->shape.shortest_span <= short_span_rows(step->shape))
+        status = delta_short_spans_launch(launch, *step, job);
+    if (!status && step->shape.longest_span > short_span_rows(step->shape))
+        status = delta_long_spans_launch(launch, *step, job);
     return status;
 }

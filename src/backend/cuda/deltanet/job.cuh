@@ -17,7 +17,8 @@
 
 constexpr int HEAD = DELTA_HEAD_SIZE, HEAD_QUADS = HEAD / 4;
 constexpr int CHUNK = DELTA_CHUNK_ROWS, WINDOW = HISTORY + CHUNK, KEPT_ROWS = WINDOW - 1;
-constexpr int SHORT_SPAN_ROWS = 32; // up to here, one kernel does it all
+// Up to so many rows a block does all of a head's work. A span that is alone leaves room for the scan to pay sooner.
+constexpr int SHORT_SPAN_ROWS = 32, LONE_SHORT_SPAN_ROWS = 16;
 
 enum Part { QUERY, KEY, VALUE, PART_COUNT };
 
@@ -165,10 +166,14 @@ struct DeltaJob {
     }
 };
 
+__host__ __device__ inline int short_span_rows(const StepShape &shape) {
+    return shape.span_count == 1 ? LONE_SHORT_SPAN_ROWS : SHORT_SPAN_ROWS;
+}
+
 // The most chunks that the long spans among so many rows can touch: each may reach back into two, and end within one.
 constexpr int long_span_chunks(int rows, int spans) {
     static_assert(TENTATIVE_ROWS_MAX <= CHUNK);
-    return rows / CHUNK + 3 * MIN(spans, rows / (SHORT_SPAN_ROWS + 1));
+    return rows / CHUNK + 3 * MIN(spans, rows / (LONE_SHORT_SPAN_ROWS + 1));
 }
 
 cudaError_t delta_short_spans_launch(const Launch *launch, const DeviceStep &step, const DeltaJob &job);

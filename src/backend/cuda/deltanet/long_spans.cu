@@ -121,11 +121,12 @@ template <bool HOPPER> struct Scan {
         if (!HOPPER) computed(turn).arrive();
     }
 
-    // A block alone has read the old values that it replaces. The old keys, queries and gates were read as the chunks
-    // were prepared, and all that is kept of a long span is among its own rows.
-    static_assert(INLINE_SNAPSHOT_ROWS_MIN >= KEPT_ROWS && SHORT_SPAN_ROWS + 1 - TENTATIVE_ROWS_MAX >= KEPT_ROWS);
+    // A block alone has read the old values that it replaces, and the old keys, queries and gates were read as the
+    // chunks were prepared. A row may take the place of the one CHUNK or RING_POSITIONS before it, which the same
+    // thread has read by then.
     __device__ __forceinline__ void keep_inputs(const DeviceSpan &span) const {
         constexpr int QUADS = HEAD_QUADS / BLOCKS, ROWS = 32 * KEEPERS / QUADS, BATCH = CEIL_DIV(KEPT_ROWS, ROWS);
+        static_assert(CHUNK % ROWS == 0 && RING_POSITIONS % ROWS == 0);
         int quad = block * QUADS + threadIdx.x % QUADS;
 #pragma unroll 1
         for (int index = 0; index <= span.snapshot_count; index++) {
@@ -139,9 +140,8 @@ template <bool HOPPER> struct Scan {
 #pragma unroll
                 for (int i = 0; i < BATCH; i++) {
                     int row = min(first + i * ROWS, end - 1);
-                    __builtin_assume(row >= 0 && row < span.row_count);
                     for (int part = 0; part < PART_COUNT; part++)
-                        raw[i][part] = job.own_row(span, row, heads, part)[quad];
+                        raw[i][part] = job.raw_row(span, row, heads, part)[quad];
                     raw_gates[i] = job.raw_gates(span, row, heads.value);
                 }
 #pragma unroll
@@ -240,6 +240,22 @@ template <bool HOPPER> struct Scan {
         raw.load([&](int slot) { return ((const float2 *)__shfl_sync(ALL_LANES, own, slot))[value / 2]; });
     }
 
+    // Asks L2 for the z of one chunk and the values of another, with a thread for each line.
+    __device__ __forceinline__ void prefetch_rows(const DeviceSpan &span, int z_start, int value_start) const {
+        constexpr unsigned LINE_QUADS = 8, ROW_LINES = HEAD_QUADS / LINE_QUADS, LINES = NORMED_ROWS * ROW_LINES;
+        unsigned line = threadIdx.x % (32 * SERVERS);
+        if (line < LINES) {
+            int row = z_start + block * NORMED_ROWS + line / ROW_LINES;
+            if (row >= 0 && row < span.row_count)
+                prefetch(job.z_row(span.first_row + row, heads.value) + line % ROW_LINES * LINE_QUADS);
+        } else if (line < 2 * LINES) {
+            int row = value_start + line % LINES / (ROW_LINES / BLOCKS);
+            if (row >= 0 && row < span.row_count)
+                prefetch(job.own_row(span, row, heads, VALUE) + block * HEAD_QUADS / BLOCKS +
+                         line % (ROW_LINES / BLOCKS) * LINE_QUADS);
+        }
+    }
+
     // A round norms chunk `i`, and gives its stage to the one STAGES on. Its loads start before it waits.
     __device__ __forceinline__ void serve(const DeviceSpan &span, int first_chunk, int chunk_count,
                                           unsigned first_turn) const {
@@ -270,6 +286,7 @@ template <bool HOPPER> struct Scan {
                 gates[task].load_z(job.z_row(span.first_row + row, heads.value));
                 if (fetches) load_values(raw[task], span, start + STAGES * CHUNK, values[task]);
             }
+            prefetch_rows(span, start + 2 * TEAMS * CHUNK, start + (STAGES + 2 * TEAMS) * CHUNK);
             if (i >= 0) await_results(turn);
             if (fetches) fetch(ahead, readers, turn);
 #pragma unroll

@@ -9,7 +9,7 @@ template <typename Body> __device__ __forceinline__ void for_each_long_span(cons
 #pragma unroll 1
     for (int first = 0; first < step.shape.span_count; first += 32) {
         int own = first + threadIdx.x % 32;
-        bool is_long = own < step.shape.span_count && step.spans[own].row_count > SHORT_SPAN_ROWS;
+        bool is_long = own < step.shape.span_count && step.spans[own].row_count > short_span_rows(step.shape);
 #pragma unroll 1
         for (unsigned left = __ballot_sync(ALL_LANES, is_long); left; left &= left - 1) {
             DeviceSpan span = step.spans[first + __ffs(left) - 1];
