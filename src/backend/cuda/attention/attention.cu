@@ -8,6 +8,7 @@ extern "C" {
 #include "backend/cuda/attention/codes.cuh"
 #include "backend/cuda/attention/rotation.cuh"
 #include "backend/cuda/attention/softmax.cuh"
+#include "backend/cuda/barrier.cuh"
 
 #include <numeric>
 
@@ -19,6 +20,7 @@ constexpr int ALWAYS_SPLIT_ROWS = 32; // a step of so few rows has room for its 
 constexpr int SPLIT_SPAN_ROWS_MAX = 128;
 
 constexpr int PREPARE_WARPS = 4, SHARED_SINES_ROWS = 256;
+constexpr size_t PREFETCHED_BYTES_MAX = 6 * MIB;
 
 template <int CHUNKS>
 __device__ __forceinline__ void norm_and_rotate(HeadShare<CHUNKS> &result, const float *x,
@@ -46,15 +48,27 @@ __device__ __forceinline__ void store_halves(const HeadShare<CHUNKS> &x, char *t
             __floats2half2_rn(x[chunk][0], x[chunk][1]);
 }
 
+// At small depths a few multiprocessors read all the keys, and would wait for memory more than they read. So the first
+// row's warps ask L2 for them while the kernel before still runs.
+__device__ __forceinline__ void prefetch_pages(const DeviceSpan &span, const AttentionJob &job) {
+    int tiles = 2 * job.kv_heads, pages = span.first_position / PAGE_TOKENS + 1;
+    if ((size_t)pages * tiles * job.tile_bytes > PREFETCHED_BYTES_MAX) return;
+    int warps = gridDim.x * PREPARE_WARPS, warp = blockIdx.x * PREPARE_WARPS + threadIdx.x / 32;
+    for (int tile = warp + threadIdx.x % 32 * warps; tile < pages * tiles; tile += 32 * warps)
+        prefetch_to_l2((const char *)span.pages[tile / tiles] + job.layer_offset + tile % tiles * job.tile_bytes,
+                       job.tile_bytes);
+}
+
 // A warp norms and rotates `warp_heads` heads of one row, and stores them among the queries or in a page. That count
 // divides the KV heads.
 template <int CHUNKS>
 __global__ void __launch_bounds__(32 * PREPARE_WARPS)
-    prepare_kernel(DeviceStep step, AttentionJob job, Inputs inputs, int warp_heads) {
+    prepare_kernel(DeviceStep step, AttentionJob job, Inputs inputs, int warp_heads, bool prefetches) {
     let_next_kernel_start();
     int row = blockIdx.y, lane = threadIdx.x % 32, head = (blockIdx.x * PREPARE_WARPS + threadIdx.x / 32) * warp_heads;
     DeviceRow place = step.rows[row];
     int query_heads = job.kv_heads * job.group, position = place.position;
+    if (prefetches && row == 0) prefetch_pages(step.spans[0], job);
     if (head >= query_heads + (inputs.keys.rows ? 2 * job.kv_heads : 0)) return;
 
     bool is_query = head < query_heads, is_value = head >= query_heads + job.kv_heads;
@@ -310,11 +324,13 @@ cudaError_t launch_prepare(const Launch *launch, const DeviceStep &step, const A
     int warp_heads = step.shape.row_count < SHARED_SINES_ROWS ? 1 : std::gcd(job.kv_heads, 4);
     int warps = (job.group + (attention->keys ? 2 : 0)) * job.kv_heads / warp_heads;
     Grid grid = {dim3(CEIL_DIV(warps, PREPARE_WARPS), step.shape.row_count), 32 * PREPARE_WARPS};
+    bool prefetches = launch->hopper && job.group && !job.sparse_parts && !attention->window &&
+                      step.shape.span_count == 1 && step.shape.row_count <= ALWAYS_SPLIT_ROWS;
     switch (job.head_size) {
-    case 64: return launch_kernel<prepare_kernel<1>>(launch, grid, step, job, inputs, warp_heads);
-    case 128: return launch_kernel<prepare_kernel<2>>(launch, grid, step, job, inputs, warp_heads);
-    case 256: return launch_kernel<prepare_kernel<4>>(launch, grid, step, job, inputs, warp_heads);
-    default: return launch_kernel<prepare_kernel<8>>(launch, grid, step, job, inputs, warp_heads);
+    case 64: return launch_kernel<prepare_kernel<1>>(launch, grid, step, job, inputs, warp_heads, prefetches);
+    case 128: return launch_kernel<prepare_kernel<2>>(launch, grid, step, job, inputs, warp_heads, prefetches);
+    case 256: return launch_kernel<prepare_kernel<4>>(launch, grid, step, job, inputs, warp_heads, prefetches);
+    default: return launch_kernel<prepare_kernel<8>>(launch, grid, step, job, inputs, warp_heads, prefetches);
     }
 }
 
