@@ -41,8 +41,8 @@ foreach(architecture ${architectures})
         list(APPEND cuda_flags -gencode=arch=compute_80,code=sm_${number})
     endif()
 endforeach()
-# These kernels choose among all packings inside a loop, where a tree of branches takes longer than the unpacking.
-set_source_files_properties(matmul/gemm_hopper.cu moe/bands.cu moe/grouped_hopper.cu
+# These kernels choose among all packings where a tree of branches would take longer than the unpacking.
+set_source_files_properties(matmul/gemm_hopper.cu matmul/gemv.cu moe/bands.cu moe/grouped_hopper.cu
     PROPERTIES COMPILE_OPTIONS --jump-table-density=50)
 if(HEARTH_WERROR)
     list(APPEND cuda_flags -Werror=all-warnings)

@@ -21,12 +21,6 @@ static bool needs_staging(const Instruction *instruction) {
     return is_matmul(instruction) && instruction->matmul.kind != MATMUL_ADD;
 }
 
-static const Matmul *next_matmul(const Instruction *instruction) {
-    for (instruction = instruction->next; instruction; instruction = instruction->next)
-        if (is_matmul(instruction)) return &instruction->matmul;
-    return NULL;
-}
-
 static float *logits_of(const Lowering *lowering) {
     return cuda_pointer(lowering->backend.runner.logits);
 }
@@ -57,8 +51,7 @@ static bool may_stage_for_next(const Lowering *lowering, const Instruction *inst
 static bool stages_for_next(const Lowering *lowering, const Instruction *instruction, const StepShape *shape) {
     if (!may_stage_for_next(lowering, instruction, shape)) return false;
     Matmul matmul = bind_matmul(lowering, instruction->next, shape);
-    GemvPlan plan;
-    return gemv_plan(lowering->launch, &matmul, NULL, &plan);
+    return gemv_fits(lowering->launch, &matmul);
 }
 
 static cudaError_t launch_gemm(const Lowering *lowering, const Instruction *instruction, Matmul *matmul,
@@ -76,6 +69,34 @@ static cudaError_t launch_gemm(const Lowering *lowering, const Instruction *inst
     return add_shares(launch, matmul);
 }
 
+// Launches the chain of matmuls that has been gathered, if any. `next` is the instruction after them.
+static cudaError_t launch_chain(const Lowering *lowering, const Instruction *next) {
+    GemvChain *chain = lowering->chain;
+    if (!chain->link_count) return cudaSuccess;
+    for (; next; next = next->next)
+        if (is_matmul(next) && !gemv_chain_look_ahead(lowering->launch, chain, &next->matmul)) break;
+    chain->arrivals = lowering->chain_arrivals;
+    cudaError_t status = matmul_gemv(lowering->launch, chain);
+    *chain = (GemvChain){0};
+    return status;
+}
+
+// Matmuls of few rows with no other kernel between them share one. So the launch waits if the next may join.
+static cudaError_t launch_gemv(const Lowering *lowering, const Instruction *instruction, const Matmul *matmul,
+                               const StepShape *shape, bool staged) {
+    if (!gemv_chain_add(lowering->launch, lowering->chain, matmul)) {
+        cudaError_t status = launch_chain(lowering, instruction);
+        if (status != cudaSuccess) return status;
+        gemv_chain_add(lowering->launch, lowering->chain, matmul);
+    }
+    const Instruction *next = instruction->next;
+    if (is_matmul(next) && (staged || !needs_staging(next)) && instruction->op->kind != OP_SAMPLE) {
+        Matmul following = bind_matmul(lowering, next, shape);
+        if (gemv_fits(lowering->launch, &following)) return cudaSuccess;
+    }
+    return launch_chain(lowering, next);
+}
+
 // `*staged` says whether its input is staged already, and then whether the next one's is.
 static cudaError_t launch_matmul(const Lowering *lowering, const Instruction *instruction, const DeviceStep *step,
                                  bool *staged) {
@@ -87,8 +108,7 @@ static cudaError_t launch_matmul(const Lowering *lowering, const Instruction *in
             launch, step, instruction->residual, &matmul.staging, samples_only);
         if (status != cudaSuccess) return status;
     }
-    GemvPlan plan;
-    bool is_gemv = gemv_plan(launch, &matmul, next_matmul(instruction), &plan);
+    bool is_gemv = gemv_fits(launch, &matmul);
     *staged = is_gemv && stages_for_next(lowering, instruction, &step->shape);
     if (*staged) matmul.staging = instruction->next->matmul.staging;
     const Op *next = instruction->next ? instruction->next->op : NULL;
@@ -96,7 +116,7 @@ static cudaError_t launch_matmul(const Lowering *lowering, const Instruction *in
         matmul.staging = (Staging){.operand = *next->output, .applies_silu = true};
         *staged = true;
     }
-    if (is_gemv) return matmul_gemv(launch, &matmul, &plan);
+    if (is_gemv) return launch_gemv(lowering, instruction, &matmul, &step->shape, *staged);
     return launch_gemm(lowering, instruction, &matmul, &step->shape, staged);
 }
 
@@ -297,15 +317,19 @@ void encode_ops(void *context, GpuEncoder *encoder, const DeviceStep *step, int 
     Lowering *lowering = context;
     const Instruction *instructions = lowering->programs[step->shape.program];
     bool staged = false;
+    GemvChain chain = {0};
+    lowering->chain = &chain;
     const Instruction *end =
         end_op < lowering->backend.workload.programs[step->shape.program].count ? &instructions[end_op] : NULL;
     for (const Instruction *instruction = &instructions[first_op];
          instruction != end && encoder->commands->error.status == STATUS_OK; instruction = instruction->next) {
         cudaError_t status = cudaSuccess;
-        if (!launch_mixer(lowering->launch, &instruction, step, &staged, &status))
+        if (chain.link_count || !launch_mixer(lowering->launch, &instruction, step, &staged, &status))
             status = launch_instruction(lowering, encoder, instruction, step, &staged);
         cuda_commands_check(encoder->commands, status);
     }
+    cuda_commands_check(encoder->commands, launch_chain(lowering, end));
+    lowering->chain = NULL;
 }
 
 void encode_resample(void *context, GpuEncoder *encoder, const DeviceStep *step, GpuMemory logits) {

@@ -327,6 +327,7 @@ bool lowering_build(Lowering *lowering, Error *error) {
     for (int i = 0; i < ATTENTION_SCRATCHES; i++)
         lowering->attention_scratch[i] = allocate(&lowerer, lowerer.attention_bytes[i]);
     lowering->index_scratch = allocate(&lowerer, lowerer.index_bytes);
+    lowering->chain_arrivals = allocate(&lowerer, sizeof(unsigned));
     lowering->span_scratch = allocate(&lowerer, lowerer.span_bytes);
     lowering->delta_scratch = allocate(&lowerer, lowerer.delta_bytes);
     lowering->sample_scratch = allocate(&lowerer, lowerer.sample_bytes);

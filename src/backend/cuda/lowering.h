@@ -5,7 +5,7 @@
 #include "backend/cuda/attention/attention.h"
 #include "backend/cuda/fp8/calls.h"
 #include "backend/cuda/int8/plan.h"
-#include "backend/cuda/matmul/matmul.h"
+#include "backend/cuda/matmul/gemv_plan.h"
 #include "backend/cuda/moe/moe.h"
 #include "backend/gpu/gpu_backend.h"
 
@@ -38,6 +38,8 @@ typedef struct {
     void *attention_scratch[ATTENTION_SCRATCHES];
     void *delta_scratch, *sample_scratch, *moe_scratch;
     void *span_scratch;
+    GemvChain *chain; // while ops are encoded, the matmuls that await their launch
+    void *chain_arrivals;
     ExpertMoves *expert_moves; // NULL unless experts stream
 } Lowering;
 

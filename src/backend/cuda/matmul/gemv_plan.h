@@ -1,16 +1,20 @@
-// How matmul_gemv divides a matmul among blocks and lays out their shared memory. None of it affects any bits.
+// How matmul_gemv divides matmuls among blocks and lays out their shared memory. None of it affects any bits.
 #pragma once
 
 #include "backend/cuda/matmul/matmul.h"
 
 enum {
+    GEMV_LINKS_MAX = 4,    // matmuls in one kernel
     GEMV_WORKERS_MAX = 18, // warps that multiply
-    GEMV_FETCHERS = 4,     // warps that copy, one for each quarter of a record's inputs
-    GEMV_STAGES_MAX = 8,
-    GEMV_HEADER_BYTES = 256, // of shared memory: the barriers, then the rows' scales
+    GEMV_FETCHERS = 2,     // warps that copy weights; as many copy inputs
+    GEMV_STAGES_MAX = 32,  // in the ring at once
+    // Of shared memory:
+    GEMV_HEADER_BYTES = 896, // the barriers, then the rows' scales
+    GEMV_ORDER_BYTES = 304,  // for each worker and link
+    GEMV_UPCOMING_MAX = 6,
 };
 
-// The first bytes of each run of weights that the next matmul starts on.
+// The first bytes of each run of weights of a matrix that a later kernel reads.
 typedef struct {
     const uint8_t *tiles;
     size_t tile_bytes;
@@ -26,15 +30,37 @@ typedef struct {
         int end_item, item_tiles;
         int slot_bytes; // of a worker in a stage
     } parts[PROJECTION_PARTS_MAX];
-    int item_count, block_count, workers;
+    int item_count, workers;
     int tile_workers, passes;
-    int stages, stage_bytes, shared_bytes;
-    bool bulk_copies;
-    Upcoming upcoming[PROJECTION_PARTS_MAX];
+    int stage_bytes, stages_in_flight;
 } GemvPlan;
 
-// Returns false if there are too many rows, or two stages do not fit. `next` is the matmul after this one, or NULL.
-bool gemv_plan(const Launch *launch, const Matmul *matmul, const Matmul *next, GemvPlan *plan);
+typedef struct {
+    Matmul matmul;
+    GemvPlan plan;
+} GemvLink;
+
+// Matmuls of one row count that one kernel runs in turn. Each sees all that those before it wrote. Shared memory holds
+// the header, the workers' orders, their shares, then the ring.
+typedef struct {
+    int link_count, block_count, workers;
+    int shares_start, ring_start, ring_end, shared_bytes;
+    bool bulk_copies;
+    int records_past_ring; // that L2 is asked for, of each run
+    unsigned *arrivals;    // of blocks at the ends of links; zero between kernels
+    int upcoming_count, upcoming_bytes;
+    GemvLink links[GEMV_LINKS_MAX];
+    Upcoming upcoming[GEMV_UPCOMING_MAX];
+} GemvChain;
+
+// False if there are too many rows, or two stages do not fit in shared memory.
+bool gemv_fits(const Launch *launch, const Matmul *matmul);
+
+// Returns false, and changes nothing, if the chain has no room for it. An empty one has room for any that fits.
+bool gemv_chain_add(const Launch *launch, GemvChain *chain, const Matmul *matmul);
+
+// Call it on the finished chain with the matmuls that follow, in order, until it returns false.
+bool gemv_chain_look_ahead(const Launch *launch, GemvChain *chain, const Matmul *later);
 
 // It reads staging.squares, where the kernels for many rows read staging.row_scales.
-LAUNCHER matmul_gemv(const Launch *launch, const Matmul *matmul, const GemvPlan *plan);
+LAUNCHER matmul_gemv(const Launch *launch, const GemvChain *chain);
