@@ -13,6 +13,7 @@ static const char usage[] =
     "            nemotron-30B-A3B, or a small one of synthetic_shapes.c\n"
     "  SETTING   type (Q4_K, Q8_0, BF16, ..., mixed, published), device, kernels, threads, chunk\n"
     "            seconds (a timing's least), layers (of a shape), grids (narrow, wide)\n"
+    "            skew (of a shape's routers, such as 0.3)\n"
     "            draft (a path; with a shape also mtp or dflash2), save-draft (where to keep such a synthetic one)\n"
     "            cache (MiB; all experts stream through that much), kv (f16, q8, turbo4)\n"
     "            arithmetic (f16, int8, fp8), spill (percent of the matrices that stay in RAM), helper (percent; 0 to "
@@ -78,12 +79,13 @@ static double time_rounds(const Bench *bench, int streams, int rows, bool is_pre
 // The first half of the time only warms the cache.
 static void time_streaming(const Bench *bench, const char *task, int rows) {
     const Backend *backend = bench->rig.backend;
+    static uint64_t seed; // so that no task repeats another's tokens
     Sequence sequence = rig_sequence(&bench->rig, 0, rows);
     for (int half = 0; half < 2; half++) {
         ExpertTraffic before = backend->table->expert_traffic(backend);
         double start = clock_seconds(), seconds, steps = 0;
         do {
-            sequence.seed++, sequence.position = 0, steps++;
+            sequence.seed = ++seed, sequence.position = 0, steps++;
             prefill(bench, &sequence, rows);
         } while ((seconds = clock_seconds() - start) < bench->seconds);
         ExpertTraffic after = backend->table->expert_traffic(backend);
@@ -224,6 +226,7 @@ static Rig open_model(char **arguments, Backend *backend, int chunk) {
     if (synthetic_shape(model)) {
         SyntheticShape cut = *synthetic_shape(model), *shape = &cut;
         if (setting(arguments, "layers", NULL)) cut.layers = (int)strtol(setting(arguments, "layers", ""), NULL, 10);
+        cut.router_skew = strtof(setting(arguments, "skew", "0"), NULL);
         synthetic_write(path, shape, type, true);
         if (drafter) drafter = write_drafter(setting(arguments, "save-draft", drafter_path), shape, drafter, type);
     }

@@ -16,6 +16,7 @@ typedef struct {
     float mean, deviation; // only F32 takes a mean
     int still;             // RoPE divisors: this many at the end stop their pairs
     uint64_t offset;
+    float skew; // of F32 rows, as SyntheticShape's router_skew
 } Content;
 
 typedef struct {
@@ -288,7 +289,9 @@ static void add_delta(Writer *writer) {
 
 static void add_experts(Writer *writer) {
     int hidden = writer->shape->hidden, count = writer->shape->experts.count, width = writer->shape->experts.width;
-    add_typed_matrix(writer, "ffn_gate_inp.weight", WEIGHT_F32, count, hidden, 2);
+    add_tensor(writer, "ffn_gate_inp.weight",
+               (Content){WEIGHT_F32, count, hidden, .deviation = 2 / sqrtf((float)hidden),
+                         .skew = writer->shape->router_skew});
     if (is_gemma4(writer)) {
         add_matrix(writer, "ffn_gate_up_exps.weight", count * 2 * width, hidden);
     } else {
@@ -560,6 +563,10 @@ static void write_content(FILE *file, Random *random, const Content *content) {
     Tensor tensor = random_tensor(random, content->type, distinct, content->columns, content->deviation);
     for (int i = 0; content->mean != 0 && i < content->columns; i++) ((float *)tensor.data.memory)[i] += content->mean;
     for (int i = 1; i <= content->still; i++) ((float *)tensor.data.memory)[content->columns - i] = 1e30F;
+    for (int row = 0; content->skew != 0 && row < distinct; row++) {
+        float *values = (float *)tensor.data.memory + (ptrdiff_t)row * content->columns;
+        for (int i = 0; i < content->columns; i++) values[i] *= powf((float)(distinct - row), -content->skew);
+    }
     int left = content->rows;
     for (; left > distinct; left -= distinct)
         assert_int_equal(fwrite(tensor.data.memory, tensor.stored_bytes, 1, file), 1);

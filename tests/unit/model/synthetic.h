@@ -32,6 +32,8 @@ typedef struct {
         int ngram_heads, ngram_width;
     } flash;
     int markov_rank; // of a drafter's stack: DSpark's, or 0
+    // The scores of the nth expert from the last are times n to the minus this, so that a few are chosen most.
+    float router_skew;
 } SyntheticShape;
 
 // A published shape, such as "27B", "35B-A3B" or "gemma-31B", or a small one for tests, such as "small-moe". NULL if
