@@ -7,6 +7,7 @@
 
 #include "backend/cuda/matmul/matmul.h"
 #include "base/log.h"
+#include "base/os/pages.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -14,6 +15,7 @@
 enum { GENERATION_MIN = 80, HOPPER = 90 };
 
 #define PORTABLE_SHARED_BYTES (99 * KIB)
+#define OWN_PAGES_BYTES_LEAST (2 * HUGE_PAGE_BYTES)
 #define DRIVER_RESERVE_BYTES (256 * MIB) // for kernels' code, graphs and the pool's rounding
 
 // Makes a failure STATUS_NO_MEMORY, STATUS_COMPUTE or STATUS_DEVICE_LOST. `action` completes "the GPU failed to".
@@ -83,8 +85,32 @@ static void *allocate_on_device(CudaDevice *device, size_t size, const char *pur
                      CEIL_DIV(size, MIB), purpose, usage.unused / MIB, usage.total / MIB, usage.held / MIB);
 }
 
+// Huge pages are pinned sooner than the driver's own memory, and the CPU reads weights faster from them. Returns NULL
+// where the driver refuses, or gives the device another address for them.
+static void *pin_own_pages(size_t size) {
+    Error ignored;
+    void *pages = pages_map(size, true, &ignored), *on_device = NULL;
+    if (pages && cudaHostRegister(pages, size, cudaHostRegisterMapped) == cudaSuccess) {
+        if (cudaHostGetDevicePointer(&on_device, pages, 0) == cudaSuccess && on_device == pages) return pages;
+        (void)cudaHostUnregister(pages);
+    }
+    (void)cudaGetLastError();
+    pages_unmap(pages, size);
+    return NULL;
+}
+
+static void unpin(GpuMemory memory) {
+    if (memory.size >= OWN_PAGES_BYTES_LEAST && cudaHostUnregister(memory.host) == cudaSuccess) {
+        pages_unmap(memory.host, memory.size);
+        return;
+    }
+    (void)cudaGetLastError();
+    warn(cudaFreeHost(memory.host), "unpin host memory");
+}
+
 static void *allocate_pinned(size_t size, Error *error) {
-    void *pointer = NULL;
+    void *pointer = size >= OWN_PAGES_BYTES_LEAST ? pin_own_pages(size) : NULL;
+    if (pointer) return pointer;
     if (check(cudaHostAlloc(&pointer, MAX(size, 1), cudaHostAllocMapped), "pin host memory", error)) return pointer;
     if (error->status != STATUS_NO_MEMORY) return NULL;
     return FAIL_NULL(error, STATUS_NO_MEMORY, "cannot pin %zu MiB of host memory for the GPU", CEIL_DIV(size, MIB));
@@ -105,7 +131,7 @@ static void release(GpuDevice *gpu, GpuMemory memory) {
     if (!memory.buffer) return;
     warn(enter(gpu), "start");
     if (memory.host)
-        warn(cudaFreeHost(memory.host), "unpin host memory");
+        unpin(memory);
     else
         warn(cudaFreeAsync(cuda_pointer(memory), ((CudaDevice *)gpu)->launch.stream), "free memory");
 }
