@@ -6,6 +6,8 @@
 
 enum { OPERAND_BYTES_PER_COLUMN = 2 }; // at least those of any integer layout
 
+enum { SHARED_VALUES_LEAST = 24 << 10 }; // one thread rounds fewer sooner than all could be started
+
 typedef struct {
     const HelperMatmul *matmul;
     Matrix matrix, up;
@@ -82,6 +84,7 @@ static void make_operands(void *context, __attribute__((unused)) int thread, int
 void cpu_helper_multiply(CpuHelper *helper, const HelperMatmul *matmuls, int count) {
     const uint8_t *operands = helper->operands;
     int rows = 0, used = 0;
+    size_t values = 0;
     for (const HelperMatmul *matmul = matmuls; matmul < matmuls + count; matmul++) {
         if (!matmul->outputs) continue;
         HelperWork *work = &helper->works[used];
@@ -105,8 +108,12 @@ void cpu_helper_multiply(CpuHelper *helper, const HelperMatmul *matmuls, int cou
         }
         helper->tasks[used++] = (MatmulTask){.matmul = task, .row_count = matmul->row_count};
         rows += matmul->row_count;
+        values += (size_t)matmul->row_count * (size_t)task.matrix->columns;
     }
     if (!used) return;
-    pool_run(helper->cpu->pool, rows, make_operands, helper);
+    if (values < SHARED_VALUES_LEAST)
+        make_operands(helper, 0, 0, rows);
+    else
+        pool_run(helper->cpu->pool, rows, make_operands, helper);
     cpu_multiply(helper->cpu, helper->tasks, used);
 }

@@ -15,6 +15,7 @@
 
 enum {
     PROBE_COPIES = 4,
+    PROBE_TRIALS = 8, // of which the best counts, since one is over in a millisecond and easily disturbed
     SPINS_PER_YIELD = 1 << 14,
     // Each side keeps some work: the CPU so that its rate stays known, and the link so that a cache of experts can
     // change.
@@ -71,7 +72,7 @@ static bool time_link(Gpu *gpu, double *rate, Error *error) {
     GpuMemory host = {0}, device = {0};
     bool ok = gpu_allocate(gpu, GPU_MEMORY_HOST, PROBE_BYTES, "timing the link", &host, error) &&
               gpu_allocate(gpu, GPU_MEMORY_DEVICE, PROBE_BYTES, "timing the link", &device, error);
-    for (int trial = 0; ok && trial < 2; trial++) {
+    for (int trial = 0; ok && trial < PROBE_TRIALS; trial++) {
         double start = clock_seconds();
         for (int i = 0; ok && i < PROBE_COPIES; i++) ok = gpu_copy(gpu, GPU_QUEUE_COMPUTE, device, host, error);
         ok = gpu_wait(gpu, GPU_QUEUE_COMPUTE, error) && ok;
