@@ -120,6 +120,30 @@ def test_a_model_that_spills_keeps_its_bits_and_its_cache_in_any_memory(tmp_path
         assert plan["weights"] + plan["expert_cache"] + plan["scratch"] + plan["cache"] <= limit
 
 
+def expert_bytes(server, kind):
+    return float(re.search(rf'hearth_expert_bytes_total{{.*kind="{kind}".*}} (\S+)', server.get("/metrics").text)[1])
+
+
+def share_missed(server):
+    before = expert_bytes(server, "missed"), expert_bytes(server, "used")
+    server.complete(TEXT[:1], max_tokens=2, temperature=0, ignore_eos=True)
+    return (expert_bytes(server, "missed") - before[0]) / (expert_bytes(server, "used") - before[1])
+
+
+@pytest.mark.skipif(not ON_CUDA, reason="needs CUDA")
+def test_the_most_used_experts_are_on_the_gpu_after_a_restart(tmp_path):
+    model = synthetic_model("many-experts", tmp_path)
+    flags = ("--device", FIRST, "--arithmetic", "int8", "--experts", "stream", "--context", "2k", "--draft", "none")
+    whole = described(model, *flags)["plan"]
+    flags += ("--device-memory", whole["scratch"] + whole["weights"] * 3 // 4)
+    with Server(model, *flags, home=tmp_path) as server:
+        missed = [share_missed(server) for _ in range(8)]
+    assert missed[0] > 0.2
+    assert missed[-1] == 0
+    with Server(model, *flags, home=tmp_path) as server:
+        assert share_missed(server) == 0
+
+
 @pytest.mark.parametrize("threads", [1, 16])
 def test_an_mtp_layer_that_there_is_no_room_for_is_dropped_unless_it_was_asked_for(threads):
     device = ("--device", "cpu", "--threads", threads)
