@@ -13,6 +13,7 @@ enum {
     LINK_CHUNK_MIN = 2048,
     LINK_EXPERT_CHUNK_MIN = 4096,
     QUICK_DEVICE_ROWS = 2048,    // a device that prefers fewer would take too long over a mixture's long chunk
+    INT8_CHUNK_MIN = 1536,       // whole blocks of its gemm's 96 rows, and enough of them to fill a card's last wave
     SMALLER_IMAGE_TOKENS = 1024, // where memory is short
 };
 
@@ -42,7 +43,11 @@ static int chunk_for(const EngineInfo *info, const EngineOptions *options, const
     if (options->prefill_chunk) return options->prefill_chunk;
     int least = pace == PACE_DISK ? STREAMING_CHUNK_MIN : info->model.experts.layers ? EXPERT_CHUNK_MIN : 0;
     if (pace == PACE_LINK) least = info->model.experts.layers ? LINK_EXPERT_CHUNK_MIN : LINK_CHUNK_MIN;
-    return MAX(pacer(devices, pace)->preferred_rows, least);
+    const DeviceFacts *device = pacer(devices, pace);
+    Arithmetic arithmetic = options->place.arithmetic;
+    if (device->has_int8 && (arithmetic == ARITHMETIC_AUTO ? device->prefers_int8 : arithmetic == ARITHMETIC_INT8))
+        least = MAX(least, INT8_CHUNK_MIN);
+    return MAX(device->preferred_rows, least);
 }
 
 // A step has room for the drafts' rows beside a whole chunk, and for one row of every job however small the chunk is.

@@ -203,8 +203,8 @@ static void run_all(Shape shape, const Where *where, Results results) {
 
 static void check_same_bits(Shape shape, const Where *where, Results expected) {
     // Repeats replay a graph.
-    static const int steps[][2] = {{1, 1},   {1, 1},   {1, 1},   {2, 2},   {5, 2},   {8, 8},       {9, 9}, {16, 16},
-                                   {17, 17}, {64, 64}, {64, 64}, {65, 65}, {129, 3}, {ROWS, ROWS}, {1, 1}};
+    static const int steps[][2] = {{1, 1},   {1, 1},   {1, 1},   {2, 2},   {5, 2},   {8, 8},   {9, 9},       {16, 16},
+                                   {17, 17}, {41, 41}, {64, 64}, {64, 64}, {65, 65}, {129, 3}, {ROWS, ROWS}, {1, 1}};
     static Results actual;
     Net net;
     net_open(&net, shape, where);

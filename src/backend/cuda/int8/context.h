@@ -42,6 +42,7 @@ typedef struct Int8Call {
     MailTask task;
     Int8 *int8;
     const Op *op;
+    const struct Int8Call *next; // in its program; may be NULL
     // Of a matmul. With no parts, the input only becomes `operand`.
     Int8Input input;
     Projection projection; // without its norm

@@ -3,8 +3,9 @@
 #include "backend/cuda/driver.h"
 
 enum {
-    FEW_ROWS_MAX = 16,
-    FEW_SEATS_MAX = 3, // of an expert, on average
+    FEW_ROWS_MAX = 48,
+    FEW_SPILLED_ROWS_MAX = 16, // gemv reads the weights again for each so many
+    FEW_SEATS_MAX = 3,         // of an expert, on average
     BY_GEMV = SCALES_COUNT,
 };
 
@@ -24,12 +25,14 @@ const uint8_t *int8_operand_for(Int8Rows *rows, const Panels *panels, uint8_t **
 }
 
 static int kernel_of(const Int8Matmul *matmul, const Int8Part *part, int expert_count) {
+    int most = part->panels.spilled_tiles ? FEW_SPILLED_ROWS_MAX : FEW_ROWS_MAX;
     bool is_few = part->is_routed ? matmul->row_count * matmul->routes.chosen <= FEW_SEATS_MAX * expert_count
-                                  : matmul->row_count <= FEW_ROWS_MAX;
+                                  : matmul->row_count <= most;
     return is_few ? BY_GEMV : (int)part->panels.scales;
 }
 
 cudaError_t int8_multiply(const Launch *launch, const Int8Matmul *matmul, int expert_count) {
+    if (matmul->row_count == 1 && matmul->part_count) return int8_gemv_row(launch, matmul, NULL, 0, NULL);
     cudaError_t status = cudaSuccess;
     for (int kernel = 0; kernel <= BY_GEMV && status == cudaSuccess; kernel++) {
         Int8Matmul some = *matmul;
@@ -132,28 +135,46 @@ static cudaError_t multiply_streamed(const Int8Call *call, Int8Matmul *matmul, G
     return status;
 }
 
+static Int8Matmul matmul_of(const Int8Call *call, const StepShape *shape, Int8Rows *rows) {
+    bool is_head = call->op->kind == OP_SAMPLE;
+    Int8Matmul matmul = {.row_count = is_head ? shape->sample_count : shape->row_count,
+                         .part_count = call->projection.part_count};
+    uint8_t *room = call->int8->operands;
+    for (int i = 0; i < matmul.part_count; i++) {
+        const Panels *panels = &part_matrix(call, i)->panels;
+        const Vector *bias = call->projection.parts[i].bias;
+        matmul.parts[i] = (Int8Part){.panels = *panels,
+                                     .operand = int8_operand_for(rows, panels, &room),
+                                     .bias = bias ? bias->values : NULL,
+                                     .output = is_head ? cuda_pointer(call->int8->backend->runner.logits)
+                                                       : call->projection.parts[i].output->data,
+                                     .adds = call->op->kind == OP_PROJECT_ADD};
+    }
+    return matmul;
+}
+
+static cudaError_t multiply_one_row(const Int8Call *call, const StepShape *shape, const Int8Matmul *matmul,
+                                    const Int8Rows *rows) {
+    Int8Next next = {0};
+    if (call->next && !call->next->spills && call->next->projection.part_count) {
+        next.source = rows_of(call->next, 1);
+        next.matmul = matmul_of(call->next, shape, &next.source);
+    }
+    return int8_gemv_row(call->int8->launch, matmul, rows, 1, next.matmul.row_count ? &next : NULL);
+}
+
 cudaError_t int8_launch(const Int8Call *call, GpuEncoder *encoder, const DeviceStep *step) {
     const Int8 *int8 = call->int8;
     const Op *op = call->op;
     if (op->kind == OP_EMBED) return int8_embed(int8->launch, step, &int8_matrix(op->matrix)->panels, op->output);
     bool is_head = op->kind == OP_SAMPLE;
     Int8Rows rows = rows_of(call, step->shape.row_count);
-    Int8Matmul matmul = {.row_count = is_head ? step->shape.sample_count : rows.row_count,
-                         .part_count = call->projection.part_count};
-    uint8_t *room = int8->operands;
-    for (int i = 0; i < matmul.part_count; i++) {
-        const Panels *panels = &part_matrix(call, i)->panels;
-        const Vector *bias = call->projection.parts[i].bias;
-        matmul.parts[i] = (Int8Part){.panels = *panels,
-                                     .operand = int8_operand_for(&rows, panels, &room),
-                                     .bias = bias ? bias->values : NULL,
-                                     .output = is_head ? cuda_pointer(int8->backend->runner.logits)
-                                                       : call->projection.parts[i].output->data,
-                                     .adds = op->kind == OP_PROJECT_ADD};
-    }
+    Int8Matmul matmul = matmul_of(call, &step->shape, &rows);
     bool asks_cpu = call->spills && int8_cpu_helps(int8, matmul.row_count);
     if (asks_cpu) rows.copy = int8->inputs;
     if (is_head) rows.sampling = step->rows;
+    if (!asks_cpu && matmul.part_count && rows.row_count == 1)
+        return multiply_one_row(call, &step->shape, &matmul, &rows);
     cudaError_t status = int8_round(int8->launch, &rows, 1);
     if (status != cudaSuccess) return status;
     if (asks_cpu) return multiply_with_cpu(call, &matmul);

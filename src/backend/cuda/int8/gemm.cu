@@ -2,6 +2,7 @@
 // unpack a tile into shared memory for the next stage, while twelve each multiply a tile by 32 rows of this one.
 //
 // Lane 4g + t holds outputs 4g to 4g + 3 of its tile, for rows 2t and 2t + 1 of each eight.
+#include "backend/cuda/barrier.cuh"
 #include "backend/cuda/int8/tensor.cuh"
 #include "backend/cuda/int8/work.cuh"
 
@@ -24,20 +25,19 @@ struct RecordScales {
     float scales[OUTPUTS], offsets[OUTPUTS];
 };
 
+// A multiplying thread's addresses in the arrays of the first stage. In registers they would spill to local memory,
+// whose loads wait behind the feeders'.
+enum Place { LINE_PLACE, SUBOFFSET_PLACE, INPUT_PLACE, OUTPUT_PLACE, ROW_PLACE, PLACE_COUNT };
+
 struct Shared {
     Stage stages[2];
     RecordScales records[2];
+    unsigned places[PLACE_COUNT][THREADS - FEEDERS];
 };
 
 template <typename T> struct alignas(16) Four {
     T of[4];
 };
-
-// Registers are scarce. This keeps the compiler from holding a value's parts, or what follows from it, in others.
-__device__ __forceinline__ unsigned opaque(unsigned value) {
-    asm volatile("" : "+r"(value));
-    return value;
-}
 
 // Of a thread that multiplies.
 struct Role {
@@ -49,50 +49,59 @@ struct Role {
     }
 };
 
+__device__ __forceinline__ void write_places(Shared &shared) {
+    Role role;
+    unsigned line = role.tile * INT8_TILE + role.lane % 16, places[PLACE_COUNT];
+    places[LINE_PLACE] = line * LINE_BYTES + role.lane / 16 * 16;
+    places[SUBOFFSET_PLACE] = line * sizeof *RecordScales::suboffsets + role.lane / 16 * 16;
+    places[INPUT_PLACE] =
+        (role.first_row + role.lane % 8 + role.lane / 16 * 8) * HALF_USED_BYTES + role.lane / 8 % 2 * 16;
+    places[OUTPUT_PLACE] = role.first_output() * sizeof(float);
+    places[ROW_PLACE] = (role.first_row + role.lane % 4 * 2) * HALF_USED_BYTES;
+#pragma unroll
+    for (int i = 0; i < PLACE_COUNT; i++) shared.places[i][role.thread] = shared_offset(&shared) + places[i];
+}
+
+// Shared memory as a thread sees it from one of its places, so that an array's start is the thread's own part of it.
+__device__ __forceinline__ const Shared &seen_from(const Shared &shared, Place place) {
+    unsigned address = ((const volatile unsigned *)shared.places[place])[threadIdx.x - FEEDERS];
+    return *(const Shared *)__cvta_shared_to_generic(address);
+}
+
+// One stage, from each of the places that it is read from.
+struct StageViews {
+    const Stage &lines, &inputs, &outputs, &rows;
+
+    __device__ __forceinline__ StageViews(const Shared &shared, int half, bool has_rows)
+        : lines(seen_from(shared, LINE_PLACE).stages[half]), inputs(seen_from(shared, INPUT_PLACE).stages[half]),
+          outputs(seen_from(shared, OUTPUT_PLACE).stages[half]),
+          rows(has_rows ? seen_from(shared, ROW_PLACE).stages[half] : lines) {
+    }
+};
+
 // A warp's tile times its rows. Its arrays are [eight of rows][pair of outputs][2 * output of the pair + row].
 template <Scales SCALES> struct Product {
     int totals[EIGHTS][2][4] = {};
     float sums[EIGHTS][2][4] = {};
-    // The lane's places in the arrays of a stage, in bytes.
-    unsigned line_place, suboffset_place, input_place, output_place, row_place;
-
-    __device__ __forceinline__ Product() {
-        Role role;
-        unsigned line = role.tile * INT8_TILE + role.lane % 16;
-        line_place = opaque(line * LINE_BYTES + role.lane / 16 * 16);
-        suboffset_place = opaque(line * sizeof *RecordScales::suboffsets + role.lane / 16 * 16);
-        input_place =
-            opaque((role.first_row + role.lane % 8 + role.lane / 16 * 8) * HALF_USED_BYTES + role.lane / 8 % 2 * 16);
-        output_place = opaque(role.first_output() * sizeof(float));
-        row_place = opaque((role.first_row + role.lane % 4 * 2) * HALF_USED_BYTES);
-    }
-
-    __device__ __forceinline__ void load_inputs(uint32_t (&to)[4], const Stage &stage, int eight, int place) const {
-        load_matrices(to, stage.operand[eight * 8] + place + input_place);
-    }
-
-    template <typename T> __device__ __forceinline__ Four<T> own_outputs(const T *all) const {
-        return *(const Four<T> *)((const uint8_t *)all + output_place);
-    }
 
     template <typename T>
-    __device__ __forceinline__ T row_value(const Stage &stage, int eight, int row, int place) const {
-        return *(const T *)(stage.operand[eight * 8 + row] + place + row_place);
+    __device__ __forceinline__ static T row_value(const Stage &rows, int eight, int row, int place) {
+        return *(const T *)(rows.operand[eight * 8 + row] + place);
     }
 
-    __device__ __forceinline__ void add_unit(const Panels &panels, const Stage &stage, int unit) {
+    __device__ __forceinline__ void add_unit(const Panels &panels, const StageViews &stage, int unit) {
         uint32_t weights[2][4], inputs[4];
 #pragma unroll
         for (int pair = 0; pair < 2; pair++)
-            load_matrices(weights[pair], stage.codes[16 * pair] + unit * INT8_UNIT + line_place);
+            load_matrices(weights[pair], stage.lines.codes[16 * pair] + unit * INT8_UNIT);
         Four<uint32_t> factors[2];
 #pragma unroll
         for (int i = 0; i < (has_two_groups(SCALES) || SCALES == SCALES_ANY ? 2 : 1); i++)
-            factors[i] = own_outputs(stage.factors[unit][i]);
+            factors[i] = *(const Four<uint32_t> *)stage.outputs.factors[unit][i];
         bool ends_block = SCALES != SCALES_ANY || ((unit + 1) & ((1 << panels.unit_shift) - 1)) == 0;
 #pragma unroll
         for (int eight = 0; eight < EIGHTS; eight++) {
-            if (eight % 2 == 0) load_inputs(inputs, stage, eight, unit * INT8_UNIT);
+            if (eight % 2 == 0) load_matrices(inputs, stage.inputs.operand[eight * 8] + unit * INT8_UNIT);
             const uint32_t *own = inputs + eight % 2 * 2;
 #pragma unroll
             for (int pair = 0; pair < 2; pair++) {
@@ -105,7 +114,7 @@ template <Scales SCALES> struct Product {
         if (SCALES == SCALES_ANY && ends_block) finish_block(panels, stage, unit, factors);
     }
 
-    __device__ __forceinline__ void add_groups(const Stage &stage, int unit, int eight, int pair,
+    __device__ __forceinline__ void add_groups(const StageViews &stage, int unit, int eight, int pair,
                                                const uint32_t *weights, const uint32_t *inputs,
                                                const Four<uint32_t> *factors) {
 #pragma unroll
@@ -123,17 +132,17 @@ template <Scales SCALES> struct Product {
                     totals[eight][pair][i] += dots[i] * (int)factor;
                 else
                     sum = fmaf((float)dots[i] * __uint_as_float(factor),
-                               row_value<float>(stage, eight, i % 2, HALF_CODE_BYTES + unit * 8 + group * 4), sum);
+                               row_value<float>(stage.rows, eight, i % 2, HALF_CODE_BYTES + unit * 8 + group * 4), sum);
             }
         }
     }
 
-    __device__ __forceinline__ void finish_block(const Panels &panels, const Stage &stage, int unit,
+    __device__ __forceinline__ void finish_block(const Panels &panels, const StageViews &stage, int unit,
                                                  const Four<uint32_t> *factors) {
 #pragma unroll
         for (int at = 0; at < EIGHTS * 8; at++) {
             int eight = at / 8, output = at / 2 % 4, i = at % 4;
-            float2 row = row_value<float2>(stage, eight, i % 2, HALF_CODE_BYTES + unit * 8);
+            float2 row = row_value<float2>(stage.rows, eight, i % 2, HALF_CODE_BYTES + unit * 8);
             float2 floats = {__uint_as_float(factors[0].of[output]), __uint_as_float(factors[1].of[output])};
             int &total = totals[eight][output / 2][i];
             float &sum = sums[eight][output / 2][i];
@@ -142,16 +151,17 @@ template <Scales SCALES> struct Product {
         }
     }
 
-    __device__ __forceinline__ void finish_record(const Stage &stage, const RecordScales &record) {
+    __device__ __forceinline__ void finish_record(const Shared &shared, const Stage &inputs, unsigned parity) {
+        const RecordScales &lines = seen_from(shared, SUBOFFSET_PLACE).records[parity];
+        const RecordScales &outputs = seen_from(shared, OUTPUT_PLACE).records[parity];
+        const Stage &stage = seen_from(shared, ROW_PLACE).stages[1];
         uint32_t suboffsets[2][4], group_sums[4];
 #pragma unroll
-        for (int pair = 0; pair < 2; pair++)
-            load_matrices(suboffsets[pair], (const uint8_t *)record.suboffsets[16 * pair] + suboffset_place);
-        auto scales = own_outputs(record.scales);
-        auto offsets = own_outputs(record.offsets);
+        for (int pair = 0; pair < 2; pair++) load_matrices(suboffsets[pair], lines.suboffsets[16 * pair]);
+        auto scales = *(const Four<float> *)outputs.scales, offsets = *(const Four<float> *)outputs.offsets;
 #pragma unroll
         for (int eight = 0; eight < EIGHTS; eight++) {
-            if (eight % 2 == 0) load_inputs(group_sums, stage, eight, HALF_CODE_BYTES);
+            if (eight % 2 == 0) load_matrices(group_sums, inputs.operand[eight * 8] + HALF_CODE_BYTES);
 #pragma unroll
             for (int pair = 0; pair < 2; pair++) {
                 float offset_totals[4] = {};
@@ -176,22 +186,31 @@ template <Scales SCALES> struct Product {
         Four<float> factors = {1, 1, 1, 1};
 #pragma unroll
         for (int i = 0; i < 4; i++)
-            if (SCALES == SCALES_EACH_16) factors.of[i] = Reader(part.panels, work.shift, first + i).factor();
+            if (SCALES == SCALES_EACH_16) factors.of[i] = work.last_factor(first + i);
+        // All loads come before the first store, or each would wait for the one before it.
+        int rows[EIGHTS * 2] = {};
+        float4 olds[EIGHTS * 2];
+        bool by_fours = outputs % 4 == 0 && !part.bias;
+        auto place = [&](int at) { return (float4 *)(part.output + (size_t)rows[at] * outputs + first); };
 #pragma unroll
         for (int at = 0; at < EIGHTS * 2; at++) {
             int row = block_row + role.first_row + at / 2 * 8 + role.lane % 4 * 2 + at % 2;
-            if (row >= work.row_count) continue;
+            rows[at] = row < work.row_count && first < outputs ? work.output_row(row) : -1;
+        }
+#pragma unroll
+        for (int at = 0; at < EIGHTS * 2; at++)
+            olds[at] = by_fours && part.adds && rows[at] >= 0 ? __ldcg(place(at)) : float4{-0.F, -0.F, -0.F, -0.F};
+#pragma unroll
+        for (int at = 0; at < EIGHTS * 2; at++) {
+            if (rows[at] < 0) continue;
             Four<float> four;
 #pragma unroll
             for (int i = 0; i < 4; i++) four.of[i] = sums[at / 2][i / 2][i % 2 * 2 + at % 2] * factors.of[i];
-            row = work.output_row(row);
-            if (outputs % 4 || part.bias) {
-                write_singly(part, row, first, four);
-            } else if (first < outputs) {
-                float4 *to = (float4 *)(part.output + (size_t)row * outputs + first), old = {-0.F, -0.F, -0.F, -0.F};
-                if (part.adds) old = __ldcg(to);
-                *to = {four.of[0] + old.x, four.of[1] + old.y, four.of[2] + old.z, four.of[3] + old.w};
-            }
+            float4 old = olds[at];
+            if (by_fours)
+                *place(at) = {four.of[0] + old.x, four.of[1] + old.y, four.of[2] + old.z, four.of[3] + old.w};
+            else
+                write_singly(part, rows[at], first, four);
         }
     }
 
@@ -224,15 +243,16 @@ struct RowCopies {
     }
 
     __device__ __forceinline__ void start(int stage, Stage &into) const {
+        unsigned piece = threadIdx.x % 4 * 16, to = shared_offset(into.operand[threadIdx.x / 4] + piece);
 #pragma unroll
         for (int i = 0; i < COUNT; i++) {
-            if (!rows[i]) continue;
-            uint8_t *to = into.operand[threadIdx.x / 4 + i * STEP] + threadIdx.x % 4 * 16;
             const uint8_t *from = rows[i] + stage * HALF_BYTES;
-            start_copy(to, from);
-            start_copy(to + 64, from + 64);
-            if (threadIdx.x % 4 * 16 + 128 < HALF_USED_BYTES) start_copy(to + 128, from + 128);
+#pragma unroll
+            for (int at = 0; at < HALF_USED_BYTES; at += 64)
+                start_copy_if(rows[i] && piece + at < HALF_USED_BYTES, to + i * STEP * HALF_USED_BYTES + at, from + at);
         }
+        // Loads return in order, so a group that ended after the weights' loads would wait for those too.
+        asm volatile("cp.async.commit_group;" ::: "memory");
     }
 };
 
@@ -243,7 +263,7 @@ __device__ __forceinline__ int fed_output() {
 
 template <Scales SCALES, typename Coding>
 __device__ __forceinline__ void store_half(const Reader &reader, const Header &header,
-                                           const PackedUnit (&packed)[HALF_UNITS], int half, Stage &stage,
+                                           const PackedUnit (&packed)[HALF_UNITS], unsigned half, Stage &stage,
                                            RecordScales &record) {
     Four<uint32_t> suboffsets;
 #pragma unroll
@@ -261,35 +281,40 @@ __device__ __forceinline__ void store_half(const Reader &reader, const Header &h
     if (half) record.scales[fed_output()] = header.floats().x, record.offsets[fed_output()] = header.floats().y;
 }
 
-// A half's weights are loaded two stages before they are unpacked. Past the last record, that one is loaded again.
+// The compiler waits for all loads at once, as a record begins. So the whole of the next is asked for in its first
+// stage, unless that would take too many registers. Past the last record, that one is loaded again.
+//
+// If this run `follows` another, that one's last stage ends while the first weights are on their way.
 template <Scales SCALES, typename Coding>
 __device__ __forceinline__ void feed(Coding, Reader reader, bool has_tile, const RowCopies &copies, int stages,
-                                     Shared &shared) {
+                                     bool follows, Shared &shared) {
+    constexpr bool LOADS_BOTH = Coding::WORDS <= 6 && SCALES != SCALES_ANY;
     Header next = {};
     PackedUnit packed[2][HALF_UNITS] = {}; // or they would hold their registers through the whole kernel
 #pragma unroll 1
     for (int record = -1, last = (stages - 1) / 2; record <= last; record++) {
         Header header = next;
+        PackedUnit second[HALF_UNITS];
+        memcpy(second, packed[1], sizeof second);
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             bool is_due = record >= 0 && 2 * record + half < stages;
             if (is_due) copies.start(2 * record + half, shared.stages[half]);
             if (is_due && has_tile)
-                store_half<SCALES, Coding>(reader, header, packed[half], half, shared.stages[half],
+                store_half<SCALES, Coding>(reader, header, half ? second : packed[0], half, shared.stages[half],
                                            shared.records[record & 1]);
             if (has_tile) {
                 reader.forget_addresses();
                 if (half == 0) Coding::load_header(reader, min(record + 1, last), next);
 #pragma unroll
-                for (int i = 0; i < HALF_UNITS; i++)
-                    Coding::load(reader, min(record + 1, last), half * HALF_UNITS + i, packed[half][i]);
+                for (int i = 0; i < RECORD_UNITS; i++)
+                    if (half == (LOADS_BOTH ? 0 : i / HALF_UNITS))
+                        Coding::load(reader, min(record + 1, last), i, packed[i / HALF_UNITS][i % HALF_UNITS]);
             }
-            if (!is_due) continue;
-            asm volatile("cp.async.wait_all;" ::: "memory");
-            meet();
+            asm volatile("cp.async.wait_group 0;" ::: "memory");
+            if (is_due || (record < 0 && half == 1 && follows)) meet();
         }
     }
-    meet();
 }
 
 template <Scales SCALES>
@@ -300,52 +325,68 @@ __device__ __forceinline__ void multiply(const Work &work, int warp, int block_r
         return;
     }
     Product<SCALES> product;
+    constexpr int HALVES = is_nested(SCALES) ? 2 : 1; // in a turn of the loop
 #pragma unroll 1
-    for (unsigned stage = 0; stage * HALF_UNITS < units; stage++) {
-        const Stage &now = shared.stages[stage % 2];
-        meet();
+    for (unsigned first = 0; first < units; first += HALVES * HALF_UNITS) {
 #pragma unroll
-        for (int unit = 0; unit < HALF_UNITS; unit++)
-            if (is_nested(SCALES) || stage * HALF_UNITS + unit < units) product.add_unit(work.part.panels, now, unit);
-        if (is_nested(SCALES) && stage % 2) product.finish_record(now, shared.records[stage / 2 % 2]);
+        for (int half = 0; half < HALVES; half++) {
+            StageViews stage(shared, is_nested(SCALES) ? half : first / HALF_UNITS % 2, !is_nested(SCALES));
+            meet();
+#pragma unroll
+            for (int unit = 0; unit < HALF_UNITS; unit++)
+                if (is_nested(SCALES) || first + unit < units) product.add_unit(work.part.panels, stage, unit);
+            if (half) product.finish_record(shared, stage.inputs, first / RECORD_UNITS % 2);
+        }
     }
     meet();
     product.write(work, block_row);
 }
 
+// Calls `body` for each run of rows of each of the block's works.
+template <typename Body>
+__device__ __forceinline__ void for_each_run(const Int8Matmul &matmul, unsigned works, Body body) {
+#pragma unroll 1
+    for (unsigned index = blockIdx.x; index < works; index += gridDim.x) {
+        Work work(matmul, index);
+        if (work.first_tile + TILES <= work.host_tiles) continue;
+#pragma unroll 1
+        for (int row = work.row_block * ROWS; row < work.row_count; row += work.part.row_blocks.value * ROWS)
+            body(work, row, (unsigned)work.part.panels.columns / INT8_UNIT);
+    }
+}
+
 template <Scales SCALES>
-__global__ void __launch_bounds__(THREADS, 1) int8_gemm_kernel(const __grid_constant__ Int8Matmul matmul) {
+__global__ void __launch_bounds__(THREADS, 1)
+    int8_gemm_kernel(const __grid_constant__ Int8Matmul matmul, unsigned works) {
     extern __shared__ __align__(16) uint8_t bytes[];
     Shared &shared = *(Shared *)bytes;
     let_next_kernel_start();
     wait_for_earlier_kernels();
-    Work work(matmul);
-    const Panels &panels = work.part.panels;
-    if (work.first_tile + TILES <= work.host_tiles) return;
-    int warp = warp_index(), units = (unsigned)panels.columns / INT8_UNIT;
-    int first_row = work.row_block * ROWS, row_step = work.part.row_blocks * ROWS;
-    if (warp >= TILES) {
-#pragma unroll 1
-        for (int row = first_row; row < work.row_count; row += row_step)
+    int warp = warp_index();
+    if (warp >= TILES) write_places(shared);
+    if (warp >= TILES)
+        return for_each_run(matmul, works, [&](const Work &work, int row, int units) {
             multiply<SCALES>(work, warp - TILES, row, units, shared);
-        return;
-    }
-    Reader reader(panels, work.shift, work.first_tile * INT8_TILE + fed_output());
-#pragma unroll 1
-    for (int row = first_row; row < work.row_count; row += row_step) {
-        RowCopies copies(matmul, work, row);
-        with_coding<SCALES>(panels.coding, [&](auto coding) {
-            feed<SCALES>(coding, reader, work.has_tile(work.first_tile + warp), copies, CEIL_DIV(units, HALF_UNITS),
-                         shared);
         });
-    }
+    bool follows = false;
+    for_each_run(matmul, works, [&](const Work &work, int row, int units) {
+        Reader reader(work.part.panels, work.shift, work.first_tile * INT8_TILE + fed_output());
+        RowCopies copies(matmul, work, row);
+        with_coding<SCALES>(reader.panels.coding, [&](auto coding) {
+            feed<SCALES>(coding, reader, work.has_tile(work.first_tile + warp), copies, CEIL_DIV(units, HALF_UNITS),
+                         follows, shared);
+        });
+        follows = true;
+    });
+    if (follows) meet();
 }
 
 template <Scales SCALES = SCALES_NESTED_32>
-cudaError_t launch_gemm(const Launch *launch, Grid grid, const Int8Matmul &matmul) {
+cudaError_t launch_gemm(const Launch *launch, Grid grid, const Int8Matmul &matmul, unsigned works) {
     if constexpr (SCALES + 1 < SCALES_COUNT)
-        if (matmul.parts->panels.scales != SCALES) return launch_gemm<(Scales)(SCALES + 1)>(launch, grid, matmul);
-    return launch_kernel<int8_gemm_kernel<SCALES>>(launch, grid, matmul);
+        if (matmul.parts->panels.scales != SCALES)
+            return launch_gemm<(Scales)(SCALES + 1)>(launch, grid, matmul, works);
+    return launch_kernel<int8_gemm_kernel<SCALES>>(launch, grid, matmul, works);
 }
 
 } // namespace
@@ -355,7 +396,11 @@ LAUNCHER int8_gemm(const Launch *launch, const Int8Matmul *original) {
     Int8Matmul matmul = *original;
     for (Int8Part *part = matmul.parts; part < matmul.parts + matmul.part_count; part++) {
         part->block_tiles = TILES;
-        part->row_blocks = MIN(CEIL_DIV(matmul.row_count, ROWS), part->is_routed ? ROUTED_ROW_BLOCKS : INT32_MAX);
+        part->row_blocks =
+            divisor_of(MIN(CEIL_DIV(matmul.row_count, ROWS), part->is_routed ? ROUTED_ROW_BLOCKS : INT32_MAX));
     }
-    return launch_gemm(launch, {deal_blocks(matmul), THREADS, sizeof(Shared)}, matmul);
+    // A block that stays starts its next work while it writes the last. Experts' works are too unequal to be dealt so.
+    unsigned works = deal_blocks(matmul),
+             blocks = matmul.parts->is_routed ? works : MIN(works, (unsigned)launch->multiprocessors);
+    return launch_gemm(launch, {blocks, THREADS, sizeof(Shared)}, matmul, works);
 }

@@ -1,283 +1,281 @@
-// Few rows, of any layouts at once. A warp loads one record of a tile, unpacks it into registers, and finds each row's
-// scaled dots, with dp4a or on the tensor cores. They wait in shared memory, where one warp for each row then adds them
-// in order.
-#include "backend/cuda/int8/tensor.cuh"
-#include "backend/cuda/int8/work.cuh"
+// A few rows, of any layouts at once, on the tensor cores. A block takes a run of tiles, up to four in a pass. A stage
+// of its ring has one record of each of those, and of the rows. A warp multiplies half a tile along the whole row, so
+// its sums stay in registers, and it unpacks straight into the tensor cores' fragments.
+//
+// Lane 4g + t unpacks columns 8t to 8t + 7 of each unit, for outputs 2g and 2g + 1. It holds their sums for rows 2t and
+// 2t + 1 of each eight.
+#include "backend/cuda/int8/slot.cuh"
 
 namespace {
 
-constexpr int WARPS = 8, ROWS_MAX = 16, OPERAND_BYTES = 2 * HALF_BYTES;
-constexpr int ROW_BYTES = OPERAND_BYTES + 16; // odd in 16 bytes, so that ldmatrix meets no conflict
-constexpr int TENSOR_ROWS_MIN = 3, LINES_BYTES = INT8_TILE * INT8_UNIT;
-constexpr int DOT_FLOATS = INT8_TILE + 1; // the outputs' scaled dots, and the operand's scale
-constexpr int USUAL_SHARED_BYTES = (49 << 10) - WARPS * LINES_BYTES; // so that a GeForce runs two blocks at once
+constexpr int PASS_TILES_MAX = 4, FILLERS = 4, WARP_OUTPUTS = INT8_TILE / 2, EIGHTS = 2;
+constexpr int STAGES_LEAST = 3, STAGES_MAX = 8, BARRIERS_BYTES = STAGES_MAX * Ring::BARRIER_BYTES;
+constexpr int PADDING = 32; // after a line of weights and after a row, so that the lanes meet no conflict
+constexpr int ROW_BYTES = OPERAND_BYTES + PADDING;
 
-struct GemvShape {
-    int rows;        // at a time
-    int round_items; // records, over a block's tiles, between two additions; a multiple of WARPS
-    int row_dots;    // that a row has room for in a round
+using Filler = SlotFiller<PADDING>;
+
+// Shared memory has the ring's barriers and then its stages. A stage has the rows, and then a slot for each tile.
+struct GemvPlan {
+    int rows, pass_tiles; // at a time
+    int crew_shift;       // a crew has 1 << this many fillers
+    int stages, stage_bytes, slot_bytes;
 };
 
-__host__ __device__ int record_blocks(const Panels &panels) {
-    return panels.scales == SCALES_EACH_16 ? 2 * RECORD_UNITS : RECORD_UNITS >> panels.unit_shift;
-}
+// A block's rows and tiles, so many at a time.
+struct Pass {
+    int first_row, first_tile, rows, tiles;
 
-struct Record {
-    uint32_t codes[RECORD_UNITS][8], factors[RECORD_UNITS][2];
-    uint32_t suboffsets[4]; // u8 [16]
-    float2 floats;
-};
-
-template <typename Coding>
-__device__ __forceinline__ void load_record(Coding, const Reader &reader, int index, Record &record) {
-    Header header = {};
-    PackedUnit packed[RECORD_UNITS];
-    Coding::load_header(reader, index, header);
-#pragma unroll
-    for (int i = 0; i < RECORD_UNITS; i++) Coding::load(reader, index, i, packed[i]);
-#pragma unroll
-    for (int i = 0; i < RECORD_UNITS; i++) {
-        Unit unit = Coding::unpack(reader, header, packed[i], i);
-        memcpy(record.codes[i], unit.codes, sizeof unit.codes);
-        memcpy(record.factors[i], unit.factors, sizeof unit.factors);
-        uint32_t both = unit.suboffsets[0] + (unit.suboffsets[1] << 8);
-        record.suboffsets[i / 2] = i % 2 ? record.suboffsets[i / 2] + (both << 16) : both;
+    __device__ __forceinline__ Pass(const Work &work, const GemvPlan &plan)
+        : first_row(work.row_block * plan.rows), first_tile(TileRun(work).first) {
+        measure(work, plan);
     }
-    record.floats = header.floats();
+
+    __device__ __forceinline__ void measure(const Work &work, const GemvPlan &plan) {
+        TileRun run(work);
+        rows = min(plan.rows, work.row_count - first_row),
+        tiles = min(plan.pass_tiles, run.first + run.count - first_tile);
+    }
+
+    __device__ __forceinline__ bool exists() const {
+        return rows > 0 && tiles > 0;
+    }
+
+    __device__ __forceinline__ void advance(const Work &work, const GemvPlan &plan) {
+        first_tile += tiles;
+        measure(work, plan);
+        if (tiles > 0) return;
+        first_row += work.part.row_blocks.value * plan.rows, first_tile = TileRun(work).first;
+        measure(work, plan);
+    }
+};
+
+// The fillers form crews, which take the stages in turn. A crew has a warp for each tile.
+__device__ __forceinline__ void fill(const Int8Matmul &matmul, const Work &work, const GemvPlan &plan, int warp,
+                                     Ring ring, uint8_t *stages) {
+    const Panels &panels = work.part.panels;
+    int crews = FILLERS >> plan.crew_shift, member = warp & ((1 << plan.crew_shift) - 1), lane = threadIdx.x % 32;
+    int record = ring.stage = warp >> plan.crew_shift;
+    unsigned operand_bytes = panels.records.value * OPERAND_BYTES;
+    Filler filler(work, stages + plan.rows * ROW_BYTES + member * plan.slot_bytes);
+#pragma unroll 1
+    for (Pass pass(work, plan); pass.exists(); pass.advance(work, plan), record -= panels.records.value) {
+        unsigned own_row = work.operand_row(matmul, work.output_row(pass.first_row + min(lane, pass.rows - 1)));
+#pragma unroll 1
+        for (; record < panels.records.value; record += crews) {
+            unsigned place = ring.stage * plan.stage_bytes, to = shared_offset(stages) + place + lane * 16;
+            ring.await_room();
+            if (member < pass.tiles) filler.start(panels, pass.first_tile + member, record, place);
+            wait_for_earlier_kernels();
+            const uint8_t *from = work.part.operand + (record * OPERAND_BYTES + lane * 16);
+#pragma unroll 2
+            for (int row = member; row < pass.rows; row += 1 << plan.crew_shift)
+                start_copy_if(lane * 16 < OPERAND_BYTES, to + row * ROW_BYTES,
+                              from + (size_t)__shfl_sync(ALL_LANES, own_row, row) * operand_bytes);
+            ring.full().arrive_after_copies();
+            if ((ring.stage += crews) >= ring.stages) ring.stage -= ring.stages, ring.lap ^= 1;
+        }
+    }
+    asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
-__device__ __forceinline__ int add_dot(int dot, const uint32_t *codes, int4 inputs) {
-    dot = __dp4a((int)codes[0], inputs.x, dot);
-    dot = __dp4a((int)codes[1], inputs.y, dot);
-    dot = __dp4a((int)codes[2], inputs.z, dot);
-    return __dp4a((int)codes[3], inputs.w, dot);
-}
+// One of two neighbouring outputs. Their readers ask for the same loads, which the compiler makes only once.
+struct PairReader {
+    const Filler::Slot &even;
+    const Panels &panels;
+    unsigned odd, index;
 
-template <Scales SCALES>
-__device__ __forceinline__ void multiply_row(const Panels &panels, const Record &record, const uint8_t *operand,
-                                             float *dots) {
-    auto keep = [&](float dot, float scale) {
-        dots[threadIdx.x % 32] = dot, dots[INT8_TILE] = scale;
-        dots += DOT_FLOATS;
-    };
-    int total = 0;
+    __device__ __forceinline__ PairReader(const Filler::Slot &even, unsigned odd)
+        : even(even), panels(even.panels), odd(odd), index(even.index + odd) {
+    }
+
+    __device__ __forceinline__ unsigned readable(unsigned unit) const {
+        return unit;
+    }
+
+    template <typename T> __device__ __forceinline__ uint32_t load(unsigned place, int plane = 0) const {
+        using Both =
+            std::conditional_t<sizeof(T) == 4, uint64_t, std::conditional_t<sizeof(T) == 2, uint32_t, uint16_t>>;
+        return (T)(*(const Both *)even.address<T>(place, plane) >> odd * 8 * sizeof(T));
+    }
+
+    __device__ __forceinline__ uint32_t load_float(unsigned place) const {
+        return *(const uint32_t *)(even.at(place + (even.index * panels.float_bytes & ~3U)) +
+                                   (odd * panels.float_bytes & 4));
+    }
+};
+
+// A warp's outputs times eight rows, of which any that are absent have any bytes.
+template <Scales SCALES> struct Product {
+    int totals[4] = {};
+    float sums[4] = {};
+
+    // What the operand has at this place for the row of the lane's columns, and for the rows of its sums.
+    __device__ __forceinline__ static uint2 inputs(const uint8_t *rows, int place) {
+        return *(const uint2 *)(rows + place + (threadIdx.x % 32 / 4 * ROW_BYTES + threadIdx.x % 4 * 8));
+    }
+
+    template <typename T> __device__ __forceinline__ static T row_value(const uint8_t *rows, int place, int sum) {
+        return *(const T *)(rows + place + sum % 2 * ROW_BYTES + threadIdx.x % 4 * 2 * ROW_BYTES);
+    }
+
+    // `factors` are each output's, as a Unit has them.
+    __device__ __forceinline__ void add_unit(const Panels &panels, const uint8_t *rows, unsigned unit, bool exists,
+                                             const uint32_t *codes, const uint32_t (&factors)[2][2]) {
+        int half = unit / HALF_UNITS * HALF_BYTES;
+        uint2 own = inputs(rows, half + unit % HALF_UNITS * INT8_UNIT);
 #pragma unroll
-    for (int unit = 0; unit < RECORD_UNITS; unit++) {
-        const uint8_t *half = operand + unit / HALF_UNITS * HALF_BYTES;
-        const int4 *inputs = (const int4 *)half + unit % HALF_UNITS * 2;
-        const uint32_t *factors = record.factors[unit];
-        int first = add_dot(SCALES == SCALES_ANY ? total : 0, record.codes[unit], inputs[0]);
-        int second = add_dot(has_two_groups(SCALES) ? 0 : first, record.codes[unit] + 4, inputs[1]);
-        if constexpr (is_nested(SCALES)) {
-            total += second * (int)factors[1] + (has_two_groups(SCALES) ? first * (int)factors[0] : 0);
-        } else {
-            float2 own = {__uint_as_float(factors[0]), __uint_as_float(factors[1])};
-            float2 rows = ((const float2 *)(half + HALF_CODE_BYTES))[unit % HALF_UNITS];
-            if constexpr (SCALES == SCALES_EACH_16)
-                keep((float)first * own.x, rows.x), keep((float)second * own.y, rows.y);
-            if constexpr (SCALES == SCALES_EACH_32) keep((float)second * own.x, rows.x);
-            if constexpr (SCALES == SCALES_ANY) {
-                bool ends_block = ((unit + 1) & ((1 << panels.unit_shift) - 1)) == 0;
-                if (ends_block) keep(scaled_dot(fmaf(rows.y, panels.lowered, (float)second), rows.y, own), rows.x);
-                total = ends_block ? 0 : second;
+        for (int group = 0; group < 1 + has_two_groups(SCALES); group++) {
+            // The lanes that have the other group's columns give zeros.
+            bool is_own = !has_two_groups(SCALES) || threadIdx.x / 2 % 2 == group;
+            uint32_t words[2] = {is_own ? own.x : 0, is_own ? own.y : 0};
+            int dots[4] = {};
+            multiply_unit(dots, codes, words);
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                totals[i] += is_nested(SCALES) ? dots[i] * (int)factors[i / 2][group] : dots[i];
+                if (is_nested(SCALES)) continue;
+                float2 row = row_value<float2>(rows, half + HALF_CODE_BYTES + unit % HALF_UNITS * 8, i);
+                float2 floats = {__uint_as_float(factors[i / 2][group]), __uint_as_float(factors[i / 2][1])};
+                float dot = SCALES == SCALES_ANY
+                                ? scaled_dot(fmaf(row.y, panels.lowered, (float)totals[i]), row.y, floats)
+                                : (float)totals[i] * floats.x;
+                bool ends_block = SCALES != SCALES_ANY || ((unit + 1) & ((1 << panels.unit_shift) - 1)) == 0;
+                if (ends_block && exists) sums[i] = fmaf(dot, group ? row.y : row.x, sums[i]);
+                if (ends_block) totals[i] = 0;
             }
         }
     }
-    if constexpr (is_nested(SCALES)) {
-        int offset_total = 0;
+
+    // The lane has the suboffsets of units 2t and 2t + 1.
+    template <typename Coding>
+    __device__ __forceinline__ void finish_record(const uint8_t *rows, const Header (&headers)[2]) {
+        uint2 own = inputs(rows, HALF_BYTES + HALF_CODE_BYTES);
+        uint32_t suboffsets[4], group_sums[2] = {own.x, own.y};
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-            int2 sums = ((const int2 *)(operand + HALF_CODE_BYTES))[i];
-            offset_total = __dp2a_hi(sums.y, (int)record.suboffsets[i],
-                                     __dp2a_lo(sums.x, (int)record.suboffsets[i], offset_total));
+            auto suboffset = [&](int index) {
+                return Coding::suboffset(headers[i % 2], threadIdx.x % 4 * 2 + i / 2, index);
+            };
+            suboffsets[i] = small_halves(suboffset(0) + (suboffset(1) << 16));
         }
-        keep(scaled_dot((float)total, (float)offset_total, record.floats),
-             *(const float *)(operand + HALF_SCALE_PLACE));
-    }
-}
-
-// Turns 32 bytes of each lane's output into the tensor cores' fragments, through the warp's lines in shared memory.
-__device__ __forceinline__ void transpose(const uint32_t (&words)[8], uint8_t *lines, uint32_t (&fragments)[2][4]) {
-    unsigned lane = threadIdx.x % 32, swap = lane / 4 % 2;
-    __syncwarp();
-    ((uint4 *)lines)[2 * lane + swap] = {words[0], words[1], words[2], words[3]};
-    ((uint4 *)lines)[2 * lane + 1 - swap] = {words[4], words[5], words[6], words[7]};
-    __syncwarp();
-#pragma unroll
-    for (int pair = 0; pair < 2; pair++)
-        load_matrices(fragments[pair], (uint4 *)lines + 32 * pair + lane % 16 * 2 + (lane / 16 ^ swap));
-}
-
-// Up to eight rows, with two levels of scales. Lane 4g + t gets outputs g, g + 8 and so on.
-template <Scales SCALES>
-__device__ __forceinline__ void multiply_eight(const Record &record, const uint8_t *operands, int count, uint8_t *lines,
-                                               float *dots, int row_floats) {
-    int lane = threadIdx.x % 32, totals[2][4] = {};
-    auto of_output = [&](auto value, int output) { return __shfl_sync(ALL_LANES, value, lane / 4 + 8 * output); };
-    const uint8_t *own = operands + min(lane % 8, count - 1) * ROW_BYTES;
-    uint32_t weights[2][4], inputs[4];
-#pragma unroll
-    for (int unit = 0; unit < RECORD_UNITS; unit++) {
-        if (unit % 2 == 0)
-            load_matrices(inputs, own + unit / HALF_UNITS * HALF_BYTES + unit % HALF_UNITS * INT8_UNIT + lane / 8 * 16);
-        transpose(record.codes[unit], lines, weights);
-#pragma unroll
-        for (int at = 0; at < (has_two_groups(SCALES) ? 4 : 2); at++) {
-            int pair = at % 2, group = at / 2, found[4] = {};
-            if constexpr (has_two_groups(SCALES))
-                multiply_group(found, weights[pair] + 2 * group, inputs[unit % 2 * 2 + group]);
-            else
-                multiply_unit(found, weights[pair], inputs + unit % 2 * 2);
-#pragma unroll
-            for (int i = 0; i < 4; i += 2) {
-                int factor = of_output(record.factors[unit][has_two_groups(SCALES) ? group : 1], 2 * pair + i / 2);
-                totals[pair][i] += found[i] * factor, totals[pair][i + 1] += found[i + 1] * factor;
-            }
-        }
-    }
-    uint32_t suboffsets[8];
-#pragma unroll
-    for (int i = 0; i < 8; i++)
-        suboffsets[i] = small_halves(__byte_perm(record.suboffsets[i / 2], 0, i % 2 ? 0x4342 : 0x4140));
-    load_matrices(inputs, own + HALF_BYTES + HALF_CODE_BYTES + lane / 8 % 2 * 16);
-    transpose(suboffsets, lines, weights);
-#pragma unroll
-    for (int pair = 0; pair < 2; pair++) {
         float offset_totals[4] = {};
-        multiply_halves(offset_totals, weights[pair], inputs);
+        if (Coding::HAS_SUBOFFSETS) multiply_halves(offset_totals, suboffsets, group_sums);
 #pragma unroll
-        for (int output = 2 * pair; output < 2 * pair + 2; output++) {
-            float2 floats = {of_output(record.floats.x, output), of_output(record.floats.y, output)};
-#pragma unroll
-            for (int i = output % 2 * 2, row = lane % 4 * 2; i < output % 2 * 2 + 2; i++, row++)
-                if (row < count)
-                    dots[row * row_floats + lane / 4 + 8 * output] =
-                        scaled_dot((float)totals[pair][i], offset_totals[i], floats);
-        }
-    }
-    if (lane < count) dots[lane * row_floats + INT8_TILE] = *(const float *)(own + HALF_SCALE_PLACE);
-}
-
-// Up to ROWS_MAX rows, of which each lane knows one.
-struct SomeRows {
-    int count, output_row, operand_row;
-
-    __device__ __forceinline__ void start_copies(const Int8Part &part, int record, uint8_t *to) const {
-        int piece = threadIdx.x % 32 * 16;
-        size_t stride = int8_operand_stride(part.panels.columns);
-#pragma unroll 1
-        for (int row = 0; row < count; row++, to += ROW_BYTES) {
-            const uint8_t *from = part.operand + __shfl_sync(ALL_LANES, operand_row, row) * stride;
-            if (piece < OPERAND_BYTES) start_copy(to + piece, from + (record * OPERAND_BYTES + piece));
+        for (int i = 0; i < 4; i++) {
+            float dot = scaled_dot((float)totals[i], offset_totals[i], headers[i / 2].floats());
+            sums[i] = fmaf(dot, row_value<float>(rows, HALF_SCALE_PLACE, i), sums[i]), totals[i] = 0;
         }
     }
 };
 
-// A warp's first weights are loaded while the kernel before it still runs.
-__device__ __forceinline__ void multiply_record(const Work &work, const SomeRows &rows, int tile, int index,
-                                                bool is_first, uint8_t *operands, float *dots, int row_dots) {
-    const Panels &panels = work.part.panels;
-    __syncwarp();
-    if (!is_first) rows.start_copies(work.part, index, operands);
-    Reader reader(panels, work.shift, tile * INT8_TILE + threadIdx.x % 32);
-    with_scales(panels.scales, [&](auto scales) {
-        Record record;
-        with_coding<scales.VALUE>(panels.coding, [&](auto coding) { load_record(coding, reader, index, record); });
-        if (is_first) wait_for_earlier_kernels(), rows.start_copies(work.part, index, operands);
-        asm volatile("cp.async.wait_all;" ::: "memory");
-        __syncwarp();
-        int row = 0, row_floats = row_dots * DOT_FLOATS;
-        if constexpr (is_nested(scales.VALUE)) {
+// The usual layouts are unpacked a whole record at a time, and the others by less, which compiles faster.
+template <typename Coding>
+__device__ __forceinline__ void multiply_pass(Coding, const Panels &panels, const GemvPlan &plan, int warp, int rows,
+                                              Ring &ring, const uint8_t *stages, float (&sums)[EIGHTS][4]) {
+    constexpr Scales SCALES = Coding::SCALES;
+    constexpr int CHUNK = is_nested(SCALES) && !Coding::ENTRIES ? RECORD_UNITS
+                          : SCALES == SCALES_EACH_32            ? HALF_UNITS
+                                                                : 2;
+    unsigned output = opaque(warp % 2 * WARP_OUTPUTS + threadIdx.x % 32 / 4 * 2);
+    typename Coding::Eight columns(opaque(threadIdx.x) % 4);
+    Product<SCALES> products[EIGHTS];
 #pragma unroll 1
-            for (; rows.count - row >= TENSOR_ROWS_MIN; row += 8)
-                multiply_eight<scales.VALUE>(record, operands + row * ROW_BYTES, min(rows.count - row, 8),
-                                             operands - LINES_BYTES, dots + row * row_floats, row_floats);
+    for (int units = (unsigned)panels.columns / INT8_UNIT; units > 0; units -= RECORD_UNITS) {
+        const uint8_t *stage = stages + ring.stage * plan.stage_bytes;
+        Filler::Slot slot(panels, stage + plan.rows * ROW_BYTES + warp / 2 * plan.slot_bytes, output);
+        Header headers[2] = {};
+        ring.await_data();
+#pragma unroll
+        for (int i = 0; i < 2; i++) Coding::load_header(PairReader(slot, i), 0, headers[i]);
+#pragma unroll 1
+        for (unsigned first = 0; first < RECORD_UNITS; first += CHUNK) {
+            uint32_t codes[CHUNK][4], factors[CHUNK][2][2];
+#pragma unroll
+            for (int i = 0; i < 2 * CHUNK; i++) {
+                PairReader reader(slot, i % 2);
+                auto unit = Coding::find(reader, 0, first + i / 2);
+                uint2 eight = Coding::eight_codes(panels, unit, columns);
+                codes[i / 2][i % 2] = eight.x, codes[i / 2][2 + i % 2] = eight.y;
+#pragma unroll
+                for (int index = 0; index < 2; index++)
+                    factors[i / 2][i % 2][index] = Coding::factor(reader, headers[i % 2], unit, first + i / 2, index);
+            }
+#pragma unroll
+            for (int eight = 0; eight < EIGHTS && (eight == 0 || 8 * eight < rows); eight++) {
+                const uint8_t *own = stage + 8 * eight * ROW_BYTES;
+#pragma unroll
+                for (int i = 0; i < CHUNK; i++)
+                    products[eight].add_unit(panels, own, first + i, first + i < units, codes[i], factors[i]);
+                if (is_nested(SCALES) && first + CHUNK == RECORD_UNITS)
+                    products[eight].template finish_record<Coding>(own, headers);
+            }
         }
-#pragma unroll 1
-        for (; row < rows.count; row++)
-            multiply_row<scales.VALUE>(panels, record, operands + row * ROW_BYTES, dots + row * row_floats);
-    });
+        ring.release();
+    }
+#pragma unroll
+    for (int eight = 0; eight < EIGHTS; eight++) memcpy(sums[eight], products[eight].sums, sizeof *sums);
 }
 
-__global__ void __launch_bounds__(WARPS * 32, 2)
-    int8_gemv_kernel(const __grid_constant__ Int8Matmul matmul, const __grid_constant__ GemvShape shape) {
-    // Each warp's lines and its operands, [row][ROW_BYTES], then the sums so far, [row][output], and the dots,
-    // [row][dot].
-    extern __shared__ __align__(16) uint8_t shared[];
-    let_next_kernel_start();
-    Work work(matmul);
-    const Int8Part &part = work.part;
-    int warp = warp_index(), lane = threadIdx.x % 32;
-    int warp_bytes = LINES_BYTES + shape.rows * ROW_BYTES;
-    float *sums = (float *)(shared + WARPS * warp_bytes), *dots = sums + shape.rows * INT8_TILE;
-    int records = int8_records(part.panels.columns), items = part.block_tiles * records;
-    int blocks = record_blocks(part.panels);
-    bool is_first = true;
-    for (int first_row = work.row_block * shape.rows; first_row < work.row_count;
-         first_row += part.row_blocks * shape.rows) {
-        SomeRows rows = {min(shape.rows, work.row_count - first_row)};
-        rows.output_row = work.output_row(first_row + min(lane, rows.count - 1));
-        rows.operand_row = work.operand_row(matmul, rows.output_row);
-        // With several tiles there is only one round.
-        for (int first = 0; first < items; first += shape.round_items) {
-            int end = min(first + shape.round_items, items);
+__device__ __forceinline__ void multiply(const Work &work, const GemvPlan &plan, int warp, Ring ring,
+                                         const uint8_t *stages) {
+    const Panels &panels = work.part.panels;
+    wait_for_earlier_kernels();
 #pragma unroll 1
-            for (int item = first + warp; item < end; item += WARPS) {
-                int tile = part.block_tiles > 1 ? item / records : 0;
-                if (!work.has_tile(work.first_tile + tile)) continue;
-                multiply_record(work, rows, work.first_tile + tile, item - tile * records, is_first,
-                                shared + warp * warp_bytes + LINES_BYTES, dots + (item - first) * blocks * DOT_FLOATS,
-                                shape.row_dots);
-                is_first = false;
-            }
-            wait_for_earlier_kernels();
-            __syncthreads();
-            int count =
-                min(min(end - first, records) * blocks, part.panels.columns * blocks / INT8_RECORD - first * blocks);
+    for (Pass pass(work, plan); pass.exists(); pass.advance(work, plan)) {
+        if (warp >= 2 * pass.tiles) {
 #pragma unroll 1
-            for (int chain = warp; chain < part.block_tiles * rows.count; chain += WARPS) {
-                int tile = chain / rows.count, row = chain % rows.count;
-                if (!work.has_tile(work.first_tile + tile)) continue;
-                const float *dot = dots + (row * shape.row_dots + tile * records * blocks) * DOT_FLOATS;
-                float sum = first ? sums[row * INT8_TILE + lane] : 0;
-#pragma unroll 8
-                for (int i = 0; i < count; i++, dot += DOT_FLOATS) sum = fmaf(dot[lane], dot[INT8_TILE], sum);
-                int output = (work.first_tile + tile) * INT8_TILE + lane;
-                if (end < items) {
-                    sums[row * INT8_TILE + lane] = sum;
-                    continue;
-                }
-                if (part.panels.scales == SCALES_EACH_16) sum *= Reader(part.panels, work.shift, output).factor();
-                write_output(part, __shfl_sync(ALL_LANES, rows.output_row, row), output, sum);
-            }
-            __syncthreads();
+            for (int record = 0; record < panels.records.value; record++) ring.await_data(), ring.release();
+            continue;
         }
+        float sums[EIGHTS][4] = {};
+        with_any_coding(panels, [&](auto coding) __attribute__((always_inline)) {
+            multiply_pass(coding, panels, plan, warp, pass.rows, ring, stages, sums);
+        });
+        int output = pass.first_tile * INT8_TILE + warp * WARP_OUTPUTS + threadIdx.x % 32 / 4 * 2;
+        float factors[2] = {work.last_factor(output), work.last_factor(output + 1)};
+        Output outputs[EIGHTS * 4];
+#pragma unroll
+        for (int i = 0; i < EIGHTS * 4; i++)
+            if (int row = i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; row < pass.rows)
+                outputs[i] = Output(work.part, work.output_row(pass.first_row + row), output + i / 2 % 2);
+#pragma unroll
+        for (int i = 0; i < EIGHTS * 4; i++) outputs[i].write(sums[i / 4][i % 4] * factors[i / 2 % 2]);
     }
+}
+
+__global__ void __launch_bounds__((FILLERS + 2 * PASS_TILES_MAX) * 32, 1)
+    int8_gemv_kernel(const __grid_constant__ Int8Matmul matmul, const __grid_constant__ GemvPlan plan) {
+    extern __shared__ __align__(128) uint8_t shared[];
+    Ring ring = {shared_offset(shared), plan.stages};
+    if (threadIdx.x == 0) ring.create(32 << plan.crew_shift, 2 * plan.pass_tiles);
+    Work work(matmul, blockIdx.x);
+    let_next_kernel_start(); // only now, so that the routes are settled for it
+    __syncthreads();
+    int warp = warp_index();
+    if (warp < FILLERS)
+        fill(matmul, work, plan, warp, ring, shared + BARRIERS_BYTES);
+    else
+        multiply(work, plan, warp - FILLERS, ring, shared + BARRIERS_BYTES);
 }
 
 } // namespace
 
 LAUNCHER int8_gemv(const Launch *launch, const Int8Matmul *original) {
     Int8Matmul matmul = *original;
-    int blocks = 1, items = 1;
-    bool has_routes = false;
-    for (Int8Part *part = matmul.parts; part < matmul.parts + matmul.part_count; part++) {
-        int records = int8_records(part->panels.columns);
-        part->block_tiles = MAX(WARPS / records, 1);
-        blocks = MAX(blocks, record_blocks(part->panels));
-        items = MAX(items, ROUND_UP(records, WARPS));
-        has_routes |= part->is_routed;
-    }
-    int item_bytes = blocks * DOT_FLOATS * sizeof(float), row_bytes = WARPS * ROW_BYTES + INT8_TILE * sizeof(float);
-    int most_rows = MIN(has_routes ? ROWS_MAX / 2 : ROWS_MAX,
-                        (launch->shared_bytes_max - WARPS * LINES_BYTES) / (row_bytes + WARPS * item_bytes));
-    GemvShape shape = {CEIL_DIV(matmul.row_count, CEIL_DIV(matmul.row_count, most_rows))};
-    int room = (USUAL_SHARED_BYTES / shape.rows - row_bytes) / item_bytes / WARPS * WARPS;
-    shape.round_items = MIN(MAX(room, WARPS), items);
-    shape.row_dots = shape.round_items * blocks;
-    for (Int8Part *part = matmul.parts; part < matmul.parts + matmul.part_count; part++)
-        part->row_blocks = part->is_routed ? 1 : CEIL_DIV(matmul.row_count, shape.rows);
-    Grid grid = {deal_blocks(matmul), WARPS * 32,
-                 WARPS * LINES_BYTES + (size_t)shape.rows * (row_bytes + shape.round_items * item_bytes)};
-    return launch_kernel<int8_gemv_kernel>(launch, grid, matmul, shape);
+    int most_rows = matmul.parts->is_routed ? 8 : 8 * EIGHTS, tiles = 0;
+    GemvPlan plan = {.rows = CEIL_DIV(matmul.row_count, CEIL_DIV(matmul.row_count, most_rows)),
+                     .slot_bytes = Filler::slot_bytes(matmul)};
+    unsigned blocks = deal_tiles(matmul, plan.rows, launch->multiprocessors);
+    for (int i = 0; i < matmul.part_count; i++) tiles = MAX(tiles, matmul.parts[i].block_tiles);
+    // The last stage's absent rows are read too.
+    int rows_bytes = plan.rows * ROW_BYTES, spare = BARRIERS_BYTES + (ROUND_UP(plan.rows, 8) - plan.rows) * ROW_BYTES;
+    int room = SHARED_BYTES_MAX - spare,
+        most_tiles = MIN((room / STAGES_LEAST - rows_bytes) / plan.slot_bytes, PASS_TILES_MAX);
+    plan.pass_tiles = CEIL_DIV(tiles, CEIL_DIV(tiles, most_tiles));
+    plan.stage_bytes = rows_bytes + plan.pass_tiles * plan.slot_bytes;
+    plan.stages = MIN(room / plan.stage_bytes, STAGES_MAX);
+    plan.crew_shift = plan.pass_tiles > 2 ? 2 : 1; // so there are fewer crews than stages, and none is two laps ahead
+    Grid grid = {blocks, (FILLERS + 2U * plan.pass_tiles) * 32, (size_t)spare + plan.stages * plan.stage_bytes};
+    return launch_kernel<int8_gemv_kernel>(launch, grid, matmul, plan);
 }

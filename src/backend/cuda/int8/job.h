@@ -74,6 +74,20 @@ typedef enum {
     X(22, SCALES_ANY, 5, CODEBOOK_NONE, 0, false)                                                                      \
     X(23, SCALES_ANY, 6, CODEBOOK_NONE, 0, false)
 
+// Divides a number by one multiplication, as long as the number times the divisor is below 2^31.
+typedef struct {
+    unsigned value, inverse;
+} Divisor;
+
+PORTABLE_INLINE Divisor divisor_of(unsigned value) {
+    Divisor divisor = {value, CEIL_DIV(1U << 31, value)};
+    return divisor;
+}
+
+PORTABLE_INLINE unsigned divide(unsigned number, Divisor divisor) {
+    return (unsigned)((uint64_t)(2 * number) * divisor.inverse >> 32);
+}
+
 // How rows are rounded for a layout.
 typedef struct {
     int block;
@@ -91,6 +105,8 @@ typedef struct {
     int panel_shift; // a panel has 1 << this many outputs
     int unit_shift;  // and a block as many units
     unsigned panel_bytes;
+    Divisor records;                      // of a panel; the last may be short
+    unsigned record_blocks, record_bytes; // of a whole one
     struct {
         unsigned offsets, subfactors, signs, tops, codes, size;
     } map; // a RecordMap
@@ -120,9 +136,9 @@ typedef struct {
     Rows halves;         // ROWS_OPERAND. With `values` it is written, if it has data
     const float *norm;   // may be NULL
     float epsilon;
-    bool activates; // the rows are activation(values), times any factors
+    bool activates; // the rows are activation(values)
     Activation activation;
-    const float *factors;
+    const float *factors; // if not NULL, the rows are times these
     int factor_stride;
     const DeviceRow *sampling; // if not NULL, only the rows that sample are taken, and numbered by their samples
 
@@ -134,6 +150,10 @@ typedef struct {
     float *copy; // if not NULL, gets the rows as they are before rounding
 } Int8Rows;
 
+typedef struct {
+    Int8Rows of[2];
+} RowSets;
+
 // The experts that a step's rows chose. A seat is row * chosen + the choice's rank.
 typedef struct {
     const int *used, *used_count; // the experts, in any order
@@ -143,6 +163,7 @@ typedef struct {
     int chosen;
     size_t expert_bytes;
     const ptrdiff_t *shifts; // [expert] from the first, if they stream
+    bool are_settled;        // the kernel before has waited for them, and for the experts, before it let this one start
 } Routes;
 
 // output = matrix * operand + bias, or output += matrix * operand.
@@ -152,10 +173,12 @@ typedef struct {
     const float *bias; // may be NULL
     float *output;     // [row][outputs]
     bool adds;
+    int source;       // which of the matmul's sets of rows its operand is made from
     bool is_routed;   // it stands for the same matrix of each used expert, and its output's rows are seats
     bool reads_seats; // so are its operand's
     // The launchers set these. A block takes `block_tiles` tiles, of which `tile_blocks` cover the matrix.
-    int first_block, block_tiles, tile_blocks, row_blocks;
+    int first_block, block_tiles;
+    Divisor tile_blocks, row_blocks;
 } Int8Part;
 
 typedef struct {
@@ -168,6 +191,15 @@ typedef struct {
 // One kernel takes up to two sets of rows.
 LAUNCHER int8_round(const Launch *launch, const Int8Rows *rows, int count);
 
+// The matmul that follows, which has all its weights on the device.
+typedef struct {
+    Int8Matmul matmul;
+    Int8Rows source;
+} Int8Next;
+
+// For a matmul of one row. If there are `sources`, it makes the operands from them first. `next` may be NULL.
+LAUNCHER int8_gemv_row(const Launch *launch, const Int8Matmul *matmul, const Int8Rows *sources, int source_count,
+                       const Int8Next *next);
 LAUNCHER int8_gemv(const Launch *launch, const Int8Matmul *matmul);
 LAUNCHER int8_gemm(const Launch *launch, const Int8Matmul *matmul); // all parts have the same Scales
 

@@ -22,6 +22,7 @@ static float *add_part(Mixture *mixture, Int8Matmul *matmul, Int8Rows *input, co
                        bool is_routed) {
     Int8Part *part = &matmul->parts[matmul->part_count++];
     *part = (Int8Part){.panels = *panels, .is_routed = is_routed, .reads_seats = input != &mixture->input};
+    if (part->reads_seats) part->source = (int)(input - mixture->hidden);
     part->operand = int8_operand_for(input, panels, &mixture->room);
     return part->output = take(mixture, (size_t)rows * (size_t)panels->outputs * sizeof(float));
 }
@@ -130,6 +131,7 @@ static void bind(Mixture *mixture, const Int8Call *call, const MoeJob *job, cons
                                                            .chosen = job->chosen,
                                                            .expert_bytes = job->expert_bytes,
                                                            .shifts = job->shifts};
+    mixture->downs.routes.are_settled = job->row_count == 1;
     if (call->shared) seats->shared = call->shared->data;
     if (!layer || !int8_cpu_helps(int8, job->row_count)) {
         seats->host_places = NULL;
@@ -153,6 +155,13 @@ static cudaError_t mix_floats(const Int8Call *call, const MoeCall *moe, const Mo
                                  : status;
 }
 
+static cudaError_t multiply_downs(const Launch *launch, const Mixture *mixture, int expert_count) {
+    if (mixture->downs.row_count == 1)
+        return int8_gemv_row(launch, &mixture->downs, mixture->hidden, mixture->hidden_count, NULL);
+    cudaError_t status = int8_round(launch, mixture->hidden, mixture->hidden_count);
+    return status == cudaSuccess ? int8_multiply(launch, &mixture->downs, expert_count) : status;
+}
+
 cudaError_t int8_mix(const Int8Call *call, const MoeCall *moe, const MoeJob *job, const MoeStreaming *streaming) {
     if (!int8_experts(moe->moe->experts)) return mix_floats(call, moe, job, streaming);
     const Launch *launch = call->int8->launch;
@@ -165,8 +174,7 @@ cudaError_t int8_mix(const Int8Call *call, const MoeCall *moe, const MoeJob *job
     if (status == cudaSuccess && mixture.seats.exchange) status = int8_share_misses(launch, job, &mixture.seats);
     if (status == cudaSuccess && streams) status = moe_fetch(launch, &moe->use, job, streaming);
     if (status == cudaSuccess) status = int8_multiply(launch, &mixture.ups, job->count);
-    if (status == cudaSuccess) status = int8_round(launch, mixture.hidden, mixture.hidden_count);
-    if (status == cudaSuccess) status = int8_multiply(launch, &mixture.downs, job->count);
+    if (status == cudaSuccess) status = multiply_downs(launch, &mixture, job->count);
     if (status == cudaSuccess && streams) moe_release(&moe->use, job, streaming);
     return status == cudaSuccess ? int8_add_results(launch, job, &mixture.seats) : status;
 }

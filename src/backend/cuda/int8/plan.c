@@ -19,6 +19,7 @@ typedef struct {
     Int8 *int8;
     Piece *piece;    // the op's last so far; it has no op until one is added
     Int8Input gated; // if it has rows, the op before this one has left its activation to this one
+    Int8Call *last_call;
     SpillUse *last_use;
     Error *error;
     bool ok;
@@ -65,6 +66,8 @@ static void add_call(Planner *planner, const Op *op, Int8Call draft) {
         spill_add_use(&planner->int8->backend->spill, planner->last_use, &call->use);
         planner->last_use = &call->use;
     }
+    if (planner->last_call) planner->last_call->next = call;
+    planner->last_call = call;
     add_piece(planner, call->op, call);
 }
 
@@ -185,6 +188,7 @@ static bool feeds_only_next(const Op *op, const Op *end) {
 static Piece *plan_program(Planner *planner, const Program *program) {
     Piece *pieces = ARENA_NEW(&planner->int8->backend->gpu.arena, Piece, (size_t)program->count + 1);
     if (!pieces) planner->ok = FAIL_NO_MEMORY(planner->error);
+    planner->last_call = NULL;
     planner->last_use = NULL;
     for (int i = 0; planner->ok && i < program->count; i++) {
         planner->piece = &pieces[i];

@@ -7,10 +7,6 @@ namespace {
 
 constexpr int EMBED_THREADS = 64, COLLECT_THREADS = 256, COLLECT_BLOCKS = 16;
 
-struct RowSets {
-    Int8Rows of[2];
-};
-
 __global__ void __launch_bounds__(ROUND_THREADS) round_kernel(const __grid_constant__ RowSets sets) {
     let_next_kernel_start();
     const Int8Rows &rows = sets.of[blockIdx.z];
@@ -20,23 +16,22 @@ __global__ void __launch_bounds__(ROUND_THREADS) round_kernel(const __grid_const
     if (rows.norm && column < rows.width) prefetch(rows.norm + column);
     wait_for_earlier_kernels();
     if (to_row < 0) return;
-    float scale =
-        rows.norm ? norm_scale(mean_square(rows.values + (size_t)row * rows.width, rows.width), rows.epsilon) : 1;
-    round_row(rows, row, to_row, scale, blockIdx.y * ROUND_WARPS, gridDim.y * ROUND_WARPS);
+    round_row(rows, row, to_row, blockIdx.y * ROUND_WARPS, gridDim.y * ROUND_WARPS, [&] {
+        return rows.norm ? norm_scale(mean_square(rows.values + (size_t)row * rows.width, rows.width), rows.epsilon)
+                         : 1;
+    });
 }
 
 // A thread takes a unit, with the operations of the CPU's read_row.
-template <Scales SCALES>
-__device__ __forceinline__ void embed_unit(const Reader &reader, unsigned index, float *values) {
+template <typename Coding>
+__device__ __forceinline__ void embed_unit(Coding, const Reader &reader, unsigned index, float *values) {
+    constexpr Scales SCALES = Coding::SCALES;
     const Panels &table = reader.panels;
     Header header = {};
-    Unit unit;
-    with_coding<SCALES>(table.coding, [&](auto coding) {
-        PackedUnit packed;
-        coding.load_header(reader, index / RECORD_UNITS, header);
-        coding.load(reader, index / RECORD_UNITS, index % RECORD_UNITS, packed);
-        unit = coding.unpack(reader, header, packed, index % RECORD_UNITS);
-    });
+    PackedUnit packed;
+    Coding::load_header(reader, index / RECORD_UNITS, header);
+    Coding::load(reader, index / RECORD_UNITS, index % RECORD_UNITS, packed);
+    Unit unit = Coding::unpack(reader, header, packed, index % RECORD_UNITS);
     float factor = SCALES == SCALES_EACH_16 ? reader.factor() : 1;
     wait_for_earlier_kernels();
 #pragma unroll
@@ -62,7 +57,7 @@ __global__ void __launch_bounds__(EMBED_THREADS)
     if (unit >= table.columns / INT8_UNIT) return;
     Reader reader(table, 0, step.rows[blockIdx.x].token);
     float *values = residual + (size_t)blockIdx.x * table.columns + unit * INT8_UNIT;
-    with_scales(table.scales, [&](auto scales) { embed_unit<scales.VALUE>(reader, unit, values); });
+    with_any_coding(table, [&](auto coding) { embed_unit(coding, reader, unit, values); });
 }
 
 __global__ void post_kernel(Exchange *exchange, Mailbox *mailbox, const MailTask *task, int row_count) {

@@ -14,10 +14,10 @@ __global__ void __launch_bounds__(ROUND_THREADS)
     let_next_kernel_start();
     wait_for_earlier_kernels();
     int row = blockIdx.x, rank = threadIdx.x;
-    if (blockIdx.y) {
-        float mean = mean_square(job.input + (size_t)row * job.width, job.width);
-        return round_row(rows, row, row, norm_scale(mean, job.norm.epsilon), 0, ROUND_WARPS);
-    }
+    if (blockIdx.y)
+        return round_row(rows, row, row, 0, ROUND_WARPS, [&] {
+            return norm_scale(mean_square(job.input + (size_t)row * job.width, job.width), job.norm.epsilon);
+        });
     __shared__ RowScores scores;
     scores.load(job, row);
     __syncthreads();
@@ -31,6 +31,18 @@ __global__ void __launch_bounds__(ROUND_THREADS)
     job.scratch.members[(size_t)ranking.expert * job.row_count + place] = seat;
     if (place == 0) seats.used[atomicAdd(job.scratch.counters + EXPERTS_MAX, 1)] = ranking.expert;
     if (seats.host_places) seats.host_places[seat] = -1;
+}
+
+// Returns how many misses the CPU takes, so that the later side ends soonest. A side that gets none saves up a part of
+// its due in `remainder`, since the CPU's rate must stay known and the cache must be able to change.
+__device__ __forceinline__ int divide_misses(int count, int share, int &remainder) {
+    constexpr int SAVED_ONE_IN = 4;
+    int given = min((count + 1) * share / WHOLE_SHARE, count);
+    if (given > 0 && given < count) return given;
+    remainder += (count * share - given * WHOLE_SHARE) / SAVED_ONE_IN;
+    int moved = remainder / WHOLE_SHARE;
+    remainder %= WHOLE_SHARE;
+    return given + moved;
 }
 
 // A thread stands for an expert. The CPU gets the oldest of the misses, so that the link brings those into the cache
@@ -53,7 +65,7 @@ __global__ void __launch_bounds__(EXPERTS_MAX) share_kernel(const __grid_constan
     int place = seat_count && slot < 0 ? atomicAdd(&miss_count, 1) : -1;
     if (place >= 0) misses[place] = {age, seat_count};
     __syncthreads();
-    int due = miss_count * share + remainder, given = due / WHOLE_SHARE, rank = 0, first = 0;
+    int left = remainder, given = divide_misses(miss_count, share, left), rank = 0, first = 0;
     for (int other = 0; other < miss_count && place >= 0; other++) {
         bool is_before = misses[other].age == age ? other < place : misses[other].age > age;
         rank += is_before, first += is_before ? misses[other].seat_count : 0;
@@ -72,7 +84,7 @@ __global__ void __launch_bounds__(EXPERTS_MAX) share_kernel(const __grid_constan
     if (expert > 0) return;
     seats.misses->count = given;
     mail_post(seats.exchange, seats.mailbox, seats.task, job.row_count, share);
-    seats.exchange->remainder = due % WHOLE_SHARE;
+    seats.exchange->remainder = left;
     for (uint64_t *bytes : {&seats.traffic->used_bytes, &seats.traffic->missed_bytes, &seats.traffic->read_bytes})
         atomicAdd((unsigned long long *)bytes, given * job.expert_bytes);
 }

@@ -5,6 +5,12 @@
 
 #include <cuda_fp16.h>
 
+// This keeps the compiler from holding a value's parts, or what follows from it, in other registers.
+__device__ __forceinline__ unsigned opaque(unsigned value) {
+    asm volatile("" : "+r"(value));
+    return value;
+}
+
 __device__ __forceinline__ void load_matrices(uint32_t *to, const void *line) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])

@@ -9,9 +9,10 @@ inline unsigned deal_blocks(Int8Matmul &matmul) {
     int blocks = 0;
     for (Int8Part *part = matmul.parts; part < matmul.parts + matmul.part_count; part++) {
         part->first_block = blocks;
-        part->tile_blocks = CEIL_DIV(int8_tiles(&part->panels), part->block_tiles);
-        blocks += part->row_blocks * part->tile_blocks * (part->is_routed ? matmul.routes.used_max : 1);
+        part->tile_blocks = divisor_of(CEIL_DIV(int8_tiles(&part->panels), part->block_tiles));
+        blocks += part->row_blocks.value * part->tile_blocks.value * (part->is_routed ? matmul.routes.used_max : 1);
     }
+    for (int i = matmul.part_count; i < PROJECTION_PARTS_MAX; i++) matmul.parts[i].first_block = blocks;
     return blocks;
 }
 
@@ -23,21 +24,22 @@ struct Work {
     const int *seats = nullptr;
     ptrdiff_t shift = 0;
 
-    __device__ __forceinline__ static const Int8Part &find_part(const Int8Matmul &matmul) {
+    __device__ __forceinline__ static const Int8Part &find_part(const Int8Matmul &matmul, unsigned index) {
         int part = 0;
 #pragma unroll
         for (int i = 1; i < PROJECTION_PARTS_MAX; i++)
-            if (i < matmul.part_count && blockIdx.x >= matmul.parts[i].first_block) part = i;
+            if (index >= matmul.parts[i].first_block) part = i;
         return matmul.parts[part];
     }
 
     // Unless the work follows from the arguments alone, this waits for the earlier kernels.
-    __device__ __forceinline__ explicit Work(const Int8Matmul &matmul) : part(find_part(matmul)) {
-        unsigned block = blockIdx.x - part.first_block;
-        row_block = block % part.row_blocks, block /= part.row_blocks;
-        first_tile = block % part.tile_blocks * part.block_tiles, block /= part.tile_blocks;
+    __device__ __forceinline__ Work(const Int8Matmul &matmul, unsigned index) : part(find_part(matmul, index)) {
+        unsigned own = index - part.first_block, run = divide(own, part.row_blocks);
+        unsigned block = divide(run, part.tile_blocks);
+        row_block = own - run * part.row_blocks.value;
+        first_tile = (run - block * part.tile_blocks.value) * part.block_tiles;
         row_count = matmul.row_count;
-        if (part.is_routed || matmul.exchange) wait_for_earlier_kernels();
+        if ((part.is_routed && !matmul.routes.are_settled) || matmul.exchange) wait_for_earlier_kernels();
         if (matmul.exchange) host_tiles = share_part(part.panels.spilled_tiles, __ldcg(&matmul.exchange->share));
         if (!part.is_routed) return;
         const Routes &routes = matmul.routes;
@@ -50,6 +52,11 @@ struct Work {
 
     __device__ __forceinline__ bool has_tile(int tile) const {
         return tile >= host_tiles && tile < int8_tiles(&part.panels);
+    }
+
+    // What an output's sum is multiplied by last.
+    __device__ __forceinline__ float last_factor(int output) const {
+        return part.panels.scales == SCALES_EACH_16 ? Reader(part.panels, shift, output).factor() : 1;
     }
 
     __device__ __forceinline__ int output_row(int row) const {
@@ -66,9 +73,25 @@ __device__ __forceinline__ float scaled_dot(float total, float offset_total, flo
     return fmaf(offset_total, floats.y, total * floats.x);
 }
 
+// What is added to a sum is loaded first, so that a kernel can do other work meanwhile.
+struct Output {
+    float *to = nullptr;
+    float bias = -0.F, old = -0.F; // adding that changes no bit
+
+    Output() = default;
+
+    __device__ __forceinline__ Output(const Int8Part &part, int row, int output) {
+        if (output >= part.panels.outputs) return;
+        to = part.output + (size_t)row * part.panels.outputs + output;
+        if (part.bias) bias = __ldg(part.bias + output);
+        if (part.adds) old = __ldcg(to);
+    }
+
+    __device__ __forceinline__ void write(float sum) const {
+        if (to) *to = sum + bias + old;
+    }
+};
+
 __device__ __forceinline__ void write_output(const Int8Part &part, int row, int output, float sum) {
-    if (output >= part.panels.outputs) return;
-    float *to = part.output + (size_t)row * part.panels.outputs + output;
-    if (part.bias) sum += __ldg(part.bias + output);
-    *to = part.adds ? sum + __ldcg(to) : sum;
+    Output(part, row, output).write(sum);
 }
