@@ -303,14 +303,21 @@ __device__ __forceinline__ void feed(Coding, Reader reader, bool has_tile, const
             if (is_due && has_tile)
                 store_half<SCALES, Coding>(reader, header, half ? second : packed[0], half, shared.stages[half],
                                            shared.records[record & 1]);
-            if (has_tile) {
-                reader.forget_addresses();
-                if (half == 0) Coding::load_header(reader, min(record + 1, last), next);
+            auto load = [&](unsigned width) {
+                Reader own = reader;
+                own.width = width;
+                if (half == 0) Coding::load_header(own, min(record + 1, last), next);
 #pragma unroll
                 for (int i = 0; i < RECORD_UNITS; i++)
                     if (half == (LOADS_BOTH ? 0 : i / HALF_UNITS))
-                        Coding::load(reader, min(record + 1, last), i, packed[i / HALF_UNITS][i % HALF_UNITS]);
-            }
+                        Coding::load(own, min(record + 1, last), i, packed[i / HALF_UNITS][i % HALF_UNITS]);
+            };
+            reader.forget_addresses();
+            // With the usual width and layouts, the planes' addresses then take no instructions.
+            if (has_tile && is_nested(SCALES) && !Coding::ENTRIES && reader.width == INT8_TILE)
+                load(INT8_TILE);
+            else if (has_tile)
+                load(reader.width);
             asm volatile("cp.async.wait_group 0;" ::: "memory");
             if (is_due || (record < 0 && half == 1 && follows)) meet();
         }
@@ -342,51 +349,41 @@ __device__ __forceinline__ void multiply(const Work &work, int warp, int block_r
     product.write(work, block_row);
 }
 
-// Calls `body` for each run of rows of each of the block's works.
-template <typename Body>
-__device__ __forceinline__ void for_each_run(const Int8Matmul &matmul, unsigned works, Body body) {
-#pragma unroll 1
-    for (unsigned index = blockIdx.x; index < works; index += gridDim.x) {
-        Work work(matmul, index);
-        if (work.first_tile + TILES <= work.host_tiles) continue;
-#pragma unroll 1
-        for (int row = work.row_block * ROWS; row < work.row_count; row += work.part.row_blocks.value * ROWS)
-            body(work, row, (unsigned)work.part.panels.columns / INT8_UNIT);
-    }
-}
-
 template <Scales SCALES>
-__global__ void __launch_bounds__(THREADS, 1)
-    int8_gemm_kernel(const __grid_constant__ Int8Matmul matmul, unsigned works) {
+__global__ void __launch_bounds__(THREADS, 1) int8_gemm_kernel(const __grid_constant__ Int8Matmul matmul) {
     extern __shared__ __align__(16) uint8_t bytes[];
     Shared &shared = *(Shared *)bytes;
     let_next_kernel_start();
     wait_for_earlier_kernels();
-    int warp = warp_index();
-    if (warp >= TILES) write_places(shared);
-    if (warp >= TILES)
-        return for_each_run(matmul, works, [&](const Work &work, int row, int units) {
+    Work work(matmul);
+    const Panels &panels = work.part.panels;
+    int warp = warp_index(), units = (unsigned)panels.columns / INT8_UNIT;
+    int first_row = work.row_block * ROWS, row_step = work.part.row_blocks.value * ROWS;
+    if (work.first_tile + TILES <= work.host_tiles || first_row >= work.row_count) return;
+    if (warp >= TILES) {
+        write_places(shared);
+#pragma unroll 1
+        for (int row = first_row; row < work.row_count; row += row_step)
             multiply<SCALES>(work, warp - TILES, row, units, shared);
-        });
-    bool follows = false;
-    for_each_run(matmul, works, [&](const Work &work, int row, int units) {
-        Reader reader(work.part.panels, work.shift, work.first_tile * INT8_TILE + fed_output());
+        return;
+    }
+    Reader reader(panels, work.shift, work.first_tile * INT8_TILE + fed_output());
+#pragma unroll 1
+    for (int row = first_row; row < work.row_count; row += row_step) {
         RowCopies copies(matmul, work, row);
-        with_coding<SCALES>(reader.panels.coding, [&](auto coding) {
+        with_coding<SCALES>(panels.coding, [&](auto coding) {
             feed<SCALES>(coding, reader, work.has_tile(work.first_tile + warp), copies, CEIL_DIV(units, HALF_UNITS),
-                         follows, shared);
+                         row > first_row, shared);
         });
-        follows = true;
-    });
-    if (follows) meet();
+    }
+    meet();
 }
 
 template <Scales SCALES = SCALES_NESTED_32>
-cudaError_t launch_gemm(const Launch *launch, Grid grid, const Int8Matmul &matmul, unsigned works) {
+cudaError_t launch_gemm(const Launch *launch, Grid grid, const Int8Matmul &matmul) {
     if constexpr (SCALES + 1 < SCALES_COUNT)
-        if (matmul.parts->panels.scales != SCALES)
-            return launch_gemm<(Scales)(SCALES + 1)>(launch, grid, matmul, works);
-    return launch_kernel<int8_gemm_kernel<SCALES>>(launch, grid, matmul, works);
+        if (matmul.parts->panels.scales != SCALES) return launch_gemm<(Scales)(SCALES + 1)>(launch, grid, matmul);
+    return launch_kernel<int8_gemm_kernel<SCALES>>(launch, grid, matmul);
 }
 
 } // namespace
@@ -399,8 +396,5 @@ LAUNCHER int8_gemm(const Launch *launch, const Int8Matmul *original) {
         part->row_blocks =
             divisor_of(MIN(CEIL_DIV(matmul.row_count, ROWS), part->is_routed ? ROUTED_ROW_BLOCKS : INT32_MAX));
     }
-    // A block that stays starts its next work while it writes the last. Experts' works are too unequal to be dealt so.
-    unsigned works = deal_blocks(matmul),
-             blocks = matmul.parts->is_routed ? works : MIN(works, (unsigned)launch->multiprocessors);
-    return launch_gemm(launch, {blocks, THREADS, sizeof(Shared)}, matmul, works);
+    return launch_gemm(launch, {deal_blocks(matmul), THREADS, sizeof(Shared)}, matmul);
 }

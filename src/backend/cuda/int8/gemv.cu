@@ -249,7 +249,7 @@ __global__ void __launch_bounds__((FILLERS + 2 * PASS_TILES_MAX) * 32, 1)
     extern __shared__ __align__(128) uint8_t shared[];
     Ring ring = {shared_offset(shared), plan.stages};
     if (threadIdx.x == 0) ring.create(32 << plan.crew_shift, 2 * plan.pass_tiles);
-    Work work(matmul, blockIdx.x);
+    Work work(matmul);
     let_next_kernel_start(); // only now, so that the routes are settled for it
     __syncthreads();
     int warp = warp_index();

@@ -187,7 +187,7 @@ __global__ void __launch_bounds__(WARPS_MAX * 32, 1)
     int8_gemv_row_kernel(const __grid_constant__ Int8Matmul matmul, const __grid_constant__ RowPlan plan,
                          const __grid_constant__ RowSets sources) {
     extern __shared__ __align__(128) uint8_t shared[];
-    Work work(matmul, blockIdx.x);
+    Work work(matmul);
     let_next_kernel_start(); // only now, so that the routes are settled for it
     const Int8Part &part = work.part;
     const Panels &panels = part.panels;

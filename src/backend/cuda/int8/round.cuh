@@ -21,11 +21,10 @@ __device__ __forceinline__ float exp_as_cpu(float x) {
     return sum * __uint_as_float((__float_as_uint(rounded) + 127) << 23);
 }
 
-__device__ __forceinline__ float activate_as_cpu(Activation activation, float x) {
-    if (activation == ACTIVATION_RELU_SQUARED) return (x > 0 ? x : 0) * x;
+// What SiLU or GELU divides by.
+__device__ __forceinline__ float divisor_as_cpu(Activation activation, float x) {
     constexpr float SLOPE = (float)(M_2_SQRTPI * M_SQRT2);
-    float gate = activation == ACTIVATION_SILU ? x : x * fmaf(x * x, SLOPE * 0.044715F, SLOPE);
-    return x / (exp_as_cpu(-gate) + 1);
+    return exp_as_cpu(-(activation == ACTIVATION_SILU ? x : x * fmaf(x * x, SLOPE * 0.044715F, SLOPE))) + 1;
 }
 
 // Zeros past the row's end.
@@ -116,8 +115,15 @@ template <int COUNT> struct Columns {
         change_each([&](const float *own, int i, float weight) { return own[i] * scale * weight; });
     }
 
+    // A division has a branch, so all that can overlap comes before the first.
     __device__ __forceinline__ void activate(Activation activation) {
-        change_each([&](const float *own, int i, float) { return activate_as_cpu(activation, own[i]); });
+        if (activation == ACTIVATION_RELU_SQUARED)
+            return change_each([](const float *own, int i, float) { return (own[i] > 0 ? own[i] : 0) * own[i]; });
+        float divisors[COUNT * 8];
+#pragma unroll
+        for (int i = 0; i < COUNT * 8; i++) divisors[i] = divisor_as_cpu(activation, x[i / 8][i % 8]);
+#pragma unroll
+        for (int i = 0; i < COUNT * 8; i++) x[i / 8][i % 8] /= divisors[i];
     }
 
     __device__ __forceinline__ void multiply() {

@@ -24,17 +24,17 @@ struct Work {
     const int *seats = nullptr;
     ptrdiff_t shift = 0;
 
-    __device__ __forceinline__ static const Int8Part &find_part(const Int8Matmul &matmul, unsigned index) {
+    __device__ __forceinline__ static const Int8Part &find_part(const Int8Matmul &matmul) {
         int part = 0;
 #pragma unroll
         for (int i = 1; i < PROJECTION_PARTS_MAX; i++)
-            if (index >= matmul.parts[i].first_block) part = i;
+            if (blockIdx.x >= matmul.parts[i].first_block) part = i;
         return matmul.parts[part];
     }
 
     // Unless the work follows from the arguments alone, this waits for the earlier kernels.
-    __device__ __forceinline__ Work(const Int8Matmul &matmul, unsigned index) : part(find_part(matmul, index)) {
-        unsigned own = index - part.first_block, run = divide(own, part.row_blocks);
+    __device__ __forceinline__ explicit Work(const Int8Matmul &matmul) : part(find_part(matmul)) {
+        unsigned own = blockIdx.x - part.first_block, run = divide(own, part.row_blocks);
         unsigned block = divide(run, part.tile_blocks);
         row_block = own - run * part.row_blocks.value;
         first_tile = (run - block * part.tile_blocks.value) * part.block_tiles;
