@@ -9,7 +9,7 @@
 
 namespace {
 
-constexpr int FEEDERS = 4, INPUT_FEEDER = WEIGHT_FEEDERS;
+constexpr int FEEDERS = 4; // warps: those for the weights, one for the inputs, and one for the rest
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
@@ -223,7 +223,7 @@ __global__ void __maxnreg__(ROWS == 32   ? 72
         if (warp < WEIGHT_FEEDERS) {
             feed_weights(schedule, layout, warp);
             prefetch_weights(next, warp);
-        } else if (warp == INPUT_FEEDER) {
+        } else if (warp == WEIGHT_FEEDERS) {
             feed_inputs<ROWS>(schedule, layout);
         } else {
             wait_for_earlier_kernels();
