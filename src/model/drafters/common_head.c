@@ -11,6 +11,7 @@ bool common_head_load(const Loader *model, Drafter *drafter, DrafterInfo *info) 
     if (!is_qwen || whole.rows < 2 * (int64_t)COMMON_TOKENS) return true;
     Loader loader = *model;
     loader_enter_head(&loader);
+    loader.placement = NULL; // it counts as the drafter's, so none of it stays in RAM
     int32_t *tokens = loader_borrow(&loader, COMMON_TOKENS * sizeof *tokens);
     for (int32_t row = 0; tokens && row < COMMON_TOKENS; row++) tokens[row] = common_head_token((int)whole.rows, row);
     void *held = loader_hold(&loader, &whole);

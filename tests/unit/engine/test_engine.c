@@ -458,7 +458,11 @@ TEST(mtp_drafts_common_tokens_with_a_short_head_and_others_with_the_whole) {
     synthetic_write(path_of("wide.gguf").text, &wide, WEIGHT_Q8_0, true);
     Path mtp = path_of("wide-mtp.gguf");
     synthetic_write_drafter(mtp.text, &wide, &(SyntheticDrafter){.stack = wide}, WEIGHT_Q8_0, false);
-    Engine *engine = rig_engine(path_of("wide.gguf").text, (EngineOptions){.draft = {mtp.text, 3, false}});
+    Engine *engine = rig_engine(path_of("wide.gguf").text, (EngineOptions){0});
+    size_t spillable = engine_info(engine)->model.spillable_bytes;
+    engine_stop(engine);
+    engine = rig_engine(path_of("wide.gguf").text, (EngineOptions){.draft = {mtp.text, 3, false}});
+    assert_int_equal(engine_info(engine)->model.spillable_bytes, spillable); // the short head never stays in RAM
     static const LogitBias choices[][2] = {
         {{5, 1e5F}, {90000, 1e5F}}, {{150000, 0}, {WIDE - 3, 1e5F}}, {{150000, 1e5F}, {150001, 1e5F}}};
     on_step = count_programs;

@@ -168,7 +168,7 @@ static void run(const Rig *rig, const Piece *pieces, const int *kept, int offset
     for (int i = 0, first_row = 0; i < step.span_count; first_row += pieces[i++].row_count) {
         spans[i] = next_span(rig, pieces[i], kept ? &kept[i] : NULL, offset, tokens + first_row);
         step.sample_count += pieces[i].sample_count;
-        if (step.program == PROGRAM_DRAFT) {
+        if (step.program == PROGRAM_DRAFT || step.program == PROGRAM_DRAFT_COMMON) {
             spans[i].unfolded_count = 0;
             continue;
         }
@@ -185,11 +185,16 @@ void rig_step(const Rig *rig, const Piece *pieces, int piece_count, const Sample
     run(rig, pieces, NULL, 0, (Step){.span_count = piece_count, .samples = samples, .sampled = sampled});
 }
 
-void rig_draft(const Rig *rig, const Piece *pieces, int piece_count, int offset, const Sample *samples) {
+void rig_draft_by(const Rig *rig, ProgramKind program, const Piece *pieces, int piece_count, int offset,
+                  const Sample *samples) {
     Sampled sampled[RIG_SAMPLES_MAX];
     if (model_info(rig->model)->drafter.reads_models_kv) offset = -1 - offset;
     run(rig, pieces, NULL, offset,
-        (Step){.span_count = piece_count, .samples = samples, .sampled = sampled, .program = PROGRAM_DRAFT});
+        (Step){.span_count = piece_count, .samples = samples, .sampled = sampled, .program = program});
+}
+
+void rig_draft(const Rig *rig, const Piece *pieces, int piece_count, int offset, const Sample *samples) {
+    rig_draft_by(rig, PROGRAM_DRAFT, pieces, piece_count, offset, samples);
 }
 
 void rig_verify(const Rig *rig, const Piece *pieces, const int *kept, int piece_count, float *logits) {

@@ -61,6 +61,8 @@ void rig_verify(const Rig *rig, const Piece *pieces, const int *kept, int piece_
 
 // A step of the drafter, `offset` positions past each sequence's, which stays where it is.
 void rig_draft(const Rig *rig, const Piece *pieces, int piece_count, int offset, const Sample *samples);
+void rig_draft_by(const Rig *rig, ProgramKind program, const Piece *pieces, int piece_count, int offset,
+                  const Sample *samples);
 
 float *rig_floats(size_t count); // to be freed
 float *rig_decode_alone(const Rig *rig, uint64_t seed,

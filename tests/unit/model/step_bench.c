@@ -13,7 +13,7 @@ static const char usage[] =
     "            nemotron-30B-A3B, or a small one of synthetic_shapes.c\n"
     "  SETTING   type (Q4_K, Q8_0, BF16, ..., mixed, published), device, kernels, threads, chunk\n"
     "            seconds (a timing's least), layers (of a shape), grids (narrow, wide)\n"
-    "            skew (of a shape's routers, such as 0.3)\n"
+    "            skew (of a shape's routers, such as 0.3), head (of the drafter: whole, common)\n"
     "            draft (a path; with a shape also mtp or dflash2), save-draft (where to keep such a synthetic one)\n"
     "            cache (MiB; all experts stream through that much), kv (f16, q8, turbo4)\n"
     "            arithmetic (f16, int8, fp8), spill (percent of the matrices that stay in RAM), helper (percent; 0 to "
@@ -29,6 +29,7 @@ typedef struct {
     Rig rig;
     int chunk;
     double seconds;
+    ProgramKind draft_program;
 } Bench;
 
 static void prefill(const Bench *bench, Sequence *sequence, int end) {
@@ -99,11 +100,12 @@ static void time_streaming(const Bench *bench, const char *task, int rows) {
     rig_sequence_free(&bench->rig, &sequence);
 }
 
-static void run_drafter(const Rig *rig, Sequence *sequence, int rows) {
+static void run_drafter(const Bench *bench, Sequence *sequence, int rows) {
+    const Rig *rig = &bench->rig;
     static float features[RIG_SAMPLES_MAX][SELECTOR_RANK_MAX];
     const DrafterInfo *drafter = &model_info(rig->model)->drafter;
     for (int i = 0; drafter->kind == DRAFTER_MTP && i < rows - 1; i++)
-        rig_draft(rig, &(Piece){sequence, 1, 1}, 1, i, &(Sample){.top_p = 1});
+        rig_draft_by(rig, bench->draft_program, &(Piece){sequence, 1, 1}, 1, i, &(Sample){.top_p = 1});
     if (drafter->kind != DRAFTER_DFLASH) return;
     Sample samples[RIG_SAMPLES_MAX];
     for (int i = 0; i < RIG_SAMPLES_MAX; i++)
@@ -111,7 +113,7 @@ static void run_drafter(const Rig *rig, Sequence *sequence, int rows) {
                               .wants_logprobs = true,
                               .top_count = drafter->candidates,
                               .features = drafter->feature_count ? features[i] : NULL};
-    rig_draft(rig, &(Piece){sequence, rows, rows - 1}, 1, 0, samples);
+    rig_draft_by(rig, bench->draft_program, &(Piece){sequence, rows, rows - 1}, 1, 0, samples);
 }
 
 // Half of each round's drafts are kept.
@@ -122,7 +124,7 @@ static void time_draft_rounds(const Bench *bench, const char *task, int rows, in
     for (int round = 0; round < 3 || clock_seconds() < stop; round++) {
         sequence.position = MAX(depth, rows);
         double start = clock_seconds();
-        run_drafter(&bench->rig, &sequence, rows);
+        run_drafter(bench, &sequence, rows);
         drafting = fmin(drafting, clock_seconds() - start);
         rig_verify(&bench->rig, &(Piece){&sequence, rows, rows}, &kept, 1, NULL);
         if (round) whole = fmin(whole, clock_seconds() - start);
@@ -266,6 +268,9 @@ int main(int argc, char **argv) {
     Bench bench = {.chunk = chunk ? MAX(chunk, TAIL) : backend->preferred_rows,
                    .seconds = strtod(setting(argv, "seconds", "0.5"), NULL)};
     bench.rig = open_model(argv, backend, bench.chunk);
+    bool is_common =
+        model_info(bench.rig.model)->drafter.has_common_head && strcmp(setting(argv, "head", "whole"), "common") == 0;
+    bench.draft_program = is_common ? PROGRAM_DRAFT_COMMON : PROGRAM_DRAFT;
     bool ok = true;
     for (int i = 2; i < argc; i++)
         if (!strchr(argv[i], '=') && strchr(argv[i], ':')) ok &= run_task(&bench, argv[i]);
