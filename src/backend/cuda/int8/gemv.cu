@@ -10,16 +10,15 @@ namespace {
 
 constexpr int PASS_TILES_MAX = 4, FILLERS = 4, WARP_OUTPUTS = INT8_TILE / 2, EIGHTS = 2;
 constexpr int STAGES_LEAST = 3, STAGES_MAX = 8, BARRIERS_BYTES = STAGES_MAX * Ring::BARRIER_BYTES;
-constexpr int PADDING = 32; // after a line of weights and after a row, so that the lanes meet no conflict
-constexpr int ROW_BYTES = OPERAND_BYTES + PADDING;
+constexpr int ROW_BYTES = OPERAND_BYTES + 32; // so that the lanes meet no conflict
 
-using Filler = SlotFiller<PADDING>;
+using Filler = SlotFiller<true>;
 
 // Shared memory has the ring's barriers and then its stages. A stage has the rows, and then a slot for each tile.
 struct GemvPlan {
     int rows, pass_tiles; // at a time
     int crew_shift;       // a crew has 1 << this many fillers
-    int stages, stage_bytes, slot_bytes;
+    int stages, stage_bytes, rows_bytes, slot_bytes;
 };
 
 // A block's rows and tiles, so many at a time.
@@ -57,7 +56,7 @@ __device__ __forceinline__ void fill(const Int8Matmul &matmul, const Work &work,
     int crews = FILLERS >> plan.crew_shift, member = warp & ((1 << plan.crew_shift) - 1), lane = threadIdx.x % 32;
     int record = ring.stage = warp >> plan.crew_shift;
     unsigned operand_bytes = panels.records.value * OPERAND_BYTES;
-    Filler filler(work, stages + plan.rows * ROW_BYTES + member * plan.slot_bytes);
+    Filler filler(work, stages + plan.rows_bytes + member * plan.slot_bytes);
 #pragma unroll 1
     for (Pass pass(work, plan); pass.exists(); pass.advance(work, plan), record -= panels.records.value) {
         unsigned own_row = work.operand_row(matmul, work.output_row(pass.first_row + min(lane, pass.rows - 1)));
@@ -183,7 +182,7 @@ __device__ __forceinline__ void multiply_pass(Coding, const Panels &panels, cons
 #pragma unroll 1
     for (int units = (unsigned)panels.columns / INT8_UNIT; units > 0; units -= RECORD_UNITS) {
         const uint8_t *stage = stages + ring.stage * plan.stage_bytes;
-        Filler::Slot slot(panels, stage + plan.rows * ROW_BYTES + warp / 2 * plan.slot_bytes, output);
+        Filler::Slot slot(panels, stage + plan.rows_bytes + warp / 2 * plan.slot_bytes, output);
         Header headers[2] = {};
         ring.await_data();
 #pragma unroll
@@ -268,12 +267,13 @@ LAUNCHER int8_gemv(const Launch *launch, const Int8Matmul *original) {
                      .slot_bytes = Filler::slot_bytes(matmul)};
     unsigned blocks = deal_tiles(matmul, plan.rows, launch->multiprocessors);
     for (int i = 0; i < matmul.part_count; i++) tiles = MAX(tiles, matmul.parts[i].block_tiles);
+    plan.rows_bytes = ROUND_UP(plan.rows * ROW_BYTES, Filler::Slot::LINE_BYTES);
     // The last stage's absent rows are read too.
-    int rows_bytes = plan.rows * ROW_BYTES, spare = BARRIERS_BYTES + (ROUND_UP(plan.rows, 8) - plan.rows) * ROW_BYTES;
+    int spare = BARRIERS_BYTES + (ROUND_UP(plan.rows, 8) - plan.rows) * ROW_BYTES;
     int room = SHARED_BYTES_MAX - spare,
-        most_tiles = MIN((room / STAGES_LEAST - rows_bytes) / plan.slot_bytes, PASS_TILES_MAX);
+        most_tiles = MIN((room / STAGES_LEAST - plan.rows_bytes) / plan.slot_bytes, PASS_TILES_MAX);
     plan.pass_tiles = CEIL_DIV(tiles, CEIL_DIV(tiles, most_tiles));
-    plan.stage_bytes = rows_bytes + plan.pass_tiles * plan.slot_bytes;
+    plan.stage_bytes = plan.rows_bytes + plan.pass_tiles * plan.slot_bytes;
     plan.stages = MIN(room / plan.stage_bytes, STAGES_MAX);
     plan.crew_shift = plan.pass_tiles > 2 ? 2 : 1; // so there are fewer crews than stages, and none is two laps ahead
     Grid grid = {blocks, (FILLERS + 2U * plan.pass_tiles) * 32, (size_t)spare + plan.stages * plan.stage_bytes};

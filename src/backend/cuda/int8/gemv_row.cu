@@ -50,7 +50,8 @@ struct Record {
 
 // Calls `meanwhile` once the slot has been read.
 template <typename Coding, typename Meanwhile>
-__device__ __forceinline__ void load_record(Coding, const SlotReader<0> &reader, Record &record, Meanwhile meanwhile) {
+__device__ __forceinline__ void load_record(Coding, const SlotReader<false> &reader, Record &record,
+                                            Meanwhile meanwhile) {
     Header header = {};
     PackedUnit packed[RECORD_UNITS];
     Coding::load_header(reader, 0, header);
@@ -196,7 +197,7 @@ __global__ void __launch_bounds__(WARPS_MAX * 32, 1)
     int row = work.output_row(0);
     if (!work.row_count || items <= 0) return wait_for_earlier_kernels();
     uint8_t *slot = shared + plan.slots_place + warp * plan.slot_bytes;
-    SlotFiller<0> filler(work, slot);
+    SlotFiller<false> filler(work, slot);
     auto fill = [&](int item) {
         int tile = divide(item, panels.records);
         if (item < items) filler.start(panels, first_tile + tile, item - tile * panels.records.value);
@@ -231,7 +232,7 @@ __global__ void __launch_bounds__(WARPS_MAX * 32, 1)
         int end = min(first + plan.round_items, items);
         __syncthreads();
         with_any_coding(panels, [&](auto coding) __attribute__((always_inline)) {
-            SlotReader<0> reader(panels, slot, lane);
+            SlotReader<false> reader(panels, slot, lane);
             reader.forget_addresses();
 #pragma unroll 1
             for (; item < end; item += plan.warps) {
@@ -301,7 +302,7 @@ RowPlan plan_row(const Launch *launch, Int8Matmul &matmul, const Int8Rows *sourc
     }
     // A warp may round a few records of zeros past the row's end.
     RowPlan plan = {.slots_place = (records + HELD_MAX - 1) * OPERAND_BYTES,
-                    .slot_bytes = SlotFiller<0>::slot_bytes(matmul)};
+                    .slot_bytes = SlotFiller<false>::slot_bytes(matmul)};
     int room = SHARED_BYTES_MAX - plan.slots_place - SUMS_BYTES;
     plan.warps = MIN(room / (plan.slot_bytes + 2 * item_bytes), WARPS_MAX);
     if (plan.warps < WARPS_MAX / 4) return {};

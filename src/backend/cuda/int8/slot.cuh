@@ -9,9 +9,9 @@
 constexpr int SHARED_BYTES_MAX = (99 << 10) - 256; // a GeForce has no more, and a kernel may have a little of its own
 constexpr int OPERAND_BYTES = 2 * HALF_BYTES;      // of a row's record
 
-// By a whole warp.
-template <unsigned PADDING> struct SlotFiller {
-    using Slot = SlotReader<PADDING>;
+// By a whole warp. Slots start at whole lines.
+template <bool IS_SHUFFLED> struct SlotFiller {
+    using Slot = SlotReader<IS_SHUFFLED>;
     static constexpr int BATCH = 9, COPY_BYTES = 32 * 16; // a record of Q4_K is one batch of copies
     unsigned piece;                                       // where a lane starts in a panel's record
     unsigned to, step;                                    // and in the first slot, where its copies are this far apart
@@ -19,8 +19,7 @@ template <unsigned PADDING> struct SlotFiller {
 
     __device__ __forceinline__ SlotFiller(const Work &work, const uint8_t *slot)
         : piece(threadIdx.x % 32 * 16), to(shared_offset(Slot(work.part.panels, slot, 0).at(piece))),
-          step(COPY_BYTES / Slot::LINE_BYTES * Slot::LINE_STRIDE * INT8_TILE >> work.part.panels.panel_shift),
-          shift(work.shift + piece) {
+          step(COPY_BYTES * INT8_TILE >> work.part.panels.panel_shift), shift(work.shift + piece) {
     }
 
     // The most that any of the parts needs.
@@ -28,7 +27,7 @@ template <unsigned PADDING> struct SlotFiller {
         size_t lines = 0;
         for (const Int8Part *part = matmul.parts; part < matmul.parts + matmul.part_count; part++)
             lines = MAX(lines, CEIL_DIV(part->panels.record_bytes, sizeof(uint32_t) << part->panels.panel_shift));
-        return (int)lines * Slot::LINE_STRIDE;
+        return (int)lines * Slot::LINE_BYTES;
     }
 
     __device__ __forceinline__ void start_panel(unsigned at, const uint8_t *from, int left) const {
@@ -47,7 +46,7 @@ template <unsigned PADDING> struct SlotFiller {
         const uint8_t *from = panel_of(panels, tile * INT8_TILE) + start + shift;
 #pragma unroll 1
         for (unsigned panel = 0; panel < INT8_TILE >> panels.panel_shift; panel++, from += panels.panel_bytes)
-            start_panel(to + place + panel * Slot::HALF_LINE_BYTES, from, left);
+            start_panel((to ^ panel * Slot::HALF_LINE_BYTES) + place, from, left);
     }
 };
 

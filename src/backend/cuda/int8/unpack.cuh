@@ -61,10 +61,11 @@ struct Reader {
     }
 };
 
-// The same for a slot: a copy of one record of a tile in shared memory, with PADDING bytes after each line. Two narrow
-// panels take turns there by half lines, so planes of words are a line apart at either width.
-template <unsigned PADDING> struct SlotReader {
-    static constexpr unsigned LINE_BYTES = 128, HALF_LINE_BYTES = LINE_BYTES / 2, LINE_STRIDE = LINE_BYTES + PADDING;
+// The same for a slot: a copy of one record of a tile in shared memory. Two narrow panels take turns there by half
+// lines, so planes of words are a line apart at either width. If it IS_SHUFFLED, a line's quarters trade places by its
+// number, so that the same outputs of four planes lie in different banks.
+template <bool IS_SHUFFLED> struct SlotReader {
+    static constexpr unsigned LINE_BYTES = 128, HALF_LINE_BYTES = LINE_BYTES / 2;
     const Panels &panels;
     const uint8_t *slot;
     unsigned width, index, half, doubled;
@@ -82,15 +83,16 @@ template <unsigned PADDING> struct SlotReader {
         return unit;
     }
 
-    __device__ __forceinline__ const uint8_t *at(unsigned place) const {
+    __device__ __forceinline__ const uint8_t *at(unsigned place, int lines = 0) const {
         place += (place & doubled) + half;
-        return slot + (place + place / LINE_BYTES * PADDING);
+        if (!IS_SHUFFLED) return slot + place + lines * (int)LINE_BYTES;
+        place += (lines & 3) * LINE_BYTES;
+        return slot + (place ^ (place >> 2 & 3 * LINE_BYTES / 4)) + (lines & ~3) * (int)LINE_BYTES;
     }
 
     template <typename T> __device__ __forceinline__ const uint8_t *address(unsigned place, int plane) const {
         constexpr int SIZE = sizeof(T), LINE_PLANES = 4 / SIZE;
-        return at(place + (index + (plane & (LINE_PLANES - 1)) * width) * SIZE) +
-               (plane >> LINE_PLANES / 2) * (int)LINE_STRIDE;
+        return at(place + (index + (plane & (LINE_PLANES - 1)) * width) * SIZE, plane >> LINE_PLANES / 2);
     }
 
     template <typename T> __device__ __forceinline__ uint32_t load(unsigned place, int plane = 0) const {
