@@ -13,7 +13,10 @@ constexpr int FEEDERS = 4; // warps: those for the weights, one for the inputs, 
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-constexpr int OWN_LOOPS[] = {1, 2, 3, 4, 6, 8}; // in PACKINGS: Q4_K, Q5_K, Q6_K, Q4_0, Q8_0, and MLX's usual 4 bits
+// Sets of PACKINGS. Only the commonest have a loop of their own, as each costs the compiler seconds. Those of Q4_K,
+// Q5_K, Q6_K and Q8_0 can leave rows out; the others are F16, Q4_0, MLX's and AWQ's 4 bits, and IQ4_XS.
+constexpr uint64_t TRIMMING_LOOPS = 1 << 1 | 1 << 2 | 1 << 3 | 1 << 6;
+constexpr uint64_t OWN_LOOPS = TRIMMING_LOOPS | 1 << 0 | 1 << 4 | 1 << 8 | 1 << 9 | 1 << 13;
 
 // The workers only arrive, and so do not wait for their sums to reach L2. A block hands on one piece at most.
 __device__ __forceinline__ void publish_carries(const Schedule &schedule) {
@@ -40,10 +43,10 @@ template <int ROWS> struct Worker {
     }
 
     // Leaves out rows in steps of 16, down to those of the next smaller kernel.
-    template <int USED = GROUPS>
+    template <bool TRIMS, int USED = GROUPS>
     __device__ __forceinline__ void multiply_quarter(const uint32_t (&fragments)[4][4], uint32_t lines) {
-        if constexpr (USED > 10)
-            if (schedule.plan.tile_rows < USED * 8) return multiply_quarter<USED - 2>(fragments, lines);
+        if constexpr (TRIMS && USED > 10)
+            if (schedule.plan.tile_rows < USED * 8) return multiply_quarter<TRIMS, USED - 2>(fragments, lines);
         multiply_described<USED>(sums, &fragments, lines);
     }
 
@@ -74,11 +77,12 @@ template <int ROWS> struct Worker {
                 if (STAGE_QUARTERS == 1) inputs.await_data();
                 int offset =
                     inputs.stage * (INPUT_STAGE_BYTES / 16) + q % STAGE_QUARTERS * ROWS * OPERAND_LINE_BYTES / 16;
-                multiply_quarter(fragments, first_lines + offset);
+                multiply_quarter<(TRIMMING_LOOPS >> PACKING & 1)>(fragments, first_lines + offset);
                 if ((q + 1) % CHUNK_QUARTERS == 0) release(weights);
                 if ((q + 1) % STAGE_QUARTERS == 0) release(inputs);
             }
         } while (--records > 0);
+        settle_sums<GROUPS>(sums);
     }
 
     // With the choice of packing inside the loop, so that the rest is compiled once.
@@ -94,24 +98,22 @@ template <int ROWS> struct Worker {
             unsigned place = quarter & last_place;
             if (place == 0) weights.await_data();
             uint32_t fragments[4][4];
-            unpack_any(packing, chunk, place, fragments);
+            unpack_any<OWN_LOOPS>(packing, chunk, place, fragments);
             settle_fragments(fragments);
             inputs.await_data();
-            multiply_quarter(fragments, first_lines + inputs.stage * (INPUT_STAGE_BYTES / 16) +
-                                            quarter % STAGE_QUARTERS * (ROWS * OPERAND_LINE_BYTES / 16));
+            multiply_quarter<true>(fragments, first_lines + inputs.stage * (INPUT_STAGE_BYTES / 16) +
+                                                  quarter % STAGE_QUARTERS * (ROWS * OPERAND_LINE_BYTES / 16));
             if (place == last_place) release(weights);
             if (++quarter % STAGE_QUARTERS == 0) release(inputs);
         } while (quarter != 0);
+        settle_sums<GROUPS>(sums);
     }
 
-    // Only the commonest packings have a loop of their own, as each costs the compiler a second.
-    template <int INDEX = 0> __device__ __forceinline__ void multiply(const Matrix &matrix, int records) {
-        if constexpr (INDEX == COUNT_OF(OWN_LOOPS))
-            multiply_any(matrix, records);
-        else if (constexpr int PACKING = OWN_LOOPS[INDEX]; matrix.packing == PACKING)
-            multiply_records(Quarter<PACKING>(), records);
-        else
-            multiply<INDEX + 1>(matrix, records);
+    __device__ __forceinline__ void multiply(const Matrix &matrix, int records) {
+        if (!(OWN_LOOPS >> matrix.packing & 1)) return multiply_any(matrix, records);
+        with_packing(matrix.packing, [&](auto empty) {
+            if constexpr (OWN_LOOPS >> PACKING_OF<decltype(empty)> & 1) multiply_records(empty, records);
+        });
     }
 
     __device__ __forceinline__ void clear_sums() {
@@ -203,10 +205,10 @@ __device__ __forceinline__ void create_barriers(Layout layout, int warp, int lan
 #endif
 
 // With few rows the blocks leave registers for add_shares beside them. With many, the workers take the feeders'.
+template <int ROWS> constexpr int REGISTERS = ROWS == 32 ? 72 : ROWS == 64 ? 88 : 96;
+
 template <int ROWS>
-__global__ void __maxnreg__(ROWS == 32   ? 72
-                            : ROWS == 64 ? 88
-                                         : 96)
+__global__ void __maxnreg__(REGISTERS<ROWS>)
     hopper_kernel(const __grid_constant__ Schedule schedule, const __grid_constant__ Schedule next) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     extern __shared__ __align__(SWIZZLE_BYTES) uint8_t shared[];

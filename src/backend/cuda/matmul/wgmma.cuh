@@ -5,7 +5,7 @@
 
 constexpr int SWIZZLE_BYTES = 8 * OPERAND_LINE_BYTES; // the swizzle repeats after this, and slots are aligned to it
 
-// Keeps their unpacking from sinking past the fence in multiply_quarters.
+// Keeps their unpacking from sinking past the fence in multiply_described.
 __device__ __forceinline__ void settle_fragments(uint32_t (&fragments)[4][4]) {
 #pragma unroll
     for (int i = 0; i < 16; i++) asm volatile("" : "+r"(fragments[i / 4][i % 4]));
@@ -66,13 +66,12 @@ __device__ __forceinline__ void multiply_described(float (*sums)[4], const uint3
         start_step<GROUPS>(sums, fragments[step / 4][step % 4],
                            SHAPE | (start + step / 4 * QUARTER_BYTES / 16 + step % 4 * 2));
     asm volatile("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;" ::: "memory");
-#pragma unroll
-    for (int group = 0; group < GROUPS; group++) asm volatile("" : SUMS_1(group)); // read only after the wait
 }
 
-template <int GROUPS, int QUARTERS = 1, int QUARTER_BYTES = 0>
-__device__ __forceinline__ void multiply_quarters(float (*sums)[4], const uint32_t (*fragments)[4][4], uint32_t lines) {
-    multiply_described<GROUPS, QUARTERS, QUARTER_BYTES>(sums, fragments, describe_lines(lines));
+// Keeps whatever reads them after the last wait.
+template <int GROUPS> __device__ __forceinline__ void settle_sums(float (*sums)[4]) {
+#pragma unroll
+    for (int group = 0; group < GROUPS; group++) asm volatile("" : SUMS_1(group));
 }
 
 #endif

@@ -16,6 +16,9 @@ template <int BYTES> __device__ __forceinline__ void prefetch_run(const uint8_t 
         if (offset + lane * 128 < BYTES) prefetch_line(run + offset + lane * 128);
 }
 
+template <typename Weights> constexpr int PACKING_OF = -1;
+template <int INDEX> constexpr int PACKING_OF<Quarter<INDEX>> = INDEX;
+
 template <typename Weights, int PLACE = 0>
 __device__ __forceinline__ void unpack_place(const uint8_t *unit, unsigned place, unsigned lane,
                                              uint32_t (&fragments)[4][4]) {
@@ -26,7 +29,8 @@ __device__ __forceinline__ void unpack_place(const uint8_t *unit, unsigned place
     weights.expand(PLACE, fragments);
 }
 
-// A quarter of a run of units in shared memory.
+// A quarter of a run of units in shared memory, whose packing is not in the set LEFT_OUT.
+template <uint64_t LEFT_OUT>
 __device__ __forceinline__ void unpack_any(int packing, const uint8_t *run, unsigned quarter,
                                            uint32_t (&fragments)[4][4]) {
     unsigned lane = fresh_lane();
@@ -34,7 +38,10 @@ __device__ __forceinline__ void unpack_any(int packing, const uint8_t *run, unsi
         using Weights = decltype(empty);
         constexpr int QUARTERS = Weights::UNIT_QUARTERS;
         const uint8_t *unit = QUARTERS == 4 ? run : run + quarter / QUARTERS * Weights::UNIT_BYTES;
-        unpack_place<Weights>(unit, quarter % QUARTERS, lane, fragments);
+        if constexpr (LEFT_OUT >> PACKING_OF<Weights> & 1)
+            __builtin_unreachable();
+        else
+            unpack_place<Weights>(unit, quarter % QUARTERS, lane, fragments);
     });
 }
 
