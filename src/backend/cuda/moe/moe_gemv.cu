@@ -13,7 +13,7 @@ namespace {
 constexpr int STAGES_MAX = 4, STAGES_LEAST = 3;
 // On a multiprocessor, where both runs are to fit at once.
 constexpr int GATED_RING_BYTES = 112 << 10, DOWN_RING_BYTES = 84 << 10;
-constexpr int GEMV_EXPERT_ROWS_MAX = 4; // more are quicker in groups
+constexpr int ROWS_MAX = 4, ALL_SLOTS_MAX = 36; // more are quicker in groups
 constexpr int RECORD_INPUT_BYTES = RECORD_COLUMNS * sizeof(__half);
 
 struct Exchange {
@@ -250,8 +250,8 @@ Plan plan_down(const Launch &launch, const MoeJob &job) {
 } // namespace
 
 bool moe_gemv_fits(const Launch *launch, const MoeJob *job) {
-    return job->row_count <= GEMV_EXPERT_ROWS_MAX && plan_gated(*launch, *job).ring_bytes > 0 &&
-           plan_down(*launch, *job).ring_bytes > 0;
+    return job->row_count <= ROWS_MAX && job->row_count * job->slots <= ALL_SLOTS_MAX &&
+           plan_gated(*launch, *job).ring_bytes > 0 && plan_down(*launch, *job).ring_bytes > 0;
 }
 
 LAUNCHER moe_gemv(const Launch *launch, const MoeJob *job) {
