@@ -137,6 +137,7 @@ static Store *open_store(const char *name) {
 static void tighten_memory(const char *model, EngineOptions *options, size_t states, size_t pages) {
     Engine *engine = rig_engine(model, *options);
     MemoryPlan plan = engine_info(engine)->plan;
+    options->prefill_chunk = engine_info(engine)->prefill_chunk; // less memory would get a mixture shorter chunks
     engine_stop(engine);
     size_t wanted = states * plan.sizes.state_bytes + pages * plan.sizes.page_bytes +
                     MIN(pages, (size_t)plan.sizes.window_pages) * plan.sizes.window_bytes;
