@@ -113,7 +113,10 @@ static void *allocate_pinned(size_t size, Error *error) {
     if (pointer) return pointer;
     if (check(cudaHostAlloc(&pointer, MAX(size, 1), cudaHostAllocMapped), "pin host memory", error)) return pointer;
     if (error->status != STATUS_NO_MEMORY) return NULL;
-    return FAIL_NULL(error, STATUS_NO_MEMORY, "cannot pin %zu MiB of host memory for the GPU", CEIL_DIV(size, MIB));
+    return FAIL_NULL(error, STATUS_NO_MEMORY,
+                     "cannot pin %zu MiB of host memory for the GPU; a dense model that does not fit it needs little "
+                     "of that with --arithmetic f16",
+                     CEIL_DIV(size, MIB));
 }
 
 // With unified addressing, pinned memory has the same address on the host and on the device.
@@ -338,6 +341,9 @@ static bool choose_kernels(CudaDevice *device, const struct cudaDeviceProp *prop
     Launch *launch = &device->launch;
     launch->multiprocessors = properties->multiProcessorCount;
     launch->hopper = launch->dependent_launch = has_hopper_code && device->generation == HOPPER && !portable;
+    int has_mps = 0;
+    if (!check(cudaDeviceGetAttribute(&has_mps, cudaDevAttrMpsEnabled, device->index), "start", error)) return false;
+    launch->is_shared = has_mps;
     launch->shared_bytes_max =
         (int)MIN(properties->sharedMemPerBlockOptin, launch->hopper ? GIB : PORTABLE_SHARED_BYTES);
     return true;

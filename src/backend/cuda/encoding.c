@@ -64,7 +64,7 @@ static cudaError_t launch_gemm(const Lowering *lowering, const Instruction *inst
     GemmPlan plan = gemm_plan(launch, matmul);
     cudaError_t status = matmul_gemm_hopper(launch, matmul, &plan, next.row_count > GEMV_ROWS_MAX ? &next : NULL);
     if (status != cudaSuccess || !plan.has_shares) return status;
-    *staged = may_stage_for_next(lowering, instruction, shape);
+    *staged = !launch->is_shared && may_stage_for_next(lowering, instruction, shape);
     if (*staged && instruction->next) matmul->staging = instruction->next->matmul.staging;
     return add_shares(launch, matmul);
 }

@@ -32,4 +32,5 @@ typedef struct {
     int shared_bytes_max;  // of a block; 99 KiB with the portable kernels
     bool hopper;           // sm_90a instructions may be used
     bool dependent_launch; // a kernel may start before the one before it ends
+    bool is_shared;        // other processes' kernels run beside these, so a block may wait only for earlier ones
 } Launch;

@@ -261,7 +261,7 @@ static void lower_piece(Lowerer *lowerer, const Piece *piece, Instruction *instr
 static bool is_narrow(const Piece *piece) {
     enum { OUTPUTS_MAX = 2048 };
     const Op *op = piece->op;
-    if (piece->call || op->kind != OP_PROJECT || op->projection.part_count != 1) return false;
+    if (piece->call || piece->fp8 || op->kind != OP_PROJECT || op->projection.part_count != 1) return false;
     const Rows *output = op->projection.parts[0].output;
     return !op->projection.parts[0].bias && op->input->width <= ROW_SUM_RUN_MAX && output->width <= OUTPUTS_MAX &&
            output->width % TILE_OUTPUTS == 0;

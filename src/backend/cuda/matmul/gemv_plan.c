@@ -129,7 +129,7 @@ static bool lay_out(const Launch *launch, GemvChain *chain, int count) {
 }
 
 bool gemv_chain_add(const Launch *launch, GemvChain *chain, const Matmul *matmul) {
-    if (chain->link_count == GEMV_LINKS_MAX) return false;
+    if (chain->link_count == (launch->is_shared ? 1 : GEMV_LINKS_MAX)) return false;
     GemvLink *link = &chain->links[chain->link_count];
     link->matmul = *matmul;
     return plan_link(launch, matmul, &link->plan) && lay_out(launch, chain, chain->link_count + 1);

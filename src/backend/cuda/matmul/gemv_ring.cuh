@@ -111,6 +111,9 @@ struct StageRing {
 
 // The place of a warp that fills. Addresses here count on through the laps.
 struct Filler {
+    // The weights' fetcher also waits on the inputs' barriers. Together the two may not lead by a whole round of those,
+    // or it would miss a phase.
+    static constexpr unsigned STAGES_AHEAD_MAX = GEMV_STAGES_MAX / 2;
     StageRing ring;
     int lane;
     unsigned oldest = 0;     // the first stage that may be in use
@@ -124,7 +127,7 @@ struct Filler {
         uint32_t address = ring.stage + lap_offset;
         for (; oldest != ring.count; oldest++) {
             bool overlaps = address + bytes - __shfl_sync(~0U, lane_stage, oldest % GEMV_STAGES_MAX) > capacity;
-            if (!overlaps && ring.count - oldest < GEMV_STAGES_MAX) break;
+            if (!overlaps && ring.count - oldest < STAGES_AHEAD_MAX) break;
             before_waiting();
             ring.spent(oldest).await(ring.parity(oldest));
         }
