@@ -349,6 +349,7 @@ static void published_shapes(void **state) {
 static void extreme_shapes(void **state) {
     (void)state;
     check_shape((Shape){80, 21, 1, 1, .types = ALL_OF(WEIGHT_F32)});
+    check_shape((Shape){80, 21, 8, 1, .types = ALL_OF(WEIGHT_F32)});
     check_shape((Shape){96, 32, EXPERTS_MAX, CHOSEN_EXPERTS_MAX, 608, ALL_OF(WEIGHT_BF16), .has_shared_gate = true});
     check_shape((Shape){576,
                         288,

@@ -249,8 +249,9 @@ Plan plan_down(const Launch &launch, const MoeJob &job) {
 
 } // namespace
 
+// A block of the downs has a warp for each slot, and one warp is too few to load the scores.
 bool moe_gemv_fits(const Launch *launch, const MoeJob *job) {
-    return job->row_count <= ROWS_MAX && job->row_count * job->slots <= ALL_SLOTS_MAX &&
+    return job->slots > 1 && job->row_count <= ROWS_MAX && job->row_count * job->slots <= ALL_SLOTS_MAX &&
            plan_gated(*launch, *job).ring_bytes > 0 && plan_down(*launch, *job).ring_bytes > 0;
 }
 
