@@ -92,8 +92,8 @@ static bool check_fp8(const EngineOptions *options, const ModelInfo *model, cons
     return true;
 }
 
-static void place(const EngineOptions *options, bool has_disk, const EngineInfo *info, const ModelInfo *model,
-                  bool has_drafts, LoadChoices *choices) {
+static void place_once(const EngineOptions *options, bool has_disk, const EngineInfo *info, const ModelInfo *model,
+                       bool has_drafts, LoadChoices *choices) {
     PlaceProblem problem = {.info = model,
                             .devices = choices->devices,
                             .options = options->place,
@@ -117,6 +117,18 @@ static void place(const EngineOptions *options, bool has_disk, const EngineInfo 
     choices->placed = place_as_before(&problem, has_disk ? options->store : NULL, options->name);
     choices->limits = problem.steps[choices->placed.pace];
     choices->limits.placement = choices->placed.sizes.placement;
+    choices->chunk = chunk_for(info, options, &problem.devices, choices->placed.pace);
+}
+
+// A model that turns out not to be in int8 has no use for that arithmetic's longer chunks.
+static void place(const EngineOptions *options, bool has_disk, const EngineInfo *info, const ModelInfo *model,
+                  bool has_drafts, LoadChoices *choices) {
+    place_once(options, has_disk, info, model, has_drafts, choices);
+    if (options->place.arithmetic != ARITHMETIC_AUTO || choices->placed.sizes.placement.is_int8) return;
+    EngineOptions in_f16 = *options;
+    in_f16.place.arithmetic = ARITHMETIC_F16;
+    if (chunk_for(info, &in_f16, &choices->devices, choices->placed.pace) != choices->chunk)
+        place_once(&in_f16, has_disk, info, model, has_drafts, choices);
 }
 
 // Whether the model streams nothing, and is all on GPUs or all on the CPU.
@@ -125,9 +137,11 @@ static bool stays_in_place(const ModelSizes *sizes) {
            sizes->parts[sizes->part_count - 1].device.is_device == sizes->on_device;
 }
 
-// A drafter that nobody asked for must not push weights off their device, nor take half of the context.
+// A drafter that nobody asked for must not push weights off their device, change the arithmetic, nor take half of the
+// context.
 static bool costs_too_much(const PlacedModel *with, const PlacedModel *without, int context) {
     if (!without->longest_context) return false;
+    if (with->sizes.placement.is_int8 && !without->sizes.placement.is_int8) return true;
     if (stays_in_place(&without->sizes) != stays_in_place(&with->sizes)) return stays_in_place(&without->sizes);
     return MIN(with->longest_context, context) <= MIN(without->longest_context, context) / 2;
 }
@@ -160,10 +174,19 @@ static bool add_tower(const Checkpoint *checkpoint, const EngineOptions *options
     return true;
 }
 
+ModelSizes choices_sizes_now(const LoadChoices *choices) {
+    const Devices *devices = &choices->devices;
+    ModelSizes sizes = choices->placed.sizes;
+    for (PartSizes *part = sizes.parts; part < sizes.parts + sizes.part_count; part++)
+        for (const DeviceFacts *device = devices->items; device < devices->items + devices->count; device++)
+            if (strcmp(device->name, part->device.name) == 0) part->device.available = device->available;
+    return sizes;
+}
+
 // An expert of a long chunk has enough rows to fill the tensor cores. A window's ring would grow with the chunk, for
 // every stream.
-static void try_long_chunks(const EngineOptions *options, bool has_disk, EngineInfo *info, bool has_drafts,
-                            LoadChoices *choices) {
+void choose_long_chunks(const EngineOptions *options, bool has_disk, EngineInfo *info, const DraftSetup *drafts,
+                        LoadChoices *choices) {
     const DeviceFacts *first = choices->devices.items;
     if (options->prefill_chunk || !info->model.experts.layers || info->model.window.size || !first->is_device ||
         first->kind->is_portable || first->preferred_rows < QUICK_DEVICE_ROWS)
@@ -171,13 +194,13 @@ static void try_long_chunks(const EngineOptions *options, bool has_disk, EngineI
     EngineOptions with_long_chunks = *options;
     with_long_chunks.prefill_chunk = ENGINE_CHUNK_MAX;
     LoadChoices longer = *choices;
-    place(&with_long_chunks, has_disk, info, &info->model, has_drafts, &longer);
-    const ModelSizes *before = &choices->placed.sizes, *after = &longer.placed.sizes;
-    if (!after->on_device || !place_is_whole(before) || !place_is_whole(after) ||
-        !plan_can_spare(before, has_disk, options->memory, info->context, after->scratch - before->scratch))
+    place(&with_long_chunks, has_disk, info, &info->model, draft_setup_has_drafts(drafts), &longer);
+    const ModelSizes before = choices_sizes_now(choices), *after = &longer.placed.sizes;
+    if (!after->on_device || !place_is_whole(&before) || !place_is_whole(after) ||
+        !plan_can_spare(&before, has_disk, options->memory, info->context, after->scratch - before.scratch))
         return;
     *choices = longer;
-    info->prefill_chunk = with_long_chunks.prefill_chunk;
+    info->prefill_chunk = choices->chunk;
 }
 
 bool choose_load(const Checkpoint *checkpoint, const EngineOptions *options, bool has_disk, EngineInfo *info,
@@ -208,8 +231,7 @@ bool choose_load(const Checkpoint *checkpoint, const EngineOptions *options, boo
         }
     }
     if (!add_tower(checkpoint, options, has_disk, info, has_drafts, choices, error)) return false;
-    info->prefill_chunk = chunk_for(info, options, &choices->devices, choices->placed.pace);
-    try_long_chunks(options, has_disk, info, has_drafts, choices);
+    info->prefill_chunk = choices->chunk;
     return true;
 }
 

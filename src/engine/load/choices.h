@@ -11,6 +11,7 @@ typedef struct {
     Devices devices; // all that were on offer
     PlacedModel placed;
     ModelLimits limits;
+    int chunk;
     bool dropped_drafter;
     ScorerSource scorer;
     VisionSetup vision;
@@ -21,4 +22,12 @@ typedef struct {
 // choices.
 bool choose_load(const Checkpoint *checkpoint, const EngineOptions *options, bool has_disk, EngineInfo *info,
                  DraftSetup *drafts, LoadChoices *choices, Error *error);
+
+// Gives a mixture longer chunks, if memory is to spare now. An estimate leaves that out, since the model loads without.
+void choose_long_chunks(const EngineOptions *options, bool has_disk, EngineInfo *info, const DraftSetup *drafts,
+                        LoadChoices *choices);
+
+// The placement went by the memory that was free when the process started, but other models may have been loaded since.
+ModelSizes choices_sizes_now(const LoadChoices *choices);
+
 void choices_close(LoadChoices *choices);

@@ -95,13 +95,6 @@ static Backend *open_backend(const BackendOptions *options, const LoadChoices *c
     return backend_open(&own, error);
 }
 
-// The placement went by the memory that was free when the process started, but other models may have been loaded since.
-static void take_free_memory(ModelSizes *sizes, const Devices *devices) {
-    for (PartSizes *part = sizes->parts; part < sizes->parts + sizes->part_count; part++)
-        for (const DeviceFacts *device = devices->items; device < devices->items + devices->count; device++)
-            if (strcmp(device->name, part->device.name) == 0) part->device.available = device->available;
-}
-
 // The scorer and the tower live on the model's first device.
 static BackendOptions first_device_options(const EngineOptions *options, const LoadChoices *choices) {
     const DeviceFacts *first = &choices->placed.sizes.parts->device;
@@ -169,8 +162,7 @@ static bool load_model(Scheduler *scheduler, EngineInfo *info, const Checkpoint 
                        Error *error) {
     bool has_disk = options->store && !options->no_cache;
     int least_context = plan_least_context(options->context, &info->model);
-    ModelSizes sizes = choices->placed.sizes;
-    take_free_memory(&sizes, &choices->devices);
+    ModelSizes sizes = choices_sizes_now(choices);
     if (!plan_may_fit(&sizes, has_disk, options->memory, least_context, error)) return false;
     if (choices->scorer.checkpoint && !scorer_source_check(&choices->scorer, checkpoint, error)) return false;
     if (choices->dropped_drafter) log_warning("drafting by lookup alone: there is no room for the MTP layer");
@@ -242,6 +234,7 @@ bool load_engine(Scheduler *scheduler, EngineInfo *info, const Checkpoint *check
     LoadChoices choices;
     ReadAhead *ahead = start_reading(checkpoint, options->memory); // first, since a GPU takes a second to answer
     bool ok = choose_load(checkpoint, options, cache.store != NULL, info, &drafts, &choices, error);
+    if (ok) choose_long_chunks(options, cache.store != NULL, info, &drafts, &choices);
     if (ok && place_streams_from_disk(&choices.placed.sizes)) {
         read_ahead_stop(ahead);
         ahead = NULL;
