@@ -87,6 +87,7 @@ def find_inversions(sweeps: Sweeps) -> list[str]:
 def sweep_requests(arguments: argparse.Namespace, flags: list[str]) -> dict[int, dict[str, float]]:
     """For each number of streams, the milliseconds of a token of each kind of request."""
     serving = ["--draft", "none", "--parallel", str(max(arguments.api_streams)), "--device", arguments.device]
+    serving += ["--cache-disk", "0"]  # or stopping would write every request's snapshots
     times: dict[int, dict[str, float]] = {streams: {} for streams in arguments.api_streams}
     print("| Request, ms a token |", *(f"{streams} at once |" for streams in times))
     print("|---" * (1 + len(times)) + "|")

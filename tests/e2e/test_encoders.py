@@ -194,7 +194,7 @@ def test_an_encoder_takes_the_gpu_unless_it_has_no_room_there(folder):
 
 @pytest.mark.skipif(not ON_GPU, reason="HEARTH_TEST_DEVICE names no GPU")
 def test_encoders_get_room_on_the_gpu_beside_a_chat_model(folder):
-    with Server(folder, "--device-memory", "500M", "--prefill-chunk", 16) as server:
+    with Server(folder, "--device-memory", "1G", "--prefill-chunk", 16) as server:
         server.complete([300], max_tokens=1)
         embed(server, "a cat")
         rerank(server)

@@ -75,7 +75,7 @@ def test_a_mixture_runs_in_half_its_size_with_the_same_bits(tmp_path):
 @pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 def test_experts_that_a_gpu_has_no_room_for_stream_to_it_with_the_same_bits(tmp_path):
     model = synthetic_model("many-experts", tmp_path)
-    whole = described(model, *F16)["plan"]
+    whole = described(model, *F16, "--context", "2k")["plan"]
     limit = whole["scratch"] + whole["weights"] * 3 // 4
     with Server(model, "--device", FIRST, *F16, "--no-cache") as server:
         expected = replies(server)

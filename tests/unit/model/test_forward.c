@@ -43,8 +43,8 @@ static const Case cases[] = {
     {NULL, {.name = "small-next"}, PUBLISHED_MIX, SHORT, 0.1},
     {NULL, {.name = "small-nemotron"}, WEIGHT_F16, 150, 0.01},
     {NULL, {.name = "small-nemotron-moe"}, WEIGHT_F16, 150, 0.03},
-    // Every heavy op, at a size that a GPU in software can run.
-    {NULL, {"tiny", "qwen35moe", 4, 64, 0, 100, 1, 1, 64, 16, 1, 1, .experts = {4, 2, 32}}, WEIGHT_F16, SHORT, 0.03},
+    // Every heavy op, at a size that a GPU in software can run. On CUDA one row takes another expert, on a near tie.
+    {NULL, {"tiny", "qwen35moe", 4, 64, 0, 100, 1, 1, 64, 16, 1, 1, .experts = {4, 2, 32}}, WEIGHT_F16, SHORT, 0.04},
 };
 
 static Temporary folder;
