@@ -199,7 +199,7 @@ void rig_draft(const Rig *rig, const Piece *pieces, int piece_count, int offset,
 
 void rig_verify(const Rig *rig, const Piece *pieces, const int *kept, int piece_count, float *logits) {
     Sample samples[RIG_WIDE_MAX];
-    Sampled sampled[RIG_WIDE_MAX];
+    Sampled sampled[RIG_WIDE_MAX] = {0}; // the reference back end gives only logits
     int count = 0;
     for (int i = 0; i < piece_count; i++) count += pieces[i].sample_count;
     assert_true(count <= RIG_WIDE_MAX);
