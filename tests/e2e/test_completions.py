@@ -122,6 +122,12 @@ def test_logit_bias_forces_and_bans(server):
     assert first not in improvise(server, temperature=0, logit_bias={str(first): False})
 
 
+@pytest.mark.parametrize("tag", ["<think>", "<tool_call>", "<|im_start|>"])
+def test_a_bias_on_a_tag_is_on_its_token(server, tag):
+    (token,) = tokenize(server, tag)
+    assert improvise(server, logit_bias=[[tag, 100]]) == [token] * 24
+
+
 def test_a_reply_of_broken_bytes_is_valid_utf8(server):
     lead_byte = tokenize(server, "🦔")[0]
     (choice,) = server.complete(COUNT, max_tokens=3, logprobs=0, logit_bias={str(lead_byte): 100})["choices"]

@@ -16,10 +16,10 @@ static int32_t token_of_key(Str key, int vocabulary) {
     return token < vocabulary ? (int32_t)token : -1;
 }
 
-// A bias on a text is one on each of its tokens.
+// A bias on a text is one on each of its tokens. The model never reads that text, so a tag in it is the tag's token.
 static void tokenize_biased(ApiCall *call, Str text, Buffer *tokens) {
     Error cause;
-    if (text.size && !tokenizer_encode(call->model->tokenizer, text, &(TextRange){0, text.size}, 1, tokens, &cause))
+    if (text.size && !tokenizer_encode(call->model->tokenizer, text, NULL, 0, tokens, &cause))
         api_error_from(&call->error, &cause);
 }
 
