@@ -215,29 +215,39 @@ def items_of(body, kind):
 
 @pytest.mark.parametrize("name", ["claude", "codex"])
 def test_a_picture_is_sent_and_the_next_turn_is_a_hit(recorder, tmp_path, name):
-    """Kindling knows no tool that reads a picture, so a scripted model makes that one call."""
+    """Kindling knows no tool that reads a picture, so a scripted model makes that one call.
+
+    After the rows of a random tower Kindling may never stop, so it is held to one word, without thought or calls.
+    """
     package = ("claude_agent_sdk", "_bundled") if name == "claude" else ("codex_cli_bin", "bin")
     agent = Agent(name, program_folder(*package), tmp_path, recorder)
     path = agent.project / "screen.png"
     picture(size=(640, 384)).save(path)
     (tmp_path / "brief.md").write_text("Be brief.")  # a scripted model takes a token for each byte
+    one_word = {"format": {"type": "regex", "regex": "Seen"}}
+    held = {"enable_thinking": False, "logit_bias": [["<tool_call>", False]]}
     if name == "claude":
         calling = scripted_call("Read", file_path=path)
         flags = ["--tools", "Read", "--system-prompt", "Be brief.", "-p"]
         first, second = flags, ["--continue", *flags]
+        held["output_config"] = one_word
     else:
         calling = scripted_call("view_image", path=path)
         first = ["-c", f"model_instructions_file={tmp_path}/brief.md", "exec", "--skip-git-repo-check"]
         second = [*first, "resume", "--last"]
+        held["text"] = one_word
     model, _ = write_seeing_kindling(tmp_path)
     with calling as caller, Server(model, "--temperature", 0) as agent.server:
 
         def post(route, body, **options):
-            return (agent.server if recorder.exchanges else caller).post(route, body, **options)
+            if not recorder.exchanges:
+                return caller.post(route, body, **options)
+            return agent.server.post(route, body | held, **options)
 
         recorder.upstream = SimpleNamespace(get=agent.server.get, post=post)
-        _, (asked, shown, *_) = agent.run(*first, "Kindling, look at screen.png.")
-        _, (next_turn, *_) = agent.run(*second, "Kindling, count from 1 to 3.")
+        answer, (asked, shown) = agent.run(*first, "Kindling, look at screen.png.")
+        next_answer, (next_turn,) = agent.run(*second, "And now?")
+    assert answer == next_answer == "Seen"
     assert "iVBOR" not in str(asked.body) and "iVBOR" in str(shown.body) and "attachment" not in agent.server.log
     assert (next_turn.cache["reason"], next_turn.cache["resumed"] >= shown.prompt) == ("hit", True), next_turn.cache
     assert next_turn.computed < 20 * 12  # the picture's tokens
