@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-import shutil
 import sys
+import tarfile
 import tempfile
 from math import prod
 from pathlib import Path
@@ -119,17 +119,23 @@ def record(server):
     return {name: {"request": body, "answer": server.call(path, body)} for name, (path, body) in requests.items()}
 
 
-def write_fixture(target):
+def without_owner(member):
+    member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
+    return member
+
+
+def write_fixture(archive):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "settings.ini").write_text(SETTINGS)
         with SettingsServer(folder) as server:
             server.call("/admin/settings", {"models": {"tiny": {"prefill-chunk": "32"}}})
             exchanges = record(server)
-        shutil.copytree(folder / "cache", target / "cache")
-        shutil.copy(folder / "settings.ini", target)
-    (target / "exchanges.json").write_text(json.dumps(exchanges, indent=1) + "\n")
+        (folder / "exchanges.json").write_text(json.dumps(exchanges, indent=1) + "\n")
+        with tarfile.open(archive, "x:xz") as kept:
+            for part in ("cache", "exchanges.json", "settings.ini"):
+                kept.add(folder / part, part, filter=without_owner)
 
 
 if __name__ == "__main__":
-    write_fixture(RELEASES / sys.argv[1])
+    write_fixture(RELEASES / f"{sys.argv[1]}.tar.xz")

@@ -9,9 +9,10 @@ from release_fixture import RELEASES, SettingsServer
 from test_replay import goes_on_from, rendering, turn
 
 
-@pytest.fixture(params=sorted(path.name for path in RELEASES.iterdir() if path.is_dir()))
+@pytest.fixture(params=sorted(path.name for path in RELEASES.glob("*.tar.xz")))
 def folder(request, tmp_path):
-    return shutil.copytree(RELEASES / request.param, tmp_path / "release")
+    shutil.unpack_archive(RELEASES / request.param, tmp_path / "release")
+    return tmp_path / "release"
 
 
 def exchange(folder, name):
