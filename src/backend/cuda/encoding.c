@@ -4,6 +4,7 @@
 #include "backend/cuda/attention/spans.h"
 #include "backend/cuda/deltanet/delta_rule.h"
 #include "backend/cuda/driver.h"
+#include "backend/cuda/fusion.h"
 #include "backend/cuda/int8/dense.h"
 #include "backend/cuda/int8/mixture.h"
 #include "backend/cuda/mamba/mamba.h"
@@ -17,9 +18,11 @@
 #include "backend/cuda/rows/streams.h"
 #include "backend/cuda/sample/sample.h"
 
-static bool needs_staging(const Instruction *instruction) {
-    return is_matmul(instruction) && instruction->matmul.kind != MATMUL_ADD;
-}
+// What an instruction leaves to those after it.
+typedef struct {
+    bool staged;     // the next one's input is staged, or its work is done
+    GemvChain chain; // the matmuls that await their launch
+} Pending;
 
 static float *logits_of(const Lowering *lowering) {
     return cuda_pointer(lowering->backend.runner.logits);
@@ -34,10 +37,6 @@ static Matmul bind_matmul(const Lowering *lowering, const Instruction *instructi
     matmul.carry_flags = lowering->carry_flags;
     if (instruction->op->kind == OP_SAMPLE) matmul.parts[0].output = logits_of(lowering);
     return matmul;
-}
-
-static bool next_stages_its_rows(const Instruction *instruction) {
-    return needs_staging(instruction->next) && instruction->next->residual == instruction->residual;
 }
 
 // A kernel that adds can stage the sum for the instruction after it, which saves a kernel.
@@ -70,8 +69,7 @@ static cudaError_t launch_gemm(const Lowering *lowering, const Instruction *inst
 }
 
 // Launches the chain of matmuls that has been gathered, if any. `next` is the instruction after them.
-static cudaError_t launch_chain(const Lowering *lowering, const Instruction *next) {
-    GemvChain *chain = lowering->chain;
+static cudaError_t launch_chain(const Lowering *lowering, GemvChain *chain, const Instruction *next) {
     if (!chain->link_count) return cudaSuccess;
     for (; next; next = next->next)
         if (is_matmul(next) && !gemv_chain_look_ahead(lowering->launch, chain, &next->matmul)) break;
@@ -83,24 +81,25 @@ static cudaError_t launch_chain(const Lowering *lowering, const Instruction *nex
 
 // Matmuls of few rows with no other kernel between them share one. So the launch waits if the next may join.
 static cudaError_t launch_gemv(const Lowering *lowering, const Instruction *instruction, const Matmul *matmul,
-                               const StepShape *shape, bool staged) {
-    if (!gemv_chain_add(lowering->launch, lowering->chain, matmul)) {
-        cudaError_t status = launch_chain(lowering, instruction);
+                               const StepShape *shape, Pending *pending) {
+    GemvChain *chain = &pending->chain;
+    if (!gemv_chain_add(lowering->launch, chain, matmul)) {
+        cudaError_t status = launch_chain(lowering, chain, instruction);
         if (status != cudaSuccess) return status;
-        gemv_chain_add(lowering->launch, lowering->chain, matmul);
+        gemv_chain_add(lowering->launch, chain, matmul);
     }
     const Instruction *next = instruction->next;
-    if (is_matmul(next) && (staged || !needs_staging(next)) && instruction->op->kind != OP_SAMPLE) {
+    if (is_matmul(next) && (pending->staged || !needs_staging(next)) && instruction->op->kind != OP_SAMPLE) {
         Matmul following = bind_matmul(lowering, next, shape);
         if (gemv_fits(lowering->launch, &following)) return cudaSuccess;
     }
-    return launch_chain(lowering, next);
+    return launch_chain(lowering, chain, next);
 }
 
-// `*staged` says whether its input is staged already, and then whether the next one's is.
 static cudaError_t launch_matmul(const Lowering *lowering, const Instruction *instruction, const DeviceStep *step,
-                                 bool *staged) {
+                                 Pending *pending) {
     const Launch *launch = lowering->launch;
+    bool *staged = &pending->staged;
     Matmul matmul = bind_matmul(lowering, instruction, &step->shape);
     if (needs_staging(instruction) && !*staged) {
         bool samples_only = instruction->op->kind == OP_SAMPLE;
@@ -116,7 +115,7 @@ static cudaError_t launch_matmul(const Lowering *lowering, const Instruction *in
         matmul.staging = (Staging){.operand = *next->output, .applies_silu = true};
         *staged = true;
     }
-    if (is_gemv) return launch_gemv(lowering, instruction, &matmul, &step->shape, *staged);
+    if (is_gemv) return launch_gemv(lowering, instruction, &matmul, &step->shape, pending);
     return launch_gemm(lowering, instruction, &matmul, &step->shape, staged);
 }
 
@@ -151,26 +150,11 @@ static bool is_done(bool *staged) {
     return done;
 }
 
-// The blocks of one kernel cannot both read shares and replace them.
-static bool norm_can_join(const Instruction *instruction) {
-    const StreamWrite *write = &instruction->op->stream_write;
-    const Op *next = instruction->next ? instruction->next->op : NULL;
-    return next && next->kind == OP_NORM_STREAMS && next->stream_norm.streams == write->streams &&
-           (!write->shares || next->stream_norm.shares != write->shares);
-}
-
 static cudaError_t launch_stream_write(const Launch *launch, const Instruction *instruction, const DeviceStep *step,
                                        bool *staged) {
     *staged = norm_can_join(instruction);
     return streams_write_and_norm(launch, step, &instruction->op->stream_write,
                                   *staged ? &instruction->next->op->stream_norm : NULL);
-}
-
-// NULL unless a read of streams can stage its output for the next instruction.
-static const Staging *staging_after_read(const Instruction *instruction) {
-    const Instruction *next = instruction->next;
-    bool stages = next_stages_its_rows(instruction) && next->op->kind != OP_SAMPLE && !next->matmul.staging.weight;
-    return stages ? &next->matmul.staging : NULL;
 }
 
 static cudaError_t launch_stream_read(const Launch *launch, const Instruction *instruction, const DeviceStep *step,
@@ -180,39 +164,17 @@ static cudaError_t launch_stream_read(const Launch *launch, const Instruction *i
     return streams_read_and_stage(launch, step, &instruction->op->stream_read, staging);
 }
 
-// If a mixer of streams begins here, or after this write, describes it and returns its last instruction.
-static const Instruction *find_mixer(const Instruction *instruction, Mixer *mixer) {
-    static const OpKind kinds[] = {OP_NORM_STREAMS, OP_PROJECT_SET, OP_SILU, OP_PROJECT_SET, OP_READ_STREAMS};
-    enum { NORM, DOWN, SILU, UP, READ };
-    const StreamWrite *write = NULL;
-    if (instruction->op->kind == OP_WRITE_STREAMS && norm_can_join(instruction))
-        write = &instruction->op->stream_write, instruction = instruction->next;
-    const Instruction *at[COUNT_OF(kinds)];
-    for (size_t i = 0; i < COUNT_OF(kinds); i++, instruction = instruction->next) {
-        if (!instruction || instruction->int8 || instruction->fp8 || instruction->op->kind != kinds[i]) return NULL;
-        at[i] = instruction;
-    }
-    const StreamNorm *norm = &at[NORM]->op->stream_norm;
-    const StreamRead *read = &at[READ]->op->stream_read;
-    *mixer = (Mixer){write, norm, &at[DOWN]->matmul, &at[UP]->matmul, read, staging_after_read(at[READ])};
-    bool is_chain = at[DOWN]->op->input == norm->output && at[SILU]->op->input == at[DOWN]->op->output &&
-                    at[UP]->op->input == at[SILU]->op->output && read->gates == at[UP]->op->output &&
-                    read->streams == norm->output;
-    return is_chain ? at[READ] : NULL;
-}
-
 // Says whether one of mixer.h's kernels took the instructions from `*first` on, and then moves that to their last.
 static bool launch_mixer(const Launch *launch, const Instruction **first, const DeviceStep *step, bool *staged,
                          cudaError_t *status) {
-    Mixer mixer;
-    const Instruction *up = *first, *last = find_mixer(*first, &mixer), *next = up->next;
-    if (last && mixer_fits(launch, &mixer, step->shape.row_count)) {
-        *status = mixer_launch(launch, step, &mixer);
-    } else if (is_matmul(up) && up->op->kind == OP_PROJECT_SET && next && next->op->kind == OP_READ_STREAMS &&
-               next->op->stream_read.gates == up->op->output &&
-               mixer_gates_fit(launch, &up->matmul, &next->op->stream_read, step->shape.row_count)) {
-        last = next;
-        *status = mixer_gates_launch(launch, step, &up->matmul, &last->op->stream_read, staging_after_read(last));
+    const MixerRun *mixer = (*first)->mixer;
+    const Matmul *up = &(*first)->matmul;
+    const Instruction *last = (*first)->gates_read;
+    if (mixer && mixer_fits(launch, &mixer->ops, step->shape.row_count)) {
+        last = mixer->last;
+        *status = mixer_launch(launch, step, &mixer->ops);
+    } else if (last && mixer_gates_fit(launch, up, &last->op->stream_read, step->shape.row_count)) {
+        *status = mixer_gates_launch(launch, step, up, &last->op->stream_read, staging_after_read(last));
     } else {
         return false;
     }
@@ -248,13 +210,13 @@ static cudaError_t launch_moe(Lowering *lowering, GpuEncoder *encoder, const Ins
 }
 
 static cudaError_t launch_sample(const Lowering *lowering, GpuEncoder *encoder, const Instruction *instruction,
-                                 const DeviceStep *step, bool *staged) {
+                                 const DeviceStep *step, Pending *pending) {
     if (step->shape.sample_count == 0) {
-        *staged = false; // what a sum has staged for the head is of no use to an op after it
+        pending->staged = false; // what a sum has staged for the head is of no use to an op after it
         return cudaSuccess;
     }
     cudaError_t status = instruction->int8 ? int8_launch(instruction->int8, encoder, step)
-                                           : launch_matmul(lowering, instruction, step, staged);
+                                           : launch_matmul(lowering, instruction, step, pending);
     const Launch *launch = lowering->launch;
     int vocabulary = instruction->op->head.matrix->outputs;
     float cap = instruction->op->head.cap;
@@ -266,8 +228,9 @@ static cudaError_t launch_sample(const Lowering *lowering, GpuEncoder *encoder, 
 }
 
 static cudaError_t launch_instruction(Lowering *lowering, GpuEncoder *encoder, const Instruction *instruction,
-                                      const DeviceStep *step, bool *staged) {
+                                      const DeviceStep *step, Pending *pending) {
     const Launch *launch = lowering->launch;
+    bool *staged = &pending->staged;
     const Workload *workload = &lowering->backend.workload;
     const Op *op = instruction->op;
     if (instruction->fp8) return fp8_launch(launch, &lowering->fp8, instruction->fp8, step->shape.row_count);
@@ -283,14 +246,14 @@ static cudaError_t launch_instruction(Lowering *lowering, GpuEncoder *encoder, c
     case OP_PROJECT_GATED:
     case OP_PROJECT_GELU:
     case OP_PROJECT_ADD:
-    case OP_PROJECT_SET: return launch_matmul(lowering, instruction, step, staged);
+    case OP_PROJECT_SET: return launch_matmul(lowering, instruction, step, pending);
     case OP_MIX_EXPERTS: return launch_moe(lowering, encoder, instruction, &step->shape, staged);
     case OP_ATTEND:
         return attention_launch(launch, step, workload, lowering->backend.kv_type, &op->attention,
                                 lowering->attention_scratch[attention_scratch_index(&op->attention)]);
     case OP_DELTA_RULE: return delta_rule_launch(launch, step, workload, &op->rule, lowering->delta_scratch);
     case OP_MAMBA: return mamba_launch(launch, step, &op->mamba, lowering->delta_scratch);
-    case OP_SAMPLE: return launch_sample(lowering, encoder, instruction, step, staged);
+    case OP_SAMPLE: return launch_sample(lowering, encoder, instruction, step, pending);
     case OP_SUM: return launch_sum(launch, instruction, step, staged);
     case OP_COPY: return rows_copy(launch, step, &op->copy);
     case OP_SHIFT:
@@ -316,20 +279,17 @@ static cudaError_t launch_instruction(Lowering *lowering, GpuEncoder *encoder, c
 void encode_ops(void *context, GpuEncoder *encoder, const DeviceStep *step, int first_op, int end_op) {
     Lowering *lowering = context;
     const Instruction *instructions = lowering->programs[step->shape.program];
-    bool staged = false;
-    GemvChain chain = {0};
-    lowering->chain = &chain;
+    Pending pending = {0};
     const Instruction *end =
         end_op < lowering->backend.workload.programs[step->shape.program].count ? &instructions[end_op] : NULL;
     for (const Instruction *instruction = &instructions[first_op];
          instruction != end && encoder->commands->error.status == STATUS_OK; instruction = instruction->next) {
         cudaError_t status = cudaSuccess;
-        if (chain.link_count || !launch_mixer(lowering->launch, &instruction, step, &staged, &status))
-            status = launch_instruction(lowering, encoder, instruction, step, &staged);
+        if (pending.chain.link_count || !launch_mixer(lowering->launch, &instruction, step, &pending.staged, &status))
+            status = launch_instruction(lowering, encoder, instruction, step, &pending);
         cuda_commands_check(encoder->commands, status);
     }
-    cuda_commands_check(encoder->commands, launch_chain(lowering, end));
-    lowering->chain = NULL;
+    cuda_commands_check(encoder->commands, launch_chain(lowering, &pending.chain, end));
 }
 
 void encode_resample(void *context, GpuEncoder *encoder, const DeviceStep *step, GpuMemory logits) {

@@ -4,6 +4,7 @@
 #include "backend/cuda/attention/spans.h"
 #include "backend/cuda/deltanet/delta_rule.h"
 #include "backend/cuda/driver.h"
+#include "backend/cuda/fusion.h"
 #include "backend/cuda/mamba/mamba.h"
 #include "backend/cuda/matmul/gemm_plan.h"
 #include "backend/cuda/rows/row_sum.h"
@@ -30,13 +31,6 @@ typedef struct {
     Error *error;
     bool ok;
 } Lowerer;
-
-bool is_matmul(const Instruction *instruction) {
-    if (!instruction || instruction->int8 || instruction->fp8 || instruction->only_stages) return false;
-    OpKind kind = instruction->op->kind;
-    return kind == OP_PROJECT || kind == OP_PROJECT_GATED || kind == OP_PROJECT_ADD || kind == OP_PROJECT_SET ||
-           kind == OP_PROJECT_GELU || kind == OP_SAMPLE;
-}
 
 Rows *lowering_add_rows(Lowering *lowering, RowsRole role, int width, Error *error) {
     if (role == ROWS_RESIDUAL && width % TILE_OUTPUTS != 0)
@@ -299,6 +293,7 @@ static void lower_program(Lowerer *lowerer, Instruction **lowered, const Program
             instruction = instruction->next = piece->next ? ARENA_NEW(arena, Instruction, 1) : after;
         }
     }
+    if (lowerer->ok && !arena->failed) find_mixers(instructions, arena);
     if (arena->failed) lowerer->ok = FAIL_NO_MEMORY(lowerer->error);
 }
 
