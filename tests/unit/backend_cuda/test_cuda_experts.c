@@ -2,6 +2,7 @@
 // of kernels, and through a cache of any size.
 #include "backend/cuda/cuda_backend.h"
 #include "backend/cuda/launch.h"
+#include "support/backend_parts.h"
 #include "support/random_tensor.h"
 #include "support/testing.h"
 
@@ -105,20 +106,6 @@ static const Matrix *add_matrix(Backend *backend, const Tensor *tensor) {
     const Matrix *matrix = backend->table->matrix_create(backend, tensor, &error);
     assert_ok(matrix, error);
     return matrix;
-}
-
-static const Vector *add_vector(Backend *backend, const float *values, int count) {
-    Error error;
-    const Vector *vector = backend->table->vector_create(backend, values, (size_t)count, &error);
-    assert_ok(vector, error);
-    return vector;
-}
-
-static Rows *add_rows(Backend *backend, RowsRole role, int width) {
-    Error error;
-    Rows *rows = backend->table->rows_create(backend, role, width, &error);
-    assert_ok(rows, error);
-    return rows;
 }
 
 static ExpertWeights weights_of(const Source *source, bool streams) {

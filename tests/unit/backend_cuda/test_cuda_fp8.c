@@ -2,6 +2,7 @@
 // number of rows.
 #include "backend/cuda/cuda_backend.h"
 #include "backend/fp8_scaling.h"
+#include "support/backend_parts.h"
 #include "support/random_tensor.h"
 #include "support/testing.h"
 
@@ -124,20 +125,6 @@ static Weights add_fp8(Net *net, int outputs, int columns) {
     return hand_over(net, &tensor);
 }
 
-static const Vector *add_vector(const Net *net, const float *values, int count) {
-    Error error;
-    const Vector *vector = net->backend->table->vector_create(net->backend, values, (size_t)count, &error);
-    assert_ok(vector, error);
-    return vector;
-}
-
-static Rows *add_rows(const Net *net, RowsRole role, int width) {
-    Error error;
-    Rows *rows = net->backend->table->rows_create(net->backend, role, width, &error);
-    assert_ok(rows, error);
-    return rows;
-}
-
 // Rows differ in size and have outliers. The second is all zeros, and the third begins with a block of them.
 static void make_inputs(Net *net) {
     size_t hidden = (size_t)net->shape.hidden;
@@ -155,30 +142,31 @@ static void net_open(Net *net, Shape shape) {
     int hidden = shape.hidden, wide = shape.wide;
     int widths[TAP_COUNT] = {hidden, wide + FIRST_FACTOR, 48, 48, 80, 48, hidden, hidden};
     for (int i = 0; i < TAP_COUNT; i++)
-        net->taps[i] = (Tap){.rows = i == ADDED ? net->taps[INPUT].rows : add_rows(net, ROWS_RESIDUAL, widths[i]),
-                             .width = widths[i]};
+        net->taps[i] =
+            (Tap){.rows = i == ADDED ? net->taps[INPUT].rows : add_rows(net->backend, ROWS_RESIDUAL, widths[i]),
+                  .width = widths[i]};
     make_inputs(net);
     net->norm = random_floats(net, (size_t)hidden, 1, 0.5F);
     net->bias = random_floats(net, (size_t)widths[SMALL], 0, 1);
-    Norm norm = {add_vector(net, net->norm, hidden), EPSILON};
+    Norm norm = {add_vector(net->backend, net->norm, hidden), EPSILON};
     net->wide = add_fp8(net, widths[WIDE], hidden);
     net->small = add_fp8(net, widths[SMALL], hidden);
     net->floats = add_floats(net, WEIGHT_F16, widths[FLOATS], hidden);
     net->narrow = add_floats(net, WEIGHT_BF16, widths[IN_BF16], hidden);
     assert_int_equal(net->narrow.scaling, FP8_BESIDE_AS_BF16);
-    net->projection =
-        (Projection){norm, 4,
-                     .parts = {{net->wide.matrix, NULL, net->taps[WIDE].rows},
-                               {net->narrow.matrix, NULL, net->taps[IN_BF16].rows},
-                               {net->floats.matrix, NULL, net->taps[FLOATS].rows},
-                               {net->small.matrix, add_vector(net, net->bias, widths[SMALL]), net->taps[SMALL].rows}}};
-    net->operand = add_rows(net, ROWS_OPERAND, hidden);
+    net->projection = (Projection){
+        norm, 4,
+        .parts = {{net->wide.matrix, NULL, net->taps[WIDE].rows},
+                  {net->narrow.matrix, NULL, net->taps[IN_BF16].rows},
+                  {net->floats.matrix, NULL, net->taps[FLOATS].rows},
+                  {net->small.matrix, add_vector(net->backend, net->bias, widths[SMALL]), net->taps[SMALL].rows}}};
+    net->operand = add_rows(net->backend, ROWS_OPERAND, hidden);
     net->gate = add_fp8(net, wide, hidden);
     if (!shape.has_factors && shape.activation != ACTIVATION_RELU_SQUARED) net->up = add_fp8(net, wide, hidden);
     net->gated = (GatedProjection){norm,
                                    net->gate.matrix,
                                    net->up.matrix,
-                                   add_rows(net, ROWS_OPERAND, wide),
+                                   add_rows(net->backend, ROWS_OPERAND, wide),
                                    shape.activation,
                                    shape.has_factors ? net->taps[WIDE].rows : NULL,
                                    shape.has_factors ? FIRST_FACTOR : 0};

@@ -3,6 +3,7 @@
 #include "backend/cpu/cpu.h"
 #include "backend/cpu/weights/panels.h"
 #include "backend/cuda/cuda_backend.h"
+#include "support/backend_parts.h"
 #include "support/random_tensor.h"
 #include "support/testing.h"
 
@@ -87,20 +88,11 @@ static float *random_floats(Net *net, int count, float middle, float reach) {
     return values;
 }
 
-static const Vector *add_vector(Net *net, int count) {
-    Error error;
+static const Vector *random_vector(Net *net, int count) {
     float *values = random_floats(net, count, 1, 0.5F);
-    const Vector *vector = net->backend->table->vector_create(net->backend, values, (size_t)count, &error);
-    assert_ok(vector, error);
+    const Vector *vector = add_vector(net->backend, values, count);
     free(values);
     return vector;
-}
-
-static Rows *add_rows(const Net *net, RowsRole role, int width) {
-    Error error;
-    Rows *rows = net->backend->table->rows_create(net->backend, role, width, &error);
-    assert_ok(rows, error);
-    return rows;
 }
 
 static void add_moes(Net *net, Norm norm, Activation activation, bool streams) {
@@ -145,27 +137,27 @@ static void net_open(Net *net, Shape shape, const Where *where) {
     assert_ok(net->backend, error);
     if (where) net->backend->table->choose_spill(net->backend, where->spilled_share);
     int kind = shape.kind, hidden = shape.hidden;
-    Norm norm = {shape.has_norms ? add_vector(net, hidden) : NULL, 1e-6F};
+    Norm norm = {shape.has_norms ? random_vector(net, hidden) : NULL, 1e-6F};
     Activation activation = shape.lacks_ups ? ACTIVATION_RELU_SQUARED
                             : kind % 2      ? ACTIVATION_GELU_TANH
                                             : ACTIVATION_SILU;
     net->table = add_matrix(net, kind, TOKENS, hidden, sqrtf((float)hidden));
-    net->residual = add_rows(net, ROWS_RESIDUAL, hidden);
-    net->last = add_rows(net, ROWS_RESIDUAL, hidden);
+    net->residual = add_rows(net->backend, ROWS_RESIDUAL, hidden);
+    net->last = add_rows(net->backend, ROWS_RESIDUAL, hidden);
     if (shape.experts) {
         add_moes(net, norm, activation, where && where->cache_bytes != SIZE_MAX);
     } else {
-        net->gated =
-            (GatedProjection){norm, .output = add_rows(net, ROWS_OPERAND, shape.wide), .activation = activation};
+        net->gated = (GatedProjection){norm, .output = add_rows(net->backend, ROWS_OPERAND, shape.wide),
+                                       .activation = activation};
         net->gated.gate = add_matrix(net, kind, shape.wide, hidden, 0.7F);
         if (!shape.lacks_ups) net->gated.up = add_matrix(net, kind, shape.wide, hidden, 0.7F);
         net->down = add_matrix(net, kind, hidden, shape.wide, 0.7F);
     }
-    Rows *features = add_rows(net, ROWS_PROJECTED, FEATURES);
+    Rows *features = add_rows(net->backend, ROWS_PROJECTED, FEATURES);
     net->projection = (Projection){norm, 2, .parts = {{.output = net->last}, {.output = features}}};
     net->projection.parts[0].matrix = add_matrix(net, kind, hidden, hidden, 1);
     net->projection.parts[1].matrix = add_matrix(net, kind, FEATURES, hidden, 1);
-    net->projection.parts[1].bias = add_vector(net, FEATURES);
+    net->projection.parts[1].bias = random_vector(net, FEATURES);
     net->head = (Head){norm, add_matrix(net, kind, TOKENS, hidden, 1), .features = features};
     static Arena arena;
     Workload workload = {.max_rows = ROWS, .max_spans = 1, .max_samples = ROWS, .max_positions = ROWS};

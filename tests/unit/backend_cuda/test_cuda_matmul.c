@@ -2,6 +2,7 @@
 #include "backend/cuda/cuda_backend.h"
 #include "backend/cuda/launch.h"
 #include "layouts.h"
+#include "support/backend_parts.h"
 #include "support/random_tensor.h"
 #include "support/testing.h"
 
@@ -62,20 +63,10 @@ static void add_matrix(Net *net, Random *random, int index, int layout, int outp
     random_tensor_free(&tensor);
 }
 
-static const Vector *add_vector(const Net *net, Random *random, int count, float **values) {
-    Error error;
+static const Vector *random_vector(const Net *net, Random *random, int count, float **values) {
     *values = floats(1, count);
     for (int i = 0; i < count; i++) (*values)[i] = 1 + random_signed(random) / 2;
-    const Vector *vector = net->backend->table->vector_create(net->backend, *values, (size_t)count, &error);
-    assert_ok(vector, error);
-    return vector;
-}
-
-static Rows *add_rows(const Net *net, RowsRole role, int width) {
-    Error error;
-    Rows *rows = net->backend->table->rows_create(net->backend, role, width, &error);
-    assert_ok(rows, error);
-    return rows;
+    return add_vector(net->backend, *values, count);
 }
 
 static void net_open(Net *net, BackendOptions options, int layout, int hidden, int wide, int rows) {
@@ -92,17 +83,17 @@ static void net_open(Net *net, BackendOptions options, int layout, int hidden, i
     add_matrix(net, &random, SIDE_GATE, layout, SIDE, hidden);
     add_matrix(net, &random, SIDE_DOWN, layout, hidden, SIDE);
     add_matrix(net, &random, HEAD, layout, TOKENS, hidden);
-    Norm norm = {add_vector(net, &random, hidden, &net->norm), EPSILON};
-    net->residual = add_rows(net, ROWS_RESIDUAL, hidden);
-    net->factors = add_rows(net, ROWS_RESIDUAL, FACTOR_COUNT);
+    Norm norm = {random_vector(net, &random, hidden, &net->norm), EPSILON};
+    net->residual = add_rows(net->backend, ROWS_RESIDUAL, hidden);
+    net->factors = add_rows(net->backend, ROWS_RESIDUAL, FACTOR_COUNT);
     net->gated = (GatedProjection){.norm = norm,
                                    .gate = net->matrices[GATE],
                                    .up = net->matrices[UP],
-                                   .output = add_rows(net, ROWS_OPERAND, wide),
+                                   .output = add_rows(net->backend, ROWS_OPERAND, wide),
                                    .activation = layout % 2 ? ACTIVATION_GELU_TANH : ACTIVATION_SILU};
     net->side = (GatedProjection){.norm = norm,
                                   .gate = net->matrices[SIDE_GATE],
-                                  .output = add_rows(net, ROWS_OPERAND, SIDE),
+                                  .output = add_rows(net->backend, ROWS_OPERAND, SIDE),
                                   .activation = layout % 2 ? ACTIVATION_SILU : ACTIVATION_GELU_TANH,
                                   .factors = net->factors,
                                   .first_factor = FIRST_FACTOR};
@@ -111,9 +102,9 @@ static void net_open(Net *net, BackendOptions options, int layout, int hidden, i
     for (int i = 0; i < PART_COUNT; i++) {
         add_matrix(net, &random, FIRST_PART + i, layout, part_outputs[i], hidden);
         net->projection.parts[i].matrix = net->matrices[FIRST_PART + i];
-        net->projection.parts[i].output = add_rows(net, ROWS_PROJECTED, part_outputs[i]);
+        net->projection.parts[i].output = add_rows(net->backend, ROWS_PROJECTED, part_outputs[i]);
     }
-    net->projection.parts[PART_COUNT - 1].bias = add_vector(net, &random, part_outputs[PART_COUNT - 1], &net->bias);
+    net->projection.parts[PART_COUNT - 1].bias = random_vector(net, &random, part_outputs[PART_COUNT - 1], &net->bias);
     for (int i = 0; i < rows; i++) net->tokens[i] = i ? random_below(&random, TOKENS) : TOKENS - 1;
     static Arena arena;
     Workload workload = {.max_rows = rows, .max_spans = 1, .max_samples = rows, .max_positions = rows};

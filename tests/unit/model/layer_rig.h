@@ -3,6 +3,7 @@
 
 #include "reference_backend.h"
 #include "rig.h"
+#include "support/backend_parts.h"
 #include "support/random_tensor.h"
 #include "support/testing.h"
 
@@ -24,7 +25,7 @@ static inline Backend *layer_test_backend(void) {
 }
 
 static inline Rows *layer_rows(Layer *layer, RowsRole role, int width) {
-    return layer->backend->table->rows_create(layer->backend, role, width, &(Error){0});
+    return add_rows(layer->backend, role, width);
 }
 
 // It keeps the size of its input, times `gain`.
@@ -38,7 +39,7 @@ static inline const Matrix *layer_matrix(Layer *layer, int outputs, int columns,
 static inline const Vector *layer_vector(Layer *layer, int count, float centre, float spread) {
     float *values = rig_floats((size_t)count);
     for (int i = 0; i < count; i++) values[i] = centre + spread * random_signed(&layer->random);
-    const Vector *made = layer->backend->table->vector_create(layer->backend, values, (size_t)count, &(Error){0});
+    const Vector *made = add_vector(layer->backend, values, count);
     free(values);
     return made;
 }
