@@ -381,7 +381,8 @@ static PlacedModel place_longest(const PlaceProblem *problem) {
     }
 }
 
-// int8 takes more scratch, so a model that it was not asked for does without it rather than be refused.
+// int8 takes more scratch, so a model that it was not asked for does without it rather than be refused. That is
+// decided here, so that a placement which is repeated with an earlier start's memory has that start's arithmetic too.
 PlacedModel place_model(const PlaceProblem *problem) {
     PlacedModel found = place_longest(problem);
     if (found.longest_context || !found.sizes.placement.is_int8 || problem->options.arithmetic != ARITHMETIC_AUTO)
