@@ -35,6 +35,15 @@ def test_a_prompt_resumes_from_each_place_in_a_block_with_the_bits_of_a_cold_run
             assert {reply["cache"]["resumed"] % 4 for reply in replies} == {0, 1, 2, 3}
 
 
+def test_n_grams_that_recur_in_a_chunk_have_the_bits_of_those_that_are_read_alone(model):
+    prompt = random.Random(1).choices([0, 300, 301, 302, 556], k=210)
+    found = []
+    for chunk in (1, 13, 90):
+        with Server(model, "--no-cache", "--draft", "none", "--prefill-chunk", chunk) as server:
+            found.append(bits(server.complete(prompt, echo=True, **SAMPLED)))
+    assert found[0] == found[1] == found[2]
+
+
 def test_the_table_outlives_its_files_name_but_not_a_change_to_its_bytes(model, tmp_path):
     copy = shutil.copy(model, tmp_path / "model.gguf")
     with Server(copy, "--no-cache") as server, copy.open("r+b") as file:

@@ -1,5 +1,6 @@
 #include "model/ngram/ngram_table.h"
 
+#include "base/os/clock.h"
 #include "base/os/parallel.h"
 #include "base/os/thread.h"
 #include "model/ngram/disk_table.h"
@@ -14,6 +15,14 @@ enum {
     SHARDS_MAX = 4096,
 };
 
+// A row that takes longer has come from the disk, and not from the page cache.
+#define SLOW_READ_SECONDS 15e-6
+
+typedef struct {
+    Ngram ngram;
+    int row; // of the values
+} Wanted;
+
 // While `is_fetching`, only that thread touches `ahead`.
 struct NgramTable {
     NgramHash hash;
@@ -24,73 +33,107 @@ struct NgramTable {
     bool is_fetching;
     struct {
         int count;
-        Ngram ngrams[AHEAD_ROWS_MAX]; // sorted
-        float values[];               // [AHEAD_ROWS_MAX][width]
+        Wanted wanted[AHEAD_ROWS_MAX]; // sorted
+        float values[];                // [AHEAD_ROWS_MAX][width]
     } *ahead;
 };
 
-// Rows to be filled: those of a step, or without one those that are fetched ahead.
+// Rows to be filled: those of a step, or those that are fetched ahead. Once they are sorted, all that have the same
+// bigram or trigram are neighbours, so a batch reads each only once.
 typedef struct {
     const NgramTable *table;
-    const Step *step;
+    Wanted *wanted;
     int count;
     float *values;
 } Filling;
+
+typedef struct {
+    uint64_t row; // of the table
+    float *out;
+} Read;
 
 static int compare_ngrams(const void *a, const void *b) {
     return memcmp(a, b, sizeof(Ngram));
 }
 
-static Ngram ngram_of_row(const Filling *filling, int row) {
-    if (!filling->step) return filling->table->ahead->ngrams[row];
-    const Span *span = filling->step->spans;
-    for (; row >= span->row_count; span++) row -= span->row_count;
-    return ngram_at(&filling->table->hash, span, row);
+// Of the heads, from the first on, that take the same rows for both.
+static int count_shared_heads(const NgramHash *hash, const Ngram *a, const Ngram *b) {
+    int length = 0;
+    while (length < NGRAM_SIZE && a->tokens[length] == b->tokens[length]) length++;
+    return MAX(length - 1, 0) * (hash->head_count / (NGRAM_SIZE - 1));
 }
 
 static bool copy_if_fetched(const NgramTable *table, const Ngram *ngram, float *out) {
-    const Ngram *ngrams = table->ahead->ngrams;
-    const Ngram *found = bsearch(ngram, ngrams, (size_t)table->ahead->count, sizeof *ngram, compare_ngrams);
-    if (found) memcpy(out, table->ahead->values + (size_t)(found - ngrams) * table->width, table->width * sizeof *out);
+    const Wanted *found =
+        bsearch(ngram, table->ahead->wanted, (size_t)table->ahead->count, sizeof *found, compare_ngrams);
+    if (found) memcpy(out, table->ahead->values + (size_t)found->row * table->width, table->width * sizeof *out);
     return found;
 }
 
-static bool fill_batch(void *context, size_t batch, Error *error) {
-    const Filling *filling = context;
-    const NgramTable *table = filling->table;
-    struct {
-        uint64_t row;
-        float *out;
-    } reads[BATCH_ROWS * NGRAM_HEADS_MAX];
-    int count = 0, first = (int)batch * BATCH_ROWS;
-    for (int row = first; row < MIN(first + BATCH_ROWS, filling->count); row++) {
-        Ngram ngram = ngram_of_row(filling, row);
-        float *out = filling->values + (size_t)row * table->width;
-        if (filling->step && copy_if_fetched(table, &ngram, out)) continue;
-        for (int head = 0; head < table->hash.head_count; head++, count++, out += table->hash.row_width) {
-            reads[count].row = ngram_row(&table->hash, &ngram, head);
-            reads[count].out = out;
-            disk_table_prefetch(table->disk, reads[count].row);
-        }
-    }
+// Asking for a row that is in the page cache costs nearly as much as reading it. So unless `asks_at_once`, the rest are
+// asked for only when one has been slow.
+static bool read_rows(const NgramTable *table, const Read *reads, int count, bool asks_at_once, Error *error) {
+    bool is_slow = asks_at_once, has_asked = false;
     for (int i = 0; i < count; i++) {
+        for (int later = i; is_slow && !has_asked && later < count; later++)
+            disk_table_prefetch(table->disk, reads[later].row);
+        has_asked = is_slow;
+        double start = clock_seconds();
         if (!disk_table_read(table->disk, reads[i].row, reads[i].out, error)) return false;
+        is_slow |= clock_seconds() - start > SLOW_READ_SECONDS;
         for (int c = 0; table->scale != 1 && c < table->hash.row_width; c++) reads[i].out[c] *= table->scale;
     }
     return true;
 }
 
+static bool fill_batch(void *context, size_t batch, Error *error) {
+    const Filling *filling = context;
+    const NgramTable *table = filling->table;
+    const NgramHash *hash = &table->hash;
+    const Wanted *wanted = filling->wanted + batch * BATCH_ROWS;
+    int count = MIN(BATCH_ROWS, filling->count - (int)batch * BATCH_ROWS), read_count = 0;
+    int shared_heads[BATCH_ROWS] = {0}; // with the row before
+    float *outs[BATCH_ROWS];
+    Read reads[BATCH_ROWS * NGRAM_HEADS_MAX];
+    for (int i = 0; i < count; i++) {
+        outs[i] = filling->values + (size_t)wanted[i].row * table->width;
+        if (filling->values != table->ahead->values && copy_if_fetched(table, &wanted[i].ngram, outs[i])) continue;
+        if (i > 0) shared_heads[i] = count_shared_heads(hash, &wanted[i - 1].ngram, &wanted[i].ngram);
+        for (ptrdiff_t head = shared_heads[i]; head < hash->head_count; head++)
+            reads[read_count++] =
+                (Read){ngram_row(hash, &wanted[i].ngram, (int)head), outs[i] + head * hash->row_width};
+    }
+    // A step of few rows would feel even one wait for the disk alone.
+    if (!read_rows(table, reads, read_count, filling->count <= BATCH_ROWS, error)) return false;
+    for (int i = 1; i < count; i++)
+        memcpy(outs[i], outs[i - 1], (size_t)shared_heads[i] * (size_t)hash->row_width * sizeof(float));
+    return true;
+}
+
 static bool fill(Filling filling, Error *error) {
+    qsort(filling.wanted, (size_t)filling.count, sizeof(Wanted), compare_ngrams);
     size_t batches = (size_t)CEIL_DIV(filling.count, BATCH_ROWS);
     return batches == 1 ? fill_batch(&filling, 0, error) : parallel_for(batches, fill_batch, &filling, error);
+}
+
+static bool fill_step(const NgramTable *table, const Step *step, float *values, Error *error) {
+    Wanted *wanted = malloc((size_t)step->row_count * sizeof *wanted);
+    if (!wanted) return FAIL_NO_MEMORY(error);
+    int count = 0;
+    for (const Span *span = step->spans; span < step->spans + step->span_count; span++)
+        for (int i = 0; i < span->row_count; i++, count++)
+            wanted[count] = (Wanted){ngram_at(&table->hash, span, i), count};
+    bool ok = fill((Filling){table, wanted, count, values}, error);
+    free(wanted);
+    return ok;
 }
 
 // After a failure the step reads the rows itself, and reports it.
 static void *fetch_ahead(void *context) {
     NgramTable *table = context;
-    qsort(table->ahead->ngrams, (size_t)table->ahead->count, sizeof(Ngram), compare_ngrams);
     Error ignored;
-    if (!fill((Filling){table, NULL, table->ahead->count, table->ahead->values}, &ignored)) table->ahead->count = 0;
+    if (!fill((Filling){table, table->ahead->wanted, table->ahead->count, table->ahead->values}, &ignored))
+        table->ahead->count = 0;
     return NULL;
 }
 
@@ -98,8 +141,8 @@ static void *fetch_ahead(void *context) {
 static void start_fetching(NgramTable *table, const Step *step) {
     int count = 0;
     for (const Span *span = step->spans; span < step->spans + step->span_count; span++)
-        for (int i = 0; i < MIN(span->upcoming_count, span->row_count) && count < AHEAD_ROWS_MAX; i++)
-            table->ahead->ngrams[count++] = ngram_at(&table->hash, span, span->row_count + i);
+        for (int i = 0; i < MIN(span->upcoming_count, span->row_count) && count < AHEAD_ROWS_MAX; i++, count++)
+            table->ahead->wanted[count] = (Wanted){ngram_at(&table->hash, span, span->row_count + i), count};
     if (count == 0) return;
     table->ahead->count = count;
     table->is_fetching = thread_start(&table->fetcher, "n-grams", fetch_ahead, table) == 0;
@@ -114,9 +157,7 @@ static void finish_fetching(NgramTable *table) {
 bool ngram_table_fill(void *context, const Step *step, float *values, Error *error) {
     NgramTable *table = context;
     finish_fetching(table);
-    if (!fill((Filling){table, step, step->row_count, values}, error) ||
-        !disk_table_check_unchanged(table->disk, error))
-        return false;
+    if (!fill_step(table, step, values, error) || !disk_table_check_unchanged(table->disk, error)) return false;
     start_fetching(table, step);
     return true;
 }
