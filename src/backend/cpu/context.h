@@ -56,7 +56,7 @@ typedef struct {
     const Kernels *kernels;
     Pool *pool;
     int thread_count;
-    int weight_streams; // that each thread reads at once
+    ReadPattern reads;
     KvType kv_type;
     size_t memory_limit, slab_bytes;
 

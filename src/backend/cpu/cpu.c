@@ -208,7 +208,7 @@ Backend *cpu_backend_open(const BackendOptions *options, Error *error) {
         .backend = {.table = &table, .preferred_rows = MATMUL_ROWS_MAX},
         .kernels = kernels,
         .thread_count = options->threads ? options->threads : host_core_count(),
-        .weight_streams = kernels_stream_count(),
+        .reads = kernels_read_pattern(),
         .kv_type = options->kv_type,
         .memory_limit = host_memory_bytes(),
         .weights = {.huge = true},

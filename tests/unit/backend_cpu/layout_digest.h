@@ -15,7 +15,7 @@ static inline uint64_t mix_floats(uint64_t digest, const float *values, int coun
 static inline void multiply_batch(const Kernels *kernels, const PanelMatmul *matmul, int rows, int streams) {
     int panels = matmul->matrix->panel_count, items = CEIL_DIV(panels, streams);
     if (rows <= kernels->tile_rows / 2)
-        for (int item = 0; item < items; item++) kernels->multiply_streams(matmul, item, items, rows);
+        for (int item = 0; item < items; item++) kernels->multiply_streams(matmul, item, items, rows, 2048);
     else
         for (int panel = 0; panel < panels; panel++) kernels->multiply(matmul, panel, 0, rows);
 }

@@ -6,7 +6,7 @@ enum { ITEMS_PER_THREAD = 4 };
 typedef struct {
     const Kernels *kernels;
     const MatmulTask *tasks;
-    int count;
+    int count, ahead_bytes;
 } MatmulTasks;
 
 static bool has_few_rows(const Kernels *kernels, const MatmulTask *task) {
@@ -41,7 +41,7 @@ static void multiply_items(void *context, __attribute__((unused)) int thread, in
         if (item == task->first_item + task->item_count) task++;
         int index = item - task->first_item, panels = task->matmul.matrix->panel_count;
         if (has_few_rows(list->kernels, task)) {
-            list->kernels->multiply_streams(&task->matmul, index, task->item_count, task->row_count);
+            list->kernels->multiply_streams(&task->matmul, index, task->item_count, task->row_count, list->ahead_bytes);
         } else {
             int band = band_rows(list->kernels, task), first_row = index / panels * band;
             list->kernels->multiply(&task->matmul, index % panels, first_row, MIN(band, task->row_count - first_row));
@@ -56,7 +56,7 @@ void cpu_multiply(const Cpu *cpu, MatmulTask *tasks, int count) {
         all_panels += tasks[i].matmul.matrix->panel_count;
         are_alike &= tasks[i].row_count == tasks->row_count;
     }
-    int streams = MAX(MIN(all_panels / (ITEMS_PER_THREAD * cpu->thread_count), cpu->weight_streams), 1);
+    int streams = MAX(MIN(all_panels / (ITEMS_PER_THREAD * cpu->thread_count), cpu->reads.streams), 1);
     for (MatmulTask *task = tasks; task < tasks + count; task++) {
         int panels = task->matmul.matrix->panel_count;
         task->first_item = items;
@@ -66,5 +66,5 @@ void cpu_multiply(const Cpu *cpu, MatmulTask *tasks, int count) {
         items += task->item_count;
     }
     (are_alike ? pool_run : pool_run_singly)(cpu->pool, items, multiply_items,
-                                             &(MatmulTasks){cpu->kernels, tasks, count});
+                                             &(MatmulTasks){cpu->kernels, tasks, count, cpu->reads.ahead_bytes});
 }

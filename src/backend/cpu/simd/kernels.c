@@ -43,15 +43,18 @@ static int list_vector_sets(__attribute__((unused)) const Kernels **sets) {
 }
 #endif
 
-// Zen 5 reads a tenth faster from one place than from two, and a Xeon a fifth faster from two.
-int kernels_stream_count(void) {
+// A Xeon reads a fifth faster from two places than from one. Zen 5 gains a tenth from one place, and Zen 3 from
+// four, with little asked for ahead. Zen 4 has Zen 3's family number, and only AVX-512 tells them apart.
+ReadPattern kernels_read_pattern(void) {
 #if defined(__x86_64__)
     enum { ZEN_5_FAMILY = 26 };
     unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
     __get_cpuid(1, &eax, &ebx, &ecx, &edx);
-    if (__builtin_cpu_is("amd") && (eax >> 8 & 15) + (eax >> 20 & 255) >= ZEN_5_FAMILY) return 1;
+    bool is_amd = __builtin_cpu_is("amd");
+    if (is_amd && (eax >> 8 & 15) + (eax >> 20 & 255) >= ZEN_5_FAMILY) return (ReadPattern){1, 8192};
+    if (is_amd && !__builtin_cpu_supports("avx512f")) return (ReadPattern){4, 2048};
 #endif
-    return STREAMS_MAX;
+    return (ReadPattern){2, 8192};
 }
 
 const Kernels *kernels_choose(const char *name, Error *error) {

@@ -11,7 +11,7 @@ enum {
     PANEL_OUTPUTS_MAX = 32, // rows and vectors are padded with zeros to a multiple of it
     MATMUL_ROWS_MAX = 256,
     BUNDLE_ROWS_MAX = 16,
-    STREAMS_MAX = 2,
+    STREAMS_MAX = 4,
     HEAD_SIZE_MAX = 512,
     QUERIES_MAX = 48,
     DELTA_ROWS_MAX = 64,
@@ -118,7 +118,7 @@ typedef struct {
     // `first_row` is a multiple of bundle_rows.
     void (*multiply)(const PanelMatmul *matmul, int panel, int first_row, int row_count);
     // For at most half of tile_rows. Takes up to STREAMS_MAX panels: `first`, and every `stride`th after it.
-    void (*multiply_streams)(const PanelMatmul *matmul, int first, int stride, int row_count);
+    void (*multiply_streams)(const PanelMatmul *matmul, int first, int stride, int row_count, int ahead_bytes);
 
     void (*store_token)(const float *key, const float *value, int head_size, int token, uint16_t *page_head);
     // Adds a page to each query's partial, and meanwhile fetches `next`.
@@ -152,5 +152,10 @@ typedef struct {
 // `name` is that of an instruction set, or "auto" or NULL for the best that this processor has.
 const Kernels *kernels_choose(const char *name, Error *error);
 
-// How many panels a core of this processor should read alternately, up to STREAMS_MAX. It changes no bit.
-int kernels_stream_count(void);
+typedef struct {
+    int streams;     // panels that are read alternately, up to STREAMS_MAX
+    int ahead_bytes; // fetched before their use, over all streams
+} ReadPattern;
+
+// How a core of this processor reads weights fastest, for few rows. It changes no bit.
+ReadPattern kernels_read_pattern(void);

@@ -4,7 +4,7 @@
 enum {
     WIDE_BYTES = 21 * 1024, // a stretch of a panel that stays in the L1 cache
     WIDE_TILES_MIN = 4,     // that repay widening
-    AHEAD_BYTES = 8192,     // of weights that are read only once: fetched before their use, over all streams
+    AHEAD_BYTES = 8192,     // of weights that one whole tile reads only once: fetched before their use
 };
 
 typedef void TileKernel(Tile *tile);
@@ -172,10 +172,10 @@ void KERNEL(multiply)(const PanelMatmul *matmul, int panel, int first_row, int r
 typedef float TileSums[TILE_ROWS * PANEL];
 
 static void sum_streams(const Matrix *matrix, int first, int stride, const uint8_t *operand, int row_count,
-                        TileSums *sums) {
+                        int ahead_bytes, TileSums *sums) {
     const uint8_t *records = panel_at(matrix, first);
     int stream_count = CEIL_DIV(matrix->panel_count - first, stride);
-    ptrdiff_t distance = AHEAD_BYTES / stream_count;
+    ptrdiff_t distance = ahead_bytes / stream_count;
     if (codebook_has_grid(matrix->layout.codebook)) distance += record_map(matrix->layout, PANEL).codes;
     Tile tile = {
         .records = records,
@@ -194,10 +194,10 @@ static void sum_streams(const Matrix *matrix, int first, int stride, const uint8
         apply_factors(matrix, first + stream * stride, row_count, sums[stream]);
 }
 
-void KERNEL(multiply_streams)(const PanelMatmul *matmul, int first, int stride, int row_count) {
+void KERNEL(multiply_streams)(const PanelMatmul *matmul, int first, int stride, int row_count, int ahead_bytes) {
     alignas(CACHE_LINE) TileSums sums[STREAMS_MAX], up_sums[STREAMS_MAX];
-    sum_streams(matmul->matrix, first, stride, matmul->operand, row_count, sums);
-    if (matmul->up) sum_streams(matmul->up, first, stride, matmul->up_operand, row_count, up_sums);
+    sum_streams(matmul->matrix, first, stride, matmul->operand, row_count, ahead_bytes, sums);
+    if (matmul->up) sum_streams(matmul->up, first, stride, matmul->up_operand, row_count, ahead_bytes, up_sums);
     for (int panel = first, stream = 0; panel < matmul->matrix->panel_count; panel += stride, stream++)
         write_outputs(matmul, panel, 0, row_count, sums[stream], up_sums[stream]);
 }

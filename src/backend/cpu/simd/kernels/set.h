@@ -15,7 +15,7 @@ void KERNEL(add_scaled)(float *total, const float *values, float scale, int coun
 void KERNEL(read_row)(const Matrix *matrix, int row, float *values);
 void KERNEL(make_operand)(const Matrix *matrix, const float *values, int row, uint8_t *operand);
 void KERNEL(multiply)(const PanelMatmul *matmul, int panel, int first_row, int row_count);
-void KERNEL(multiply_streams)(const PanelMatmul *matmul, int first, int stride, int row_count);
+void KERNEL(multiply_streams)(const PanelMatmul *matmul, int first, int stride, int row_count, int ahead_bytes);
 
 // The parts of `multiply`, for a set that finds the sums, [row][PANEL], in a way of its own.
 typedef void PanelSummer(const Matrix *matrix, int panel, const uint8_t *operand, int first_row, int row_count,
