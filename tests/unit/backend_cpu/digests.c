@@ -24,6 +24,7 @@ int main(int argc, char **argv) {
     const Kernels *kernels = kernels_choose(argv[1], &error);
     for (int i = 0; kernels && i < WEIGHT_KIND_COUNT; i++)
         for (int batch = 1; batch <= 42; batch *= batch + 1)
-            printf("%s, batch %d: %016" PRIx64 "\n", weight_kind(i).name, batch, layout_digest(i, kernels, batch));
+            printf("%s, batch %d: %016" PRIx64 "\n", weight_kind(i).name, batch,
+                   layout_digest(i, kernels, batch, LAYOUT_OUTPUTS));
     return 0;
 }

@@ -6,6 +6,7 @@
 #include "support/random_tensor.h"
 
 enum { LAYOUT_OUTPUTS = 37, LAYOUT_COLUMNS = 1280, LAYOUT_ROWS = 35 };
+enum { LAYOUT_OUTPUTS_MAX = STREAMS_MAX * PANEL_OUTPUTS_MAX - 3 }; // every set has a panel for each stream
 
 static inline uint64_t mix_floats(uint64_t digest, const float *values, int count) {
     for (int i = 0; i < count; i++) digest = mix64(digest + float_bits(values[i]));
@@ -21,8 +22,8 @@ static inline void multiply_batch(const Kernels *kernels, const PanelMatmul *mat
 }
 
 // Multiplies the rows `batch` at a time, with each number of streams in turn.
-static inline uint64_t layout_digest(int kind_index, const Kernels *kernels, int batch) {
-    enum { STRIDE = ROUND_UP(LAYOUT_OUTPUTS, PANEL_OUTPUTS_MAX) };
+static inline uint64_t layout_digest(int kind_index, const Kernels *kernels, int batch, int output_count) {
+    enum { STRIDE = ROUND_UP(LAYOUT_OUTPUTS_MAX, PANEL_OUTPUTS_MAX) };
     static const float factors[] = {0.7F, -3};
     static _Alignas(64) uint8_t panels[STRIDE * LAYOUT_COLUMNS * 4],
         operand[(LAYOUT_ROWS + BUNDLE_ROWS_MAX) * LAYOUT_COLUMNS * 4];
@@ -31,9 +32,9 @@ static inline uint64_t layout_digest(int kind_index, const Kernels *kernels, int
     // Further types must not change the seeds of the kinds after them, whose digest is pinned.
     Random random = {
         (uint64_t)(kind_index < WEIGHT_TYPE_COUNT ? kind_index : kind_index - WEIGHT_TYPE_COUNT + WEIGHT_FP8)};
-    Tensor tensor = random_tensor_with_layout(&random, kind.type, kind.layout, LAYOUT_OUTPUTS, LAYOUT_COLUMNS, 1);
+    Tensor tensor = random_tensor_with_layout(&random, kind.type, kind.layout, output_count, LAYOUT_COLUMNS, 1);
     tensor.factors = weight_has_factors(kind.layout) ? factors : NULL;
-    tensor.factor_rows = 20;
+    tensor.factor_rows = output_count / 2 + 2;
     Error error;
     Matrix matrix;
     if (!matrix_describe(&tensor, kernels->panel_outputs, &matrix, &error)) abort();
@@ -50,11 +51,11 @@ static inline uint64_t layout_digest(int kind_index, const Kernels *kernels, int
         PanelMatmul matmul = {.matrix = &matrix, .operand = operand, .output = outputs[first], .output_stride = STRIDE};
         multiply_batch(kernels, &matmul, rows, 1 + first / batch % STREAMS_MAX);
     }
-    kernels->read_row(&matrix, LAYOUT_OUTPUTS - 1, values);
+    kernels->read_row(&matrix, output_count - 1, values);
     uint64_t digest = mix_floats(0, values, LAYOUT_COLUMNS);
     for (int row = 0; row < LAYOUT_ROWS; row++) {
-        digest = mix_floats(digest, outputs[row], LAYOUT_OUTPUTS);
-        if (LAYOUT_OUTPUTS % kernels->panel_outputs && outputs[row][LAYOUT_OUTPUTS] != 0) abort();
+        digest = mix_floats(digest, outputs[row], output_count);
+        if (output_count % kernels->panel_outputs && outputs[row][output_count] != 0) abort();
     }
     return digest;
 }

@@ -165,11 +165,11 @@ TEST(every_set_and_batch_gives_the_same_bits) {
     static const int batches[] = {1, 2, 4, 5, 10, LAYOUT_ROWS};
     Error error;
     for (int i = 0; i < WEIGHT_KIND_COUNT; i++) {
-        uint64_t expected = layout_digest(i, kernels_choose("scalar", &error), LAYOUT_ROWS);
+        uint64_t expected = layout_digest(i, kernels_choose("scalar", &error), LAYOUT_ROWS, LAYOUT_OUTPUTS_MAX);
         for (size_t set = 0; set < COUNT_OF(sets); set++) {
             const Kernels *kernels = kernels_choose(sets[set], &error);
             for (size_t b = 0; kernels && b < (set ? COUNT_OF(batches) : 1); b++)
-                if (layout_digest(i, kernels, batches[b]) != expected)
+                if (layout_digest(i, kernels, batches[b], LAYOUT_OUTPUTS_MAX) != expected)
                     fail_msg("%s differs on %s in batches of %d", weight_kind(i).name, sets[set], batches[b]);
         }
     }
@@ -181,7 +181,7 @@ TEST(the_arithmetic_id_names_these_bits) {
     uint64_t of_schemes = 0, of_others = 0;
     for (int i = 0; i < WEIGHT_KIND_COUNT; i++) {
         uint64_t *all = weight_kind(i).type >= WEIGHT_FP8 ? &of_schemes : &of_others;
-        *all = mix64(*all + layout_digest(i, kernels_choose(NULL, &error), LAYOUT_ROWS));
+        *all = mix64(*all + layout_digest(i, kernels_choose(NULL, &error), LAYOUT_ROWS, LAYOUT_OUTPUTS));
     }
     assert_int_equal(of_others, 0x4eecc1d205fbe708);
     assert_int_equal(of_schemes, 0x9b0e508fdbe7d8ee);
