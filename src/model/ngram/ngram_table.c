@@ -70,17 +70,22 @@ static bool copy_if_fetched(const NgramTable *table, const Ngram *ngram, float *
     return found;
 }
 
+static void ask_for_rows(const NgramTable *table, const Read *reads, int count) {
+    for (int i = 0; i < count; i++) disk_table_prefetch(table->disk, reads[i].row);
+}
+
 // Asking for a row that is in the page cache costs nearly as much as reading it. So unless `asks_at_once`, the rest are
 // asked for only when one has been slow.
 static bool read_rows(const NgramTable *table, const Read *reads, int count, bool asks_at_once, Error *error) {
-    bool is_slow = asks_at_once, has_asked = false;
+    bool has_asked = asks_at_once;
+    if (has_asked) ask_for_rows(table, reads, count);
     for (int i = 0; i < count; i++) {
-        for (int later = i; is_slow && !has_asked && later < count; later++)
-            disk_table_prefetch(table->disk, reads[later].row);
-        has_asked = is_slow;
         double start = clock_seconds();
         if (!disk_table_read(table->disk, reads[i].row, reads[i].out, error)) return false;
-        is_slow |= clock_seconds() - start > SLOW_READ_SECONDS;
+        if (!has_asked && clock_seconds() - start > SLOW_READ_SECONDS) {
+            ask_for_rows(table, reads + i + 1, count - i - 1);
+            has_asked = true;
+        }
         for (int c = 0; table->scale != 1 && c < table->hash.row_width; c++) reads[i].out[c] *= table->scale;
     }
     return true;
