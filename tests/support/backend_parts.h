@@ -1,4 +1,4 @@
-// Rows and vectors of a back end, for tests in which making them must succeed.
+// Rows, vectors and matrices of a back end, for tests in which making them must succeed.
 #pragma once
 
 #include "backend/backend.h"
@@ -16,4 +16,11 @@ static inline const Vector *add_vector(Backend *backend, const float *values, in
     const Vector *vector = backend->table->vector_create(backend, values, (size_t)count, &error);
     assert_ok(vector, error);
     return vector;
+}
+
+static inline const Matrix *add_matrix(Backend *backend, const Tensor *tensor) {
+    Error error;
+    const Matrix *matrix = backend->table->matrix_create(backend, tensor, &error);
+    assert_ok(matrix, error);
+    return matrix;
 }

@@ -101,13 +101,6 @@ static void forward(const void *model, Pass *pass) {
     op_project(pass, net->result, &net->probe);
 }
 
-static const Matrix *add_matrix(Backend *backend, const Tensor *tensor) {
-    Error error;
-    const Matrix *matrix = backend->table->matrix_create(backend, tensor, &error);
-    assert_ok(matrix, error);
-    return matrix;
-}
-
 static ExpertWeights weights_of(const Source *source, bool streams) {
     return (ExpertWeights){.count = source->shape.count,
                            .gate = source->experts[GATE],

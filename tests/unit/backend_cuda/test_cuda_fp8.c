@@ -88,10 +88,10 @@ static float *random_floats(Net *net, size_t count, float middle, float reach) {
 
 static Weights hand_over(Net *net, const Tensor *tensor) {
     Error error;
-    Weights weights = {net->backend->table->matrix_create(net->backend, tensor, &error),
+    Weights weights = {add_matrix(net->backend, tensor),
                        ARENA_NEW(&net->arena, float, (size_t)(tensor->rows * tensor->columns)), (int)tensor->rows,
                        (int)tensor->columns, fp8_scaling(tensor)};
-    assert_ok(weights.matrix && tensor_read_floats(tensor, 0, tensor->rows, weights.values, &error), error);
+    assert_ok(tensor_read_floats(tensor, 0, tensor->rows, weights.values, &error), error);
     return weights;
 }
 

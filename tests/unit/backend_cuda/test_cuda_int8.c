@@ -72,11 +72,9 @@ static Tensor make_tensor(Net *net, WeightKind kind, int outputs, int columns, f
     return tensor;
 }
 
-static const Matrix *add_matrix(Net *net, int kind, int outputs, int columns, float size) {
+static const Matrix *add_random_matrix(Net *net, int kind, int outputs, int columns, float size) {
     Tensor tensor = make_tensor(net, choose_kind(net, kind), outputs, columns, size / sqrtf((float)columns));
-    Error error;
-    const Matrix *matrix = net->backend->table->matrix_create(net->backend, &tensor, &error);
-    assert_ok(matrix, error);
+    const Matrix *matrix = add_matrix(net->backend, &tensor);
     random_tensor_free(&tensor);
     return matrix;
 }
@@ -112,9 +110,9 @@ static void add_moes(Net *net, Norm norm, Activation activation, bool streams) {
         .norm = norm, .router_norm = norm, .chosen = shape.chosen, .renormalizes = true, .activation = activation};
     if (shape.lacks_ups) weights.up = NULL;
     if (shape.shared_kind) {
-        moe.shared.gate = add_matrix(net, shape.shared_kind, 512, shape.hidden, 0.7F);
-        if (!shape.lacks_ups) moe.shared.up = add_matrix(net, shape.shared_kind, 512, shape.hidden, 0.7F);
-        moe.shared.down = add_matrix(net, shape.shared_kind, shape.hidden, 512, 0.7F);
+        moe.shared.gate = add_random_matrix(net, shape.shared_kind, 512, shape.hidden, 0.7F);
+        if (!shape.lacks_ups) moe.shared.up = add_random_matrix(net, shape.shared_kind, 512, shape.hidden, 0.7F);
+        moe.shared.down = add_random_matrix(net, shape.shared_kind, shape.hidden, 512, 0.7F);
     }
     for (int i = 0; i < LAYERS; i++) {
         Error error;
@@ -141,7 +139,7 @@ static void net_open(Net *net, Shape shape, const Where *where) {
     Activation activation = shape.lacks_ups ? ACTIVATION_RELU_SQUARED
                             : kind % 2      ? ACTIVATION_GELU_TANH
                                             : ACTIVATION_SILU;
-    net->table = add_matrix(net, kind, TOKENS, hidden, sqrtf((float)hidden));
+    net->table = add_random_matrix(net, kind, TOKENS, hidden, sqrtf((float)hidden));
     net->residual = add_rows(net->backend, ROWS_RESIDUAL, hidden);
     net->last = add_rows(net->backend, ROWS_RESIDUAL, hidden);
     if (shape.experts) {
@@ -149,16 +147,16 @@ static void net_open(Net *net, Shape shape, const Where *where) {
     } else {
         net->gated = (GatedProjection){norm, .output = add_rows(net->backend, ROWS_OPERAND, shape.wide),
                                        .activation = activation};
-        net->gated.gate = add_matrix(net, kind, shape.wide, hidden, 0.7F);
-        if (!shape.lacks_ups) net->gated.up = add_matrix(net, kind, shape.wide, hidden, 0.7F);
-        net->down = add_matrix(net, kind, hidden, shape.wide, 0.7F);
+        net->gated.gate = add_random_matrix(net, kind, shape.wide, hidden, 0.7F);
+        if (!shape.lacks_ups) net->gated.up = add_random_matrix(net, kind, shape.wide, hidden, 0.7F);
+        net->down = add_random_matrix(net, kind, hidden, shape.wide, 0.7F);
     }
     Rows *features = add_rows(net->backend, ROWS_PROJECTED, FEATURES);
     net->projection = (Projection){norm, 2, .parts = {{.output = net->last}, {.output = features}}};
-    net->projection.parts[0].matrix = add_matrix(net, kind, hidden, hidden, 1);
-    net->projection.parts[1].matrix = add_matrix(net, kind, FEATURES, hidden, 1);
+    net->projection.parts[0].matrix = add_random_matrix(net, kind, hidden, hidden, 1);
+    net->projection.parts[1].matrix = add_random_matrix(net, kind, FEATURES, hidden, 1);
     net->projection.parts[1].bias = random_vector(net, FEATURES);
-    net->head = (Head){norm, add_matrix(net, kind, TOKENS, hidden, 1), .features = features};
+    net->head = (Head){norm, add_random_matrix(net, kind, TOKENS, hidden, 1), .features = features};
     static Arena arena;
     Workload workload = {.max_rows = ROWS, .max_spans = 1, .max_samples = ROWS, .max_positions = ROWS};
     if (where && where->cache_bytes != SIZE_MAX) workload.expert_cache_bytes = where->cache_bytes;

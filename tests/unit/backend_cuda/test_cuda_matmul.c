@@ -48,7 +48,7 @@ static float *floats(int rows, int columns) {
     return values;
 }
 
-static void add_matrix(Net *net, Random *random, int index, int layout, int outputs, int columns) {
+static void add_random_matrix(Net *net, Random *random, int index, int layout, int outputs, int columns) {
     if (layout == MIXED) layout = random_below(random, LAYOUT_COUNT);
     float deviation = index == TABLE ? 0.3F : 1 / sqrtf((float)columns);
     Tensor tensor =
@@ -58,8 +58,7 @@ static void add_matrix(Net *net, Random *random, int index, int layout, int outp
     net->columns[index] = columns;
     net->weights[index] = floats(outputs, columns);
     assert_ok(tensor_read_floats(&tensor, 0, outputs, net->weights[index], &error), error);
-    net->matrices[index] = net->backend->table->matrix_create(net->backend, &tensor, &error);
-    assert_ok(net->matrices[index], error);
+    net->matrices[index] = add_matrix(net->backend, &tensor);
     random_tensor_free(&tensor);
 }
 
@@ -75,14 +74,14 @@ static void net_open(Net *net, BackendOptions options, int layout, int hidden, i
     *net =
         (Net){cuda_backend_open(0, &options, &error), .layout = layout, .hidden = hidden, .wide = wide, .rows = rows};
     assert_ok(net->backend, error);
-    add_matrix(net, &random, TABLE, layout, TOKENS, hidden);
-    add_matrix(net, &random, GATE, layout, wide, hidden);
-    add_matrix(net, &random, UP, layout, wide, hidden);
-    add_matrix(net, &random, DOWN, layout, hidden, wide);
-    add_matrix(net, &random, FACTORS, layout, FACTOR_COUNT, wide);
-    add_matrix(net, &random, SIDE_GATE, layout, SIDE, hidden);
-    add_matrix(net, &random, SIDE_DOWN, layout, hidden, SIDE);
-    add_matrix(net, &random, HEAD, layout, TOKENS, hidden);
+    add_random_matrix(net, &random, TABLE, layout, TOKENS, hidden);
+    add_random_matrix(net, &random, GATE, layout, wide, hidden);
+    add_random_matrix(net, &random, UP, layout, wide, hidden);
+    add_random_matrix(net, &random, DOWN, layout, hidden, wide);
+    add_random_matrix(net, &random, FACTORS, layout, FACTOR_COUNT, wide);
+    add_random_matrix(net, &random, SIDE_GATE, layout, SIDE, hidden);
+    add_random_matrix(net, &random, SIDE_DOWN, layout, hidden, SIDE);
+    add_random_matrix(net, &random, HEAD, layout, TOKENS, hidden);
     Norm norm = {random_vector(net, &random, hidden, &net->norm), EPSILON};
     net->residual = add_rows(net->backend, ROWS_RESIDUAL, hidden);
     net->factors = add_rows(net->backend, ROWS_RESIDUAL, FACTOR_COUNT);
@@ -100,7 +99,7 @@ static void net_open(Net *net, BackendOptions options, int layout, int hidden, i
     net->head = (Head){.norm = norm, .matrix = net->matrices[HEAD]};
     net->projection = (Projection){.part_count = PART_COUNT}; // with no norm
     for (int i = 0; i < PART_COUNT; i++) {
-        add_matrix(net, &random, FIRST_PART + i, layout, part_outputs[i], hidden);
+        add_random_matrix(net, &random, FIRST_PART + i, layout, part_outputs[i], hidden);
         net->projection.parts[i].matrix = net->matrices[FIRST_PART + i];
         net->projection.parts[i].output = add_rows(net->backend, ROWS_PROJECTED, part_outputs[i]);
     }

@@ -31,7 +31,7 @@ static inline Rows *layer_rows(Layer *layer, RowsRole role, int width) {
 // It keeps the size of its input, times `gain`.
 static inline const Matrix *layer_matrix(Layer *layer, int outputs, int columns, float gain) {
     Tensor tensor = random_tensor(&layer->random, WEIGHT_F32, outputs, columns, gain / sqrtf((float)columns));
-    const Matrix *made = layer->backend->table->matrix_create(layer->backend, &tensor, &(Error){0});
+    const Matrix *made = add_matrix(layer->backend, &tensor);
     random_tensor_free(&tensor);
     return made;
 }
